@@ -1,0 +1,1 @@
+"""An example shop that runs its orders on durable workflows."""
