@@ -5,7 +5,7 @@ POSTGRES_DIR              The embedded server's folder (.data/postgres).
 POSTGRES_MAX_CONNECTIONS  Its connection limit (100), set by whichever process starts it.
 SECRET_KEY                Unset, a random one is kept in .data/.
 DEBUG, ALLOWED_HOSTS      As in Django.
-GATEWAY_FAILURE_RATE      How often the pretend payment gateway is down, from 0 to 1 (0.3).
+GATEWAY_FAILURE_RATE      The share of the pretend gateway's answers that get lost (0.3).
 """
 
 from pathlib import Path
@@ -81,6 +81,17 @@ TEMPLATES = [
         },
     },
 ]
+
+# With DEBUG off Django prints no errors, and the order page's polling would fill the screen.
+LOGGING = {
+    "version": 1,
+    "disable_existing_loggers": False,
+    "handlers": {"stderr": {"class": "logging.StreamHandler", "level": "ERROR"}},
+    "loggers": {
+        "django.request": {"handlers": ["stderr"]},
+        "django.server": {"handlers": ["stderr"], "propagate": False},
+    },
+}
 
 # Mail is printed in the worker's output. Django 6.1 renamed the setting.
 if django.VERSION >= (6, 1):
