@@ -1,0 +1,196 @@
+"""Exceptions to payloads. Recording a failure must not fail, so what does not fit is left out."""
+
+from contextlib import suppress
+from types import MemberDescriptorType
+from typing import Any, cast
+
+import orjson
+import psycopg
+
+from .. import conf
+from ..errors import SerializationError
+from . import classes
+from .encoder import Encoder, Node
+from .formats import MAX_DEPTH, PORTABLE, Payload, size_of, wrap
+from .refusal import Refusal, too_deep
+from .text import clean_text, shorten
+from .tracebacks import StoredTraceback, format_traceback, message_of, printed
+
+PYDANTIC_ERROR = "pydantic_core._pydantic_core:ValidationError"
+
+# Where an exception that was rebuilt as another class keeps the name and classes that it had.
+ORIGIN = "__dbos_origin__"
+
+_MAX_TRACEBACK = 64 * 1024
+_MAX_NESTED_EXCEPTIONS = 5000
+_LEFT_OUT: Any = object()
+
+
+def dump_error(exc: BaseException, *, builtin: bool = False) -> Payload:
+    config = conf.config()
+    room = limit = config.max_payload_bytes
+    reason = "(too large to store)"
+    # Escapes and the custom serializer enlarge the text by a factor that only trying reveals.
+    while room >= 64:
+        try:
+            text = orjson.dumps(_record(exc, room)).decode()
+            custom = None if builtin else config.serializer
+            payload = Payload(text, PORTABLE) if custom is None else wrap(text, custom)
+        except Exception as failure:
+            # The message stays out: the serializer that failed may be there to hide it.
+            ours = isinstance(failure, SerializationError)
+            reason = "(the serializer failed)" if ours else "(could not be stored)"
+            break
+        if size_of(payload.text) <= limit:
+            return payload
+        room //= 4
+    name, chain = _identity(exc)
+    for record in (
+        {"name": name, "message": reason, "classes": chain},
+        {"name": name[:40], "message": ""},
+    ):
+        if len(data := orjson.dumps(record)) <= limit:
+            return Payload(data.decode(), PORTABLE)
+    return Payload("{}", PORTABLE)
+
+
+def _record(exc: BaseException, room: int) -> Node:
+    encoder = _ErrorEncoder(room // 2, room // 4)
+    record = encoder.exception(exc, 0)
+    attributes = record["attributes"]
+    codes = (attributes.get(name) for name in ("code", "errno", "status_code"))
+    record["code"] = next((code for code in codes if type(code) in (int, str)), None)
+    record["data"] = None
+    with suppress(Refusal):
+        plain = Encoder(room // 8)
+        data = plain.encode(vars(exc).get("data")) if "data" in attributes else None
+        record["data"] = None if plain.used_tags else data
+    record["traceback"] = clean_text(shorten(format_traceback(exc), min(room // 4, _MAX_TRACEBACK)))
+    return record
+
+
+def _identity(exc: BaseException) -> tuple[str, list[str]]:
+    if origin := vars(exc).get(ORIGIN):
+        return origin[0], origin[1]
+    kinds = [cls for cls in type(exc).__mro__ if issubclass(cls, BaseException)]
+    return type(exc).__name__, [clean_text(classes.name_of(cls)) for cls in kinds[:-1]]
+
+
+def _attributes(exc: BaseException) -> dict[str, Any]:
+    found = {}
+    for cls in type(exc).__mro__:
+        # A group's are stored apart, and AttributeError.obj is whatever object was at hand.
+        if cls in (BaseExceptionGroup, AttributeError):
+            continue
+        for name, slot in vars(cls).items():
+            if isinstance(slot, MemberDescriptorType):
+                with suppress(AttributeError):
+                    # OSError prints a filename that is set to None, but not one left unset.
+                    if (value := slot.__get__(exc)) is not None or cls.__module__ != "builtins":
+                        found[name] = value
+    if isinstance(exc, AttributeError):
+        found["name"] = exc.name
+    found.update(vars(exc))
+    if isinstance(exc, psycopg.Error):
+        # This holds the server's diagnostics as data, in place of libpq's result.
+        with suppress(Exception):
+            found.update(cast(Node, exc.__reduce__()[2]))
+    return {
+        name: value
+        for name, value in found.items()
+        if type(name) is str
+        and name.isidentifier()
+        and (name == "__notes__" or not name.startswith("__"))
+    }
+
+
+class _ErrorEncoder(Encoder):
+    """Also takes exceptions, and puts text in place of an unsupported value inside another."""
+
+    def __init__(self, room: int, longest_text: int) -> None:
+        super().__init__(room)
+        self.longest_text = longest_text
+        self.open: list[BaseException] = []
+        self.exceptions_left = _MAX_NESTED_EXCEPTIONS
+
+    def exception(self, exc: BaseException, depth: int) -> Node:
+        name, chain = _identity(exc)
+        message = clean_text(shorten(message_of(exc), self.longest_text))
+        if self.open:
+            self.spend(len(message) + sum(map(len, chain)) + 80)
+        record: Node = {"name": name, "message": message, "classes": chain}
+        # An exception takes more levels of JSON than other values do.
+        depth += 2
+        self.open.append(exc)
+        try:
+            if isinstance(exc, BaseExceptionGroup):
+                record["title"] = self.attempt_or_text(exc.message, depth)
+                record["members"] = self.those_that_fit(exc.exceptions, depth)
+            elif chain[:1] == [PYDANTIC_ERROR] and hasattr(exc, "errors"):
+                record["title"] = self.attempt_or_text(getattr(exc, "title", ""), depth)
+                lines = exc.errors(include_url=False, include_input="input_value=" in message)
+                record["members"] = self.those_that_fit(lines, depth)
+            if not isinstance(exc, BaseExceptionGroup):
+                record["args"] = [self.attempt_or_text(arg, depth) for arg in exc.args[:100]]
+            record["attributes"] = {
+                key: node
+                for key, value in _attributes(exc).items()
+                if (node := self.attribute(value, depth)) is not _LEFT_OUT
+            }
+            if exc.__cause__ is not None and not isinstance(exc.__cause__, StoredTraceback):
+                record["causes"] = self.those_that_fit([exc.__cause__], depth)
+        finally:
+            self.open.pop()
+        return record
+
+    def attempt(self, value: Any, depth: int) -> Any:
+        room = self.room
+        try:
+            return self.encode(value, depth)
+        except Exception:
+            self.room = room
+            return _LEFT_OUT
+
+    def attempt_or_text(self, value: Any, depth: int) -> Any:
+        node = self.attempt(value, depth)
+        if node is _LEFT_OUT:
+            node = clean_text(shorten(printed(value), self.longest_text))
+        return node
+
+    def those_that_fit(self, values: Any, depth: int) -> list[Any]:
+        nodes = []
+        for value in values:
+            if (node := self.attempt(value, depth)) is _LEFT_OUT:
+                break
+            nodes.append(node)
+        return nodes
+
+    def attribute(self, value: Any, depth: int) -> Any:
+        """Text in place of a whole attribute, a response say, would only mislead."""
+        if issubclass(type(value), str | list | tuple | dict | BaseException):
+            return self.attempt(value, depth)
+        strict = Encoder(self.room)
+        try:
+            node = strict.encode(value, depth)
+        except Exception:
+            return _LEFT_OUT
+        self.room = strict.room
+        return node
+
+    def other(self, value: Any, depth: int) -> Any:
+        if not issubclass(type(value), BaseException):
+            return super().other(value, depth)
+        # Django's ValidationError lists itself.
+        if value is self.open[-1]:
+            return self.tagged("self", None)
+        self.exceptions_left -= 1
+        if self.exceptions_left < 0 or depth + 3 >= MAX_DEPTH or any(value is e for e in self.open):
+            raise too_deep()
+        return self.tagged("exception", self.exception(value, depth))
+
+    def unknown(self, value: Any, depth: int) -> Any:
+        if issubclass(type(value), dict):
+            return self.dictionary(value, depth)
+        if issubclass(type(value), list | tuple):
+            return self.items(value, depth)
+        return self.encode(shorten(printed(value), self.longest_text))

@@ -1,0 +1,147 @@
+"""Users' classes: naming one, finding it again, and restoring an instance from its fields."""
+
+import dataclasses
+import functools
+import sys
+from collections.abc import Callable
+from typing import Any, TypeVar
+
+from django.utils.functional import cached_property
+
+from ..errors import InvalidArgument, SerializationError
+from .refusal import Refusal
+from .scalars import Codec
+
+T = TypeVar("T")
+
+CODECS_BY_TYPE: dict[type, Codec] = {}
+CODECS_BY_NAME: dict[str, Codec] = {}
+
+
+def register_type(
+    cls: type[T], name: str, *, encode: Callable[[T], Any], decode: Callable[[Any], T]
+) -> None:
+    """Store instances of exactly `cls` as `encode(instance)`, under a name that must not change."""
+    codec = CODECS_BY_NAME.get(name)
+    if codec is not None and CODECS_BY_TYPE.get(cls) is not codec:
+        raise InvalidArgument(f"Another type is registered as {name!r}. Choose another name.")
+    CODECS_BY_TYPE[cls] = CODECS_BY_NAME[name] = Codec(name, encode, decode)
+
+
+def name_of(cls: type) -> str:
+    return f"{cls.__module__}:{cls.__qualname__}"
+
+
+def find(name: str) -> type | None:
+    """Look in namespaces only: `getattr` could run a property or a module's lazy import."""
+    module, _, path = name.partition(":")
+    found: object = sys.modules.get(module)
+    for part in path.split("."):
+        # Django makes this class on first use, which a replay elsewhere may not have seen.
+        if part == "RelatedObjectDoesNotExist" and type(found).__module__.startswith("django.db."):
+            found = getattr(found, part, None)
+            continue
+        try:
+            found = object.__getattribute__(found, "__dict__").get(part)
+        except AttributeError:
+            return None
+    return found if issubclass(type(found), type) else None  # type: ignore[return-value]
+
+
+@functools.lru_cache(maxsize=1024)
+def findable_name(cls: type) -> str:
+    name = name_of(cls)
+    if find(name) is not cls:
+        raise Refusal(
+            f"its class could not be found again as {name}. "
+            "Define it at the top level of a module, under that name."
+        )
+    return name
+
+
+def require(name: str, kind: str, is_kind: Callable[[type], bool]) -> Any:
+    cls = find(name)
+    if cls is None or not is_kind(cls):
+        raise SerializationError(
+            f"The stored value needs the {kind} {name[:200]}, which is not loaded. Import its "
+            "module at start-up. If it was moved or renamed, keep the old name as an alias."
+        )
+    return cls
+
+
+def is_namedtuple(cls: type) -> bool:
+    return issubclass(cls, tuple) and hasattr(cls, "_fields") and hasattr(cls, "_field_defaults")
+
+
+def is_pydantic_model(cls: type) -> bool:
+    module = sys.modules.get("pydantic.main")
+    return module is not None and issubclass(cls, module.BaseModel)
+
+
+def is_pydantic_url(cls: type) -> bool:
+    module = sys.modules.get("pydantic.networks")
+    return module is not None and issubclass(cls, module.AnyUrl)
+
+
+@functools.lru_cache(maxsize=1024)
+def fields_of(cls: type) -> dict[str, dataclasses.Field[Any]]:
+    return {field.name: field for field in dataclasses.fields(cls)}
+
+
+def other_attributes(instance: object) -> dict[str, Any]:
+    """What a dataclass holds beside its fields, usually from `__post_init__`."""
+    cls: type = type(instance)
+    fields = fields_of(cls)
+    caches = (functools.cached_property, cached_property)
+    return {
+        name: value
+        for name, value in getattr(instance, "__dict__", {}).items()
+        if name not in fields
+        and not name.startswith("__")
+        and not isinstance(getattr(cls, name, None), caches)
+    }
+
+
+def restore_dataclass(cls: type, stored: dict[str, Any], others: dict[str, Any]) -> Any:
+    """Skips the constructor, as `__post_init__` has already had its effect on what was stored."""
+    instance: Any = object.__new__(cls)
+    for name, field in fields_of(cls).items():
+        if name in stored:
+            object.__setattr__(instance, name, stored[name])
+        elif field.default is not dataclasses.MISSING:
+            object.__setattr__(instance, name, field.default)
+        elif field.default_factory is not dataclasses.MISSING:
+            object.__setattr__(instance, name, field.default_factory())
+        elif field.init:
+            raise _missing_field(cls, name)
+    if others and hasattr(instance, "__dict__"):
+        vars(instance).update(others)
+    return instance
+
+
+def restore_namedtuple(cls: Any, stored: dict[str, Any]) -> Any:
+    values = cls._field_defaults | stored
+    for name in cls._fields:
+        if name not in values:
+            raise _missing_field(cls, name)
+    return tuple.__new__(cls, [values[name] for name in cls._fields])
+
+
+def restore_model(cls: Any, stored: dict[str, Any], unset: list[str]) -> Any:
+    """Skips validation, as the validators have already had their effect on what was stored."""
+    fields = cls.model_fields
+    for name, field in fields.items():
+        if name not in stored and field.is_required():
+            raise _missing_field(cls, name)
+    if cls.model_config.get("extra") != "allow":
+        stored = {name: value for name, value in stored.items() if name in fields}
+    instance = cls.model_construct(_fields_set=stored.keys() - unset, **stored)
+    # model_construct() prefers aliases, and one field's alias can be another's name.
+    vars(instance).update({name: stored[name] for name in fields if name in stored})
+    return instance
+
+
+def _missing_field(cls: type, name: str) -> SerializationError:
+    return SerializationError(
+        f"The stored {cls.__qualname__} has no field {name!r}. Give the new field a default."
+    )

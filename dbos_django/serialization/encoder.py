@@ -1,0 +1,220 @@
+"""Python values to trees of JSON values, with tags on what JSON lacks."""
+
+import dataclasses
+from collections import Counter, OrderedDict, defaultdict
+from collections.abc import Iterable, Mapping
+from datetime import datetime, time
+from enum import Enum, Flag
+from typing import Any
+from zoneinfo import ZoneInfo
+
+from django.utils.functional import Promise
+from django.utils.safestring import SafeString
+
+from . import classes
+from .formats import MAX_DEPTH, TAG
+from .refusal import Refusal, too_deep, too_large, unsupported
+from .scalars import DEFAULT_FACTORIES, SCALARS
+from .text import has_surrogates
+
+Node = dict[str, Any]
+
+SMALLEST_INT, LARGEST_INT = -(2**63), 2**63 - 1
+
+# A part this large is remembered, so a value that shares it a billion times is refused at once.
+WORTH_REMEMBERING = 2048
+
+_COLLECTIONS: dict[type, str] = {tuple: "tuple", set: "set", frozenset: "frozenset"}
+_MAPPINGS: dict[type, str] = {dict: "dict", OrderedDict: "ordereddict", Counter: "counter"}
+
+
+class Encoder:
+    """Encodes one value. It spends `room` by the least size that each part can have as text."""
+
+    def __init__(self, room: int) -> None:
+        self.room = room
+        self.used_tags = False
+        self.used_classes = False
+        # An entry holds on to its value, so that no other can take the id.
+        self.large: dict[tuple[int, int], tuple[object, Any, int]] = {}
+
+    def encode(self, value: Any, depth: int = 0) -> Any:
+        kind = type(value)
+        if kind is str:
+            self.room -= len(value) + 2
+            if self.room < 0:
+                raise too_large()
+            return value if value.isascii() else self.unicode(value)
+        if (
+            (kind is int and SMALLEST_INT <= value <= LARGEST_INT)
+            or (kind is float and value - value == 0)
+            or kind is bool
+            or value is None
+        ):
+            self.room -= 1
+            return value
+        if kind in SCALARS:
+            return self.scalar(value)
+        if kind is datetime or kind is time:
+            return self.moment(value)
+        if depth >= MAX_DEPTH:
+            raise too_deep()
+        if self.large and (known := self.large.get((id(value), depth))):
+            self.spend(known[2])
+            return known[1]
+        before = self.room
+        node: Any
+        if kind is list:
+            node = self.items(value, depth + 1)
+        elif kind is dict:
+            node = self.dictionary(value, depth + 1)
+        else:
+            node = self.other(value, depth + 1)
+        if before - self.room > WORTH_REMEMBERING:
+            self.large[id(value), depth] = (value, node, before - self.room)
+        return node
+
+    def spend(self, size: int) -> None:
+        self.room -= size
+        if self.room < 0:
+            raise too_large()
+
+    def tagged(self, tag: str, value: Any) -> Node:
+        self.used_tags = True
+        self.spend(len(tag) + 24)
+        return {TAG: tag, "value": value}
+
+    def instance(self, tag: str, name: str, value: Any) -> Node:
+        self.used_tags = self.used_classes = True
+        self.spend(len(tag) + len(name) + 35)
+        return {TAG: tag, "class": name, "value": value}
+
+    def unicode(self, text: str) -> Any:
+        if has_surrogates(text):
+            return self.tagged("str", SCALARS[str].write(text))
+        return text
+
+    def scalar(self, value: Any) -> Node:
+        kind = type(value)
+        if kind is bytes or kind is bytearray:
+            self.spend(len(value) * 4 // 3)
+        elif kind is int:
+            self.spend(value.bit_length() // 4)
+        tag, write, _ = SCALARS[kind]
+        written = write(value)
+        if tag == "decimal":
+            self.spend(len(written))
+        return self.tagged(tag, written)
+
+    def moment(self, value: datetime | time) -> Node:
+        node = self.tagged(type(value).__name__, value.isoformat())
+        if isinstance(value.tzinfo, ZoneInfo) and value.tzinfo.key:
+            node["zone"] = value.tzinfo.key
+        if value.fold:
+            node["fold"] = 1
+        return node
+
+    def items(self, values: Any, depth: int) -> list[Any]:
+        self.spend(len(values) + 1)
+        encode, nodes = self.encode, []
+        try:
+            for item in values:
+                nodes.append(encode(item, depth))  # noqa: PERF401 (a refusal needs the count)
+        except Refusal as refusal:
+            raise refusal.at_key(values, len(nodes)) from None
+        return nodes
+
+    def dictionary(self, mapping: dict[Any, Any], depth: int) -> Node:
+        size = 1
+        for key in mapping:
+            if type(key) is not str or key == TAG or (not key.isascii() and has_surrogates(key)):
+                return self.tagged("dict", self.pairs(mapping, depth))
+            size += len(key) + 4
+        self.spend(size)
+        encode, node = self.encode, {}
+        try:
+            for key, item in mapping.items():
+                node[key] = encode(item, depth)
+        except Refusal as refusal:
+            raise refusal.at_key(mapping, key) from None
+        return node
+
+    def pairs(self, mapping: Mapping[Any, Any], depth: int) -> list[Any]:
+        """Keys and values in turn. A list for each pair would be a third level of JSON."""
+        self.spend(2 * len(mapping))
+        nodes: list[Any] = []
+        try:
+            for key, item in mapping.items():
+                nodes += (self.encode(key, depth), self.encode(item, depth))
+        except Refusal as refusal:
+            raise refusal.at_key(mapping, key) from None
+        return nodes
+
+    def fields(self, owner: object, fields: Iterable[tuple[str, Any]], depth: int) -> Node:
+        node = {}
+        try:
+            for name, item in fields:
+                self.room -= len(name) + 4
+                node[name] = self.encode(item, depth)
+        except Refusal as refusal:
+            raise refusal.within(owner, f".{name}") from None
+        return node
+
+    def other(self, value: Any, depth: int) -> Any:
+        kind: type = type(value)
+        if kind in _COLLECTIONS:
+            return self.tagged(_COLLECTIONS[kind], self.items(value, depth))
+        if kind in _MAPPINGS:
+            return self.tagged(_MAPPINGS[kind], self.pairs(value, depth))
+        if codec := classes.CODECS_BY_TYPE.get(kind):
+            return self.instance("registered", codec.tag, self.encode(codec.write(value), depth))
+        if issubclass(kind, Enum):
+            member = self.encode(value.value if issubclass(kind, Flag) else value.name)
+            return self.instance("enum", classes.findable_name(kind), member)
+        if dataclasses.is_dataclass(kind):
+            return self.dataclass(value, depth)
+        if classes.is_namedtuple(kind):
+            name = classes.findable_name(kind)
+            fields = self.fields(value, zip(value._fields, value, strict=True), depth)
+            return self.instance("namedtuple", name, fields)
+        if classes.is_pydantic_model(kind):
+            return self.model(value, depth)
+        if classes.is_pydantic_url(kind):
+            return self.instance("url", classes.findable_name(kind), self.encode(str(value)))
+        if kind is defaultdict:
+            return self.default_dict(value, depth)
+        if kind is SafeString:
+            return self.tagged("safestring", self.encode(str.__str__(value)))
+        # A lazy value has the methods of the type that it promises.
+        if issubclass(kind, Promise) and hasattr(kind, "casefold"):
+            return self.encode(str(value), depth - 1)
+        return self.unknown(value, depth)
+
+    def unknown(self, value: Any, depth: int) -> Any:
+        raise unsupported(type(value))
+
+    def dataclass(self, value: Any, depth: int) -> Node:
+        kind: type = type(value)
+        name = classes.findable_name(kind)
+        fields = [(n, getattr(value, n)) for n in classes.fields_of(kind) if hasattr(value, n)]
+        node = self.instance("dataclass", name, self.fields(value, fields, depth))
+        if others := classes.other_attributes(value):
+            node["attributes"] = self.fields(value, others.items(), depth)
+        return node
+
+    def model(self, value: Any, depth: int) -> Node:
+        # Page[int] is in no module's namespace, and compares equal to a Page.
+        cls: Any = value.__pydantic_generic_metadata__["origin"] or type(value)
+        name = classes.findable_name(cls)
+        state = {n: vars(value)[n] for n in cls.model_fields if n in vars(value)}
+        state.update(value.model_extra or {})
+        node = self.instance("pydantic", name, self.fields(value, state.items(), depth))
+        if unset := state.keys() - value.model_fields_set:
+            node["unset"] = sorted(unset)
+        return node
+
+    def default_dict(self, value: defaultdict[Any, Any], depth: int) -> Node:
+        factory = getattr(value.default_factory, "__name__", None)
+        if DEFAULT_FACTORIES.get(factory or "") is not value.default_factory:
+            raise Refusal("this defaultdict's factory cannot be stored. Convert it with dict().")
+        return self.tagged("defaultdict", self.pairs(value, depth)) | {"factory": factory}

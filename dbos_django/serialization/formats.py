@@ -1,0 +1,99 @@
+"""The words that say how a payload is written, and the custom serializer's layer around it."""
+
+from functools import cache
+from typing import NamedTuple, Protocol, runtime_checkable
+
+from django.utils.module_loading import import_string
+
+from .. import conf
+from ..errors import SerializationError
+from .text import is_clean, shorten, text_of
+
+PORTABLE = "portable_json"
+TAGGED = "django_json"
+PICKLE = "py_pickle"
+
+# The key that marks a tagged value. We store no user's dict with this key as it is, so all that
+# we write as PORTABLE means the same when read as TAGGED.
+TAG = "__dbos__"
+
+# A level takes up to two of JSON, and orjson writes 255.
+MAX_DEPTH = 100
+
+
+class Payload(NamedTuple):
+    text: str
+    format: str
+
+
+@runtime_checkable
+class Serializer(Protocol):
+    """A reversible layer around the encoded text: encryption or compression, say."""
+
+    name: str
+
+    def encode(self, text: str) -> str: ...
+
+    def decode(self, text: str) -> str: ...
+
+
+@cache
+def custom_serializer(path: str) -> Serializer:
+    """The instance that `DBOS["SERIALIZER"]` names, or one of the class that it names."""
+    try:
+        found = import_string(path)
+        serializer = found() if isinstance(found, type) else found
+    except Exception as exc:
+        raise SerializationError(f"Cannot load DBOS['SERIALIZER'], {path!r}: {exc}") from exc
+    if not isinstance(serializer, Serializer):
+        raise SerializationError(f"The serializer {path} needs name, encode() and decode().")
+    name = serializer.name
+    if not isinstance(name, str) or name in ("", PORTABLE, TAGGED, PICKLE) or not is_clean(name):
+        raise SerializationError(f"The serializer {path} needs a name of its own, not {name!r}.")
+    return serializer
+
+
+def wrap(text: str, path: str) -> Payload:
+    serializer = custom_serializer(path)
+    try:
+        stored = serializer.encode(text)
+    except Exception as exc:
+        raise SerializationError(f"{path}.encode() failed: {explain(exc)}") from exc
+    if not isinstance(stored, str) or not is_clean(stored):
+        raise SerializationError(
+            f"{path}.encode() must return a str without NUL or lone surrogates. "
+            "Use base64 for binary data."
+        )
+    return Payload(stored, serializer.name)
+
+
+def unwrap(text: str, format: str | None) -> Payload:
+    """The payload in a built-in format. A row that names no format is taken for plain JSON."""
+    if format is None or format in (PORTABLE, TAGGED):
+        return Payload(text, format or PORTABLE)
+    if format == PICKLE:
+        raise SerializationError(
+            f"The stored value is a pickle ({PICKLE}), which is never loaded. "
+            "Give the DBOS client that wrote it serializer=DBOSPortableJSONSerializer()."
+        )
+    path = conf.config().serializer
+    if path is None or custom_serializer(path).name != format:
+        raise SerializationError(
+            f"The stored value has the unknown format {shorten(format, 100)!r}. "
+            "Set DBOS['SERIALIZER'] to the serializer of that name."
+        )
+    try:
+        decoded = custom_serializer(path).decode(text)
+    except Exception as exc:
+        raise SerializationError(f"{path}.decode() failed: {explain(exc)}") from exc
+    if not isinstance(decoded, str):
+        raise SerializationError(f"{path}.decode() must return a str.")
+    return Payload(decoded, TAGGED)
+
+
+def explain(exc: BaseException) -> str:
+    return f"{type(exc).__name__}: {shorten(text_of(exc), 300)}"
+
+
+def size_of(text: str) -> int:
+    return len(text) if text.isascii() else len(text.encode())

@@ -1,0 +1,116 @@
+"""Plain JSON: the quick test for it, and the form of it that a jsonb column takes."""
+
+from enum import Enum
+from math import isfinite
+from typing import Any
+
+import orjson
+from django.db.models import Model
+from django.utils.functional import Promise
+
+from .. import conf
+from .encoder import WORTH_REMEMBERING, Encoder, Node
+from .formats import MAX_DEPTH, TAG
+from .refusal import QUERIES, Refusal, too_large, unsupported
+from .text import is_clean
+
+
+class _NotPlain(Exception):
+    pass
+
+
+def write_if_plain(value: object, limit: int, depth: int) -> bytes | None:
+    """The value as JSON, or None to leave it to the encoder, which can tag it or say what is wrong.
+
+    orjson alone would turn tuples, enums, UUIDs and NaN into something else, and has no size limit.
+    """
+    try:
+        _least_size([value], limit + 3, depth - 1, {})
+        return orjson.dumps(value)
+    except (_NotPlain, orjson.JSONEncodeError, RecursionError):
+        return None
+
+
+def _least_size(items: Any, room: int, depth: int, large: dict[tuple[int, int], int]) -> int:
+    size = 2 * len(items)
+    if size > room or depth >= MAX_DEPTH:
+        raise _NotPlain
+    if type(items) is dict:
+        try:
+            # In one go: this refuses keys that are not strings, and orjson refuses subclasses.
+            size += sum(map(str.__len__, items))
+        except TypeError:
+            raise _NotPlain from None
+        if TAG in items:
+            raise _NotPlain
+        items = items.values()
+    for item in items:
+        kind = type(item)
+        if kind is str:
+            size += len(item)
+        elif kind is int:
+            pass
+        elif kind is dict or kind is list:
+            inner = large.get((id(item), depth)) if large else None
+            if inner is None:
+                inner = _least_size(item, room - size, depth + 1, large)
+                if inner > WORTH_REMEMBERING:
+                    large[id(item), depth] = inner
+            size += inner
+        elif not (isfinite(item) if kind is float else kind is bool or item is None):
+            raise _NotPlain
+    if size > room:
+        raise _NotPlain
+    return size
+
+
+class _JsonbEncoder(Encoder):
+    """Takes what reads the same as JSON, such as a tuple or a TextChoices member, and no more."""
+
+    def encode(self, value: Any, depth: int = 0) -> Any:
+        if type(value) is str and not is_clean(value):
+            raise Refusal("jsonb cannot hold NUL or a lone surrogate. Remove it.")
+        return super().encode(value, depth)
+
+    def tagged(self, tag: str, value: Any) -> Node:
+        what = {"int": "an integer past 64 bits", "float": "NaN or infinity"}.get(tag, f"a {tag}")
+        raise Refusal(f"{what} is not plain JSON. Convert it to a string.")
+
+    def dictionary(self, mapping: dict[Any, Any], depth: int) -> Node:
+        node = {}
+        try:
+            for key, item in mapping.items():
+                if not issubclass(type(key), str):
+                    raise Refusal("a key in plain JSON is a string. Convert it with str().")
+                node[self.encode(str.__str__(key))] = self.encode(item, depth)
+        except Refusal as refusal:
+            raise refusal.at_key(mapping, key) from None
+        return node
+
+    def other(self, value: Any, depth: int) -> Any:
+        kind = type(value)
+        if issubclass(kind, dict):
+            return self.dictionary(value, depth)
+        if issubclass(kind, list | tuple):
+            return self.items(value, depth)
+        if issubclass(kind, Enum) and issubclass(kind, str | int):
+            return self.encode(value.value, depth)
+        if issubclass(kind, str) or (issubclass(kind, Promise) and hasattr(kind, "casefold")):
+            return self.encode(str.__str__(str(value)))
+        if issubclass(kind, (Model, *QUERIES)):
+            raise unsupported(kind)
+        raise Refusal(
+            f"a {kind.__name__} is not plain JSON. Use strings, numbers, booleans, lists and dicts."
+        )
+
+
+def plain_json(value: object, what: str) -> str:
+    """JSON text for a jsonb column. `what` names the value in the error."""
+    limit = conf.config().max_payload_bytes
+    try:
+        data = orjson.dumps(_JsonbEncoder(limit).encode(value))
+        if len(data) > limit:
+            raise too_large()
+    except Refusal as refusal:
+        raise refusal.error(what) from None
+    return data.decode()

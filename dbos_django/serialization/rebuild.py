@@ -1,0 +1,193 @@
+"""Payloads to exceptions of the nearest loaded class, made without their constructors."""
+
+from contextlib import suppress
+from dataclasses import dataclass
+from functools import cache
+from types import BuiltinFunctionType, MemberDescriptorType
+from typing import Any
+
+from ..errors import RemoteError, SerializationError
+from . import classes
+from .capture import ORIGIN, PYDANTIC_ERROR
+from .decoder import Decoder
+from .encoder import Node
+from .formats import explain, unwrap
+from .text import clean_text, parse, text_of
+from .tracebacks import StoredTraceback, message_of
+
+_MESSAGE = "__dbos_message__"
+
+
+@dataclass(frozen=True)
+class ErrorRecord:
+    name: str
+    message: str
+    traceback: str
+
+
+def describe_error(text: str | None, format: str | None) -> ErrorRecord:
+    try:
+        record = _read(text, format)
+    except SerializationError as exc:
+        return ErrorRecord("SerializationError", clean_text(str(exc)), "")
+    return ErrorRecord(*(clean_text(record[key]) for key in ("name", "message", "traceback")))
+
+
+def load_error(text: str | None, format: str | None) -> Exception:
+    """The exception to raise. For an unreadable row, that is a SerializationError."""
+    try:
+        record = _read(text, format)
+    except SerializationError as unreadable:
+        return unreadable
+    try:
+        exc = _rebuild(record)
+    except Exception:
+        exc = _remote(record)
+    if record["traceback"]:
+        first: Any = exc
+        while first.__cause__ is not None:
+            first = first.__cause__
+        _set(first, "__cause__", StoredTraceback("\n" + record["traceback"].rstrip("\n")))
+    return exc
+
+
+def _read(text: str | None, format: str | None) -> Node:
+    if text is None:
+        raise SerializationError("No error was stored.")
+    text = unwrap(text, format).text
+    try:
+        record = parse(text)
+    except (ValueError, RecursionError) as exc:
+        raise SerializationError(f"The stored error is corrupt ({explain(exc)}).") from None
+    if type(record) is not dict:
+        record = {"message": record}
+    for key, default in (("name", "Error"), ("message", ""), ("traceback", "")):
+        record[key] = default if record.get(key) is None else text_of(record[key])
+    return record
+
+
+def _remote(record: Node) -> RemoteError:
+    name, message = record["name"], record["message"]
+    exc = RemoteError(f"{name}: {message}" if message else name)
+    vars(exc).update(name=name, code=record.get("code"), data=record.get("data"))
+    return exc
+
+
+def _rebuild(record: Node) -> Exception:
+    chain = record.get("classes") or []
+    if "builtins:Exception" not in chain:
+        return _remote(record)
+    decoder = _ErrorDecoder()
+    title, members = decoder.decode(record.get("title")), decoder.decode(record.get("members"))
+    if chain[0] == PYDANTIC_ERROR:
+        with suppress(Exception):
+            return _pydantic_error(title, members, record["message"])
+    for name in chain:
+        cls = RemoteError if name == "builtins:Exception" != chain[0] else classes.find(name)
+        if cls is not None and issubclass(cls, Exception):
+            with suppress(TypeError, ValueError):
+                exc = _allocate(cls, title, members)
+                break
+    else:
+        return _remote(record)
+    decoder.fill(exc, record)
+    if name != chain[0]:
+        vars(exc)[ORIGIN] = (record["name"], chain)
+    if clean_text(message_of(exc)) != record["message"]:
+        exc = _with_stored_message(exc, record, title, members)
+    return exc
+
+
+def _allocate(cls: type[Exception], title: Any, members: Any) -> Exception:
+    if issubclass(cls, BaseExceptionGroup):
+        group: Any = BaseExceptionGroup.__new__(cls, title, members)
+        group.args = (title, members)
+        return group  # type: ignore[no-any-return]
+    # Only the native base that gives the class its layout agrees to make it.
+    for base in cls.__mro__:
+        if isinstance(new := vars(base).get("__new__"), BuiltinFunctionType):
+            with suppress(TypeError):
+                return new(cls)  # type: ignore[no-any-return]
+    raise TypeError(f"{cls} cannot be made without its constructor")
+
+
+def _with_stored_message(exc: Exception, record: Node, title: Any, members: Any) -> Exception:
+    """The exception as a subclass that prints the stored message, as its own `__str__` cannot."""
+    try:
+        cls: type = type(exc)
+        twin = _allocate(_subclass(cls), title, members)
+    except Exception:
+        return exc
+    origin = (record["name"], record["classes"])
+    vars(twin).update(vars(exc), **{_MESSAGE: record["message"], ORIGIN: origin})
+    _set(twin, "args", exc.args)
+    _set(twin, "__cause__", exc.__cause__)
+    for name in record.get("attributes", {}).keys() - vars(exc).keys():
+        with suppress(AttributeError):
+            _set(twin, name, object.__getattribute__(exc, name))
+    return twin
+
+
+@cache
+def _subclass(cls: type) -> Any:
+    namespace = {
+        "__module__": cls.__module__,
+        "__qualname__": cls.__qualname__,
+        "__str__": lambda self: vars(self).get(_MESSAGE, ""),
+    }
+    return type(cls.__name__, (cls,), namespace)
+
+
+def _set(exc: Exception, name: str, value: Any) -> None:
+    """Bypasses `__setattr__` and properties, which a frozen dataclass or stored text could trip."""
+    if name in ("args", "__cause__"):
+        vars(BaseException)[name].__set__(exc, value)
+    elif isinstance(slot := getattr(type(exc), name, None), MemberDescriptorType):
+        slot.__set__(exc, value)
+    else:
+        vars(exc)[name] = value
+
+
+def _pydantic_error(title: str, lines: list[Node], message: str) -> Exception:
+    """Pydantic's error has no subclasses, and only its own factory can make one."""
+    cls: Any = classes.find(PYDANTIC_ERROR)
+    custom: Any = classes.find("pydantic_core._pydantic_core:PydanticCustomError")
+    source = "python"
+    for line in lines:
+        line.setdefault("input", None)
+        # A built-in kind of error is worded by whether the input was JSON.
+        for candidate in (source, "json"):
+            with suppress(Exception):
+                made = cls.from_exception_data(title, [line], candidate)
+                if made.errors()[0]["msg"] == line["msg"]:
+                    source = candidate
+                    break
+        else:
+            line["type"] = custom(line["type"], line["msg"], line.get("ctx"))
+    exc: Exception = cls.from_exception_data(title, lines, source, "input_value=" not in message)
+    return exc
+
+
+class _ErrorDecoder(Decoder):
+    """Decodes the parts of one exception. A part whose class is gone is left out."""
+
+    exc: Exception
+
+    def fill(self, exc: Exception, record: Node) -> None:
+        self.exc = exc
+        if not isinstance(exc, BaseExceptionGroup):
+            _set(exc, "args", (record["message"],))
+            with suppress(Exception):
+                _set(exc, "args", self.decode(record["args"]))
+        for name, node in record.get("attributes", {}).items():
+            if name == "__notes__" or not name.startswith("__"):
+                with suppress(Exception):
+                    _set(exc, name, self.decode(node))
+        for cause in self.decode(record.get("causes", [])):
+            if cause is not exc:
+                _set(exc, "__cause__", cause)
+
+    def tagged(self, tag: str, node: Node) -> Any:
+        if tag == "exception":
+            return _rebuild(node["value"])
+        return self.exc if tag == "self" else super().tagged(tag, node)

@@ -1,0 +1,81 @@
+"""Why a value cannot be stored, and where in it the trouble lies."""
+
+import reprlib
+
+from django.db.models import Manager, Model, QuerySet
+from django.db.models.query import RawQuerySet
+from django.utils.functional import LazyObject
+
+from .. import conf
+from ..errors import SerializationError
+from .formats import MAX_DEPTH
+from .text import clean_text, shorten
+
+QUERIES = (QuerySet, RawQuerySet, Manager)
+
+
+class Refusal(Exception):
+    """Collects its path as it unwinds, so that a value that can be stored pays for none."""
+
+    def __init__(self, reason: str) -> None:
+        self.reason = reason
+        self.steps: list[tuple[int, str]] = []
+
+    def within(self, container: object, step: str) -> "Refusal":
+        self.steps.append((id(container), step))
+        return self
+
+    def at_key(self, container: object, key: object) -> "Refusal":
+        readable = type(key) is str or (type(key) is int and key.bit_length() < 64)
+        return self.within(container, f"[{reprlib.repr(key) if readable else '…'}]")
+
+    def error(self, what: str) -> SerializationError:
+        path, reason = what, self.reason
+        seen = set()
+        for container, step in reversed(self.steps):
+            if container in seen:
+                reason = "it refers back to a value that contains it. Break the cycle."
+                break
+            seen.add(container)
+            path += step
+        path = path.replace("arguments['positionalArgs']", "args", 1)
+        path = path.replace("arguments['namedArgs']", "kwargs", 1)
+        return SerializationError(clean_text(f"Cannot store {shorten(path, 200)}: {reason}"))
+
+
+def too_large() -> Refusal:
+    return Refusal(
+        f"the whole is over the limit of {conf.config().max_payload_bytes:,} bytes. Keep the data "
+        "in a model or a file and pass its key, or raise DBOS['MAX_PAYLOAD_BYTES']."
+    )
+
+
+def too_deep() -> Refusal:
+    return Refusal(f"it is nested more than {MAX_DEPTH} levels deep. Flatten it.")
+
+
+def unsupported(kind: type) -> Refusal:
+    """Takes the type alone, as even `isinstance` or `repr` on the value could run a query."""
+    name = kind.__name__
+    if issubclass(kind, Model):
+        return Refusal(
+            f"it is a model instance ({name}), which would go stale. "
+            "Pass its primary key, and fetch it in a step."
+        )
+    if issubclass(kind, QUERIES):
+        return Refusal(
+            "it is a queryset or a manager. Pass the primary keys: "
+            "list(queryset.values_list('pk', flat=True))."
+        )
+    if issubclass(kind, LazyObject):
+        return Refusal("it is a lazy object. Pass a plain value or a key, such as request.user.pk.")
+    for base in (str, int, float, bytes, list, tuple, dict, set):
+        if issubclass(kind, base):
+            return Refusal(
+                f"{name} is a subclass of {base.__name__} that could not be restored. "
+                f"Convert it to a plain {base.__name__}, or use register_type()."
+            )
+    return Refusal(
+        f"the type {name} is not supported. Convert it to plain data or a dataclass, "
+        "or use register_type()."
+    )

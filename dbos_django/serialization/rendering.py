@@ -1,0 +1,47 @@
+"""Stored values as people read them. Nothing is decoded, so a missing class does not matter."""
+
+import re
+
+from ..errors import SerializationError
+from .formats import TAG, TAGGED, unwrap
+from .text import clean_text
+
+_STRING = r'"(?:[^"\\]|\\.)*+"?'
+_PIECE = re.compile(
+    rf'\{{"{TAG}":"(?P<tag>\w+)","value":(?P<scalar>{_STRING})\}}'
+    rf'|{_STRING}|\[\]|\{{\}}|[^\s"\[\]{{}},:][^"\[\]{{}},:\n]*|\S'
+)
+
+
+def preview(text: str | None, format: str | None, limit: int) -> str:
+    """Indented JSON of at most `limit` characters. The work grows with the limit, not the value."""
+    if text is None or limit < 1:
+        return ""
+    try:
+        shown = _indent(*unwrap(text, format), limit)
+    except SerializationError as exc:
+        shown = str(exc)
+    return clean_text(shown if len(shown) <= limit else shown[: limit - 1] + "…")
+
+
+def _indent(text: str, format: str, limit: int) -> str:
+    # Tags and white space shrink, so it can take more than `limit` of the text to fill the page.
+    end = 8 * limit + 100
+    parts, size, depth = [], 0, 0
+    for match in _PIECE.finditer(text, 0, end):
+        piece = match[0]
+        if match["tag"] and format == TAGGED:
+            piece = f"{match['tag']}({match['scalar']})"
+        elif piece in ("[", "{", ","):
+            depth += piece != ","
+            piece += "\n" + "  " * depth
+        elif piece in ("]", "}"):
+            depth -= 1
+            piece = "\n" + "  " * depth + piece
+        elif piece == ":":
+            piece = ": "
+        parts.append(piece)
+        size += len(piece)
+        if size > limit:
+            break
+    return "".join(parts) + ("…" if len(text) > end else "")

@@ -1,0 +1,78 @@
+"""An exception's message and traceback as text, in bounded time."""
+
+import traceback
+from collections import deque
+from types import WrapperDescriptorType
+from typing import Any
+
+from .refusal import QUERIES
+from .text import shorten, text_of
+
+_MAX_PRINTED_VALUES = 100_000
+_MAX_PRINTED_CHARACTERS = 2**26
+_MAX_EXCEPTIONS = 20
+_MAX_LINE = 2000
+
+
+class StoredTraceback(Exception):
+    """The first cause of a rebuilt exception, so that printing it shows where it was raised."""
+
+
+def is_printable(value: object) -> bool:
+    """False if `str(value)` would run a query, or expand shared references almost without end."""
+    pending: list[Any] = [value]
+    values = characters = 0
+    while pending:
+        item = pending.pop()
+        kind = type(item)
+        if issubclass(kind, QUERIES):
+            return False
+        if issubclass(kind, BaseException):
+            pending.append(item.args)
+        elif issubclass(kind, str | bytes):
+            characters += len(item)
+        elif issubclass(kind, list | tuple | set | frozenset | deque | dict):
+            values += len(item)
+            if values > _MAX_PRINTED_VALUES:
+                return False
+            pending += item.items() if issubclass(kind, dict) else item
+    return characters <= _MAX_PRINTED_CHARACTERS
+
+
+def printed(value: object) -> str:
+    return text_of(value) if is_printable(value) else f"<{type(value).__name__}>"
+
+
+def message_of(exc: BaseException) -> str:
+    prints_args = isinstance(type(exc).__str__, WrapperDescriptorType)
+    if prints_args and not isinstance(exc, BaseExceptionGroup) and not is_printable(exc):
+        return ", ".join(printed(arg) for arg in exc.args[:10])
+    return text_of(exc)
+
+
+def format_traceback(exc: BaseException) -> str:
+    """Like `traceback.format_exception`, which would call `str` on every exception unguarded."""
+    return _format(exc, set())
+
+
+def _format(exc: BaseException, seen: set[int]) -> str:
+    if id(exc) in seen or len(seen) >= _MAX_EXCEPTIONS:
+        return "…\n"
+    seen.add(id(exc))
+    if isinstance(exc, StoredTraceback):
+        return str(exc).lstrip("\n") + "\n"
+    parts: list[str] = []
+    if exc.__cause__ is not None:
+        parts += _format(exc.__cause__, seen), "\nThat was the direct cause of this:\n\n"
+    elif exc.__context__ is not None and not exc.__suppress_context__:
+        parts += _format(exc.__context__, seen), "\nWhile that was handled, this was raised:\n\n"
+    if exc.__traceback__ is not None:
+        parts += "Traceback (most recent call last):\n", *traceback.format_tb(exc.__traceback__)
+    message = shorten(message_of(exc), _MAX_LINE)
+    parts.append(f"{type(exc).__qualname__}{': ' if message else ''}{message}\n")
+    if isinstance(notes := vars(exc).get("__notes__"), list):
+        parts += (shorten(printed(note), _MAX_LINE) + "\n" for note in notes[:_MAX_EXCEPTIONS])
+    if isinstance(exc, BaseExceptionGroup):
+        for number, member in enumerate(exc.exceptions[:_MAX_EXCEPTIONS], 1):
+            parts += f"\nMember {number} of {len(exc.exceptions)}:\n", _format(member, seen)
+    return "".join(parts)
