@@ -48,7 +48,6 @@ def find(name: str) -> type | None:
     return found if issubclass(type(found), type) else None  # type: ignore[return-value]
 
 
-@functools.lru_cache(maxsize=1024)
 def findable_name(cls: type) -> str:
     name = name_of(cls)
     if find(name) is not cls:
