@@ -1,5 +1,7 @@
 """The errors that users' code can catch. Each message says what to do next."""
 
+from django.db import OperationalError
+
 
 class WorkflowError(Exception):
     """The base of every error that dbos_django raises."""
@@ -15,6 +17,10 @@ class BadSignature(InvalidArgument, TypeError):
 
 class SerializationError(InvalidArgument):
     """A value cannot be stored, or a stored one cannot be read."""
+
+
+class CodeChanged(SerializationError):
+    """A stored value needs a class or a serializer that this process's code does not have."""
 
 
 class SelfTarget(InvalidArgument):
@@ -69,6 +75,10 @@ class StepTimeout(WorkflowError, TimeoutError):
     """One attempt of a step ran longer than the step's timeout."""
 
 
+class StreamClosed(WorkflowError):
+    """A stream has ended normally, so it takes no more values and has no further ones."""
+
+
 class StreamAborted(WorkflowError):
     """A stream's writer ended without closing it or succeeding."""
 
@@ -77,7 +87,7 @@ class LimitExceeded(WorkflowError):
     """A workflow grew past a stated limit."""
 
 
-class TransactionConflict(WorkflowError):
+class TransactionConflict(WorkflowError, OperationalError):
     """A deadlock, a serialization failure or a lock wait outlasted its retries."""
 
 

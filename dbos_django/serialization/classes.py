@@ -8,7 +8,7 @@ from typing import Any, TypeVar
 
 from django.utils.functional import cached_property
 
-from ..errors import InvalidArgument, SerializationError
+from ..errors import CodeChanged, InvalidArgument, SerializationError
 from .refusal import Refusal
 from .scalars import Codec
 
@@ -61,7 +61,7 @@ def findable_name(cls: type) -> str:
 def require(name: str, kind: str, is_kind: Callable[[type], bool]) -> Any:
     cls = find(name)
     if cls is None or not is_kind(cls):
-        raise SerializationError(
+        raise CodeChanged(
             f"The stored value needs the {kind} {name[:200]}, which is not loaded. Import its "
             "module at start-up. If it was moved or renamed, keep the old name as an alias."
         )
@@ -141,6 +141,6 @@ def restore_model(cls: Any, stored: dict[str, Any], unset: list[str]) -> Any:
 
 
 def _missing_field(cls: type, name: str) -> SerializationError:
-    return SerializationError(
+    return CodeChanged(
         f"The stored {cls.__qualname__} has no field {name!r}. Give the new field a default."
     )

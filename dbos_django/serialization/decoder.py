@@ -9,7 +9,7 @@ from zoneinfo import ZoneInfo
 
 from django.utils.safestring import SafeString
 
-from ..errors import SerializationError
+from ..errors import CodeChanged
 from . import classes
 from .encoder import Node
 from .formats import TAG
@@ -81,7 +81,7 @@ class Decoder:
             case "registered":
                 if codec := classes.CODECS_BY_NAME.get(node["class"]):
                     return codec.read(self.decode(value))
-                raise SerializationError(
+                raise CodeChanged(
                     f"The stored value needs the type {node['class'][:200]!r}. "
                     "Call register_type() for it at start-up."
                 )
@@ -99,7 +99,7 @@ def _member(name: str, stored: Any) -> Any:
     if issubclass(cls, Flag):
         return cls(stored)
     if stored not in cls.__members__:
-        raise SerializationError(
+        raise CodeChanged(
             f"The stored {cls.__qualname__}.{stored[:200]} no longer exists. "
             "Keep the old name as an alias."
         )

@@ -6,7 +6,7 @@ from typing import NamedTuple, Protocol, runtime_checkable
 from django.utils.module_loading import import_string
 
 from .. import conf
-from ..errors import SerializationError
+from ..errors import CodeChanged, SerializationError
 from .text import is_clean, shorten, text_of
 
 PORTABLE = "portable_json"
@@ -78,14 +78,14 @@ def unwrap(text: str, format: str | None) -> Payload:
         )
     path = conf.config().serializer
     if path is None or custom_serializer(path).name != format:
-        raise SerializationError(
+        raise CodeChanged(
             f"The stored value has the unknown format {shorten(format, 100)!r}. "
             "Set DBOS['SERIALIZER'] to the serializer of that name."
         )
     try:
         decoded = custom_serializer(path).decode(text)
     except Exception as exc:
-        raise SerializationError(f"{path}.decode() failed: {explain(exc)}") from exc
+        raise CodeChanged(f"{path}.decode() failed: {explain(exc)}") from exc
     if not isinstance(decoded, str):
         raise SerializationError(f"{path}.decode() must return a str.")
     return Payload(decoded, TAGGED)

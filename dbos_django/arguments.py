@@ -1,0 +1,141 @@
+"""Checks on what callers pass: names, durations and counts."""
+
+import math
+import os
+import time
+from datetime import UTC, datetime, timedelta
+from typing import TypeAlias
+from uuid import UUID
+
+from django.conf import settings
+from django.db.models import Model
+from django.utils import timezone
+
+from .errors import InvalidArgument
+
+Duration: TypeAlias = float | timedelta
+#: A length of time from now, or a moment.
+When: TypeAlias = Duration | datetime
+Key: TypeAlias = str | int | UUID
+
+#: Two names of four-byte characters still fit one entry of a Postgres index.
+MAX_NAME_LENGTH = 255
+_MAX_SECONDS = timedelta(days=365 * 1000).total_seconds()
+_EPOCH = datetime(1970, 1, 1, tzinfo=UTC)
+
+
+def name(value: object, what: str) -> str:
+    """An id, topic, key or other name, as the text that is stored."""
+    if isinstance(value, int | UUID) and not isinstance(value, bool):
+        value = str(value)
+    if not isinstance(value, str):
+        raise InvalidArgument(f"The {what} must be a string, not {type(value).__name__}.")
+    if len(value) > MAX_NAME_LENGTH:
+        raise InvalidArgument(
+            f"The {what} has {len(value):,} characters and the limit is {MAX_NAME_LENGTH}. "
+            "Use a shorter one, or a hash of it."
+        )
+    if not value.strip():
+        raise InvalidArgument(f"The {what} is empty. Give it at least one visible character.")
+    if not value.isprintable() and any(c == "\0" or "\ud800" <= c <= "\udfff" for c in value):
+        raise InvalidArgument(
+            f"The {what} {value!r} holds a NUL or a lone surrogate, which Postgres cannot store. "
+            "Remove it."
+        )
+    return str.__str__(value)
+
+
+def optional_name(value: object, what: str) -> str | None:
+    return None if value is None else name(value, what)
+
+
+def workflow_id(value: object) -> str:
+    return name(value, "workflow id")
+
+
+def integer(value: object, what: str, least: int = 0, most: int = 2**31 - 1) -> int:
+    if isinstance(value, bool) or not isinstance(value, int) or not least <= value <= most:
+        raise InvalidArgument(
+            f"{what} must be a whole number from {least:,} to {most:,}, not {value!r}."
+        )
+    return int(value)
+
+
+def page(limit: object, offset: object) -> slice:
+    first = integer(offset, "offset")
+    return slice(first, None if limit is None else first + integer(limit, "limit"))
+
+
+def choice(value: str, what: str, *allowed: str) -> str:
+    if value not in allowed:
+        raise InvalidArgument(f"{what} must be {' or '.join(map(repr, allowed))}, not {value!r}.")
+    return value
+
+
+def seconds(value: object, what: str) -> float:
+    if isinstance(value, timedelta):
+        value = value.total_seconds()
+    if isinstance(value, bool) or not isinstance(value, int | float):
+        raise InvalidArgument(f"{what} must be seconds or a timedelta, not {value!r}.")
+    if not 0 <= value <= _MAX_SECONDS:
+        raise InvalidArgument(f"{what} must be between zero and 1,000 years, not {value!r} s.")
+    return value
+
+
+def is_negative(duration: object) -> bool:
+    """For waits, where ``deadline - now`` may well have passed zero."""
+    if isinstance(duration, timedelta):
+        return duration < timedelta(0)
+    return isinstance(duration, int | float) and duration < 0
+
+
+def milliseconds(value: object, what: str) -> int:
+    return math.ceil(seconds(value, what) * 1000)
+
+
+def epoch_ms(moment: object, what: str) -> int:
+    if not isinstance(moment, datetime):
+        raise InvalidArgument(f"{what} must be a datetime, not {moment!r}.")
+    if timezone.is_naive(moment):
+        if settings.USE_TZ:
+            raise InvalidArgument(
+                f"{what} has no time zone, so {moment} could be any of several moments. "
+                "Pass an aware datetime, such as one from timezone.make_aware()."
+            )
+        moment = timezone.make_aware(moment)
+    return -((_EPOCH - moment) // timedelta(milliseconds=1))
+
+
+def span_or_moment(value: object, what: str) -> tuple[int | None, int | None]:
+    """Milliseconds from now, or else since the epoch. Both are None for None."""
+    if value is None:
+        return None, None
+    if isinstance(value, datetime):
+        return None, epoch_ms(value, what)
+    return milliseconds(value, what), None
+
+
+def wait_ms(duration: object, what: str) -> int:
+    return 0 if is_negative(duration) else milliseconds(duration, what)
+
+
+def from_epoch_ms(value: int) -> datetime:
+    return _EPOCH + timedelta(milliseconds=value)
+
+
+def subject_key(instance: object) -> str:
+    """How a workflow's row names a model instance that it is about."""
+    if not isinstance(instance, Model) or instance.pk is None:
+        raise InvalidArgument(
+            f"A subject must be a saved model instance, not this {type(instance).__name__}. "
+            "Save it first, or use attributes= for plain values."
+        )
+    meta = (instance._meta.concrete_model or type(instance))._meta
+    return name(f"{meta.label_lower}:{meta.pk.to_python(instance.pk)}", "subject's key")
+
+
+def new_id() -> str:
+    """A version 7 UUID. Ids in time order keep inserts at one end of every index."""
+    now, noise = f"{time.time_ns() // 1_000_000:012x}", os.urandom(10).hex()
+    variant = "89ab"[int(noise[3], 16) & 3]
+    return f"{now[:8]}-{now[8:]}-7{noise[:3]}-{variant}{noise[4:7]}-{noise[7:19]}"

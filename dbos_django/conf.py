@@ -1,0 +1,46 @@
+"""The ``DBOS`` setting, with its defaults."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, fields
+from datetime import timedelta
+from functools import cache
+from typing import Any
+
+from django.conf import settings
+from django.core.signals import setting_changed
+from django.dispatch import receiver
+
+
+@dataclass(frozen=True, kw_only=True)
+class Config:
+    """One field for each key of the setting, in lower case."""
+
+    database: str = "default"
+    listen_database: str | None = None
+    app_version: str | None = None
+    app_name: str | None = None
+    lease_seconds: float = 30
+    retention: timedelta | None = None
+    max_payload_bytes: int = 16 * 1024 * 1024
+    serializer: str | None = None
+    context: Sequence[str] = ()
+
+    @property
+    def lease_ms(self) -> int:
+        return round(self.lease_seconds * 1000)
+
+
+KEYS = tuple(field.name.upper() for field in fields(Config))
+
+
+@cache
+def config() -> Config:
+    """The current settings. Mistakes in them are the system checks' to report."""
+    given = getattr(settings, "DBOS", {})
+    return Config(**{key.lower(): given[key] for key in KEYS if key in given})
+
+
+@receiver(setting_changed)
+def _forget(*, setting: str, **kwargs: Any) -> None:
+    if setting == "DBOS":
+        config.cache_clear()

@@ -1,0 +1,72 @@
+"""Hooks that carry something from where a workflow starts to where its code runs."""
+
+from collections.abc import Iterator, Sequence
+from contextlib import AbstractContextManager, ExitStack, contextmanager
+from functools import cache
+from typing import Any, Protocol
+
+import orjson
+from django.conf import settings
+from django.utils import timezone, translation
+from django.utils.module_loading import import_string
+
+from .conf import config
+from .serialization import plain_json
+
+
+class Hook(Protocol):
+    """A class that ``DBOS["CONTEXT"]`` names. It is made once, with no arguments."""
+
+    def capture(self) -> Any:
+        """Where a workflow starts: a JSON value to keep, or None for nothing."""
+
+    def restore(self, value: Any) -> AbstractContextManager[object]:
+        """Around the workflow's body and around each attempt of a step."""
+
+
+class Language:
+    def capture(self) -> str | None:
+        language = translation.get_language()
+        return None if language == settings.LANGUAGE_CODE else language
+
+    def restore(self, value: str) -> AbstractContextManager[object]:
+        return translation.override(value)
+
+
+class TimeZone:
+    def capture(self) -> str | int | None:
+        zone = timezone.get_current_timezone()
+        if key := getattr(zone, "key", None):
+            return None if key == settings.TIME_ZONE else str(key)
+        offset = timezone.localtime(timezone.now().astimezone(), zone).utcoffset()
+        return round(offset.total_seconds() / 60) if offset else 0
+
+    def restore(self, value: str | int) -> AbstractContextManager[object]:
+        fixed = isinstance(value, int)
+        return timezone.override(timezone.get_fixed_timezone(int(value)) if fixed else str(value))
+
+
+@cache
+def _load(paths: Sequence[str]) -> dict[str, Hook]:
+    own: dict[str, Hook] = {"language": Language(), "timezone": TimeZone()}
+    return own | {path: import_string(path)() for path in paths}
+
+
+def hooks() -> dict[str, Hook]:
+    return _load(tuple(config().context))
+
+
+def capture() -> str | None:
+    """What the hooks want kept, as JSON. None, the usual case, costs the steps nothing."""
+    values = {key: value for key, hook in hooks().items() if (value := hook.capture()) is not None}
+    return plain_json(values, "the captured context") if values else None
+
+
+@contextmanager
+def restored(captured: str) -> Iterator[None]:
+    values = orjson.loads(captured)
+    with ExitStack() as stack:
+        for key, hook in hooks().items():
+            if key in values:
+                stack.enter_context(hook.restore(values[key]))
+        yield

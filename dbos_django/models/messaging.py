@@ -1,0 +1,92 @@
+"""Messages, events and streams.
+
+The migration gives each an immediate foreign key that cascades in the database. Django's own kind
+is deferred and does not cascade, which would break a stock DBOS client's send and delete.
+"""
+
+from django.db import models
+from django.db.models import Q
+
+from .base import NEXT_POSITION, NOW, RANDOM_UUID, EngineManager, id_field, workflow_relation
+
+
+class Notification(models.Model):
+    """A message. It stays once it is read, for its idempotency key and for a fork or a rewind."""
+
+    message_uuid = id_field(primary_key=True, db_default=RANDOM_UUID)
+    destination_uuid = id_field()
+    workflow = workflow_relation("messages", "destination_uuid")
+    topic = models.TextField(null=True)
+    message = models.TextField()
+    serialization = models.TextField(null=True)
+    created_at_epoch_ms = models.BigIntegerField(db_default=NOW)
+    consumed = models.BooleanField(db_default=False)
+    consumed_by_function_id = models.IntegerField(null=True)
+    position = models.BigIntegerField(db_default=NEXT_POSITION)
+
+    objects = EngineManager["Notification"]()
+
+    class Meta:
+        db_table = "dbos_notifications"
+        verbose_name = "message"
+        default_permissions = ()
+        indexes = [
+            models.Index(fields=["destination_uuid"], name="dbos_mailbox"),
+            models.Index(
+                fields=["destination_uuid", "topic", "position"],
+                condition=Q(consumed=False),
+                name="dbos_unread",
+            ),
+        ]
+
+    def __str__(self) -> str:
+        return f"message to {self.destination_uuid}"
+
+
+class KeyedValue(models.Model):
+    workflow_uuid = id_field()
+    key = models.TextField()
+    value = models.TextField()
+    serialization = models.TextField(null=True)
+
+    class Meta:
+        abstract = True
+        default_permissions = ()
+
+    def __str__(self) -> str:
+        return f"{self.key} of {self.workflow_uuid}"
+
+
+class WorkflowEvent(KeyedValue):
+    pk = models.CompositePrimaryKey("workflow_uuid", "key")
+    workflow = workflow_relation("events")
+
+    objects = EngineManager["WorkflowEvent"]()
+
+    class Meta(KeyedValue.Meta):
+        db_table = "dbos_workflow_events"
+
+
+class WorkflowEventHistory(KeyedValue):
+    """Each value that an event has had, so that a fork or a rewind can go back to it."""
+
+    pk = models.CompositePrimaryKey("workflow_uuid", "function_id", "key")
+    workflow = workflow_relation("event_history")
+    function_id = models.IntegerField()
+
+    objects = EngineManager["WorkflowEventHistory"]()
+
+    class Meta(KeyedValue.Meta):
+        db_table = "dbos_workflow_events_history"
+
+
+class StreamValue(KeyedValue):
+    pk = models.CompositePrimaryKey("workflow_uuid", "key", "offset")
+    workflow = workflow_relation("stream_values")
+    offset = models.IntegerField()
+    function_id = models.IntegerField(db_default=0)
+
+    objects = EngineManager["StreamValue"]()
+
+    class Meta(KeyedValue.Meta):
+        db_table = "dbos_streams"

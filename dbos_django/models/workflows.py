@@ -1,0 +1,218 @@
+"""A workflow's row, its arguments and its outcome."""
+
+from typing import Any, Self
+
+from django.db import models
+from django.db.models import F, Q, Value
+from django.db.models.functions import Coalesce
+
+from ..arguments import subject_key
+from ..conf import config
+from ..status import LIVE, Status
+from .base import NEXT_POSITION, NOW, RANDOM_UUID, EngineManager, id_field, workflow_relation
+
+_LIVE = Q(status__in=[status.value for status in LIVE])
+
+
+class WorkflowQuerySet(models.QuerySet["WorkflowStatus"]):
+    def about(self, instance: models.Model) -> Self:
+        """The workflows started with this subject, and their descendants, which inherit it."""
+        return self.filter(subjects__contains=[subject_key(instance)])
+
+    def live(self) -> Self:
+        return self.filter(_LIVE)
+
+    def of_this_app(self) -> Self:
+        """The rows of ``DBOS["APP_NAME"]`` and the unnamed ones; all rows if it is unset."""
+        if (name := config().app_name) is None:
+            return self
+        return self.filter(Q(application_name=name) | Q(application_name=None))
+
+    def delete(self) -> tuple[int, dict[str, int]]:
+        # A plain DELETE would leave steps behind, to be replayed by the next owner of the id.
+        from ..calls.management import delete_many
+
+        count = delete_many(self)
+        return count, {self.model._meta.label: count} if count else {}
+
+    delete.alters_data = True  # type: ignore[attr-defined]
+    delete.queryset_only = True  # type: ignore[attr-defined]
+
+
+WorkflowManager = EngineManager.from_queryset(WorkflowQuerySet)
+
+
+class WorkflowStatus(models.Model):
+    """One workflow. Times are epoch milliseconds on the database's clock."""
+
+    workflow_uuid = id_field(primary_key=True, verbose_name="id")
+    status = models.TextField(null=True, choices=[(s.value, s.value) for s in Status])
+    name = models.TextField(null=True)
+    attributes = models.JSONField(null=True)
+    serialization = models.TextField(null=True)
+    application_name = models.TextField(null=True)
+    application_version = models.TextField(null=True)
+
+    queue_name = models.TextField(null=True, db_collation="C")
+    queue_partition_key = models.TextField(null=True, db_collation="C")
+    deduplication_id = models.TextField(null=True)
+    priority = models.IntegerField(db_default=0)
+    is_debounced = models.BooleanField(db_default=False)
+    debounce_deadline_epoch_ms = models.BigIntegerField(null=True)
+    schedule_name = models.TextField(null=True)
+
+    created_at = models.BigIntegerField(db_default=NOW)
+    updated_at = models.BigIntegerField(db_default=NOW)
+    # Set by the first claim. From then on the workflow holds its partition and needs no rate.
+    started_at_epoch_ms = models.BigIntegerField(null=True)
+    completed_at = models.BigIntegerField(null=True)
+    workflow_timeout_ms = models.BigIntegerField(null=True)
+    workflow_deadline_epoch_ms = models.BigIntegerField(null=True)
+    delay_until_epoch_ms = models.BigIntegerField(null=True)
+    suspend_key = models.TextField(null=True)
+
+    executor_id = models.TextField(null=True)
+    owner_xid = models.TextField(null=True)
+    creator_xid = models.TextField(null=True)
+    recovery_attempts = models.BigIntegerField(null=True, db_default=0)
+
+    parent_workflow_id = models.TextField(null=True, db_collation="C")
+    forked_from = models.TextField(null=True, db_collation="C")
+    was_forked_from = models.BooleanField(db_default=False)
+
+    # Only stock DBOS clients use these.
+    class_name = models.TextField(null=True)
+    config_name = models.TextField(null=True)
+    authenticated_user = models.TextField(null=True)
+    assumed_role = models.TextField(null=True)
+    authenticated_roles = models.TextField(null=True)
+    application_id = models.TextField(null=True)
+    rate_limited = models.BooleanField(db_default=False)
+
+    # DBOS has none of the rest.
+    position = models.BigIntegerField(db_default=NEXT_POSITION)
+    # The first half of every idempotency key.
+    run_key = models.UUIDField(db_default=RANDOM_UUID)
+    # Zero, on a row that is no fork, means that there is no history to read.
+    claims = models.IntegerField(db_default=0)
+    # Some workflow other than its parent has waited for it, so its changes write wake-ups.
+    awaited = models.BooleanField(db_default=False)
+    # It is running its last allowed recovery, apart from other workflows that have crashed.
+    on_trial = models.BooleanField(db_default=False)
+    reason = models.TextField(null=True)
+    detail = models.TextField(null=True)
+    error_type = models.TextField(null=True)
+    failed_step = models.TextField(null=True)
+    undo_id = models.TextField(null=True, db_collation="C")
+    context = models.TextField(null=True)
+    subjects = models.JSONField(null=True)
+
+    objects = WorkflowManager()
+
+    class Meta:
+        db_table = "dbos_workflow_status"
+        verbose_name = "workflow"
+        base_manager_name = "objects"
+        default_permissions = ()
+        permissions = [
+            ("view_workflowstatus", "Can view workflows"),
+            ("view_payloads", "Can view inputs, results, errors and messages"),
+            ("cancel_workflow", "Can cancel workflows"),
+            ("resume_workflow", "Can resume workflows"),
+            ("fork_workflow", "Can fork workflows"),
+            ("rewind_workflow", "Can rewind workflows"),
+            ("delete_workflow", "Can delete workflows"),
+            ("send_message", "Can send messages to workflows"),
+            ("release_workflow", "Can release delayed workflows"),
+        ]
+        constraints = [
+            models.UniqueConstraint(
+                fields=["queue_name", "deduplication_id"],
+                condition=Q(deduplication_id__isnull=False),
+                name="dbos_deduplication",
+            ),
+        ]
+        indexes = [
+            # Claim order. In each partition, work that has begun comes before fresh work.
+            models.Index(
+                F("queue_name"),
+                Coalesce("queue_partition_key", Value(""), output_field=models.TextField()),
+                models.ExpressionWrapper(
+                    Q(started_at_epoch_ms__isnull=True), output_field=models.BooleanField()
+                ),
+                F("priority"),
+                F("position"),
+                condition=Q(status="ENQUEUED"),
+                name="dbos_ready",
+            ),
+            models.Index(fields=["queue_name"], condition=Q(status="PENDING"), name="dbos_running"),
+            models.Index(
+                fields=["delay_until_epoch_ms"],
+                condition=Q(status__in=["DELAYED", "SUSPENDED"]),
+                name="dbos_timers",
+            ),
+            models.Index(
+                fields=["workflow_deadline_epoch_ms"],
+                condition=Q(workflow_deadline_epoch_ms__isnull=False) & _LIVE,
+                name="dbos_deadlines",
+            ),
+            models.Index(
+                fields=["queue_name", "queue_partition_key"],
+                condition=Q(queue_partition_key__isnull=False, started_at_epoch_ms__isnull=False)
+                & _LIVE,
+                name="dbos_partition_holders",
+            ),
+            models.Index(
+                fields=["parent_workflow_id"],
+                condition=Q(parent_workflow_id__isnull=False),
+                name="dbos_children",
+            ),
+            models.Index(
+                fields=["forked_from"], condition=Q(forked_from__isnull=False), name="dbos_forks"
+            ),
+            models.Index(fields=["created_at"], name="dbos_created"),
+            models.Index(
+                fields=["completed_at"], condition=Q(completed_at__isnull=False), name="dbos_ended"
+            ),
+        ]
+
+    def __str__(self) -> str:
+        return self.workflow_uuid
+
+    def delete(self, *args: Any, **kwargs: Any) -> tuple[int, dict[str, int]]:
+        return WorkflowStatus.objects.filter(pk=self.pk).delete()
+
+
+class WorkflowInput(models.Model):
+    workflow_uuid = id_field(primary_key=True)
+    workflow = workflow_relation("input_rows")
+    inputs = models.TextField(null=True)
+    retention_timestamp = models.BigIntegerField(db_default=NOW)
+
+    objects = EngineManager["WorkflowInput"]()
+
+    class Meta:
+        db_table = "dbos_workflow_input"
+        default_permissions = ()
+
+    def __str__(self) -> str:
+        return f"input of {self.workflow_uuid}"
+
+
+class WorkflowOutput(models.Model):
+    workflow_uuid = id_field(primary_key=True)
+    workflow = workflow_relation("output_rows")
+    output = models.TextField(null=True)
+    error = models.TextField(null=True)
+    retention_timestamp = models.BigIntegerField(db_default=NOW)
+    # Not DBOS's. The status row's word is the input's format, which the outcome may not share.
+    serialization = models.TextField(null=True)
+
+    objects = EngineManager["WorkflowOutput"]()
+
+    class Meta:
+        db_table = "dbos_workflow_output"
+        default_permissions = ()
+
+    def __str__(self) -> str:
+        return f"outcome of {self.workflow_uuid}"
