@@ -1,0 +1,156 @@
+"""Writing checkpoints and attempts, and reading them back for a replay."""
+
+from collections import defaultdict
+from dataclasses import dataclass, field
+from typing import NamedTuple
+
+from .db import Db, Statement, each
+from .fence import Verdict, Write, fenced_batch, owned_by, verdicts
+from .outcomes import Outcome
+
+
+class Attempt(NamedTuple):
+    """The latest failed attempt of an unfinished step or, as number 0, a wait that parked."""
+
+    name: str
+    number: int
+    started: int
+    due: int | None
+
+
+@dataclass(slots=True)
+class History:
+    steps: dict[int, tuple[str, Outcome]] = field(default_factory=dict)
+    unfinished: dict[int, Attempt] = field(default_factory=dict)
+
+
+def checkpoint(step: int, name: str, outcome: Outcome, started: int, completed: int) -> Write:
+    output, error, format, child = outcome
+    return {
+        "step": step,
+        "name": name,
+        "output": output,
+        "error": error,
+        "format": format,
+        "child": child,
+        "started": started,
+        "completed": completed,
+    }
+
+
+_CHECKPOINT = """
+    step int, name text, output text, error text, format text, child text,
+    started bigint, completed bigint
+"""
+_INSERT = """
+    INSERT INTO dbos_operation_outputs (
+        workflow_uuid, function_id, function_name, output, error, serialization,
+        child_workflow_id, started_at_epoch_ms, completed_at_epoch_ms, retention_timestamp
+    )
+    SELECT id, step, name, output, error, format, child, started, completed, completed
+"""
+
+# Under the fence, a conflict can only be this same write, sent again after a lost answer.
+_WRITE_STEPS = fenced_batch(
+    "write_steps", _CHECKPOINT, f"saved AS ({_INSERT} FROM owned ON CONFLICT DO NOTHING)"
+)
+
+
+def write_steps(db: Db, rows: list[Write]) -> dict[int, Verdict]:
+    return verdicts(db.run(_WRITE_STEPS, rows=rows))
+
+
+_SEAL = Statement(
+    "seal",
+    f"""
+    WITH owned AS MATERIALIZED (
+        SELECT w.workflow_uuid AS id FROM dbos_workflow_status w
+        WHERE {owned_by("%(id)s::text", "%(owner)s::text")}
+        FOR NO KEY UPDATE
+    ),
+    saved AS ({_INSERT} FROM owned, json_to_recordset(%(rows)s::json) AS r({_CHECKPOINT}))
+    SELECT true FROM owned
+    """,
+)
+
+
+def seal(db: Db, id: str, owner: str, checkpoints: list[Write]) -> bool:
+    """Adds checkpoints to the open transaction, waiting for the row. False if it is not ours."""
+    return bool(db.run(_SEAL, id=id, owner=owner, rows=checkpoints))
+
+
+_HAS_STEP = Statement(
+    "has_step",
+    """
+    SELECT true FROM dbos_operation_outputs
+    WHERE workflow_uuid = %(id)s::text AND function_id = %(step)s::int
+    """,
+)
+
+
+def has_step(db: Db, id: str, step: int) -> bool:
+    return bool(db.run(_HAS_STEP, id=id, step=step))
+
+
+REPLACE_ATTEMPT = """
+    ON CONFLICT (workflow_uuid, function_id, attempt) DO UPDATE SET
+        function_name = excluded.function_name, error = excluded.error,
+        serialization = excluded.serialization, due_at_epoch_ms = excluded.due_at_epoch_ms,
+        started_at_epoch_ms = excluded.started_at_epoch_ms,
+        completed_at_epoch_ms = excluded.completed_at_epoch_ms
+"""
+
+_WRITE_ATTEMPTS = fenced_batch(
+    "write_attempts",
+    """step int, attempt int, name text, error text, format text,
+    started bigint, completed bigint, due bigint""",
+    f"""
+    saved AS (
+        INSERT INTO dbos_step_attempts (
+            workflow_uuid, function_id, attempt, function_name, error, serialization,
+            started_at_epoch_ms, completed_at_epoch_ms, due_at_epoch_ms
+        )
+        SELECT id, step, attempt, name, error, format, started, completed, due FROM owned
+        {REPLACE_ATTEMPT}
+    ),
+    -- A deploy may have put another step in this place before any attempt succeeded.
+    replaced AS (
+        DELETE FROM dbos_step_attempts a USING owned
+        WHERE a.workflow_uuid = owned.id AND a.function_id = owned.step
+            AND a.function_name <> owned.name AND a.attempt <> owned.attempt
+    )
+    """,
+)
+
+
+def write_attempts(db: Db, rows: list[Write]) -> dict[int, Verdict]:
+    return verdicts(db.run(_WRITE_ATTEMPTS, rows=rows))
+
+
+_READ = Statement(
+    "read_history",
+    f"""
+    SELECT id, h.* FROM {each("ids")} id, LATERAL (
+        SELECT function_id, function_name, output, error, serialization, child_workflow_id,
+            NULL::int, NULL::bigint, NULL::bigint
+        FROM dbos_operation_outputs WHERE workflow_uuid = id
+        UNION ALL (
+            SELECT DISTINCT ON (function_id) function_id, function_name, NULL, NULL, NULL, NULL,
+                attempt, started_at_epoch_ms, due_at_epoch_ms
+            FROM dbos_step_attempts WHERE workflow_uuid = id
+            ORDER BY function_id DESC, attempt DESC
+        )
+        OFFSET 0
+    ) h
+    """,
+)
+
+
+def read(db: Db, ids: list[str]) -> defaultdict[str, History]:
+    histories: defaultdict[str, History] = defaultdict(History)
+    for row in db.run(_READ, ids=ids):
+        if row[7] is None:
+            histories[row[0]].steps[row[1]] = row[2], Outcome(*row[3:7])
+        else:
+            histories[row[0]].unfinished[row[1]] = Attempt(row[2], *row[7:])
+    return histories

@@ -1,0 +1,245 @@
+"""Cancelling, resuming, deleting and amending workflows from outside their executions."""
+
+from collections.abc import Iterator
+from typing import NamedTuple
+
+from ..status import LIVE as LIVE_WORDS
+from ..status import UNDO_WORKFLOW, Reason, Status
+from . import undo
+from .db import LIVE, STATE, WATCHED, Db, Statement, among
+from .endings import END
+from .waking import BATCH, READY
+
+
+class Target(NamedTuple):
+    id: str
+    name: str
+    status: str
+    queue: str | None
+    partition: str | None
+    undo_id: str | None
+
+    @property
+    def live(self) -> bool:
+        return self.status in LIVE_WORDS
+
+
+_TARGET = "workflow_uuid, name, status, queue_name, queue_partition_key, undo_id"
+
+# Always in id order, so that two bulk calls do not deadlock.
+_LOCKS = {
+    mode: Statement(
+        f"lock_for_{mode.replace(' ', '_')}",
+        f"""
+        SELECT {_TARGET} FROM dbos_workflow_status WHERE workflow_uuid = {among("ids")}
+        ORDER BY workflow_uuid FOR {mode}
+        """,
+    )
+    for mode in ("key share", "no key update", "update")
+}
+
+
+def lock(db: Db, ids: list[str], mode: str = "no key update") -> list[Target]:
+    return [Target(*row) for row in db.run(_LOCKS[mode], ids=ids)]
+
+
+_CHILDREN = Statement(
+    "children",
+    f"""
+    SELECT workflow_uuid, name FROM dbos_workflow_status WHERE parent_workflow_id = {among("ids")}
+    """,
+)
+_ISOLATION = Statement("isolation", "SELECT current_setting('transaction_isolation')")
+
+
+def sees_new_rows(db: Db) -> bool:
+    """Whether each statement of this transaction gets a snapshot of its own."""
+    return db.run(_ISOLATION)[0][0] in ("read committed", "read uncommitted")
+
+
+def levels(db: Db, roots: list[str], *, with_undo: bool) -> Iterator[list[str]]:
+    """A tree, a level at a time. The caller locks each level before it asks for the next.
+
+    A child's insert holds its parent's row. So once a level is locked, a later statement sees
+    all of its children, and an insert that comes afterwards fails its parent's fence.
+    """
+    seen = set(roots)
+    level = roots
+    while level:
+        yield level
+        children = db.run(_CHILDREN, ids=level)
+        level = [
+            id for id, name in children if id not in seen and (with_undo or name != UNDO_WORKFLOW)
+        ]
+        seen.update(level)
+
+
+_CANCEL = Statement(
+    "cancel",
+    f"""
+    WITH cancelled AS (
+        UPDATE dbos_workflow_status w
+        SET {END}, status = 'CANCELLED', reason = %(reason)s::text, owner_xid = NULL
+        WHERE workflow_uuid = {among("ids")}
+        RETURNING workflow_uuid, {WATCHED} AS watched
+    ),
+    forgotten AS (DELETE FROM dbos_waiters WHERE workflow_uuid = {among("ids")})
+    INSERT INTO dbos_wakeups (workflow_uuid) SELECT workflow_uuid FROM cancelled WHERE watched
+    """,
+)
+
+
+def cancel(db: Db, live: list[Target], *, compensate: bool, reason: Reason | None = None) -> None:
+    """Cancels workflows that are live and that this transaction has locked."""
+    ids = [target.id for target in live]
+    db.run(_CANCEL, ids=ids, reason=reason)
+    running = _announce(db, live)
+    if compensate:
+        undo.enqueue(db, ids, unsettled=running)
+
+
+def _announce(db: Db, targets: list[Target]) -> list[str]:
+    """Returns the targets that were running."""
+    running = [target.id for target in targets if target.status == Status.PENDING]
+    db.news.changed += [target.id for target in targets if target.live]
+    db.news.work = True
+    db.news.aborted |= bool(running)
+    return running
+
+
+_OVERDUE = Statement(
+    "overdue",
+    f"""
+    SELECT {_TARGET} FROM dbos_workflow_status
+    WHERE status IN {LIVE} AND workflow_deadline_epoch_ms <= (SELECT dbos_now())
+    ORDER BY workflow_deadline_epoch_ms LIMIT {BATCH} FOR NO KEY UPDATE SKIP LOCKED
+    """,
+)
+
+
+def expire(db: Db) -> list[Target]:
+    """Cancels a batch of the workflows whose deadlines have passed."""
+    with db.transaction():
+        if overdue := [Target(*row) for row in db.run(_OVERDUE)]:
+            cancel(db, overdue, compensate=True, reason=Reason.DEADLINE)
+    return overdue
+
+
+_STAYS = """
+    coalesce(%(queue)s::text, queue_name) IS NOT DISTINCT FROM queue_name
+    AND coalesce(%(partition)s::text, queue_partition_key) IS NOT DISTINCT FROM queue_partition_key
+"""
+
+_REQUEUE = Statement(
+    "requeue",
+    f"""
+    WITH requeued AS (
+        UPDATE dbos_workflow_status w SET {READY},
+            owner_xid = NULL, recovery_attempts = 0, on_trial = false, completed_at = NULL,
+            workflow_deadline_epoch_ms = NULL, error_type = NULL, failed_step = NULL,
+            -- One that has ended or moves must win a place in its partition again.
+            started_at_epoch_ms =
+                CASE WHEN {STATE} IN {LIVE} AND {_STAYS} THEN started_at_epoch_ms END,
+            queue_name = coalesce(%(queue)s::text, queue_name),
+            queue_partition_key = coalesce(%(partition)s::text, queue_partition_key)
+        WHERE workflow_uuid = {among("ids")}
+    )
+    DELETE FROM dbos_waiters WHERE workflow_uuid = {among("ids")}
+    """,
+)
+
+_LEAVE_QUEUE = Statement(
+    "leave_queue",
+    f"""
+    UPDATE dbos_workflow_status SET deduplication_id = NULL
+    WHERE workflow_uuid = {among("ids")} AND queue_name <> %(queue)s::text
+    """,
+)
+
+
+def requeue(db: Db, targets: list[Target], queue: str | None, partition: str | None) -> None:
+    """Puts locked workflows on their queues, or on another, and fences whoever runs them."""
+    ids = [target.id for target in targets]
+    if queue is not None:
+        # A deduplication key belongs to its queue, and may be taken on the new one.
+        db.run(_LEAVE_QUEUE, ids=ids, queue=queue)
+    db.run(_REQUEUE, ids=ids, queue=queue, partition=partition)
+    _announce(db, targets)
+
+
+# Messages, events and streams follow by their foreign keys.
+_DELETE = Statement(
+    "delete",
+    f"""
+    WITH gone AS (
+        DELETE FROM dbos_workflow_status WHERE workflow_uuid = {among("ids")}
+        RETURNING workflow_uuid, status, awaited, parent_workflow_id
+    ),
+    inputs AS (DELETE FROM dbos_workflow_input WHERE workflow_uuid = {among("ids")}),
+    outputs AS (DELETE FROM dbos_workflow_output WHERE workflow_uuid = {among("ids")}),
+    steps AS (DELETE FROM dbos_operation_outputs WHERE workflow_uuid = {among("ids")}),
+    attempts AS (DELETE FROM dbos_step_attempts WHERE workflow_uuid = {among("ids")}),
+    waits AS (DELETE FROM dbos_waiters WHERE workflow_uuid = {among("ids")}),
+    wakeups AS (
+        DELETE FROM dbos_wakeups WHERE id = ANY(ARRAY(
+            SELECT id FROM dbos_wakeups
+            WHERE workflow_uuid IN (SELECT workflow_uuid FROM gone) IS TRUE
+            FOR UPDATE SKIP LOCKED
+        ))
+    )
+    SELECT workflow_uuid, status IN {LIVE}, awaited, parent_workflow_id FROM gone
+    """,
+)
+
+# A wake-up is written only where one may be needed, so that an erasure leaves no id behind. A
+# workflow that is parking right now is not yet in the waiters table; its flag or its child is.
+_TELL_WAITERS = Statement(
+    "tell_waiters",
+    """
+    INSERT INTO dbos_wakeups (workflow_uuid)
+    SELECT id
+    FROM json_to_recordset(%(gone)s::json) AS r(id text, live bool, awaited bool, parent text)
+    WHERE (live AND awaited)
+        OR (live AND (SELECT true FROM dbos_workflow_status WHERE workflow_uuid = parent))
+        OR EXISTS (SELECT FROM dbos_waiters WHERE target_uuid = r.id OFFSET 0)
+    """,
+)
+
+
+def delete(db: Db, targets: list[Target]) -> None:
+    """Deletes locked workflows, with all that is recorded for them."""
+    gone = db.run(_DELETE, ids=[target.id for target in targets])
+    fields = ("id", "live", "awaited", "parent")
+    db.run(_TELL_WAITERS, gone=[dict(zip(fields, row, strict=True)) for row in gone])
+    _announce(db, targets)
+
+
+_SET_DELAY = Statement(
+    "set_delay",
+    f"""
+    UPDATE dbos_workflow_status w SET updated_at = dbos_now(),
+        delay_until_epoch_ms = coalesce(%(until)s::bigint, dbos_now() + %(delay)s::bigint)
+    WHERE workflow_uuid = %(id)s::text AND {STATE} = 'DELAYED' RETURNING true
+    """,
+)
+
+
+def set_delay(db: Db, id: str, delay_ms: int | None, until: int | None) -> bool:
+    db.news.work = True
+    return bool(db.run(_SET_DELAY, id=id, delay=delay_ms, until=until))
+
+
+_SET_ATTRIBUTES = Statement(
+    "set_attributes",
+    """
+    UPDATE dbos_workflow_status SET updated_at = dbos_now(), attributes = CASE
+        WHEN %(merge)s::bool THEN coalesce(attributes, '{}') || %(attributes)s::jsonb
+        ELSE %(attributes)s::jsonb
+    END
+    WHERE workflow_uuid = %(id)s::text RETURNING true
+    """,
+)
+
+
+def set_attributes(db: Db, id: str, attributes: str | None, merge: bool) -> bool:
+    return bool(db.run(_SET_ATTRIBUTES, id=id, attributes=attributes, merge=merge))
