@@ -1,0 +1,224 @@
+"""One call of the public interface, and how one coroutine serves as its sync and async forms."""
+
+import asyncio
+import copy
+import inspect
+import threading
+from collections.abc import Callable, Coroutine
+from typing import Any, Concatenate, ParamSpec, TypeAlias, TypeVar
+
+from asgiref.sync import markcoroutinefunction, sync_to_async
+
+from ..errors import CodeChanged, LimitExceeded, SerializationError, UsageError
+from ..store import history
+from ..store.fence import BatchWriter, Write
+from ..store.outcomes import Outcome
+from . import manners, stops
+from .latches import Latch, LoopLatch, ThreadLatch
+from .overlap import timing_error
+from .run import MAX_STEPS, Run
+from .scope import StepScope, current
+from .stops import Interrupt
+
+P = ParamSpec("P")
+S = TypeVar("S")
+T = TypeVar("T")
+Work: TypeAlias = Coroutine[Any, Any, T]
+
+
+class Call:
+    #: The run whose body made the call, and the step id that the call took when it was written.
+    run: Run | None = None
+    id = 0
+    #: The attempt that made the call, if a step did.
+    scope: StepScope | None = None
+    #: For ``Overlap``: the call's unstarted coroutines, and the gather that awaits it.
+    coroutines: tuple[Work[Any], ...] = ()
+    gathering: object = None
+    is_step = False
+
+    def __init__(self, what: str, *, is_async: bool) -> None:
+        self.what = what
+        self.is_async = is_async
+        where = current.get()
+        if not isinstance(where, Run):
+            self.scope = where
+            return
+        self._admit(where)
+        self.run, self.id = where, where.next_id
+        self.take(1)
+
+    def _admit(self, run: Run) -> None:
+        overlap = run.overlap
+        if threading.get_ident() != run.thread or (
+            overlap is not None and asyncio.current_task() is not overlap.main
+        ):
+            raise UsageError(timing_error(f"Calling {self.what} from another thread or task"))
+        if run.stop is not None:
+            raise Interrupt
+        if self.is_async != (overlap is not None):
+            kind, twin = (
+                ("sync", self.what[1:]) if self.is_async else ("async", f"await a{self.what}")
+            )
+            raise UsageError(f"{run.claim.name} is {kind}, so write {twin}() for {self.what}().")
+        for connection in manners.used.connections:
+            if connection.in_atomic_block and not run.host.enclosed:
+                raise UsageError(
+                    f"{self.what} is called inside atomic() in the body of {run.claim.name}, where "
+                    "its checkpoint could roll back. Make that block a @dbos.transaction function."
+                )
+
+    def take(self, count: int) -> None:
+        """Sets how many step ids the call uses. Only before anything is awaited."""
+        if (run := self.run) is not None:
+            if self.id + count > MAX_STEPS + 1:
+                raise LimitExceeded(
+                    f"{run.claim.name} has reached the limit of {MAX_STEPS:,} steps in one run. "
+                    "Call dbos.continue_as_new() now and then, or share the work among children."
+                )
+            run.next_id = self.id + count
+
+    def following(self) -> "Call":
+        """The same call at its second step id."""
+        second = copy.copy(self)
+        second.id += 1
+        return second
+
+    @property
+    def body(self) -> Run:
+        """The run, for calls that only a workflow's body can make."""
+        if self.run is None:
+            place = "in a step" if self.scope else "outside a workflow"
+            raise UsageError(f"dbos.{self.what}() belongs in a workflow's body, not {place}.")
+        return self.run
+
+    @property
+    def caller(self) -> Run | None:
+        """The run whose body or step made the call."""
+        return self.run or (self.scope.run if self.scope else None)
+
+    def latch(self) -> Latch:
+        return LoopLatch() if self.is_async else ThreadLatch()
+
+    async def offload(self, fn: Callable[[], T]) -> T:
+        """Runs blocking database work, on the thread that has the caller's transaction."""
+        return await sync_to_async(fn)() if self.is_async else fn()
+
+    async def save(self, writer: BatchWriter, row: Write) -> None:
+        """Commits a fenced write, together with other workflows' writes."""
+        run = self.body
+        host, row = run.host, run.own(row)
+        if not (await host.asave(writer, row) if self.is_async else host.save(writer, row)):
+            raise run.lose()
+
+    def checkpoint(self, name: str, outcome: Outcome, started: int, ended: int = 0) -> Work[None]:
+        row = history.checkpoint(self.id, name, outcome, started, ended or self.body.now())
+        return self.save(history.write_steps, row)
+
+    def decode(self, outcome: Outcome) -> Any:
+        """A stored value or exception. A body that cannot have it must not go on without it."""
+        try:
+            return outcome.decode()
+        except SerializationError as error:
+            if self.run is None:
+                raise
+            raise self.run.halt(unreadable(f"step {self.id}", error)) from error
+
+    def deliver(self, name: str, outcome: Outcome) -> Any:
+        decoded = self.decode(outcome)
+        if outcome.error is None:
+            return decoded
+        if self.run is not None:
+            self.run.last_failure = decoded, name
+        raise decoded
+
+    def result(self, work: Work[T]) -> Work[T]:
+        """What an async call returns to its caller."""
+        overlap = self.run and self.run.overlap
+        # A call that took no id has no place among the others, and nothing to wait for.
+        return overlap.track(self, work) if overlap and self.id < self.body.next_id else work
+
+
+def unreadable(what: str, error: SerializationError) -> stops.Stop:
+    """A deploy can mend a missing class or serializer. Nothing mends a corrupt row."""
+    if isinstance(error, CodeChanged):
+        return stops.blocked(f"cannot read {what}: {error}")
+    return stops.failed(error)
+
+
+def drive(work: Work[T]) -> T:
+    """Runs a coroutine of a sync call, which blocks wherever an async one would suspend."""
+    try:
+        work.send(None)
+    except StopIteration as done:
+        result: T = done.value
+        return result
+    except RuntimeError as error:
+        # Python turns a step's StopIteration into this as it passes through a coroutine.
+        if isinstance(error.__cause__, StopIteration) and error.args == (_CONVERTED,):
+            raise error.__cause__ from None
+        raise
+    raise AssertionError("A sync call suspended.")
+
+
+_CONVERTED = "coroutine raised StopIteration"
+
+
+def blocking(fn: Callable[Concatenate[Call, P], Work[T]]) -> Callable[P, T]:
+    """The sync form of a call."""
+    name = fn.__name__.lstrip("_")
+
+    def form(*args: P.args, **kwargs: P.kwargs) -> T:
+        return drive(fn(Call(name, is_async=False), *args, **kwargs))
+
+    return _dress(form, fn, name, 0)
+
+
+def awaitable(fn: Callable[Concatenate[Call, P], Work[T]]) -> Callable[P, Work[T]]:
+    """The async form. It is no ``async def``, since it takes its step id when it is written."""
+    name = "a" + fn.__name__.lstrip("_")
+
+    def form(*args: P.args, **kwargs: P.kwargs) -> Work[T]:
+        call = Call(name, is_async=True)
+        return call.result(fn(call, *args, **kwargs))
+
+    return markcoroutinefunction(_dress(form, fn, name, 0))
+
+
+def blocking_method(
+    fn: Callable[Concatenate[S, Call, P], Work[T]],
+) -> Callable[Concatenate[S, P], T]:
+    name = fn.__name__.lstrip("_")
+
+    def form(self: S, /, *args: P.args, **kwargs: P.kwargs) -> T:
+        return drive(fn(self, Call(name, is_async=False), *args, **kwargs))
+
+    return _dress(form, fn, name, 1)
+
+
+def awaitable_method(
+    fn: Callable[Concatenate[S, Call, P], Work[T]],
+) -> Callable[Concatenate[S, P], Work[T]]:
+    name = "a" + fn.__name__.lstrip("_")
+
+    def form(self: S, /, *args: P.args, **kwargs: P.kwargs) -> Work[T]:
+        call = Call(name, is_async=True)
+        return call.result(fn(self, call, *args, **kwargs))
+
+    return markcoroutinefunction(_dress(form, fn, name, 1))
+
+
+def _dress(form: S, fn: Callable[..., Any], name: str, call_index: int) -> S:
+    """Gives a form the name, the docstring and the signature that help() should show."""
+    signature = inspect.signature(fn)
+    parameters = list(signature.parameters.values())
+    del parameters[call_index]
+    for attribute, value in {
+        "__name__": name,
+        "__qualname__": name,
+        "__module__": fn.__module__,
+        "__doc__": fn.__doc__,
+        "__signature__": signature.replace(parameters=parameters),
+    }.items():
+        setattr(form, attribute, value)
+    return form

@@ -1,0 +1,97 @@
+"""Refusing what would make a replay differ: queries in a body, and its own threads."""
+
+import re
+import threading
+from collections.abc import Callable
+from concurrent.futures import Future, ThreadPoolExecutor
+from contextvars import Context
+from functools import cache, partial, wraps
+from typing import Any
+
+from django.db.backends.base.base import BaseDatabaseWrapper
+from django.db.backends.signals import connection_created
+
+from ..conf import config
+from ..errors import UsageError
+from . import manners
+from .run import Run
+from .scope import StepScope, current
+
+_COMMENTS = r"(?:\s|\(|/\*.*?\*/|--[^\n]*)*+"
+_READS = re.compile(
+    rf"{_COMMENTS}(?:SELECT|SHOW|SET|EXPLAIN|PRAGMA|BEGIN|SAVEPOINT|RELEASE|ROLLBACK"
+    r"|WITH(?!.*\b(?:INSERT|UPDATE|DELETE|MERGE)\b))\b",
+    re.IGNORECASE | re.DOTALL,
+)
+
+
+def _guard_query(
+    execute: Callable[..., Any], sql: str, params: Any, many: bool, context: Any
+) -> Any:
+    scope = current.get()
+    if isinstance(scope, StepScope):
+        alias = context["connection"].alias
+        if scope.transactional and alias != config().database and not _READS.match(str(sql)):
+            raise UsageError(
+                f"The @transaction step {scope.name} writes to the database {alias!r}, but only "
+                f"{config().database!r} commits with its checkpoint. Write there in a @step."
+            )
+    elif scope is not None and scope.in_body:
+        raise UsageError(
+            f"The workflow {scope.claim.name} queries the database in its body, where a replay "
+            "could get another answer. Move the query into a @dbos.transaction or @dbos.step "
+            f"function. The query began: {str(sql)[:120]}"
+        )
+    return execute(sql, params, many, context)
+
+
+def adopt(connection: BaseDatabaseWrapper, **kwargs: Any) -> None:
+    manners.track(connection)
+    if _guard_query not in connection.execute_wrappers:
+        # At the front, because Django's execute_wrapper() takes its own off the end.
+        connection.execute_wrappers.insert(0, _guard_query)
+
+
+def _marked(run: Run, fn: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+    token = current.set(run)
+    try:
+        return fn(*args, **kwargs)
+    finally:
+        current.reset(token)
+
+
+def _marked_thread(run: Run, target: Callable[[], None]) -> None:
+    try:
+        _marked(run, target)
+    except UsageError as error:
+        # join() would swallow it, and the workflow would succeed without the step.
+        run.mistake = error
+
+
+@cache
+def install() -> None:
+    """Called by whatever runs workflows. A web process is left as it is."""
+    connection_created.connect(adopt)
+
+    # A new thread inherits no context, so a step called on one would pass for a plain call and
+    # silently lose its checkpoint. These two make a body's threads known as the body's.
+    start = threading.Thread.start
+    submit: Callable[..., Future[Any]] = ThreadPoolExecutor.submit
+
+    @wraps(start)
+    def start_marked(self: threading.Thread) -> None:
+        if isinstance(run := current.get(), Run):
+            self.run = partial(_marked_thread, run, self.run)  # type: ignore[method-assign]
+        start(self)
+
+    @wraps(submit)
+    def submit_marked(
+        self: Any, fn: Callable[..., Any], /, *args: Any, **kwargs: Any
+    ) -> Future[Any]:
+        if isinstance(run := current.get(), Run):
+            # The job is marked and not the pool's thread, which may serve others later.
+            return Context().run(submit, self, _marked, run, fn, *args, **kwargs)
+        return submit(self, fn, *args, **kwargs)
+
+    threading.Thread.start = start_marked  # type: ignore[method-assign]
+    ThreadPoolExecutor.submit = submit_marked  # type: ignore[method-assign]

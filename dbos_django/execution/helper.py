@@ -1,0 +1,133 @@
+"""The transactional helper, through which every engine operation and ``@transaction`` step goes.
+
+| Called from | It does                                                                          |
+|-------------|----------------------------------------------------------------------------------|
+| A body      | Replays the step, or else commits the work and its checkpoint under the fence    |
+| A step      | Records nothing, and commits the work only while the caller owns the workflow    |
+| Elsewhere   | A plain transaction, or the caller's open one                                    |
+"""
+
+from collections.abc import Callable
+from functools import partial
+from typing import TypeAlias, TypeVar
+
+from ..store import fence, history
+from ..store.db import Db
+from ..store.outcomes import Outcome
+from .call import Call
+from .run import Run
+from .scope import StepScope, current
+from .transactions import Transaction
+from .waits import until_allowed
+
+T = TypeVar("T")
+
+#: What a call has to record, by distance from its first step id. Most have one entry, at 0.
+Outcomes: TypeAlias = dict[int, Outcome]
+
+
+async def perform(
+    call: Call,
+    name: str,
+    work: Callable[[Db], T],
+    *,
+    single: bool = False,
+    repeatable: bool = False,
+) -> T:
+    """Runs an operation that writes, from wherever it was called."""
+    if call.run is None:
+        return await unrecorded(call, work, single=single, repeatable=repeatable)
+    outcome = call.run.recorded(call.id, name)
+    if outcome is None:
+        outcome = (await record(call, name, lambda db: {0: Outcome.of(work(db))}))[0]
+    result: T = call.deliver(name, outcome)
+    return result
+
+
+async def read(call: Call, name: str, work: Callable[[Db], T]) -> T:
+    """Runs an operation that only reads. A body records the answer, so that a replay has it."""
+    if call.run is None:
+        return await look(call, work)
+    return await perform(call, name, work)
+
+
+async def look(call: Call, work: Callable[[Db], T]) -> T:
+    transaction = Transaction(work=work, run=call.caller, single=True, repeatable=True)
+    return await call.offload(transaction.commit)
+
+
+def in_one_transaction(fn: Callable[[], T]) -> T:
+    """Commits the calls and the ORM writes that ``fn`` makes together, with the same retries."""
+    return Transaction(work=lambda db: fn()).commit()
+
+
+async def unrecorded(
+    call: Call, work: Callable[[Db], T], *, single: bool = False, repeatable: bool = False
+) -> T:
+    transaction = Transaction(work=work, run=call.caller, single=single, repeatable=repeatable)
+    # A @transaction step's own check comes last, so that a long one holds up no cancel.
+    if (scope := call.scope) is not None and not scope.transactional:
+        transaction.seal = lambda db, _: _hold(db, scope.run)
+    return await call.offload(transaction.commit)
+
+
+async def record(
+    call: Call, name: str, work: Callable[[Db], Outcomes], started: int | None = None
+) -> Outcomes:
+    """Commits work with its checkpoints. If it fails, its error is the checkpoint."""
+    run = call.body
+    if not run.may_work():
+        await until_allowed(call)
+    started = started or run.now()
+    try:
+        return await call.offload(partial(_off_the_body, sealed(call, name, work, started).commit))
+    except Exception as error:
+        outcome = Outcome.raising(error)
+    await call.checkpoint(name, outcome, started)
+    return {0: outcome}
+
+
+def sealed(
+    call: Call,
+    name: str,
+    work: Callable[[Db], Outcomes],
+    started: int,
+    step: StepScope | None = None,
+    isolation: str = "READ COMMITTED",
+) -> Transaction[Outcomes]:
+    """A transaction that ends with the ownership check and the checkpoints of its work."""
+    run = call.body
+    positions: list[int] = []
+
+    def seal(db: Db, outcomes: Outcomes) -> None:
+        now = run.now()
+        positions[:] = [call.id + offset for offset in outcomes]
+        rows = [
+            history.checkpoint(position, name, outcome, started, now)
+            for position, outcome in zip(positions, outcomes.values(), strict=True)
+        ]
+        if rows and not history.seal(db, run.id, run.claim.owner, rows):
+            raise run.lose()
+
+    def committed(db: Db) -> bool:
+        # The commit may still be under way. It holds the row, so wait for that and then look.
+        _hold(db, run)
+        return bool(positions) and history.has_step(db, run.id, positions[0])
+
+    return Transaction(
+        work=work, run=run, seal=seal, committed=committed, step=step, isolation=isolation
+    )
+
+
+def _hold(db: Db, run: Run) -> None:
+    if not fence.hold(db, run.id, run.claim.owner):
+        raise run.lose()
+
+
+def _off_the_body(fn: Callable[[], T]) -> T:
+    """The engine's queries, and signal receivers' too, are not the body's and are allowed."""
+    token = current.set(None)
+    try:
+        return fn()
+    finally:
+        current.reset(token)

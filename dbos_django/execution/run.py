@@ -1,0 +1,152 @@
+"""One execution of one workflow: from a claim to the write that lets go of it."""
+
+import threading
+import time
+from typing import TYPE_CHECKING
+
+from ..status import StepName
+from ..store.claims import Claim
+from ..store.fence import Write
+from ..store.history import History
+from ..store.outcomes import Outcome
+from . import registry, stops
+from .host import Host
+from .latches import Latch
+from .registry import WorkflowDefinition
+from .scope import StepScope
+from .stops import Interrupt, Need, Stop
+
+if TYPE_CHECKING:
+    from .overlap import Overlap
+
+#: A longer history makes every wake-up slow.
+MAX_STEPS = 250_000
+
+
+class Run:
+    #: The id that the next durable call gets.
+    next_id = 1
+    #: Once this is set the execution is over, whatever the body goes on to do.
+    stop: Stop | None = None
+    #: The workflow is somebody else's now, or nobody's.
+    lost = False
+    #: The body's own code is running, as opposed to the engine's or a context hook's.
+    in_body = False
+    #: The last write is on its way.
+    concluding = False
+    #: This is the last recovery that the workflow is allowed.
+    on_trial = False
+    compensates = False
+    #: The thread of the body.
+    thread = 0
+    #: Set for an async workflow.
+    overlap: "Overlap | None" = None
+    #: The exception that a durable call raised last, and the call's name.
+    last_failure: tuple[BaseException, str] | None = None
+    #: A refusal that the body could not have seen.
+    mistake: Exception | None = None
+
+    def __init__(
+        self,
+        host: Host,
+        claim: Claim,
+        definition: WorkflowDefinition,
+        history: History | None = None,
+    ) -> None:
+        self.host = host
+        self.claim = claim
+        self.id = claim.id
+        self.definition = definition
+        self.history = history = history or History()
+        #: The furthest position that an earlier execution reached.
+        self.frontier = max([0, *history.steps, *history.unfinished]) if claim.has_history else 0
+        #: Guards the attempts that are running, and their aborts.
+        self.lock = threading.RLock()
+        self.attempts: set[StepScope] = set()
+        #: The calls that are waiting, by id.
+        self.waiting: dict[int, tuple[Need, Latch]] = {}
+        #: For each topic, the calls that are receiving on it.
+        self.receivers: dict[str, dict[int, None]] = {}
+        self._skew = claim.now - time.monotonic() * 1000
+
+    def now(self) -> int:
+        """The database's clock, as carried forward from the claim. It never runs ahead."""
+        return int(time.monotonic() * 1000 + self._skew)
+
+    @property
+    def replaying(self) -> bool:
+        """An earlier execution got past the code that is running."""
+        return self.next_id <= self.frontier
+
+    def own(self, row: Write) -> Write:
+        row["id"], row["owner"] = self.id, self.claim.owner
+        return row
+
+    def halt(self, stop: Stop) -> Interrupt:
+        """Ends the execution, unless it has ended. The caller raises what this returns."""
+        if self.stop is None:
+            self.stop = stop
+            self.wake_waits()
+        return Interrupt()
+
+    def lose(self) -> Interrupt:
+        """The workflow was cancelled, deleted or taken over. Callable from any thread."""
+        with self.lock:
+            self.lost = True
+            for attempt in self.attempts:
+                attempt.abort()
+        return self.halt(stops.released())
+
+    def wake_waits(self) -> None:
+        for _, latch in list(self.waiting.values()):
+            latch.set()
+
+    def may_work(self) -> bool:
+        """Whether something new may start now. Raises if nothing ever will."""
+        host, deadline = self.host, self.claim.deadline
+        if self.stop is not None:
+            raise Interrupt
+        if host.stopping:
+            raise self.halt(stops.released())
+        if deadline is not None and self.now() >= deadline:
+            raise self.halt(stops.expired())
+        return time.monotonic() < host.lease_until and not host.dry
+
+    def reconsider_parking(self) -> None:
+        """A call has finished. If only waits are left, one of them must notice."""
+        if self.waiting and self.overlap and self.overlap.all_wait(len(self.waiting)):
+            next(iter(self.waiting.values()))[1].set()
+
+    def recorded(self, position: int, name: str) -> Outcome | None:
+        """The checkpoint at a position, which must be the step that the code has there now."""
+        found = self.history.steps.pop(position, None)
+        if found is None:
+            return None
+        if found[0] != name:
+            renamed = registry.workflows.get(name)
+            if renamed is None or registry.workflows.get(found[0]) is not renamed:
+                raise self.halt(self.divergence(position, found[0], name))
+        return found[1]
+
+    def divergence(self, position: int, recorded: str, now: str) -> Stop:
+        why = f"diverges at step {position}: recorded {recorded}, now {now}"
+        if recorded.startswith(StepName.PATCH):
+            # Newer code wrote this, and a worker that has that code can go on with it.
+            return stops.passed_on(why, self.now())
+        return stops.blocked(why)
+
+    def unread(self, position: int = 0, raised: BaseException | None = None) -> Stop | None:
+        """Code that ends where an earlier execution went on does not fit the history either."""
+        position = position or self.next_id
+        if position > self.frontier:
+            return None
+        names = {at: name for at, (name, _) in self.history.steps.items() if at >= position}
+        if raised is None:
+            now = "the workflow returns"
+        else:
+            # A deploy may drop a wait or a failing step. A bug on the way to one is no such choice.
+            names = {
+                at: a.name for at, a in self.history.unfinished.items() if at >= position
+            } | names
+            now = f"the workflow raises {type(raised).__name__}"
+        return self.divergence(min(names), names[min(names)], now) if names else None

@@ -1,0 +1,133 @@
+"""Where the calling code is: in a workflow's body, in a step, or outside."""
+
+import logging
+import os
+import threading
+import time
+from collections.abc import Callable
+from contextlib import suppress
+from contextvars import Context, ContextVar
+from typing import TYPE_CHECKING, Any
+
+import psycopg
+from django.db.backends.base.base import BaseDatabaseWrapper
+
+if TYPE_CHECKING:
+    from .run import Run
+
+logger = logging.getLogger("dbos_django")
+
+current: ContextVar["Run | StepScope | None"] = ContextVar("dbos_scope", default=None)
+
+
+def start_thread(name: str, target: Callable[[], object]) -> threading.Thread:
+    """A thread of the engine's own, which belongs to no workflow whoever happens to start it."""
+    thread = threading.Thread(name=f"dbos-{name}", target=target, daemon=True)
+    Context().run(thread.start)
+    return thread
+
+
+class StepScope:
+    """One attempt of a step."""
+
+    #: Its timeout has passed.
+    timed_out = False
+    is_aborted = False
+    over = False
+    #: A ``@transaction`` step whose transaction is open.
+    transactional = False
+    #: The thread that an async step's ORM calls keep to.
+    lane: Any = None
+    #: The connections of the thread that is running the step's code right now.
+    connections: list[BaseDatabaseWrapper] | None = None
+    _event: threading.Event | None = None
+    _callbacks: tuple[Callable[[], object], ...] = ()
+
+    def __init__(self, run: "Run", step_id: int, name: str, attempt: int) -> None:
+        self.run = run
+        self.step_id = step_id
+        self.name = name
+        self.attempt = attempt
+
+    @property
+    def aborted(self) -> threading.Event:
+        with self.run.lock:
+            if self._event is None:
+                self._event = threading.Event()
+                if self.is_aborted:
+                    self._event.set()
+            return self._event
+
+    def on_abort(self, callback: Callable[[], object]) -> None:
+        with self.run.lock:
+            if not self.is_aborted:
+                self._callbacks += (callback,)
+                return
+        callback()
+
+    def abort(self, *, timed_out: bool = False, late: bool = False) -> None:
+        """Asks the step to stop, or ``late``, tells what it left behind. Any thread can."""
+        with self.run.lock:
+            if self.is_aborted or (self.over and not late):
+                return
+            self.is_aborted, self.timed_out = True, timed_out
+            if self._event is not None:
+                self._event.set()
+            # Callbacks are users' code, and a query is cancelled over a new connection.
+            start_thread("abort", self._interrupt)
+
+    def _interrupt(self) -> None:
+        # Under the lock the thread cannot move on, so the cancel cannot hit another's query.
+        with self.run.lock:
+            for wrapper in list(self.connections or ()):
+                raw = wrapper.connection
+                if isinstance(raw, psycopg.Connection):
+                    with suppress(psycopg.Error):
+                        if raw.pgconn.transaction_status == psycopg.pq.TransactionStatus.ACTIVE:
+                            raw.cancel_safe(timeout=2)
+        for callback in self._callbacks:
+            try:
+                callback()
+            except Exception:
+                logger.exception("An on_abort callback of the step %s failed", self.name)
+
+
+class Alarms:
+    """Aborts attempts at their timeouts, from one thread that exists only while one is set."""
+
+    def __init__(self) -> None:
+        self._changed = threading.Condition()
+        self._due: dict[StepScope, float] = {}
+        self._next: float | None = None
+
+    def set(self, scope: StepScope, seconds: float) -> None:
+        with self._changed:
+            due = self._due[scope] = time.monotonic() + seconds
+            if self._next is None:
+                self._next = due
+                start_thread("alarms", self._ring)
+            elif due < self._next:
+                self._changed.notify()
+
+    def clear(self, scope: StepScope) -> None:
+        with self._changed:
+            self._due.pop(scope, None)
+
+    def _ring(self) -> None:
+        while True:
+            with self._changed:
+                self._next = min([time.monotonic() + 5, *self._due.values()])
+                self._changed.wait(self._next - time.monotonic())
+                if not self._due:
+                    self._next = None
+                    return
+                now = time.monotonic()
+                overdue = [scope for scope, due in self._due.items() if due <= now]
+                for scope in overdue:
+                    del self._due[scope]
+            for scope in overdue:
+                scope.abort(timed_out=True)
+
+
+alarms = Alarms()
+os.register_at_fork(after_in_child=lambda: Alarms.__init__(alarms))

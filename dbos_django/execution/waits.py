@@ -1,0 +1,106 @@
+"""How a body waits: it lingers in memory for a moment, and then it parks."""
+
+import asyncio
+import math
+import time
+
+from . import stops
+from .call import Call
+from .latches import Latch
+from .run import Run
+from .stops import Interrupt, Need
+
+_LINGER_SECONDS = 0.05
+_MAX_LINGER_SECONDS = 0.5
+#: A wait that cannot park, because a step of its workflow is running, looks again this often.
+_POLL_SECONDS = 0.5
+
+
+def linger_until(run: Run) -> float:
+    """A long history is dear to replay, so its workflow stays longer."""
+    return time.monotonic() + min(_LINGER_SECONDS + run.next_id / 2000, _MAX_LINGER_SECONDS)
+
+
+async def pause(call: Call, need: Need, latch: Latch, lingers_until: float) -> None:
+    """Returns when the caller should look again, or parks the workflow and does not return."""
+    run = call.body
+    run.waiting[call.id] = need, latch
+    need.gathering = call.gathering
+    try:
+        _check_wanted(run)
+        linger = lingers_until - time.monotonic()
+        only_time_helps = not need.waits and _seconds_left(run, need) > linger
+        if not (linger <= 0 or only_time_helps):
+            try:
+                if run.host.may_linger(run) and await _doze(run, need, latch, linger):
+                    return
+            finally:
+                run.host.done_lingering(run)
+        if (overlap := run.overlap) is not None:
+            await asyncio.sleep(0)  # The other calls of a gather start.
+            while not (overlap.all_wait(len(run.waiting)) and overlap.body_is_stuck()):
+                # The body is busy with something that is no durable call, and will not say when
+                # it is done. One wait keeps an eye on it.
+                watchful = overlap.all_wait(len(run.waiting)) and call.id == next(iter(run.waiting))
+                if await _doze(run, need, latch, 0.01 if watchful else _POLL_SECONDS):
+                    return
+                if run.attempts:
+                    return
+        if not latch.take() and _seconds_left(run, need) > 0:
+            raise run.halt(stops.parked(_needs(run)))
+    finally:
+        del run.waiting[call.id]
+
+
+def _check_wanted(run: Run) -> None:
+    if run.stop is not None:
+        raise Interrupt
+    if run.overlap is not None and run.overlap.closing:
+        raise asyncio.CancelledError
+
+
+def _seconds_left(run: Run, need: Need) -> float:
+    return math.inf if need.wake_at is None else (need.wake_at - run.now()) / 1000
+
+
+async def _doze(run: Run, need: Need, latch: Latch, seconds: float) -> bool:
+    """Whether there is news, or the wait's time has come."""
+    was_set = await latch.wait(min(seconds, _seconds_left(run, need)))
+    _check_wanted(run)
+    return was_set or _seconds_left(run, need) <= 0
+
+
+def _needs(run: Run) -> list[Need]:
+    """Results that one ``asyncio.gather`` awaits become a batch, which wakes the workflow once."""
+    batches: dict[object, int] = {}
+    for id, (need, _) in run.waiting.items():
+        for wait in need.waits:
+            if need.gathering and "batch" in wait:
+                wait["batch"] = batches.setdefault(need.gathering, id)
+    return [need for need, _ in run.waiting.values()]
+
+
+async def until(call: Call, moment: int, detail: str) -> None:
+    """Waits for a moment on the database's clock that is already on record."""
+    run = call.body
+    if run.host.dry or run.now() >= moment:
+        return
+    need, latch, lingers_until = (
+        Need(detail=detail, wake_at=moment),
+        call.latch(),
+        linger_until(run),
+    )
+    while run.now() < moment:
+        await pause(call, need, latch, lingers_until)
+
+
+async def until_allowed(call: Call) -> None:
+    """Holds back new work while the worker cannot show that it is alive."""
+    run = call.body
+    while not run.may_work():
+        latch = call.latch()
+        if run.host.dry:
+            # Calls that overlap this one may yet have checkpoints to be compared with.
+            await pause(call, Need(detail="the end of its history"), latch, 0)
+        else:
+            await latch.wait(0.02)

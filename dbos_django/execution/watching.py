@@ -1,0 +1,137 @@
+"""Waiting for something in the database, from a body, a step or anywhere else."""
+
+import math
+import time
+from abc import ABC, abstractmethod
+
+from .. import arguments
+from ..errors import StepTimeout, UsageError, WaitTimeout
+from ..store.db import Db
+from ..store.outcomes import Outcome
+from ..store.session import engine_connection, in_transaction
+from . import helper, waits
+from .call import Call
+from .helper import Outcomes
+from .hub import hub
+from .latches import Latch
+from .stops import Need
+
+
+class Watch(ABC):
+    """One kind of wait."""
+
+    #: The name of its step.
+    name: str
+    #: The workflows whose changes could end it.
+    ids: list[str]
+    #: In a body, when it first began, on the database's clock.
+    began = 0
+    #: An earlier probe found nothing yet.
+    has_waited = False
+
+    @abstractmethod
+    def probe(self, db: Db) -> Outcomes:
+        """What the wait ends with, or nothing. In a body it commits with those checkpoints."""
+
+    @abstractmethod
+    def need(self) -> Need:
+        """What it still waits for, after a probe that found nothing."""
+
+    def timed_out(self) -> Outcomes:
+        error = WaitTimeout(f"The time ran out while waiting for {self.need().detail}.")
+        return {0: Outcome.raising(error)}
+
+
+async def watch(
+    call: Call, watched: Watch, timeout: arguments.When | None, latch: Latch | None = None
+) -> Outcomes:
+    span, moment = arguments.span_or_moment(
+        0 if arguments.is_negative(timeout) else timeout, "timeout"
+    )
+    latch = latch or call.latch()
+    # Watching begins before the first probe, so that no change falls between the two.
+    with hub.watch(watched.ids, latch):
+        if call.run is not None:
+            return await _in_body(call, watched, latch, span, moment)
+        if moment is not None:
+            span = moment - round(time.time() * 1000)
+        return await _in_memory(call, watched, latch, math.inf if span is None else span / 1000)
+
+
+async def watch_one(call: Call, watched: Watch, timeout: arguments.When | None) -> Outcome:
+    recorded = call.run.recorded(call.id, watched.name) if call.run else None
+    return recorded or (await watch(call, watched, timeout))[0]
+
+
+async def _in_body(
+    call: Call, watched: Watch, latch: Latch, span: int | None, due: int | None
+) -> Outcomes:
+    run, name = call.body, watched.name
+    watched.began = run.now()
+    if span is not None:
+        due = watched.began + span
+    earlier = run.history.unfinished.get(call.id)
+    if earlier is not None and earlier.name == name:
+        watched.began, watched.has_waited, due = earlier.started, True, earlier.due
+    unfinished = {"step": call.id, "name": name, "started": watched.began, "due": due}
+
+    def probe(db: Db) -> Outcomes:
+        overdue = due is not None and run.now() >= due
+        return watched.probe(db) or (watched.timed_out() if overdue else {})
+
+    lingers_until = waits.linger_until(run)
+    while True:
+        probed_at = time.monotonic()
+        if found := await helper.record(call, name, probe, watched.began):
+            return found
+        watched.has_waited = True
+        await _pace(call, watched, probed_at, lingers_until)
+        need = watched.need()
+        need.unfinished = unfinished
+        if due is not None:
+            need.wake_at = min(due, need.wake_at or due)
+        await waits.pause(call, need, latch, lingers_until)
+
+
+async def _in_memory(call: Call, watched: Watch, latch: Latch, seconds: float) -> Outcomes:
+    """Outside a body there is nothing to park, so the caller's thread or task waits."""
+    began = time.monotonic()
+    due = began + seconds
+    scope = call.scope
+    if scope is not None:
+        scope.on_abort(latch.set)
+
+    def probe(db: Db) -> Outcomes:
+        overdue = time.monotonic() >= due
+        if found := watched.probe(db) or (watched.timed_out() if overdue else {}):
+            return found
+        if in_transaction(engine_connection()):
+            raise UsageError(
+                f"Waiting for {watched.need().detail} inside an open transaction would hold its "
+                "locks, and workers cannot see what it has not committed. Wait after the commit "
+                "(under ATOMIC_REQUESTS, in a view marked non_atomic_requests), or pass timeout=0. "
+                "In a TestCase, call dbos_django.testing.drain() first."
+            )
+        return {}
+
+    while True:
+        probed_at = time.monotonic()
+        if found := await helper.look(call, probe):
+            return found
+        watched.has_waited = True
+        hub.listen()
+        await _pace(call, watched, probed_at, due)
+        now = time.monotonic()
+        poll = 0.9 if hub.listening else min(0.002 + (now - began) / 4, 0.25)
+        await latch.wait(min(poll, due - now))
+        if scope is not None and scope.is_aborted:
+            if scope.run.lost:
+                raise scope.run.lose()
+            raise StepTimeout(f"The step {scope.name} was stopped while it waited.")
+
+
+async def _pace(call: Call, watched: Watch, probed_at: float, due: float) -> None:
+    """A probe of thousands of workflows is not repeated for each one that ends."""
+    if len(watched.ids) > 20:
+        now = time.monotonic()
+        await call.latch().wait(min((now - probed_at) * 4, due - now, 0.5))
