@@ -1,0 +1,53 @@
+"""What running code can learn about its own place."""
+
+import threading
+from collections.abc import Callable
+from typing import Any
+
+from ..arguments import new_id
+from ..execution import scope as scopes
+from ..execution.scope import StepScope
+
+
+class Current:
+    """Outside a workflow, where a step is a plain call, it has no ids and is never aborted."""
+
+    def __init__(self) -> None:
+        where = scopes.current.get()
+        self._step = step = where if isinstance(where, StepScope) else None
+        self._run = run = where.run if isinstance(where, StepScope) else where
+        #: None outside a workflow.
+        self.workflow_id: str | Any = run and run.id
+        self.workflow_name: str | Any = run and run.claim.name
+        #: None outside a step.
+        self.step_id: int | Any = step and step.step_id
+        self.step_name: str | Any = step and step.name
+        #: Counts from 1.
+        self.attempt = step.attempt if step else 1
+
+    @property
+    def idempotency_key(self) -> str:
+        """The same for each attempt of a step, across crashes and resumes too."""
+        if self._run is None:
+            return f"{new_id()}:0"
+        return f"{self._run.claim.run_key}:{self.step_id or 0}"
+
+    @property
+    def replaying(self) -> bool:
+        """True in a body while it repeats what an earlier execution did."""
+        return self._step is None and self._run is not None and self._run.replaying
+
+    @property
+    def aborted(self) -> threading.Event:
+        """Set when the step has timed out, or its workflow is cancelled, deleted or taken over."""
+        return self._step.aborted if self._step else threading.Event()
+
+    def on_abort(self, callback: Callable[[], object]) -> None:
+        """Calls back, on another thread, when ``aborted`` is set; at once if it already is."""
+        if self._step is not None:
+            self._step.on_abort(callback)
+
+
+def current() -> Current:
+    """The workflow and the step that the caller is in."""
+    return Current()

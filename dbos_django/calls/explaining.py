@@ -1,0 +1,115 @@
+"""Why a workflow is, or is not, moving, in one sentence."""
+
+from typing import TYPE_CHECKING, Any
+
+from django.utils import timezone
+
+from ..arguments import from_epoch_ms
+from ..status import Reason, Status
+from ..store import clock, endings, listing, queues
+from ..store.db import Db
+from .limits import declared
+
+if TYPE_CHECKING:
+    from ..models import WorkflowStatus
+
+#: The ``detail`` of a workflow that is parked in ``sleep``.
+TIMER = "a timer"
+
+
+def why(db: Db, id: str) -> str:
+    row = listing.workflows().filter(pk=id).first()
+    if row is None:
+        raise endings.not_found(id)
+    if row.status == Status.ENQUEUED:
+        return _queued(db, row)
+    if row.status == Status.PENDING:
+        if row.executor_id in [worker.id for worker in listing.workers(clock.now(db))]:
+            return f"Running on the worker {row.executor_id}."
+        return f"Its worker {row.executor_id} has gone silent, and another will take over."
+    if row.status == Status.DELAYED:
+        if row.reason == Reason.SETTLING:
+            return "Waiting for the cancelled workflow's running step to return, to undo it then."
+        word = "Debounced" if row.is_debounced else "Delayed"
+        return f"{word} until {_local(row.delay_until_epoch_ms)}."
+    return _parked(row) if row.status == Status.SUSPENDED else _ended(row)
+
+
+def _local(epoch_ms: int | None) -> str:
+    return f"{timezone.localtime(from_epoch_ms(epoch_ms or 0)):%Y-%m-%d %H:%M:%S %Z}"
+
+
+def _parked(row: "WorkflowStatus") -> str:
+    detail = (row.detail or "").rstrip(".")
+    if row.reason == Reason.BLOCKED:
+        return f"Blocked: it {detail}. Deploy code that fits its history, or fork it."
+    if row.reason == Reason.PASSED_ON:
+        return f"Waiting for a worker that can go on with it: it {detail}."
+    if row.delay_until_epoch_ms is None:
+        return f"Waiting for {detail}."
+    if detail == TIMER:
+        return f"Asleep until {_local(row.delay_until_epoch_ms)}."
+    return f"Waiting for {detail}, until {_local(row.delay_until_epoch_ms)} at the latest."
+
+
+def _ended(row: "WorkflowStatus") -> str:
+    undo = f" Its compensations run as {row.undo_id!r}." if row.undo_id else ""
+    if row.status == Status.SUCCESS:
+        return f"Succeeded at {_local(row.completed_at)}."
+    if row.status == Status.ERROR:
+        place = f" in the step {row.failed_step}" if row.failed_step else ""
+        return f"Failed with {row.error_type or 'an error'}{place}.{undo}"
+    if row.status == Status.CANCELLED:
+        cause = " because its timeout passed" if row.reason == Reason.DEADLINE else ""
+        return f"Cancelled{cause} at {_local(row.completed_at or row.updated_at)}.{undo}"
+    return f"Stopped after {row.recovery_attempts} crashes of its workers. Resume it after a fix."
+
+
+def _queued(db: Db, row: "WorkflowStatus") -> str:
+    queue, now = row.queue_name or "", clock.now(db)
+    stored = next(iter(queues.read(db, queue)), None)
+    if stored is not None and stored.paused:
+        return f"Queued on {queue!r}, which is paused."
+    limits = (stored.declared or {}) | stored.overrides if stored else declared().get(queue, {})
+    obstacle = _unserved(row, now) or _at_limit(row, limits, now)
+    return f"Queued on {queue!r}, {obstacle or 'and waiting for its turn'}."
+
+
+def _unserved(row: "WorkflowStatus", now: int) -> str | None:
+    workers = [worker for worker in listing.workers(now) if not worker.stopping]
+    if not workers:
+        return "but no worker is running: start one with `manage.py runworkflows`"
+    if not (workers := [w for w in workers if listing.serves_queue(w.queues, row.queue_name)]):
+        return "but no worker serves this queue"
+    if not (workers := [w for w in workers if row.name in w.workflow_names]):
+        return f"but no worker on it knows the name {row.name!r}"
+    for what in ("name", "version"):
+        wanted = getattr(row, f"application_{what}")
+        workers = [
+            w for w in workers if not wanted or getattr(w, f"application_{what}") in (None, wanted)
+        ]
+        if not workers:
+            return f"but no worker on it has the application {what} {wanted!r}"
+    return None
+
+
+def _at_limit(row: "WorkflowStatus", limits: dict[str, Any], now: int) -> str | None:
+    key = row.queue_partition_key
+    if row.started_at_epoch_ms is None:
+        if key and (most := limits.get("partition_concurrency")):
+            holders = listing.partition_holders(row, most)
+            if len(holders) >= most:
+                others = f" and {most - 1:,} more" * (most > 1)
+                return f"where {holders[0]!r}{others} must first leave the partition {key!r}"
+        for partition, name in ((key, "partition_rate_limit"), ("", "rate_limit")):
+            rate = limits.get(name)
+            if (
+                partition is not None
+                and rate
+                and listing.rate_spent(row.queue_name, partition, now) >= rate[0]
+            ):
+                whose = f"whose partition {key!r}" if partition else "which"
+                return f"{whose} is at its rate limit of {rate[0]:,} starts in {rate[1] / 1000:g} s"
+    if (most := limits.get("concurrency")) and listing.running_count(row.queue_name) >= most:
+        return f"which is at its concurrency limit of {most:,}"
+    return None

@@ -1,0 +1,123 @@
+"""Calls that change how a workflow goes on: compensation, patches and starting over."""
+
+from collections.abc import Callable
+from typing import Any, NoReturn, ParamSpec
+
+from .. import arguments, serialization
+from ..errors import InvalidArgument
+from ..execution import registry, stops
+from ..execution.call import Call, Work, awaitable, blocking, drive
+from ..execution.scope import current
+from ..status import UNDO_WORKFLOW, StepName
+from ..store.outcomes import Outcome
+from .steps import Step
+from .timers import remember
+from .workflows import workflow
+
+P = ParamSpec("P")
+
+
+async def _compensate(
+    call: Call, step: object, args: tuple[Any, ...], kwargs: dict[str, Any]
+) -> None:
+    run = call.body
+    definition = step.definition if isinstance(step, Step) else None
+    if not definition or registry.find_step(definition.name, definition.origin) is not definition:
+        raise InvalidArgument(
+            f"compensate() needs a @step or @transaction function that is defined at the top of a "
+            f"module, where another process can find it, not {step!r}."
+        )
+    assert definition is not None
+    definition.check_arguments(args, kwargs)
+    # Even if the write is cut short it may have committed, so a failure must look.
+    run.compensates = True
+    entry = {
+        "step": definition.name,
+        "origin": definition.origin,
+        "args": list(args),
+        "kwargs": kwargs,
+    }
+    await remember(call, StepName.COMPENSATE, lambda: entry)
+
+
+def compensate(step: Callable[P, Any], /, *args: P.args, **kwargs: P.kwargs) -> None:
+    """Has a step run if the workflow fails or is cancelled. The last one registered runs first.
+
+    Call it before the step that it undoes, so that no cancel can fall between the two. The undo
+    must therefore cope with that step never having run.
+    """
+    drive(_compensate(Call("compensate", is_async=False), step, args, kwargs))
+
+
+def acompensate(step: Callable[P, Any], /, *args: P.args, **kwargs: P.kwargs) -> Work[None]:
+    call = Call("acompensate", is_async=True)
+    return call.result(_compensate(call, step, args, kwargs))
+
+
+@workflow(name=UNDO_WORKFLOW)
+def undo(compensations: list[tuple[str, str]]) -> None:
+    """One that fails does not keep the others from running. The first failure is the result."""
+    run: Any = current.get()
+    failures = []
+    for text, format in reversed(compensations):
+        call = Call("undo", is_async=False)
+        call.take(0)
+        entry = call.decode(Outcome(text, None, format))
+        definition = registry.find_step(entry["step"], entry["origin"])
+        if definition is None:
+            raise run.halt(stops.passed_on(f"needs the step {entry['step']}", run.now(), 10))
+        try:
+            Step(definition)(*entry["args"], **entry["kwargs"])
+        except Exception as error:
+            failures.append(run.last_failure or (error, definition.name))
+    if failures:
+        run.last_failure = failures[0]
+        raise failures[0][0]
+
+
+def _marker(call: Call, name: str) -> tuple[str, bool]:
+    """A patch's step name, and whether the history has it at this position."""
+    marker = StepName.PATCH + arguments.name(name, "patch name")
+    found = call.body.history.steps.get(call.id)
+    return marker, found is not None and found[0] == marker
+
+
+def _patch(call: Call, name: str) -> Work[bool]:
+    """True, unless this workflow got past this point under code that had no such patch."""
+    marker, is_marked = _marker(call, name)
+    if is_marked or call.id > call.body.frontier:
+        return remember(call, marker, lambda: True)
+    call.take(0)
+    return _constant(False)
+
+
+def _deprecate_patch(call: Call, name: str) -> Work[bool]:
+    """Takes the place of ``patch`` once no workflow needs the old branch. Always True."""
+    marker, is_marked = _marker(call, name)
+    if is_marked:
+        return remember(call, marker, lambda: True)
+    call.take(0)
+    return _constant(True)
+
+
+async def _constant(value: bool) -> bool:
+    return value
+
+
+def continue_as_new(*args: Any, **kwargs: Any) -> NoReturn:
+    """Starts the workflow over under the same id, with these arguments and an empty history."""
+    where = current.get()
+    call = Call("continue_as_new", is_async=getattr(where, "overlap", None) is not None)
+    run = call.body
+    run.definition.check_arguments(args, kwargs)
+    inputs = serialization.dump_arguments(args, kwargs)
+    raise run.halt(run.unread(call.id) or stops.restarted(inputs))
+
+
+def acontinue_as_new(*args: Any, **kwargs: Any) -> Work[NoReturn]:
+    """The same. Neither form returns, so an async workflow can use either."""
+    continue_as_new(*args, **kwargs)
+
+
+patch, apatch = blocking(_patch), awaitable(_patch)
+deprecate_patch, adeprecate_patch = blocking(_deprecate_patch), awaitable(_deprecate_patch)

@@ -1,0 +1,180 @@
+"""A reference to a workflow, and what it can tell about it."""
+
+from collections.abc import Iterable
+from dataclasses import dataclass
+from datetime import datetime
+from typing import Any, Generic, Literal, TypeVar, overload
+
+from .. import arguments
+from ..arguments import Key, When
+from ..errors import InvalidArgument
+from ..execution import helper
+from ..execution.call import Call, Work, awaitable_method, blocking_method, drive
+from ..status import Status, StepName
+from ..store import endings, listing, published
+from ..store.db import Db
+from ..store.outcomes import Outcome
+from . import explaining
+from .results import result_of, results_of
+
+R = TypeVar("R")
+R_co = TypeVar("R_co", covariant=True)
+
+
+@dataclass(frozen=True, kw_only=True)
+class StepInfo:
+    function_id: int
+    function_name: str
+    output: Any
+    error: Exception | None
+    child_workflow_id: str | None
+    started_at: datetime | None
+    completed_at: datetime | None
+
+
+@dataclass(frozen=True, kw_only=True)
+class Progress:
+    """What a workflow has published so far."""
+
+    status: Status
+    events: dict[str, Any]
+    #: The stream's values from the offset asked for, and the offset to ask for next.
+    values: list[Any]
+    offset: int
+    #: The workflow has ended, and nothing is left to read.
+    done: bool
+
+
+@dataclass(frozen=True, slots=True)
+class Handle(Generic[R_co]):
+    """It holds only an id, so it can be stored, sent and passed to other workflows."""
+
+    id: str
+    #: False if the start that returned it found an existing workflow.
+    created: bool = True
+
+    def result(self, timeout: When | None = None, wait_for_start: bool = False) -> R_co:
+        """Waits for the workflow's value, or raises its exception."""
+        call = Call("result", is_async=False)
+        result: R_co = drive(result_of(call, self.id, timeout, wait_for_start=wait_for_start))
+        return result
+
+    def aresult(self, timeout: When | None = None, wait_for_start: bool = False) -> Work[R_co]:
+        call = Call("aresult", is_async=True)
+        return call.result(result_of(call, self.id, timeout, wait_for_start=wait_for_start))
+
+    async def _status(self: "Handle[Any]", call: Call) -> Status:
+        """Where the workflow stands, or ``WorkflowNotFound``."""
+        return Status(
+            await helper.read(call, StepName.STATUS, lambda db: endings.status(db, self.id))
+        )
+
+    async def _why(self: "Handle[Any]", call: Call) -> str:
+        """One sentence on why the workflow is, or is not, moving."""
+        return await helper.read(call, StepName.WHY, lambda db: explaining.why(db, self.id))
+
+    async def _steps(
+        self: "Handle[Any]", call: Call, limit: int | None = None, offset: int = 0
+    ) -> list[StepInfo]:
+        """The workflow's checkpoints, in order."""
+        page = arguments.page(limit, offset)
+        rows = await helper.read(
+            call, StepName.LIST_STEPS, lambda db: listing.steps(db, self.id, page)
+        )
+        return [
+            StepInfo(
+                function_id=id,
+                function_name=name,
+                output=None if error else call.decode(Outcome(output, None, format)),
+                error=call.decode(Outcome(None, error, format)) if error else None,
+                child_workflow_id=child,
+                started_at=started and arguments.from_epoch_ms(started),
+                completed_at=completed and arguments.from_epoch_ms(completed),
+            )
+            for id, name, output, error, format, child, started, completed in rows
+        ]
+
+    async def _progress(
+        self: "Handle[Any]", call: Call, stream: str | None = None, offset: int = 0
+    ) -> Progress:
+        """The status, the events and a page of one stream. It never waits, so pages can poll."""
+        key, offset = (
+            arguments.optional_name(stream, "stream key"),
+            arguments.integer(offset, "offset"),
+        )
+
+        def work(db: Db) -> Progress:
+            # The status is read first. If it says ended, what is read after it is complete.
+            status = Status(endings.status(db, self.id))
+            page = published.read_stream(db, self.id, key, offset, 1000).values if key else []
+            events = published.all_events(db, self.id)
+            following = offset + len(page)
+            more = key and page and published.read_stream(db, self.id, key, following, 1).values
+            return Progress(
+                status=status,
+                events={name: outcome.decode() for name, outcome in events.items()},
+                values=[outcome.decode() for _, outcome in page],
+                offset=following,
+                done=status.ended and not more,
+            )
+
+        return await helper.read(call, StepName.PROGRESS, work)
+
+    status, astatus = blocking_method(_status), awaitable_method(_status)
+    why, awhy = blocking_method(_why), awaitable_method(_why)
+    steps, asteps = blocking_method(_steps), awaitable_method(_steps)
+    progress, aprogress = blocking_method(_progress), awaitable_method(_progress)
+
+
+def handle(id: Key) -> Handle[Any]:
+    """A handle for an id. It does no I/O, so the workflow need not exist."""
+    return Handle(arguments.workflow_id(id))
+
+
+def _gather(
+    call: Call, handles: Iterable[Handle[Any]], return_exceptions: bool, timeout: When | None
+) -> Work[list[Any]]:
+    ids = []
+    for item in handles:
+        if not isinstance(item, Handle):
+            raise InvalidArgument(
+                f"gather() takes handles, not {type(item).__name__}. Get one from .start()."
+            )
+        ids.append(item.id)
+    call.take(len(ids))
+    return call.result(results_of(call, ids, timeout, return_exceptions=return_exceptions))
+
+
+@overload
+def gather(
+    handles: Iterable[Handle[R]],
+    return_exceptions: Literal[False] = ...,
+    timeout: When | None = ...,
+) -> list[R]: ...
+@overload
+def gather(
+    handles: Iterable[Handle[R]], return_exceptions: bool, timeout: When | None = ...
+) -> list[R | Exception]: ...
+def gather(
+    handles: Iterable[Handle[Any]], return_exceptions: bool = False, timeout: When | None = None
+) -> list[Any]:
+    """All the results, in order. The first failure is raised without waiting for the rest."""
+    handles = list(handles)  # A generator may start children, and they take their ids first.
+    return drive(_gather(Call("gather", is_async=False), handles, return_exceptions, timeout))
+
+
+@overload
+def agather(
+    handles: Iterable[Handle[R]],
+    return_exceptions: Literal[False] = ...,
+    timeout: When | None = ...,
+) -> Work[list[R]]: ...
+@overload
+def agather(
+    handles: Iterable[Handle[R]], return_exceptions: bool, timeout: When | None = ...
+) -> Work[list[R | Exception]]: ...
+def agather(
+    handles: Iterable[Handle[Any]], return_exceptions: bool = False, timeout: When | None = None
+) -> Work[list[Any]]:
+    handles = list(handles)
+    return _gather(Call("agather", is_async=True), handles, return_exceptions, timeout)

@@ -1,0 +1,171 @@
+"""``select``: a race whose winner is recorded."""
+
+import asyncio
+from collections.abc import Coroutine
+from contextlib import ExitStack
+from dataclasses import dataclass
+from typing import Any, TypeAlias
+
+from .. import arguments
+from ..arguments import When
+from ..errors import InvalidArgument
+from ..execution.call import Call, Work, awaitable, blocking
+from ..execution.helper import Outcomes
+from ..execution.stops import Need
+from ..execution.watching import Watch, watch
+from ..status import StepName
+from ..store import endings
+from ..store.db import Db
+from ..store.outcomes import Outcome
+from .explaining import TIMER
+from .handles import Handle
+from .messages import Inbox, Topic, topic_name
+from .results import check_awaitable
+
+
+@dataclass(frozen=True)
+class MessageArrival:
+    topic: str
+
+
+@dataclass(frozen=True)
+class Timer:
+    span: int | None
+    moment: int | None
+
+
+Waitable: TypeAlias = Handle[Any] | MessageArrival | Timer | Coroutine[Any, Any, Any]
+
+
+def message(topic: Topic[Any] | str | None = None) -> MessageArrival:
+    """For ``select``: the next message on a topic. It stays unread unless it wins."""
+    return MessageArrival(topic_name(topic))
+
+
+def timer(duration: When) -> Timer:
+    """For ``select``: a duration from the start of the race, or a moment. Its value is None."""
+    if duration is None or arguments.is_negative(duration):
+        return Timer(arguments.wait_ms(duration, "duration"), None)
+    return Timer(*arguments.span_or_moment(duration, "duration"))
+
+
+class _Race(Watch):
+    name = StepName.SELECT
+
+    def __init__(self, call: Call, waitables: tuple[Waitable, ...]) -> None:
+        self._call, self._run = call, call.body
+        indexed = list(enumerate(waitables))
+        self._handles = {i: w.id for i, w in indexed if isinstance(w, Handle)}
+        self._timers = {i: w for i, w in indexed if isinstance(w, Timer)}
+        topics = {w.topic: i for i, w in reversed(indexed) if isinstance(w, MessageArrival)}
+        self.inboxes = {i: Inbox(call, topic) for topic, i in topics.items()}
+        #: When each step that has finished did so.
+        self.finished: dict[int, int] = {}
+        self.ids = [self._run.id, *self._handles.values()]
+
+    def _due(self) -> dict[int, int]:
+        return {
+            index: self.began + timer.span if timer.span is not None else timer.moment or 0
+            for index, timer in self._timers.items()
+        }
+
+    def probe(self, db: Db) -> Outcomes:
+        """The earliest wins, so that the time a workflow spent queued changes nothing."""
+        now = self._run.now()
+        ready = {
+            index: due for index, due in self._due().items() if due <= now
+        } | self.finished.copy()
+        for index, inbox in self.inboxes.items():
+            if (arrival := inbox.arrival(db)) is not None:
+                ready[index] = arrival
+        found = endings.standings(db, list(self._handles.values())) if self._handles else []
+        standings = dict(zip(self._handles, found, strict=True))
+        ready |= {i: s.ended_at or now for i, s in standings.items() if not s.live}
+        if not ready:
+            check_awaitable(db, self._call, found)
+            return {}
+        winner = min(ready, key=lambda index: (ready[index], index))
+        outcome: Outcome | None = Outcome()
+        if winner in standings:
+            outcome = standings[winner].outcome()
+        elif winner in self.inboxes:
+            outcome = self.inboxes[winner].take(db)
+        if outcome is None:
+            return {}
+        if outcome.error is not None:
+            return {0: outcome}
+        return {0: Outcome.of([winner, self._call.decode(outcome)], outcome.child)}
+
+    def need(self) -> Need:
+        details = [inbox.detail for inbox in self.inboxes.values()][::-1]
+        if ids := list(dict.fromkeys(self._handles.values())):
+            details.append(
+                f"the result of {ids[0]!r}" if len(ids) == 1 else f"one of {len(ids):,} workflows"
+            )
+        need = Need(
+            detail=" or ".join(details) or (TIMER if self._timers else "a step"),
+            waits=[inbox.wait for inbox in self.inboxes.values()],
+            wake_at=min([*self._due().values(), *self.finished.values()], default=None),
+        )
+        need.waits += [{"kind": "result", "target": id} for id in ids]
+        return need
+
+
+def _select(call: Call, *waitables: Waitable) -> Work[tuple[int, Any]]:
+    """The index and the value of whichever comes first. A winner that failed raises its error.
+
+    It takes handles, ``message()`` and ``timer()``, and in an async workflow step calls too.
+    Losing steps are cancelled. Losing workflows go on.
+    """
+    overlap = call.body.overlap
+    unstarted = {id(c.coroutines[0]): c for c in overlap.unstarted.values()} if overlap else {}
+    steps: dict[int, Call] = {}
+    for index, waitable in enumerate(waitables):
+        if (step := unstarted.get(id(waitable))) is not None and step.is_step:
+            steps[index] = step
+        elif not isinstance(waitable, Handle | MessageArrival | Timer):
+            raise InvalidArgument(
+                f"select() cannot wait for {step.what if step else type(waitable).__name__}. It "
+                "takes handles, dbos.message(), dbos.timer() and, as aselect(), step calls."
+            )
+    if not waitables:
+        raise InvalidArgument("select() needs something to wait for.")
+    return _race(call, waitables, steps)
+
+
+async def _race(
+    call: Call, waitables: tuple[Waitable, ...], steps: dict[int, Call]
+) -> tuple[int, Any]:
+    run, race, latch = call.body, _Race(call, waitables), call.latch()
+    tasks: dict[int, asyncio.Task[Any]] = {}
+    winner = None
+
+    def finish(index: int) -> None:
+        race.finished[index] = run.now()
+        latch.set()
+
+    try:
+        if (outcome := run.recorded(call.id, race.name)) is None:
+            for index, step in steps.items():
+                tasks[index] = asyncio.ensure_future(step.coroutines[0])
+                tasks[index].add_done_callback(lambda _, index=index: finish(index))  # type: ignore[misc]
+            with ExitStack() as stack:
+                for inbox in race.inboxes.values():
+                    stack.enter_context(inbox.in_line())
+                outcome = (await watch(call, race, None, latch))[0]
+        winner, value = call.deliver(race.name, outcome)
+    finally:
+        for index, step in steps.items():
+            if index == winner:
+                continue
+            if index in tasks:
+                tasks[index].cancel()
+            elif run.overlap is not None:
+                run.overlap.drop(step)
+    if winner in steps:
+        # A step's value is in its own checkpoint.
+        value = await (tasks[winner] if tasks else steps[winner].coroutines[0])
+    return winner, value
+
+
+select, aselect = blocking(_select), awaitable(_select)

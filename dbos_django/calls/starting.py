@@ -1,0 +1,218 @@
+"""Starting workflows: what the options mean, and who wins an id or a key."""
+
+import os
+from collections.abc import Iterable
+from dataclasses import dataclass
+from typing import Any
+
+import orjson
+
+from .. import arguments, context, serialization
+from ..conf import config
+from ..errors import InvalidArgument, WorkflowExists
+from ..execution import helper, registry
+from ..execution.call import Call
+from ..execution.registry import WorkflowDefinition
+from ..status import DEFAULT_QUEUE
+from ..store import starts
+from ..store.db import Db, as_json
+from ..store.outcomes import Outcome
+from ..store.starts import Common, New
+from .handles import Handle
+from .limits import check_destination
+
+
+@dataclass(frozen=True, kw_only=True)
+class Options:
+    """What ``using()`` and ``debounce()`` were given, checked and in the store's units."""
+
+    id: str | None = None
+    id_reuse: str = "return"
+    queue: str | None = None
+    partition: str | None = None
+    priority: int | None = None
+    dedup_key: str | None = None
+    on_duplicate: str = "return"
+    #: Each is milliseconds from now, or else since the epoch.
+    delay: tuple[int | None, int | None] = (None, None)
+    #: None was not given. ``(None, None)`` is ``timeout=None``, which detaches a child.
+    timeout: tuple[int | None, int | None] | None = None
+    attributes: str | None = None
+    subject: tuple[str, ...] = ()
+    #: The key, the period and the longest wait.
+    debounce: tuple[str, int, int | None] | None = None
+    schedule: str | None = None
+
+
+class Launch:
+    """One call of ``start`` or ``start_many``."""
+
+    def __init__(
+        self, call: Call, name: str, definition: WorkflowDefinition | None, options: Options
+    ) -> None:
+        self.call, self.options = call, options
+        self.definition = definition or registry.workflows.get(name)
+        self.name = self.definition.name if self.definition else name
+
+    async def one(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Handle[Any]:
+        call = self.call
+        if call.run is None:
+            new = self._new(0, args, kwargs)
+            common = self._common()
+            return await helper.unrecorded(
+                call, lambda db: self._create(db, common, new), single=True, repeatable=True
+            )
+        outcome = call.run.recorded(call.id, self.name)
+        if outcome is None:
+            new, common = self._new(0, args, kwargs), self._common()
+            recorded = await helper.record(
+                call, self.name, lambda db: {0: _outcome(self._create(db, common, new))}
+            )
+            outcome = recorded[0]
+        return self._handle(outcome)
+
+    async def many(self, batch: list[Any]) -> list[Handle[Any]]:
+        call, options = self.call, self.options
+        if options.id or options.dedup_key or options.debounce:
+            raise InvalidArgument(
+                "start_many() cannot give one id, dedup_key or debounce key to many workflows. "
+                "Call start() for each."
+            )
+        known: helper.Outcomes = {}
+        if (run := call.run) is not None and call.id <= run.frontier:
+            for index in range(len(batch)):
+                if outcome := run.recorded(call.id + index, self.name):
+                    known[index] = outcome
+                    self._handle(outcome)  # A failure stands for the whole call.
+        rows = {
+            i: self._new(i, _as_tuple(args), {}) for i, args in enumerate(batch) if i not in known
+        }
+        common = self._common()
+        if run is None:
+            if rows:
+                await helper.unrecorded(
+                    call, lambda db: self._create_all(db, common, rows.values()), repeatable=True
+                )
+            return [Handle(row["id"]) for row in rows.values()]
+
+        def work(db: Db) -> helper.Outcomes:
+            self._create_all(db, common, rows.values())
+            return {index: Outcome(child=row["id"]) for index, row in rows.items()}
+
+        if rows:
+            known |= await helper.record(call, self.name, work)
+        return [self._handle(known[index]) for index in sorted(known)]
+
+    def _handle(self, outcome: Outcome) -> Handle[Any]:
+        if outcome.child is None and outcome.error is None:
+            run = self.call.body
+            raise run.halt(run.divergence(self.call.id, f"the step {self.name}", "a child start"))
+        found_existing = self.call.deliver(self.name, outcome)
+        assert outcome.child is not None
+        return Handle(outcome.child, not found_existing)
+
+    def _new(self, index: int, args: tuple[Any, ...], kwargs: dict[str, Any]) -> New:
+        if self.definition is not None:
+            self.definition.check_arguments(args, kwargs)
+        text, format = serialization.dump_arguments(args, kwargs)
+        id = self.options.id
+        if id is None and (run := self.call.run) is not None:
+            id = f"{run.id}-{self.call.id + index}"
+            # Deep trees would outgrow the limit. Replay reads the id from the checkpoint anyway.
+            id = id if len(id) <= arguments.MAX_NAME_LENGTH - 10 else None
+        return {"id": id or arguments.new_id(), "inputs": text, "format": format}
+
+    def _common(self) -> Common:
+        options, definition, parent = self.options, self.definition, self.call.caller
+        common = Common(
+            name=self.name,
+            queue=options.queue or (definition and definition.queue) or DEFAULT_QUEUE,
+            partition=options.partition,
+            priority=options.priority,
+            dedup_key=options.dedup_key,
+            attributes=options.attributes,
+            schedule=options.schedule,
+            creator=options.id and os.urandom(8).hex(),
+            # A workflow whose code is elsewhere may be another project's to claim.
+            app_name=config().app_name if definition else None,
+            parent=parent.id if parent else None,
+        )
+        common.delay_ms, common.delay_until = options.delay
+        own_timeout = (definition.timeout_ms if definition else None, None)
+        common.timeout_ms, common.deadline = options.timeout or own_timeout
+        run = self.call.run
+        if run and run.claim.deadline is not None and options.timeout != (None, None):
+            common.deadline = min(run.claim.deadline, common.deadline or run.claim.deadline)
+        inherited = orjson.loads(parent.claim.subjects) if parent and parent.claim.subjects else ()
+        if subjects := {*inherited, *options.subject}:
+            common.subjects = as_json(sorted(subjects))
+        if options.debounce is not None:
+            key, period, common.max_wait_ms = options.debounce
+            common.dedup_key, common.debounced = f"debounce:{self.name}:{key}", True
+            common.delay_ms = (
+                period if common.max_wait_ms is None else min(period, common.max_wait_ms)
+            )
+        return common
+
+    def _prepare(self, db: Db, common: Common) -> None:
+        check_destination(db, common.queue, common.partition)
+        common.context = context.capture()
+
+    def _create_all(self, db: Db, common: Common, rows: Iterable[New]) -> None:
+        self._prepare(db, common)
+        left = list(rows)
+        while left:
+            created = starts.insert(db, common, left)
+            # A random id that is taken is this call's own, from a commit whose answer was lost.
+            left = [row for row in left if row["id"] not in created] if self.call.run else []
+            for row in left:
+                row["id"] = _suffixed(row["id"])
+
+    def _create(self, db: Db, common: Common, new: New) -> Handle[Any]:
+        self._prepare(db, common)
+        options = self.options
+        while not starts.insert(db, common, [new]):
+            holder = starts.holder(db, common, new["id"])
+            if holder is None:
+                continue  # It has ended or gone since the insert.
+            if holder.id != new["id"]:
+                if common.debounced and not starts.bounce(db, holder.id, common, new):
+                    continue
+                what = f"The dedup_key {common.dedup_key!r} on the queue {common.queue!r}"
+                return self._existing(holder, what, options.on_duplicate)
+            if options.id is None and self.call.run is not None:
+                # An earlier run's child: before a rewind, a continue_as_new or a reused id.
+                new["id"] = _suffixed(new["id"])
+            elif options.id is None or holder.creator == common.creator:
+                break
+            else:
+                return self._existing(holder, f"The id {holder.id!r}", options.id_reuse)
+        return Handle(new["id"])
+
+    def _existing(self, holder: starts.Holder, what: str, policy: str) -> Handle[Any]:
+        same = self.definition and registry.workflows.get(holder.name) is self.definition
+        if not same and holder.name != self.name:
+            raise WorkflowExists(
+                f"{what} belongs to the {holder.name} workflow {holder.id!r}, so {self.name} "
+                "cannot use it. Choose another."
+            )
+        if policy == "reject":
+            raise WorkflowExists(f"{what} is taken, by the workflow {holder.id!r}.")
+        return Handle(holder.id, created=False)
+
+
+def _outcome(handle: Handle[Any]) -> Outcome:
+    return Outcome(child=handle.id) if handle.created else Outcome.of(True, handle.id)
+
+
+def _suffixed(id: str) -> str:
+    return f"{id}-{os.urandom(4).hex()}"
+
+
+def _as_tuple(args: object) -> tuple[Any, ...]:
+    if not isinstance(args, tuple | list):
+        raise InvalidArgument(
+            f"start_many() takes a tuple of arguments for each workflow, not a "
+            f"{type(args).__name__}. For one argument, write [(x,) for x in items]."
+        )
+    return tuple(args)

@@ -1,0 +1,75 @@
+"""Time and chance, recorded so that a replay sees the same."""
+
+import random as _chance
+from collections.abc import Callable
+from datetime import datetime
+from typing import TypeVar
+from uuid import UUID, uuid4
+
+from .. import arguments
+from ..arguments import Duration
+from ..execution import waits
+from ..execution.call import Call, awaitable, blocking
+from ..status import StepName
+from ..store.outcomes import Outcome
+from .explaining import TIMER
+
+T = TypeVar("T")
+
+
+async def remember(call: Call, name: str, make: Callable[[], T]) -> T:
+    """A step whose work is only to choose a value."""
+    run = call.body
+    outcome = run.recorded(call.id, name)
+    if outcome is None:
+        outcome = Outcome.of(make())
+        await waits.until_allowed(call)
+        await call.checkpoint(name, outcome, run.now())
+    value: T = call.deliver(name, outcome)
+    return value
+
+
+async def _sleep_to(call: Call, moment: int) -> None:
+    run = call.body
+    if (outcome := run.recorded(call.id, StepName.SLEEP)) is not None:
+        moment = round(call.deliver(StepName.SLEEP, outcome) * 1000)
+    else:
+        await waits.until_allowed(call)
+        # As in DBOS, the checkpoint comes first and holds the wake time in epoch seconds.
+        now = run.now()
+        await call.checkpoint(StepName.SLEEP, Outcome.of(moment / 1000), now, max(moment, now))
+    await waits.until(call, moment, TIMER)
+
+
+async def _sleep(call: Call, duration: Duration) -> None:
+    """Waits, through any crash or deploy, and holds no thread while it does."""
+    span = arguments.wait_ms(duration, "duration")
+    # The run's clock is rounded down, and a sleep must not come out short.
+    await _sleep_to(call, call.body.now() + span + (span > 0))
+
+
+async def _sleep_until(call: Call, when: datetime) -> None:
+    """``sleep``, to a moment. One that has passed is no error."""
+    await _sleep_to(call, arguments.epoch_ms(when, "when"))
+
+
+async def _now(call: Call) -> datetime:
+    """The database's time, in UTC."""
+    return await remember(call, StepName.NOW, lambda: arguments.from_epoch_ms(call.body.now()))
+
+
+async def _random(call: Call) -> float:
+    """A number from 0 up to 1."""
+    return await remember(call, StepName.RANDOM, _chance.random)
+
+
+async def _uuid(call: Call) -> UUID:
+    """A random UUID."""
+    return await remember(call, StepName.UUID, uuid4)
+
+
+sleep, asleep = blocking(_sleep), awaitable(_sleep)
+sleep_until, asleep_until = blocking(_sleep_until), awaitable(_sleep_until)
+now, anow = blocking(_now), awaitable(_now)
+random, arandom = blocking(_random), awaitable(_random)
+uuid, auuid = blocking(_uuid), awaitable(_uuid)

@@ -1,0 +1,119 @@
+"""System checks: mistakes in the settings, found before they can lose work."""
+
+import difflib
+from collections.abc import Callable, Iterator
+from datetime import timedelta
+from typing import Any
+
+from django.conf import settings
+from django.core import checks
+from django.core.checks import CheckMessage, Error
+from django.db import connections
+from django.utils.module_loading import import_string
+
+from .conf import KEYS, config
+from .execution import registry
+
+
+def _text_or_none(value: object) -> bool:
+    return value is None or (isinstance(value, str) and bool(value))
+
+
+_RULES: dict[str, tuple[Callable[[Any], bool], str]] = {
+    "DATABASE": (lambda v: isinstance(v, str) and v in connections, "an alias in DATABASES"),
+    "LISTEN_DATABASE": (
+        lambda v: v is None or (isinstance(v, str) and v in connections),
+        "an alias in DATABASES",
+    ),
+    "APP_VERSION": (_text_or_none, "a string or None"),
+    "APP_NAME": (_text_or_none, "a string or None"),
+    "LEASE_SECONDS": (lambda v: type(v) in (int, float) and 1 <= v <= 86400, "1 to 86400 seconds"),
+    "RETENTION": (
+        lambda v: v is None or (isinstance(v, timedelta) and v >= timedelta(0)),
+        "a timedelta or None",
+    ),
+    "MAX_PAYLOAD_BYTES": (lambda v: type(v) is int and 1024 <= v <= 2**27, "1 KiB to 128 MiB"),
+    "SERIALIZER": (_text_or_none, "the dotted path of a class, or None"),
+    "CONTEXT": (
+        lambda v: isinstance(v, list | tuple) and all(isinstance(path, str) for path in v),
+        "a list of dotted paths",
+    ),
+}
+
+
+@checks.register("dbos")
+def check_settings(**kwargs: Any) -> list[CheckMessage]:
+    # Each stage relies on the one before it.
+    return list(_keys()) or [*_classes(), *_databases(), *_queues()]
+
+
+def _keys() -> Iterator[CheckMessage]:
+    given = getattr(settings, "DBOS", {})
+    if not isinstance(given, dict):
+        yield Error("DBOS must be a dict.", hint="Write DBOS = {...}.", id="dbos_django.E001")
+        return
+    for key, value in given.items():
+        if key not in _RULES:
+            near = difflib.get_close_matches(str(key).upper(), KEYS, n=1)
+            hint = f"Did you mean {near[0]}?" if near else f"The keys are {', '.join(KEYS)}."
+            yield Error(f"DBOS has no key {key!r}.", hint=hint, id="dbos_django.E001")
+        elif not _RULES[key][0](value):
+            hint = f"It must be {_RULES[key][1]}."
+            yield Error(f"DBOS[{key!r}] is {value!r}.", hint=hint, id="dbos_django.E002")
+
+
+def _classes() -> Iterator[CheckMessage]:
+    wanted = [("CONTEXT", path, ["capture", "restore"]) for path in config().context]
+    if serializer := config().serializer:
+        wanted.append(("SERIALIZER", serializer, ["encode", "decode"]))
+    for key, path, methods in wanted:
+        try:
+            found = import_string(path)
+        except ImportError as error:
+            problem = f"cannot be imported: {error}"
+        else:
+            if all(hasattr(found, method) for method in methods):
+                continue
+            problem = "lacks a method"
+        hint = f"Name a class with the methods {' and '.join(methods)}."
+        yield Error(f"DBOS[{key!r}]: {path} {problem}.", hint=hint, id="dbos_django.E003")
+
+
+def _databases() -> Iterator[CheckMessage]:
+    alias = config().database
+    for used in {alias, config().listen_database or alias}:
+        connection = connections[used]
+        if connection.vendor != "postgresql":
+            yield Error(
+                f"Workflows need PostgreSQL, and the database {used!r} is "
+                f"{connection.display_name}.",
+                hint="Set its ENGINE to django.db.backends.postgresql, or point "
+                "DBOS['DATABASE'] at an alias that is.",
+                id="dbos_django.E004",
+            )
+        elif not connection.settings_dict["AUTOCOMMIT"]:
+            yield Error(
+                f"The database {used!r} has AUTOCOMMIT off, so nothing would commit checkpoints.",
+                hint="Remove AUTOCOMMIT from its settings, and use atomic() for transactions.",
+                id="dbos_django.E005",
+            )
+    if alias != "default":
+        yield checks.Warning(
+            f"Workflows are stored in {alias!r}, so starts, sends and @transaction steps are not "
+            "atomic with the data in 'default'.",
+            hint="Start workflows in transaction.on_commit(), or silence this check if the data "
+            f"that they work on is in {alias!r} too.",
+            id="dbos_django.W001",
+        )
+
+
+def _queues() -> Iterator[CheckMessage]:
+    for name, definition in registry.workflows.items():
+        queue = definition.queue
+        near = difflib.get_close_matches(queue or "", registry.queues, n=1, cutoff=0.8)
+        if near and queue not in registry.queues:
+            yield checks.Warning(
+                f"The workflow {name} names the queue {queue!r}, which the code does not declare.",
+                hint=f"Did you mean {near[0]!r}? If not, declare it with dbos.Queue({queue!r}).",
+                id="dbos_django.W002",
+            )
