@@ -1,0 +1,125 @@
+import argparse
+import logging
+import os
+import signal
+import sys
+import time
+from typing import Any
+
+from django.core.management.base import BaseCommand, CommandError, CommandParser
+from django.db import Error as DatabaseError
+from django.db.migrations.executor import MigrationExecutor
+
+from ...calls import queues
+from ...errors import WorkflowError
+from ...store.session import engine_connection
+from ...worker.worker import Worker, WorkerOptions
+
+
+def _positive(text: str) -> int:
+    if not text.isdigit() or int(text) < 1:
+        raise argparse.ArgumentTypeError(f"{text!r} is not a whole number of at least 1")
+    return int(text)
+
+
+def _seconds(text: str) -> float:
+    if not text.replace(".", "", 1).isdigit():
+        raise argparse.ArgumentTypeError(f"{text!r} is not a number of seconds")
+    return float(text)
+
+
+class Command(BaseCommand):
+    help = "Runs workflows. Any number of these can run, on any number of hosts."
+
+    def add_arguments(self, parser: CommandParser) -> None:
+        defaults = WorkerOptions()
+        parser.add_argument("--queues", help="The queues to serve, as a,b. Default: all.")
+        parser.add_argument(
+            "--concurrency",
+            type=_positive,
+            help=f"How many sync workflows run at once. Default: {defaults.concurrency}.",
+        )
+        parser.add_argument(
+            "--async-concurrency",
+            type=_positive,
+            help="How many async workflows run at once. Default: --concurrency if that is given, "
+            f"else {defaults.async_concurrency}.",
+        )
+        parser.add_argument(
+            "--grace",
+            type=_seconds,
+            default=defaults.grace,
+            metavar="SECONDS",
+            help="How long running steps may take to finish at a stop. Default: %(default)s.",
+        )
+        parser.add_argument(
+            "--burst", action="store_true", help="Exit once nothing is running or due."
+        )
+
+    def handle(self, *args: Any, **options: Any) -> None:
+        self._show_logs(options["verbosity"])
+        worker = self._worker(options)
+        first_signal: list[float] = []
+
+        def on_signal(number: int, frame: object) -> None:
+            # A supervisor may pass on a signal that the terminal has just sent as well.
+            first_signal.append(time.monotonic())
+            worker.stop(0 if first_signal[-1] > first_signal[0] + 0.5 else None)
+
+        before = {
+            number: signal.signal(number, on_signal) for number in (signal.SIGTERM, signal.SIGINT)
+        }
+        healthy = worker.run()
+        for number, handler in before.items():
+            signal.signal(number, handler)
+        if not healthy or worker.executor.runs:
+            # Steps that still run belong to others now, and the threads that they started would
+            # keep an ordinary exit waiting.
+            logging.shutdown()
+            sys.stdout.flush()
+            os._exit(0 if healthy else 1)
+
+    def _worker(self, options: dict[str, Any]) -> Worker:
+        served = options["queues"] and [
+            n.strip() for n in options["queues"].split(",") if n.strip()
+        ]
+        try:
+            self._check_migrated()
+            for name in served or ():
+                queues.get(name)
+        except WorkflowError as error:
+            raise CommandError(error) from error
+        except DatabaseError as error:
+            raise CommandError(f"The database cannot be used: {error}") from error
+        defaults, concurrency = WorkerOptions(), options["concurrency"]
+        return Worker(
+            WorkerOptions(
+                queues=served or None,
+                concurrency=concurrency or defaults.concurrency,
+                async_concurrency=options["async_concurrency"]
+                or concurrency
+                or defaults.async_concurrency,
+                grace=options["grace"],
+                burst=options["burst"],
+            )
+        )
+
+    def _check_migrated(self) -> None:
+        executor = MigrationExecutor(engine_connection())
+        if executor.migration_plan(executor.loader.graph.leaf_nodes("dbos_django")):
+            raise CommandError(
+                "The workflow tables are missing or out of date. Run `manage.py migrate`."
+            )
+
+    def _show_logs(self, verbosity: int) -> None:
+        """Leaves the logger alone if the project's LOGGING has given it a level of its own."""
+        logger = logging.getLogger("dbos_django")
+        if logger.level == logging.NOTSET:
+            logger.setLevel({0: logging.WARNING, 1: logging.INFO}.get(verbosity, logging.DEBUG))
+        handlers = [*logger.handlers, *(logging.root.handlers if logger.propagate else ())]
+        if not any(isinstance(handler, logging.StreamHandler) for handler in handlers):
+            handler = logging.StreamHandler()
+            handler.setFormatter(
+                logging.Formatter("%(asctime)s %(levelname)-7s %(message)s", "%F %T")
+            )
+            logger.addHandler(handler)

@@ -1,0 +1,191 @@
+"""The loop that finds work, claims it, and checks that the worker still owns what it runs."""
+
+import math
+import time
+from collections import deque
+from dataclasses import dataclass, field
+
+from ..conf import config
+from ..execution.hub import hub
+from ..status import UNDO_WORKFLOW
+from ..store import claims, history, listing, notices, undo, workers
+from ..store.claims import Backlog
+from ..store.link import Link
+from .claiming import Claimer
+from .executor import Executor
+from .service import Service
+from .sweeping import sweep
+
+_POLL_SECONDS = 0.9
+_POLL_SECONDS_UNAIDED = 0.2
+#: With no room for more work there is no hurry, and under load notifications never stop.
+_BUSY_SURVEY_SECONDS = 0.02
+_AUDIT_SECONDS = 0.9
+
+
+@dataclass
+class _Queue:
+    backlog: Backlog
+    claimer: Claimer
+    #: A claim that found nothing is not repeated so often that it would load the database.
+    cold_until: dict[object, float] = field(default_factory=dict)
+    #: A limit holds back work that is due.
+    held_back: bool = False
+
+
+class Dispatcher(Service):
+    def __init__(self, executor: Executor, served: list[str] | None) -> None:
+        super().__init__("dispatcher")
+        self._executor, self._served = executor, served
+        self._link = Link("dispatcher")
+        self._queues: dict[str, _Queue] = {}
+        #: The queues that may have something to claim, in the order of their turns.
+        self._hot: deque[str] = deque()
+        self._nudges = self._nudges_seen = 0
+        self._surveyed_at = self._survey_at = self._follow_up_at = 0.0
+        self._audit_at = self._tidy_at = 0.0
+        self._skew = 0.0
+        self._more_is_due = True
+        #: When the last survey began, if it and the claims after it found nothing to do.
+        self.idle_at: float | None = None
+        executor.on_room, executor.on_change = self._room_made, self.nudge
+
+    def nudge(self, *, audit: bool = False, follow_up: bool = False) -> None:
+        """Something may have become claimable or, with ``audit``, may have been taken away."""
+        self._nudges += 1
+        if audit:
+            self._audit_at = 0
+        if follow_up:
+            self._follow_up_at = time.monotonic() + notices.QUIET_SECONDS * 1.5
+        self.wake()
+
+    def _room_made(self) -> None:
+        if self._hot:
+            self.wake()
+
+    def turn(self) -> float:
+        executor, now = self._executor, time.monotonic()
+        self.idle_at = None
+        try:
+            if now >= self._audit_at:
+                self._audit_at = now + _AUDIT_SECONDS
+                self._audit()
+            if stopped := executor.take_stopped():
+                undo.settle(self._link, executor.id, stopped, 0)
+                self._link.news.work = True
+            executor.hand_back_unstarted()
+            if executor.stopping or now >= executor.lease_until:
+                return 0.05
+            if now >= self._next_survey():
+                self._survey(now)
+            again = self._claim_round()
+        finally:
+            if self._link.news:
+                hub.publish(self._link.take_news())
+        held_back = any(queue.held_back for queue in self._queues.values())
+        if not (self._hot or self._more_is_due or held_back or self._nudges != self._nudges_seen):
+            self.idle_at = self._surveyed_at
+        if again:
+            return 0
+        wait = min(self._next_survey(), self._audit_at) - time.monotonic()
+        return min(wait, 0.02) if self._hot or executor.has_unstarted else wait
+
+    def close(self) -> None:
+        self._link.close()
+
+    def _next_survey(self) -> float:
+        due = min(self._survey_at, self._follow_up_at or math.inf)
+        if self._nudges != self._nudges_seen:
+            due = 0
+        return max(due, self._surveyed_at + _BUSY_SURVEY_SECONDS) if self._hot else due
+
+    def _survey(self, now: float) -> None:
+        nudges = self._nudges
+        if now >= self._follow_up_at:
+            self._follow_up_at = 0
+        self._survey_at = 0  # If this fails, the next turn tries again.
+        survey, moved = sweep(self._link)
+        self._nudges_seen, self._surveyed_at = nudges, now
+        self._skew = time.monotonic() - survey.now / 1000
+        self._survey_at = now + (_POLL_SECONDS if hub.listening else _POLL_SECONDS_UNAIDED)
+        dues = [due for due in (survey.next_timer, survey.next_deadline) if due is not None]
+        self._more_is_due = any(due <= survey.now for due in dues) or survey.wakeups
+        if self._more_is_due:
+            # What did not move is held by somebody's transaction, or was wanted by nobody.
+            self._survey_at = now + (0 if moved else 0.02)
+        for due in dues:
+            if due > survey.now:
+                self._survey_by(due)
+
+        backlogs = [b for b in survey.backlogs if listing.serves_queue(self._served, b.queue)]
+        known, self._queues = self._queues, {}
+        for backlog in backlogs:
+            queue = known.get(backlog.queue) or _Queue(backlog, Claimer(self._executor.id))
+            queue.backlog = backlog
+            self._queues[backlog.queue] = queue
+        # A queue that has just got work goes before those that have been having turns.
+        waiting = [name for name in self._hot if name in self._queues]
+        self._hot = deque([*sorted(self._queues.keys() - set(waiting)), *waiting])
+        if any(backlog.limits for backlog in backlogs) or now >= self._tidy_at:
+            self._tidy(now)
+
+    def _survey_by(self, moment: int) -> None:
+        self._survey_at = min(self._survey_at, moment / 1000 + self._skew)
+
+    def _tidy(self, now: float) -> None:
+        if now >= self._tidy_at - 25:
+            self._tidy_at = now + 30
+            claims.forget_spent_rates(self._link)
+
+    def _claim_round(self) -> bool:
+        """Gives each hot queue one turn, at an equal share of the room. True to go round again."""
+        executor, again = self._executor, False
+        for left in range(len(self._hot), 0, -1):
+            offer = executor.offer()
+            if offer is None:
+                return False
+            name = self._hot[0]
+            self._hot.rotate(-1)
+            queue, began = self._queues[name], time.monotonic()
+            if began < queue.cold_until.get(offer.kinds, 0):
+                continue
+            limits = queue.backlog.limits
+            here = executor.running_on(name) if limits.get("worker_concurrency") else 0
+            room = math.ceil(offer.room / left)
+            try:
+                haul = queue.claimer.claim(self._link, queue.backlog, offer.names, room, here)
+                replayed = [claim.id for claim in haul.claims if claim.has_history]
+                histories = history.read(self._link, replayed) if replayed else {}
+            except BaseException:
+                self._audit_at = 0  # The claim may have committed.
+                raise
+            executor.accept(haul.claims, histories, limited=any(limits.values()))
+            queue.held_back = haul.at_limit or haul.retry_at is not None
+            if haul.retry_at is not None:
+                self._survey_by(haul.retry_at)
+            if not haul.claims and (spent := time.monotonic() - began) > 0.01:
+                queue.cold_until[offer.kinds] = time.monotonic() + min(spent * 4, 0.5)
+            if haul.more:
+                again = True
+            elif offer.is_whole:
+                self._hot.pop()
+            elif not haul.claims:
+                queue.cold_until[offer.kinds] = time.monotonic() + 0.25
+        return again
+
+    def _audit(self) -> None:
+        """Compares what the database says that this worker owns with what it is running.
+
+        Only this thread claims, and a run is forgotten only after its last write. So a row that
+        was unknown before the query is an orphan, left by a claim whose answer was lost.
+        """
+        executor = self._executor
+        runs = executor.runs.copy()
+        owned = workers.owned(self._link, executor.id)
+        for id, owner in owned - runs.keys():
+            executor.release_orphan(id, owner)
+        lost = [run for key, run in runs.items() if key not in owned and not run.concluding]
+        for run in lost:
+            run.lose()
+        if busy := [run.id for run in lost if run.attempts and run.claim.name != UNDO_WORKFLOW]:
+            undo.settle(self._link, executor.id, busy, config().lease_ms)

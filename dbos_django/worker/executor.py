@@ -1,0 +1,290 @@
+"""The workflows that a worker is running, and its room for more."""
+
+import asyncio
+import threading
+import time
+from collections import deque
+from collections.abc import Callable, Coroutine, Mapping
+from concurrent.futures import Future
+from functools import partial
+from typing import Any, NamedTuple, TypeVar
+
+from ..conf import config
+from ..execution import registry, stops
+from ..execution.call import drive
+from ..execution.host import Host
+from ..execution.run import Run
+from ..execution.runner import execute
+from ..execution.stops import Stop
+from ..store import parking, workers
+from ..store.claims import Claim
+from ..store.fence import BatchWriter, Write
+from ..store.history import History
+from .outbox import Outbox, Reporter
+from .pools import LoopThread, Pool
+from .recovery import judge
+from .service import logger
+from .writer import Writer
+
+T = TypeVar("T")
+
+#: A worker claims ahead only as much as it will start within this time, at its recent pace.
+_AHEAD_SECONDS = 0.03
+_MAX_AHEAD = 256
+#: What has still not started by then goes back, for a worker that has room.
+_UNSTARTED_SECONDS = 0.2
+_MAX_UNWRITTEN = 5000
+
+
+class Offer(NamedTuple):
+    """How many workflows the worker can take, and of which names."""
+
+    room: int
+    names: list[str]
+    #: For each kind that the names cover, whether it is async.
+    kinds: tuple[bool, ...]
+    #: The names are all that the worker knows.
+    is_whole: bool
+
+
+class Executor(Host):
+    def __init__(self, id: str, concurrency: int, async_concurrency: int) -> None:
+        self.id = id
+        self.lease_until = 0
+        #: By workflow id and token: a resumed workflow may be here twice.
+        self.runs: dict[tuple[str, str], Run] = {}
+        self.checkpoints = Writer("checkpoint writer")
+        self.outbox = Outbox(lambda: len(self.runs) > concurrency)
+        self.reporter = Reporter()
+        #: The dispatcher's: there is room for more, and something else may be claimable.
+        self.on_room: Callable[[], None] = lambda: None
+        self.on_change: Callable[[], None] = lambda: None
+        #: Until then, a workflow that crashed may come back for its turn.
+        self.passed_on_until = 0.0
+        self._pool = Pool("workflow", concurrency)
+        self._pool.after_job = self._thread_freed  # type: ignore[method-assign]
+        self._loop = LoopThread()
+        self._async_concurrency = async_concurrency
+        self._async_runs: set[Run] = set()
+        self._unstarted: dict[Run, float] = {}
+        self._lingering: set[Run] = set()
+        self._limited: set[Run] = set()
+        self._stopped: deque[str] = deque()
+        self._finishes: deque[float] = deque(maxlen=_MAX_AHEAD)
+        self._ahead = 0
+        self._offered_whole_at = 0.0
+        self._names: dict[tuple[bool, ...], list[str]] = {}
+        self._names_known = 0
+
+    # What the dispatcher asks.
+
+    def offer(self) -> Offer | None:
+        now = time.monotonic()
+        if (
+            self.stopping
+            or len(self.runs) + self.reporter.backlog > _MAX_UNWRITTEN + self._capacity
+        ):
+            return None
+        self._ahead = sum(at > now - _AHEAD_SECONDS for at in self._finishes.copy())
+        rooms = {False: self._thread_room(), True: self._loop_room()}
+        kinds = tuple(kind for kind in rooms if self._names_of((kind,)))
+        open_kinds = tuple(kind for kind in kinds if rooms[kind])
+        if is_whole := open_kinds == kinds:
+            self._offered_whole_at = now
+        elif not open_kinds or now < self._offered_whole_at + 0.05:
+            # A claim for one kind alone has to read past the other's whole backlog.
+            return None
+        room = min(rooms[kind] for kind in open_kinds)
+        return Offer(room, self._names_of(open_kinds), open_kinds, is_whole)
+
+    @property
+    def _capacity(self) -> int:
+        return self._pool.size + self._async_concurrency
+
+    def _thread_room(self) -> int:
+        """Nothing until a batch that is worth a claim fits."""
+        room = self._pool.size + self._ahead - self._pool.load
+        return room if room > self._ahead // 2 else 0
+
+    def _loop_room(self) -> int:
+        return max(self._async_concurrency - len(self._async_runs), 0)
+
+    def _names_of(self, kinds: tuple[bool, ...]) -> list[str]:
+        if self._names_known != len(registry.workflows):
+            self._names, self._names_known = {}, len(registry.workflows)
+        if kinds not in self._names:
+            known = registry.workflows.copy().items()
+            self._names[kinds] = [name for name, known in known if known.is_async in kinds]
+        return self._names[kinds]
+
+    def running_on(self, queue: str) -> int:
+        return sum(run.claim.queue == queue for run in self.runs.copy().values())
+
+    def accept(
+        self, claims: list[Claim], histories: Mapping[str, History], *, limited: bool
+    ) -> None:
+        coroutines = []
+        now = time.monotonic()
+        for claim in claims:
+            run = Run(self, claim, registry.workflows[claim.name], histories.get(claim.id))
+            if claim.crashes:
+                run.stop = judge(run, self.runs.copy().values())
+            self.runs[claim.id, claim.owner] = run
+            if limited:
+                self._limited.add(run)
+            if run.stop is not None:
+                self.passed_on_until = now + 0.5
+                self._conclude(run, run.stop)
+            elif run.definition.is_async:
+                self._async_runs.add(run)
+                coroutines.append(self._run_on_loop(run))
+            else:
+                self._unstarted[run] = now
+                self._pool.put(partial(self._run_on_thread, run))
+        if coroutines:
+            self._loop.spawn(coroutines)
+
+    @property
+    def has_unstarted(self) -> bool:
+        return bool(self._unstarted)
+
+    def hand_back_unstarted(self) -> None:
+        stale = time.monotonic() - (0 if self.stopping else _UNSTARTED_SECONDS)
+        for run, accepted_at in self._unstarted.copy().items():
+            if accepted_at > stale:
+                break
+            # Whoever pops a run, this or a pool thread, has it.
+            if self._unstarted.pop(run, None) is not None:
+                self._conclude(run, stops.released(unclaim=run.claim.fresh))
+
+    def release_orphan(self, id: str, owner: str) -> None:
+        row = {"id": id, "owner": owner, "unclaim": False}
+        self.outbox.submit((parking.write_releases, _ignore), row, None)
+
+    def take_stopped(self) -> list[str]:
+        """The workflows whose executions have wound down since they lost them."""
+        return [self._stopped.popleft() for _ in range(len(self._stopped))]
+
+    def give_up(self, *, hand_back: bool) -> None:
+        """Aborts every run. With ``hand_back``, it does not wait for their steps to return."""
+        for run in self.runs.copy().values():
+            if not run.concluding:
+                run.lose()
+                if hand_back:
+                    self.release_orphan(run.id, run.claim.owner)
+
+    # A run's life.
+
+    def _run_on_thread(self, run: Run) -> None:
+        if self._unstarted.pop(run, None) is not None:
+            drive(self._run(run))
+            self._finishes.append(time.monotonic())
+
+    async def _run_on_loop(self, run: Run) -> None:
+        await self._run(run)
+        self._async_runs.discard(run)
+        self.on_room()
+
+    async def _run(self, run: Run) -> None:
+        try:
+            stop = await execute(run)
+        except BaseException:
+            logger.exception("The engine failed while it ran %r, and will try again", run.id)
+            stop = stops.passed_on("met an error of the engine's", run.now(), 30)
+        self._conclude(run, stop)
+
+    def _thread_freed(self) -> None:
+        if self._thread_room():
+            self.on_room()
+
+    def _conclude(self, run: Run, stop: Stop) -> None:
+        run.concluding = True
+        self.outbox.submit((stop.writer, self._concluded), run.own(stop.row), (run, stop))
+
+    def _concluded(self, settled: list[tuple[tuple[Run, Stop], bool]]) -> None:
+        changed = False
+        for (run, stop), written in settled:
+            claim = run.claim
+            del self.runs[claim.id, claim.owner]
+            if not written:
+                self._stopped.append(run.id)
+            elif stop.report is not None:
+                self.reporter.add(partial(stop.report, claim))
+            # An ending can free a place under a limit, and a park can set a timer.
+            changed |= not written or "status" not in stop.row or run in self._limited
+            self._limited.discard(run)
+        if changed:
+            self.on_change()
+
+    # What a run asks.
+
+    def save(self, writer: BatchWriter, row: Write) -> bool:
+        ticket = _Ticket()
+        self.checkpoints.submit((writer, _release), row, ticket, now=self._pool.load <= 2)
+        ticket.lock.acquire()
+        return ticket.written
+
+    def asave(self, writer: BatchWriter, row: Write) -> asyncio.Future[bool]:
+        future = asyncio.get_running_loop().create_future()
+        self.checkpoints.submit((writer, _resolve), row, future)
+        return future
+
+    def in_thread(self, fn: Callable[[], T]) -> Future[T]:
+        return self._pool.submit(fn)
+
+    def on_loop(self, coroutine: Coroutine[Any, Any, T]) -> T:
+        return self._loop.run(coroutine)
+
+    def report(self, report: Callable[[], None]) -> None:
+        self.reporter.add(report)
+
+    def may_linger(self, run: Run) -> bool:
+        """Most places stay free for work, so waits can never fill the pool."""
+        places = self._async_concurrency if run.definition.is_async else self._pool.size
+        crowded = len(self._lingering) >= places // 4 or self._unstarted
+        if self.stopping or (crowded and run not in self._lingering):
+            return False
+        self._lingering.add(run)
+        return True
+
+    def done_lingering(self, run: Run) -> None:
+        self._lingering.discard(run)
+
+    def transaction_settings(self, *, for_step: bool) -> str:
+        # A takeover finds a frozen worker's transactions by the tag, and ends them. That lets a
+        # step think between its queries for far longer than a lease.
+        lease = max(config().lease_ms, 5000)
+        return (
+            f"SET LOCAL application_name = '{workers.transaction_tag(self.id)}';"
+            f"SET LOCAL lock_timeout = {lease};"
+            f"SET LOCAL idle_in_transaction_session_timeout = {lease * (10 if for_step else 1)}"
+        )
+
+
+class _Ticket:
+    __slots__ = ("lock", "written")
+
+    def __init__(self) -> None:
+        self.written = False
+        self.lock = threading.Lock()
+        self.lock.acquire()
+
+
+def _release(settled: list[tuple[_Ticket, bool]]) -> None:
+    for ticket, written in settled:
+        ticket.written = written
+        ticket.lock.release()
+
+
+def _resolve(settled: list[tuple[asyncio.Future[bool], bool]]) -> None:
+    def on_loop() -> None:
+        for future, written in settled:
+            if not future.done():
+                future.set_result(written)
+
+    if settled:
+        settled[0][0].get_loop().call_soon_threadsafe(on_loop)
+
+
+def _ignore(settled: object) -> None:
+    pass

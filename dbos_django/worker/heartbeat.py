@@ -1,0 +1,91 @@
+"""Showing that this worker is alive, and taking over from those that are not."""
+
+import secrets
+import time
+from collections.abc import Callable
+
+from ..conf import config
+from ..execution.hub import hub
+from ..store import workers
+from ..store.link import Link
+from ..store.wire import Wire
+from .executor import Executor
+from .service import Service, logger
+
+
+class Heartbeat(Service):
+    def __init__(self, executor: Executor, describe: Callable[[], dict[str, object]]) -> None:
+        super().__init__("heartbeat")
+        self._executor, self._describe = executor, describe
+        self._link = Link("heartbeat")
+        self._session: Wire | None = None
+        self._session_lock: int | None = None
+        self._beat_at: float | None = None
+        self._judges_from = 0.0
+        #: Set by the watchdog, for ``workflows health``.
+        self.stalled_ms = 0
+        #: When it last found no other worker dead or dying.
+        self.calm_at: float | None = None
+
+    def turn(self) -> float:
+        executor, lease = self._executor, config().lease_seconds
+        # A lost session shortens the lease to this, and a frozen process would not know of it.
+        safe = min(lease, workers.SESSIONLESS_MS / 1000)
+        sent = time.monotonic()
+        try:
+            pulse = self._beat()
+        except BaseException:
+            executor.lease_until = 0
+            raise
+        if not pulse.known:
+            if self._beat_at is not None:
+                logger.warning("This worker was taken for dead. It gives up its runs and rejoins.")
+                executor.give_up(hand_back=False)
+            workers.register(self._link, executor.id, **self._describe())
+            return 0
+        if self._beat_at is not None and time.monotonic() > self._beat_at + safe * 0.75:
+            # Whatever kept this worker away may have kept the others away too.
+            self._judges_from = time.monotonic() + min(lease, workers.GRACE_MS / 1000)
+        had_lapsed = executor.lease_until <= time.monotonic()
+        self._beat_at, executor.lease_until = sent, sent + safe * 0.9
+        if had_lapsed:
+            executor.on_change()
+
+        interval = min(1, lease / 4)
+        self.calm_at = None
+        if sent >= self._judges_from:
+            if pulse.next_death_ms is not None:
+                if pulse.next_death_ms <= 0:
+                    for dead in workers.bury_dead(self._link, executor.id):
+                        logger.warning("The worker %s is gone", dead)
+                interval = min(interval, max(pulse.next_death_ms / 1000, 0.02))
+            if taken := workers.take_over(self._link):
+                logger.warning("Workflows requeued from dead workers: %d", len(taken))
+                hub.publish(self._link.take_news())
+            self.calm_at = None if pulse.dying else time.monotonic()
+        return sent + interval - time.monotonic()
+
+    def _beat(self) -> workers.Pulse:
+        executor, wire = self._executor, self._link.wire
+        if wire is not self._session:
+            # A new key each time, since the server may not yet know that the old session is gone.
+            key = secrets.randbits(62)
+            self._session_lock = (
+                key if wire.direct and workers.hold_session(self._link, key) else None
+            )
+            self._session = wire
+        return workers.beat(
+            self._link,
+            executor.id,
+            running=len(executor.runs),
+            stopping=executor.stopping,
+            stalled_ms=self.stalled_ms,
+            session_lock=self._session_lock,
+        )
+
+    def close(self) -> None:
+        try:
+            workers.unregister(self._link, self._executor.id)
+        except Exception as error:
+            self.complain(error)
+        self._link.close()

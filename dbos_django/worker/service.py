@@ -1,0 +1,82 @@
+"""A background loop that outlives its own errors."""
+
+import logging
+import threading
+import time
+from abc import ABC, abstractmethod
+
+import psycopg
+from django.db import InterfaceError, OperationalError
+
+from ..execution.scope import start_thread
+
+logger = logging.getLogger("dbos_django")
+
+_OUTAGES = (psycopg.OperationalError, OperationalError, InterfaceError)
+
+
+class Service(ABC):
+    #: The worker cannot do without it, and exits if it hangs.
+    vital = True
+
+    def __init__(self, name: str) -> None:
+        self.name = name
+        #: Grows at least once a second while the loop is healthy.
+        self.turns = 0
+        self._woken = threading.Event()
+        self._finished = False
+        self._thread: threading.Thread | None = None
+        self._complained_at = -60.0
+
+    @abstractmethod
+    def turn(self) -> float:
+        """Does what is due. Returns how many seconds may pass before the next turn."""
+
+    def close(self) -> None:  # noqa: B027
+        """On the service's thread, after its last turn."""
+
+    def wake(self) -> None:
+        if not self._woken.is_set():
+            self._woken.set()
+
+    def keep_running(self) -> None:
+        """Starts the thread, or starts it again if it has died."""
+        if not self._finished and (self._thread is None or not self._thread.is_alive()):
+            self._thread = start_thread(self.name, self._loop)
+
+    def finish(self, seconds: float = 2) -> None:
+        self._finished = True
+        self.wake()
+        if self._thread is not None:
+            self._thread.join(seconds)
+
+    def complain(self, error: BaseException) -> None:
+        if time.monotonic() < self._complained_at + 10:
+            return
+        self._complained_at = time.monotonic()
+        if isinstance(error, _OUTAGES):
+            first_line = str(error).strip().partition("\n")[0]
+            logger.warning(
+                "The %s has a database error and will try again: %s", self.name, first_line
+            )
+        else:
+            logger.error("The %s failed and will try again", self.name, exc_info=error)
+
+    def _loop(self) -> None:
+        failures = 0
+        while not self._finished:
+            self.turns += 1
+            # Cleared before the turn, so that a wake during it brings another.
+            self._woken.clear()
+            try:
+                pause, failures = self.turn(), 0
+            except Exception as error:
+                # A connection that was dropped while idle is replaced without a word.
+                if failures or not isinstance(error, _OUTAGES):
+                    self.complain(error)
+                time.sleep(min(0.01 * 2**failures, 0.5))
+                failures = min(failures + 1, 10)
+            else:
+                if pause > 0 and not self._finished:
+                    self._woken.wait(min(pause, 1))
+        self.close()

@@ -1,0 +1,167 @@
+"""A worker's life: start, watch its own loops, and stop without losing anything."""
+
+import gc
+import os
+import re
+import socket
+import threading
+import time
+from collections.abc import Callable
+from dataclasses import dataclass
+
+from ..calls.limits import declared
+from ..conf import config
+from ..execution import guards, registry
+from ..execution.hub import hub
+from ..store import queues, waking
+from ..store.db import News
+from ..store.notices import Notice
+from ..store.session import Session
+from .dispatcher import Dispatcher
+from .executor import Executor
+from .heartbeat import Heartbeat
+from .service import Service, logger
+
+_WATCH_SECONDS = 0.05
+
+
+@dataclass(frozen=True, kw_only=True)
+class WorkerOptions:
+    #: None serves every queue.
+    queues: list[str] | None = None
+    concurrency: int = 32
+    async_concurrency: int = 500
+    grace: float = 25
+    burst: bool = False
+
+
+class Worker:
+    def __init__(self, options: WorkerOptions) -> None:
+        self.options = options
+        # The id goes into SET LOCAL, which takes no parameters.
+        host = re.sub(r"[^\w.-]", "", socket.gethostname(), flags=re.ASCII)[:30]
+        self.id = f"{host}-{os.getpid()}-{os.urandom(3).hex()}"
+        self.executor = executor = Executor(self.id, options.concurrency, options.async_concurrency)
+        self._dispatcher = Dispatcher(executor, options.queues)
+        self._heartbeat = Heartbeat(executor, self._describe)
+        #: In the order in which they stop.
+        self._services: list[Service] = [
+            self._dispatcher,
+            executor.checkpoints,
+            executor.outbox,
+            executor.reporter,
+            self._heartbeat,
+        ]
+        self._stalls = dict.fromkeys(self._services, (-1, 0.0))
+        self._stop_by: float | None = None
+        self._busy_at = 0.0
+
+    def stop(self, grace: float | None = None) -> None:
+        """Asks ``run`` to return. It only sets flags, so a signal handler can call it."""
+        deadline = time.monotonic() + (self.options.grace if grace is None else grace)
+        self._stop_by = min(deadline, self._stop_by or deadline)
+        self.executor.stopping = True
+
+    def run(self) -> bool:
+        """Returns once it has stopped: False if that was because one of its loops hung."""
+        self._begin()
+        healthy = True
+        while self._stop_by is None:
+            if not (healthy := self._watch()) or (self.options.burst and self._is_drained()):
+                self.stop(None if healthy else 0)
+        self._wind_down()
+        return healthy
+
+    def _begin(self) -> None:
+        guards.install()
+        db = Session()
+        queues.declare(db, declared())
+        if retried := waking.retry_blocked(db, list(registry.workflows)):
+            logger.info("Blocked workflows to be tried against this code: %d", retried)
+        db.connection.close()
+        hub.relay, hub.on_notice = self._relay, self._hear
+        hub.listen()
+        # The project's modules live for good, and each full collection would walk them again.
+        gc.freeze()
+        served = ", ".join(self.options.queues) if self.options.queues else "all queues"
+        logger.info(
+            "Worker %s serves %s with %d threads", self.id, served, self.options.concurrency
+        )
+
+    def _describe(self) -> dict[str, object]:
+        return {
+            "host": socket.gethostname(),
+            "pid": os.getpid(),
+            "queues": self.options.queues,
+            "names": sorted(registry.workflows),
+            "concurrency": self.options.concurrency,
+        }
+
+    def _relay(self, news: News) -> None:
+        if news.work or news.aborted:
+            self._dispatcher.nudge(audit=news.aborted)
+        self.executor.outbox.announce(news)
+        for report in news.reports:
+            self.executor.report(report)
+
+    def _hear(self, notice: Notice) -> None:
+        if notice.work or notice.aborted:
+            self._dispatcher.nudge(audit=notice.aborted, follow_up=True)
+
+    def _watch(self) -> bool:
+        """Counts its own ticks and not the clock, so that a process that was frozen is no hang."""
+        for service, (turns, before) in self._stalls.items():
+            service.keep_running()
+            stalled = before + _WATCH_SECONDS if service.turns == turns and service.vital else 0
+            self._stalls[service] = service.turns, stalled
+            if stalled > max(2 * config().lease_seconds, 10):
+                logger.critical(
+                    "The %s has hung for %d s, so the worker exits", service.name, stalled
+                )
+                return False
+        self._heartbeat.stalled_ms = round(1000 * max(s for _, s in self._stalls.values()))
+        time.sleep(_WATCH_SECONDS)
+        return True
+
+    def _is_drained(self) -> bool:
+        """Nothing runs, and a survey that began after the last run ended found nothing due."""
+        now = time.monotonic()
+        if (
+            self.executor.runs
+            or not self.executor.outbox.is_empty
+            or self._heartbeat.calm_at is None
+        ):
+            self._busy_at = now
+            return False
+        idle_at = self._dispatcher.idle_at
+        if idle_at is not None and idle_at <= max(self._busy_at, self.executor.passed_on_until):
+            self._dispatcher.nudge()
+            return False
+        return idle_at is not None and not self.executor.runs
+
+    def _wind_down(self) -> None:
+        executor = self.executor
+        if executor.runs:
+            logger.info("Stopping: %d workflows finish their steps first", len(executor.runs))
+        self._heartbeat.wake()
+        self._dispatcher.wake()
+        for run in executor.runs.copy().values():
+            run.wake_waits()
+        # A claim that was under way when the flag was set has landed once the loop has turned.
+        turns = self._dispatcher.turns + 1
+        self._wait(lambda: self._dispatcher.turns >= turns, 2)
+        self._wait(lambda: not executor.runs or time.monotonic() >= (self._stop_by or 0))
+        if executor.runs:
+            logger.warning("Handing back %d workflows whose steps still run", len(executor.runs))
+            executor.give_up(hand_back=True)
+        self._wait(lambda: executor.outbox.is_empty and not executor.reporter.backlog, 3)
+        for service in self._services:
+            service.finish()
+        hub.relay = hub.on_notice = None
+        logger.info("Worker %s has stopped", self.id)
+
+    @staticmethod
+    def _wait(condition: Callable[[], bool], seconds: float = threading.TIMEOUT_MAX) -> None:
+        deadline = time.monotonic() + seconds
+        while not condition() and time.monotonic() < deadline:
+            time.sleep(0.01)
