@@ -1,0 +1,138 @@
+"""Checking that a workflow survives crashes and deploys."""
+
+import json
+import os
+from collections.abc import Callable, Mapping
+from pathlib import Path
+from typing import Any
+
+from django.db import transaction
+
+from .. import serialization
+from ..calls import histories
+from ..calls.handles import Handle
+from ..calls.workflows import Workflow
+from ..conf import config
+from ..errors import InvalidArgument
+from ..execution import stops
+from ..execution.run import Run
+from ..execution.stops import Stop
+from ..status import Status
+from ..store import endings
+from ..store.fence import BatchWriter, Write
+from .driving import Driver
+from .host import InlineHost
+
+
+class _CrashingHost(InlineHost):
+    """Loses its execution once: before a step, between a step and its checkpoint, or at the end."""
+
+    def __init__(self, crash_at: int) -> None:
+        super().__init__()
+        self.boundaries = 0
+        self._crash_at = crash_at
+        self.place = "without a crash"
+
+    def _crashes(self, place: str) -> bool:
+        self.boundaries += 1
+        if crashes := self.boundaries == self._crash_at:
+            self.place = f"after a crash {place}"
+        return crashes
+
+    @property
+    def stopping(self) -> bool:  # type: ignore[override]
+        """A run asks this before it starts anything new."""
+        return self._crashes("between two steps")
+
+    def save(self, writer: BatchWriter, row: Write) -> bool:
+        place = f"between the step {row.get('name')} and its checkpoint"
+        return not self._crashes(place) and super().save(writer, row)
+
+    def conclude(self, run: Run, stop: Stop) -> None:
+        crashes = self._crashes(f"as an execution of {run.claim.name} was ending")
+        super().conclude(run, stops.released() if crashes else stop)
+
+
+def assert_crash_safe(
+    workflow: Workflow[..., Any],
+    /,
+    *args: Any,
+    after_start: Callable[[Handle[Any]], object] | None = None,
+    observe: Callable[[], object] | None = None,
+    **kwargs: Any,
+) -> None:
+    """Runs a workflow once for each place where it could crash, and compares with a quiet run.
+
+    Each run is rolled back. ``after_start`` can send the messages that it needs. ``observe`` is
+    called after each run and its answer is compared too: a count of the rows written, say.
+    """
+
+    def trial(crash_at: int) -> tuple[dict[str, object], _CrashingHost]:
+        with transaction.atomic(config().database):
+            host = _CrashingHost(crash_at)
+            handle = workflow.start(*args, **kwargs)
+            if after_start is not None:
+                after_start(handle)
+            try:
+                Driver(host).finish(handle)
+            except AssertionError as stuck:
+                raise AssertionError(f"{workflow.name} is stuck {host.place}. {stuck}") from None
+            seen = _summary(host, handle) | {"observation": observe() if observe else None}
+            transaction.set_rollback(True, config().database)
+        return seen, host
+
+    (expected, quiet), (again, _) = trial(0), trial(0)
+    # A result that holds a new row's key, say, differs from run to run with no crash at all.
+    compared = [aspect for aspect in expected if expected[aspect] == again[aspect]]
+    for crash_at in range(1, quiet.boundaries + 1):
+        seen, host = trial(crash_at)
+        for aspect in compared:
+            if seen[aspect] != expected[aspect]:
+                raise AssertionError(
+                    f"The {aspect} of {workflow.name} differs {host.place}: "
+                    f"{seen[aspect]!r} instead of {expected[aspect]!r}."
+                )
+
+
+def _summary(host: InlineHost, handle: Handle[Any]) -> dict[str, object]:
+    (standing,) = endings.standings(host.db, [handle.id])
+    document = histories.export(handle.id)
+    outcome = standing.outcome().decode()
+    if standing.status == Status.SUCCESS:
+        row = histories.replay_exported(document).row
+        replayed = serialization.load(row.get("output"), row.get("format"))
+        if replayed != outcome and repr(replayed) != repr(outcome):
+            raise AssertionError(
+                f"{document['name']} returned {outcome!r}, and {replayed!r} when it was replayed. "
+                "Its body must get the time, chance and other outside values from steps."
+            )
+    return {
+        "status": standing.status,
+        "list of steps": [step["name"] for step in document["steps"]],
+        "outcome": repr(outcome) if isinstance(outcome, BaseException) else outcome,
+    }
+
+
+def assert_replays(
+    history: Mapping[str, Any] | Handle[Any] | os.PathLike[str] | str | bytes,
+) -> None:
+    """Fails if today's code could not go on with a history. No step runs.
+
+    It takes what the admin downloads, as a path, as JSON or parsed, or else a handle.
+    """
+    document: Any = history
+    if isinstance(history, Handle):
+        document = histories.export(history.id)
+    elif not isinstance(history, Mapping):
+        is_json = isinstance(history, bytes) or (isinstance(history, str) and "{" in history[:10])
+        data = history if is_json else Path(history).read_bytes()  # type: ignore[arg-type]
+        try:
+            document = json.loads(data.removeprefix("\ufeff") if isinstance(data, str) else data)  # type: ignore[arg-type]
+        except ValueError as error:
+            raise InvalidArgument(f"The history is not JSON: {error}.") from error
+    stop = histories.replay_exported(document)
+    if stop.blocks:
+        raise AssertionError(f"{document['name']} {stop.row['detail']}.")
+    if stop.row.get("status") == Status.ERROR and document.get("status") != Status.ERROR:
+        cause = serialization.load_error(stop.row["error"], stop.row["format"])
+        raise AssertionError(f"{document['name']} now raises {cause!r} on this history.") from cause

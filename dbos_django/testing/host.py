@@ -1,0 +1,129 @@
+"""A stand-in for a worker that uses one connection: the test's."""
+
+import asyncio
+import threading
+import time
+from collections.abc import Callable, Coroutine, Iterator
+from concurrent.futures import Future
+from contextlib import contextmanager
+from contextvars import Context
+from functools import partial
+from typing import Any, TypeVar
+
+from asgiref.current_thread_executor import CurrentThreadExecutor
+from asgiref.sync import ThreadSensitiveContext
+from django.db import connections, transaction
+
+from ..execution import guards, registry
+from ..execution.call import drive
+from ..execution.host import Host
+from ..execution.loop import WorkflowLoop
+from ..execution.run import Run
+from ..execution.runner import execute
+from ..execution.scope import StepScope, current, start_thread
+from ..execution.stops import Stop
+from ..execution.transactions import is_broken, run_hooks, take_hooks
+from ..store import history, undo
+from ..store.claims import Claim
+from ..store.fence import BatchWriter, Verdict, Write
+from ..store.session import Session, in_transaction
+from ..worker.recovery import judge
+
+T = TypeVar("T")
+
+
+class InlineHost(Host):
+    def __init__(self) -> None:
+        self.db = Session()
+        self.enclosed = in_transaction(self.db.connection)
+        if self.enclosed:
+            self.around_step = self._as_if_in_autocommit
+        self._thread = threading.get_ident()
+        self._reports: list[Callable[[], None]] = []
+        self._home: CurrentThreadExecutor | None = None
+        guards.install()
+        for connection in connections.all(initialized_only=True):
+            guards.adopt(connection)
+
+    def run(self, claim: Claim) -> None:
+        past = history.read(self.db, [claim.id])[claim.id] if claim.has_history else None
+        run = Run(self, claim, registry.workflows[claim.name], past)
+        if claim.crashes:
+            run.stop = judge(run, ())
+        if run.definition.is_async:
+            stop = self.on_loop(execute(run))
+        else:
+            stop = Context().run(drive, execute(run))
+        self.conclude(run, stop)
+        self.flush()
+
+    def conclude(self, run: Run, stop: Stop) -> None:
+        if InlineHost.save(self, stop.writer, run.own(stop.row)):
+            if stop.report is not None:
+                self.report(partial(stop.report, run.claim))
+        else:
+            undo.settle(self.db, self.id, [run.id], 0)
+
+    def flush(self) -> None:
+        reports, self._reports = self._reports + self.db.take_news().reports, []
+        for report in reports:
+            report()
+
+    def save(self, writer: BatchWriter, row: Write) -> bool:
+        token = current.set(None)  # The engine's query, not the body's.
+        try:
+            while (verdict := writer(self.db, [row]).get(0)) is Verdict.BUSY:
+                time.sleep(0.01)
+        finally:
+            current.reset(token)
+        return verdict is None
+
+    async def asave(self, writer: BatchWriter, row: Write) -> bool:
+        return await asyncio.wrap_future(self.in_thread(partial(self.save, writer, row)))
+
+    def in_thread(self, fn: Callable[[], T]) -> Future[T]:
+        assert self._home is not None
+        return self._home.submit(Context().run, fn)
+
+    def on_loop(self, coroutine: Coroutine[Any, Any, T]) -> T:
+        """The loop gets another thread. This one has the connection, and serves its queries."""
+        home = self._home = CurrentThreadExecutor(None)
+        done: Future[T] = Future()
+
+        async def with_home() -> T:
+            async with ThreadSensitiveContext(executor=home):
+                return await coroutine
+
+        def serve() -> None:
+            try:
+                done.set_result(WorkflowLoop.run(with_home()))
+            except BaseException as error:
+                done.set_exception(error)
+
+        start_thread("test-loop", serve)
+        home.run_until_future(done)
+        return done.result()
+
+    def report(self, report: Callable[[], None]) -> None:
+        self._reports.append(report)
+
+    @contextmanager
+    def _as_if_in_autocommit(self, step: StepScope) -> Iterator[None]:
+        """Under a worker, a step's writes stay when it raises, and its on_commit hooks run."""
+        if threading.get_ident() != self._thread:
+            yield
+            return
+        connection = self.db.connection
+        hooks_before = len(connection.run_on_commit)
+        failure = None
+        with transaction.atomic(connection.alias):
+            connection.atomic_blocks[-1]._from_testcase = True  # type: ignore[attr-defined]
+            try:
+                yield
+            except BaseException as error:
+                failure = error
+            if is_broken(connection):
+                transaction.set_rollback(True, connection.alias)
+        run_hooks(take_hooks(connection, hooks_before))
+        if failure is not None:
+            raise failure

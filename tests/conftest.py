@@ -1,0 +1,28 @@
+import pytest
+
+from tests.support import WorkerProcess
+
+
+@pytest.fixture
+def start_worker(transactional_db, tmp_path):
+    """Starts real worker processes. ``prepare`` runs in the process, before the command."""
+    started = []
+
+    def start(*args, prepare=None):
+        started.append(
+            WorkerProcess(tmp_path / f"worker{len(started)}.log", *args, prepare=prepare)
+        )
+        return started[-1].ready()
+
+    yield start
+    for process in started:
+        process.kill()
+        print(f"--- worker {process.pid}\n{process.log[-20_000:]}")
+    for process in started:
+        assert "The engine failed" not in process.log
+        assert "failed and will try again" not in process.log
+
+
+@pytest.fixture
+def worker(start_worker):
+    return start_worker()

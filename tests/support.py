@@ -1,0 +1,147 @@
+"""What tests share: real workers, conditions to wait on, and effects that cross processes."""
+
+import itertools
+import logging
+import os
+import signal
+import sys
+import time
+import traceback
+import warnings
+
+from django.core.management import call_command
+from django.db import connections
+
+import dbos_django as dbos
+from dbos_django.models import Worker, WorkflowStatus
+from tests.app.models import Effect
+
+PATIENCE = 30
+
+
+def wait_until(condition, what=None, seconds=PATIENCE):
+    """Returns the condition's first true value."""
+    deadline = time.monotonic() + seconds
+    for pause in itertools.chain([0.002, 0.005, 0.01], itertools.repeat(0.02)):
+        if value := condition():
+            return value
+        assert time.monotonic() < deadline, f"Gave up waiting for {what or condition}"
+        time.sleep(pause)
+    return None
+
+
+def row(handle):
+    return WorkflowStatus.objects.get(pk=getattr(handle, "id", handle))
+
+
+def wait_for_status(handle, status):
+    wait_until(lambda: handle.status() == status, f"{handle.id} to be {status}")
+
+
+def result(handle):
+    return handle.result(timeout=PATIENCE)
+
+
+def step_names(handle):
+    return [step.function_name for step in handle.steps()]
+
+
+def mark(key, value=None):
+    Effect.objects.create(key=key, value=value, pid=os.getpid())
+
+
+def marks(key):
+    return list(Effect.objects.filter(key=key).order_by("pk").values_list("value", flat=True))
+
+
+@dbos.step(name="note")
+def note(key, value=None):
+    """An at-least-once effect."""
+    mark(key, value)
+    return value
+
+
+@dbos.transaction(name="book")
+def book(key, value=None):
+    """An exactly-once effect."""
+    mark(key, value)
+    return value
+
+
+@dbos.step(name="gate")
+def gate(key):
+    """Holds its workflow until ``open_gate``. It ignores aborts, as a careless step would."""
+    mark(f"reached {key}")
+    wait_until(lambda: marks(f"open {key}"), f"the gate {key}", 120)
+
+
+def wait_at_gate(key, times=1):
+    """Returns the process id of the last to reach it."""
+    reached = Effect.objects.filter(key=f"reached {key}")
+    wait_until(lambda: reached.count() >= times, f"the gate {key} to be reached")
+    return reached.latest("pk").pid
+
+
+def open_gate(key):
+    mark(f"open {key}")
+
+
+class WorkerProcess:
+    """``runworkflows`` in a fork, which starts at once and has the test's code and settings."""
+
+    def __init__(self, log, *args, prepare=None):
+        self.log_path, self.returncode = log, None
+        connections.close_all()
+        log.touch()
+        with warnings.catch_warnings():
+            warnings.simplefilter("ignore", DeprecationWarning)  # About forking with threads.
+            self.pid = os.fork()
+        if self.pid == 0:
+            self._serve(args, prepare)
+
+    def _serve(self, args, prepare):
+        code = 1
+        try:
+            sys.stdout = sys.stderr = self.log_path.open("a", buffering=1)
+            logging.root.handlers.clear()
+            logging.getLogger("dbos_django").handlers.clear()
+            if prepare:
+                prepare()
+            call_command("runworkflows", *args)
+            code = 0
+        except BaseException:
+            traceback.print_exc()
+        finally:
+            os._exit(code)
+
+    @property
+    def log(self):
+        return self.log_path.read_text()
+
+    def poll(self):
+        if self.returncode is None:
+            pid, status = os.waitpid(self.pid, os.WNOHANG)
+            if pid:
+                self.returncode = os.waitstatus_to_exitcode(status)
+        return self.returncode
+
+    def ready(self):
+        registered = Worker.objects.filter(pid=self.pid)
+        wait_until(lambda: self.poll() is not None or registered.exists(), "a worker to start")
+        return self
+
+    def wait(self):
+        wait_until(lambda: self.poll() is not None, "a worker to exit")
+        return self.returncode
+
+    def signal(self, number):
+        if self.poll() is None:
+            os.kill(self.pid, number)
+
+    def kill(self):
+        self.signal(signal.SIGKILL)
+        self.wait()
+
+    def stop(self):
+        self.signal(signal.SIGTERM)
+        return self.wait()
