@@ -1,5 +1,6 @@
 import pytest
 
+from tests.proxy import Proxy
 from tests.support import WorkerProcess
 
 
@@ -26,3 +27,9 @@ def start_worker(transactional_db, tmp_path):
 @pytest.fixture
 def worker(start_worker):
     return start_worker()
+
+
+@pytest.fixture
+def proxy(transactional_db):
+    with Proxy() as proxy:
+        yield proxy

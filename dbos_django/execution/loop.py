@@ -20,7 +20,7 @@ class WorkflowLoop(asyncio.SelectorEventLoop):
             return BodyTask(run.overlap, coro, loop=self, **options)
         return super().create_task(coro, **options)
 
-    def call_at(self, when: float, callback: Any, *args: Any, **kw: Any) -> Any:
+    def call_at(self, when: float, callback: Any, *args: Any, **kw: Any) -> Any:  # type: ignore[override]
         if isinstance(current.get(), Run) and getattr(callback, "__qualname__", "") in _TIMEOUTS:
             raise UsageError(timing_error("asyncio.wait_for() or asyncio.timeout()"))
         return super().call_at(when, callback, *args, **kw)
