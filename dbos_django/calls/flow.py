@@ -3,6 +3,8 @@
 from collections.abc import Callable
 from typing import Any, NoReturn, ParamSpec
 
+from asgiref.sync import markcoroutinefunction
+
 from .. import arguments, serialization
 from ..errors import InvalidArgument
 from ..execution import registry, stops
@@ -49,6 +51,7 @@ def compensate(step: Callable[P, Any], /, *args: P.args, **kwargs: P.kwargs) -> 
     drive(_compensate(Call("compensate", is_async=False), step, args, kwargs))
 
 
+@markcoroutinefunction
 def acompensate(step: Callable[P, Any], /, *args: P.args, **kwargs: P.kwargs) -> Work[None]:
     call = Call("acompensate", is_async=True)
     return call.result(_compensate(call, step, args, kwargs))

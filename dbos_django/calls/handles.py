@@ -5,6 +5,8 @@ from dataclasses import dataclass
 from datetime import datetime
 from typing import Any, Generic, Literal, TypeVar, overload
 
+from asgiref.sync import markcoroutinefunction
+
 from .. import arguments
 from ..arguments import Key, When
 from ..errors import InvalidArgument
@@ -59,6 +61,7 @@ class Handle(Generic[R_co]):
         result: R_co = drive(result_of(call, self.id, timeout, wait_for_start=wait_for_start))
         return result
 
+    @markcoroutinefunction
     def aresult(self, timeout: When | None = None, wait_for_start: bool = False) -> Work[R_co]:
         call = Call("aresult", is_async=True)
         return call.result(result_of(call, self.id, timeout, wait_for_start=wait_for_start))
@@ -173,6 +176,7 @@ def agather(
 def agather(
     handles: Iterable[Handle[R]], return_exceptions: bool, timeout: When | None = ...
 ) -> Work[list[R | Exception]]: ...
+@markcoroutinefunction
 def agather(
     handles: Iterable[Handle[Any]], return_exceptions: bool = False, timeout: When | None = None
 ) -> Work[list[Any]]:

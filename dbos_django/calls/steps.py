@@ -70,6 +70,7 @@ class Step(Generic[P, R]):
             result = call.result(run_step(call, step, args, kwargs))
         return result  # type: ignore[no-any-return]
 
+    @markcoroutinefunction
     def acall(self, *args: P.args, **kwargs: P.kwargs) -> Coroutine[Any, Any, R]:
         """Calls a sync step from async code, with a type that can be awaited."""
         if self.definition.is_async or isinstance(current.get(), Run):

@@ -17,7 +17,7 @@ from typing import (
     overload,
 )
 
-from asgiref.sync import iscoroutinefunction
+from asgiref.sync import iscoroutinefunction, markcoroutinefunction
 from django.db.models import Model
 
 from .. import arguments, serialization
@@ -128,6 +128,7 @@ class Workflow(Generic[P, R]):
         """Starts the workflow, as part of the caller's transaction if one is open."""
         return drive(self._launch(Call("start", is_async=False)).one(args, kwargs))
 
+    @markcoroutinefunction
     def astart(self, *args: P.args, **kwargs: P.kwargs) -> Work[Handle[R]]:
         call = Call("astart", is_async=True)
         return call.result(self._launch(call).one(args, kwargs))
@@ -136,6 +137,7 @@ class Workflow(Generic[P, R]):
         """Starts one workflow for each tuple of arguments: all of them, or none."""
         return drive(self._start_many(list(batch), "start_many", is_async=False))
 
+    @markcoroutinefunction
     def astart_many(self, batch: Iterable[Sequence[Any]]) -> Work[list[Handle[R]]]:
         return self._start_many(list(batch), "astart_many", is_async=True)
 
@@ -153,6 +155,7 @@ class Workflow(Generic[P, R]):
         work = call.result(self._call_child(call, args, kwargs))
         return work if is_async else drive(work)  # type: ignore[return-value]
 
+    @markcoroutinefunction
     def acall(self, *args: P.args, **kwargs: P.kwargs) -> Work[R]:
         """Calls a child from an async workflow, with a type that can be awaited."""
         return self(*args, **kwargs)  # type: ignore[return-value]

@@ -321,6 +321,19 @@ class Migration(migrations.Migration):
                         fields=["forked_from"],
                         name="dbos_forks",
                     ),
+                    models.Index(
+                        condition=models.Q(
+                            (
+                                "status__in",
+                                ["ERROR", "CANCELLED", "MAX_RECOVERY_ATTEMPTS_EXCEEDED"],
+                            ),
+                            ("reason", "blocked"),
+                            ("recovery_attempts__gte", 2),
+                            _connector="OR",
+                        ),
+                        fields=["status", "completed_at"],
+                        name="dbos_troubled",
+                    ),
                     models.Index(fields=["created_at"], name="dbos_created"),
                     models.Index(
                         condition=models.Q(("completed_at__isnull", False)),

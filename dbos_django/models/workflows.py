@@ -170,6 +170,14 @@ class WorkflowStatus(models.Model):
             models.Index(
                 fields=["forked_from"], condition=Q(forked_from__isnull=False), name="dbos_forks"
             ),
+            # For the admin. A workflow that succeeds never enters it.
+            models.Index(
+                fields=["status", "completed_at"],
+                condition=Q(status__in=["ERROR", "CANCELLED", "MAX_RECOVERY_ATTEMPTS_EXCEEDED"])
+                | Q(reason="blocked")
+                | Q(recovery_attempts__gte=2),
+                name="dbos_troubled",
+            ),
             models.Index(fields=["created_at"], name="dbos_created"),
             models.Index(
                 fields=["completed_at"], condition=Q(completed_at__isnull=False), name="dbos_ended"

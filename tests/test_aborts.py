@@ -1,0 +1,155 @@
+"""Step timeouts, and G9: whoever depends on an aborted run is told."""
+
+import asyncio
+import signal
+import time
+from concurrent.futures import ThreadPoolExecutor
+
+import pytest
+from asgiref.sync import sync_to_async
+from django.db import connection, connections
+
+import dbos_django as dbos
+from dbos_django import testing
+from tests.support import mark, marks, note, result, row, step_names, wait_at_gate, wait_until
+
+
+def long_query():
+    with connection.cursor() as cursor:
+        cursor.execute("SELECT pg_sleep(120)")
+
+
+def queries_asleep():
+    with connection.cursor() as cursor:
+        cursor.execute(
+            "SELECT count(*) FROM pg_stat_activity "
+            "WHERE datname = current_database() AND wait_event = 'PgSleep'"
+        )
+        return cursor.fetchone()[0]
+
+
+@dbos.step
+def attentive():
+    here, called = dbos.current(), []
+    here.on_abort(lambda: called.append("callback"))
+    dbos.write_stream("log", "begun")
+    mark("reached step")
+    assert here.aborted.wait(60)
+    mark("told", wait_until(lambda: called))
+
+
+@dbos.workflow
+def abortable():
+    attentive()
+    note("went on")
+
+
+@pytest.mark.parametrize(
+    ("abort", "error"),
+    [
+        (dbos.cancel, dbos.WorkflowCancelled),
+        (dbos.delete, dbos.WorkflowNotFound),
+        (None, dbos.DeadlineExceeded),
+    ],
+)
+def test_an_abort_reaches_the_step_and_every_waiter(worker, abort, error):
+    handle = abortable.using(timeout=None if abort else 1.5).start()
+    wait_at_gate("step")
+    stream = dbos.read_stream(handle.id, "log", timeout=30)
+    assert next(stream) == "begun"
+
+    def waiter(fn):
+        try:
+            return fn()
+        finally:
+            connections.close_all()
+
+    waits = [
+        lambda: result(handle),
+        lambda: dbos.get_event(handle.id, "k", 30),
+        lambda: next(stream),
+    ]
+    with ThreadPoolExecutor() as threads:
+        waiters = [threads.submit(waiter, wait) for wait in waits]
+        if abort:
+            abort(handle.id)
+    assert [type(w.exception()) for w in waiters] == [error, error, dbos.StreamAborted]
+    assert wait_until(lambda: marks("told")) == [["callback"]]
+    assert worker.stop() == 0
+    assert not marks("went on")
+
+
+def test_a_cancel_is_announced_and_not_left_to_the_poll(start_worker, monkeypatch):
+    monkeypatch.setattr("dbos_django.worker.dispatcher._AUDIT_SECONDS", 3600)
+    start_worker()
+    handle = abortable.start()
+    wait_at_gate("step")
+    dbos.cancel(handle.id)
+    assert wait_until(lambda: marks("told"))
+
+
+def test_a_takeover_aborts_the_old_owners_step(start_worker, settings):
+    settings.DBOS = {"LEASE_SECONDS": 1}
+    frozen = start_worker()
+    abortable.start()
+    wait_at_gate("step")
+    frozen.signal(signal.SIGSTOP)
+    start_worker()
+    wait_at_gate("step", times=2)
+    frozen.signal(signal.SIGCONT)
+    assert wait_until(lambda: marks("told")) == [["callback"]]
+
+
+async def async_query():
+    await sync_to_async(long_query)()
+
+
+@pytest.mark.parametrize(
+    "step", [dbos.step(long_query), dbos.transaction(long_query), dbos.step(async_query)]
+)
+def test_a_cancel_stops_the_steps_running_query(start_worker, step):
+    handle = dbos.workflow(lambda: step(), name="querying").start()  # noqa: PLW0108
+    worker = start_worker()
+    wait_until(queries_asleep)
+    dbos.cancel(handle.id)
+    wait_until(lambda: not queries_asleep())
+    assert worker.stop() == 0
+    assert step_names(handle) == []
+
+
+async def async_sleep():
+    await asyncio.sleep(120)
+
+
+def wait_for_event():
+    dbos.get_event(dbos.current().workflow_id, "never")
+
+
+@pytest.mark.parametrize("fn", [long_query, async_query, async_sleep, wait_for_event])
+def test_each_attempt_has_its_own_timeout(start_worker, fn):
+    step = dbos.step(fn, timeout=0.2, retries=1, retry_delay=0)
+
+    @dbos.workflow
+    def timed():
+        with pytest.raises(dbos.StepTimeout, match=r"0\.2 s"):
+            step()
+        return note("after", "usable")
+
+    handle = timed.start()
+    start_worker()
+    assert result(handle) == "usable"
+    assert row(handle).attempts.count() == 1
+
+
+def test_a_sync_step_is_retried_only_after_it_returns_and_a_late_success_counts(db):
+    @dbos.step(timeout=0.05, retries=3, retry_delay=0)
+    def late():
+        here = dbos.current()
+        assert here.aborted.wait(30)
+        mark("returned", here.attempt)
+        if here.attempt == 1:
+            raise OSError
+        return time.monotonic() > 0
+
+    assert testing.run(dbos.workflow(lambda: late(), name="late success"))  # noqa: PLW0108
+    assert marks("returned") == [1, 2]

@@ -1,0 +1,366 @@
+"""Async workflows and steps, the ``a`` twins, and the mistakes that are refused."""
+
+import asyncio
+import inspect
+import threading
+from concurrent.futures import ThreadPoolExecutor
+
+import pytest
+from asgiref.sync import async_to_sync, sync_to_async
+from django.db import connection, transaction
+
+import dbos_django as dbos
+from dbos_django import testing
+from dbos_django.models import WorkflowStatus
+from dbos_django.worker.pools import LANES
+from tests.app.models import Account, Effect
+from tests.support import book, marks, note, result, row, step_names, wait_for_status
+
+
+@dbos.step
+async def after(seconds, value):
+    await asyncio.sleep(seconds)
+    await Effect.objects.acreate(key="after", value=value)
+    if value in ("bad", "worse"):
+        raise ValueError(value)
+    return value
+
+
+@dbos.workflow
+async def nap(seconds):
+    await dbos.asleep(seconds)
+    return seconds
+
+
+@dbos.workflow
+def plain(value):
+    return value
+
+
+@pytest.fixture(
+    params=[
+        pytest.param("inline", marks=pytest.mark.django_db),
+        pytest.param("worker", marks=pytest.mark.django_db(transaction=True)),
+    ]
+)
+def run(request):
+    """Runs a workflow with the test helpers, and again with a real worker."""
+
+    def with_worker(workflow, *args):
+        request.getfixturevalue("start_worker")()
+        return result(workflow.start(*args))
+
+    return testing.run if request.param == "inline" else with_worker
+
+
+def test_every_call_that_waits_or_writes_has_a_twin():
+    pure = {
+        "current",
+        "handle",
+        "message",
+        "named",
+        "register_type",
+        "step",
+        "timer",
+        "transaction",
+        "workflow",
+        "schedule",
+    }
+    functions = {name for name in dbos.__all__ if inspect.isfunction(getattr(dbos, name))} - pure
+    unpaired = {
+        name for name in functions if f"a{name}" not in functions and name[1:] not in functions
+    }
+    assert not unpaired
+    assert list(inspect.signature(dbos.arecv).parameters) == ["topic", "timeout", "default"]
+
+
+def test_sync_and_async_steps_and_children_mix(run):
+    @dbos.workflow
+    def sync_child():
+        return after(0, "async step"), nap(0)
+
+    @dbos.workflow
+    async def mixer():
+        values = [await after(0, 1), await note("n", 2), await book.acall("b", 3)]
+        return [*values, await sync_child(), await dbos.agather(await plain.astart_many([(4,)]))]
+
+    assert run(mixer) == [1, 2, 3, ("async step", 0), [4]]
+
+
+def test_gathered_calls_take_ids_as_written_and_survive_a_park(run):
+    @dbos.workflow
+    async def together():
+        first, second = after(0.05, "slow"), after(0, "fast")
+        values = await asyncio.gather(dbos.asleep(0.8), second, first, nap(0.1), note("n", "sync"))
+        steps = await dbos.handle(dbos.current().workflow_id).asteps(limit=2)
+        return values, [step.output for step in steps]
+
+    assert run(together) == ([None, "fast", "slow", 0.1, "sync"], ["slow", "fast"])
+    assert marks("after") == ["fast", "slow"]
+    assert WorkflowStatus.objects.get(name=together.name).claims > 1
+
+
+def test_gather_raises_the_same_failure_on_every_replay(run):
+    @dbos.workflow
+    async def failing():
+        first, second = after(0.05, "bad"), after(0, "worse")
+        try:
+            await asyncio.gather(second, first)
+        except ValueError as error:
+            seen = str(error)
+        before = await note("seen", seen)
+        await dbos.asleep(0.8)
+        return before, seen
+
+    assert run(failing) == ("bad", "bad")
+
+
+def test_return_exceptions_cannot_swallow_a_park(db):
+    @dbos.workflow
+    async def swallowing():
+        return await asyncio.gather(dbos.arecv("a"), dbos.arecv("b"), return_exceptions=True)
+
+    handle = swallowing.start()
+    dbos.send(handle.id, 2, "b")
+    testing.drain()
+    assert handle.status() == "SUSPENDED"
+    dbos.send(handle.id, 1, "a")
+    testing.drain()
+    assert handle.result() == [1, 2]
+
+
+def test_overlapping_receives_keep_first_in_order(run):
+    @dbos.workflow
+    async def ordered():
+        await dbos.asend_many([(dbos.current().workflow_id, n) for n in range(8)])
+        return await asyncio.gather(*[dbos.arecv() for _ in range(8)])
+
+    assert run(ordered) == list(range(8))
+
+
+def test_gathered_children_replay_their_parent_a_bounded_number_of_times(db):
+    @dbos.workflow
+    async def many():
+        return await asyncio.gather(*[nap(n * 100) for n in range(1, 21)])
+
+    handle = many.start()
+    testing.advance(3000)
+    assert (handle.result(), row(handle).claims) == ([n * 100 for n in range(1, 21)], 2)
+
+
+def test_a_background_wait_does_not_park_a_body_that_has_work(run):
+    @dbos.workflow
+    async def background():
+        waiting = asyncio.create_task(dbos.arecv())
+        await asyncio.sleep(0.15)
+        await after(0, 1)
+        await dbos.asend(dbos.current().workflow_id, "self")
+        asyncio.create_task(dbos.arecv("never"))  # noqa: RUF006
+        return await waiting
+
+    assert run(background) == "self"
+
+
+def test_aselect_records_the_winning_step_and_cancels_the_losers(run):
+    @dbos.workflow
+    async def racing():
+        won = await dbos.aselect(after(60, "slow"), after(0, "fast"), dbos.timer(60))
+        timed_out = await dbos.aselect(after(60, "slow"), dbos.timer(0.05))
+        with pytest.raises(ValueError, match="bad"):
+            await dbos.aselect(after(0, "bad"), dbos.message())
+        await dbos.asleep(0.8)
+        return won, timed_out
+
+    assert run(racing) == ((1, "fast"), (1, None))
+    assert marks("after") == ["fast", "bad"]
+
+
+def test_async_steps_queries_overlap_on_a_bounded_pool(start_worker):
+    together = threading.Barrier(LANES, timeout=20)
+
+    def meet():
+        with connection.cursor() as cursor:
+            cursor.execute("SELECT pg_backend_pid()")
+            together.wait()
+            return cursor.fetchone()[0]
+
+    @dbos.step
+    async def query():
+        return await sync_to_async(meet)()
+
+    @dbos.workflow
+    async def overlapping():
+        return {
+            pid for _ in range(3) for pid in await asyncio.gather(*[query() for _ in range(LANES)])
+        }
+
+    start_worker()
+    assert len(result(overlapping.start())) == LANES
+
+
+def test_twins_join_the_transaction_of_a_view_under_wsgi(worker):
+    async def view():
+        return await plain.astart(1)
+
+    with transaction.atomic():
+        async_to_sync(view)()
+        transaction.set_rollback(True)
+    assert not WorkflowStatus.objects.exists()
+    assert async_to_sync(async_to_sync(view)().aresult)(30) == 1
+
+
+def test_twins_wait_without_blocking_the_loop_under_asgi(start_worker):
+    @dbos.workflow
+    async def talker():
+        await dbos.aset_event("ready", True)
+        await dbos.awrite_stream("out", await dbos.arecv())
+        return "bye"
+
+    async def view():
+        handle = await talker.astart()
+
+        async def listen():
+            return [value async for value in dbos.aread_stream(handle.id, "out", timeout=30)]
+
+        async def speak():
+            await dbos.aget_event(handle.id, "ready", timeout=30)
+            return await dbos.asend(handle.id, "hi")
+
+        try:
+            return await asyncio.gather(handle.aresult(30), listen(), speak())
+        finally:
+            await sync_to_async(lambda: connection.close())()  # noqa: PLW0108
+
+    start_worker()
+    assert asyncio.run(view()) == ["bye", ["hi"], True]
+
+
+async def branch():
+    await note("never")
+
+
+async def own_tasks():
+    await asyncio.gather(branch(), branch())
+
+
+async def wait_for():
+    await asyncio.wait_for(after(0, 1), 60)
+
+
+async def timeout():
+    async with asyncio.timeout(60):
+        await after(0, 1)
+
+
+async def wait():
+    await asyncio.wait([asyncio.ensure_future(after(0, 1))])
+
+
+async def as_completed():
+    for call in asyncio.as_completed([after(0, 1)]):
+        await call
+
+
+async def task_group():
+    try:
+        async with asyncio.TaskGroup() as group:
+            group.create_task(after(0, 1))
+    except* dbos.UsageError as errors:
+        raise errors.exceptions[0] from None
+
+
+async def to_thread():
+    await asyncio.to_thread(note, "never")
+
+
+def thread():
+    started = threading.Thread(target=note, args=["never"])
+    started.start()
+    started.join()
+
+
+def pool():
+    with ThreadPoolExecutor() as threads:
+        threads.submit(note, "never").result()
+
+
+@pytest.mark.parametrize(
+    "body", [own_tasks, wait_for, timeout, wait, as_completed, task_group, to_thread, thread, pool]
+)
+def test_what_depends_on_timing_is_refused_on_first_use(db, body):
+    with pytest.raises(dbos.UsageError, match=r"dbos\.select\(\).*child workflows"):
+        testing.run(dbos.workflow(body))
+    assert not marks("never")
+
+
+async def sync_form():
+    dbos.sleep(1)
+
+
+def async_form():
+    dbos.asleep(1)
+
+
+async def forgotten():
+    note("never")
+
+
+async def query():
+    await Account.objects.acount()
+
+
+async def select_a_wait():
+    await dbos.aselect(dbos.arecv())
+
+
+@pytest.mark.parametrize(
+    ("body", "fix"),
+    [
+        (sync_form, r"write await asleep\(\)"),
+        (async_form, r"write sleep\(\)"),
+        (forgotten, "never awaited"),
+        (query, "Move the query"),
+        (select_a_wait, "cannot wait for arecv"),
+    ],
+)
+def test_other_mistakes_name_their_fix(db, body, fix):
+    with pytest.raises(dbos.WorkflowError, match=fix):
+        testing.run(dbos.workflow(body))
+
+
+def test_a_step_may_use_threads_and_asyncio_freely(run):
+    @dbos.step
+    async def free():
+        async with asyncio.TaskGroup() as group:
+            task = group.create_task(asyncio.wait_for(asyncio.to_thread(abs, -1), 60))
+        return task.result()
+
+    @dbos.workflow
+    async def calls_it():
+        return await free()
+
+    assert run(calls_it) == 1
+
+
+def test_an_async_transaction_is_refused_at_definition():
+    with pytest.raises(ValueError, match="plain def"):
+        dbos.transaction(branch)
+
+
+def test_a_parked_async_workflow_is_blocked_by_changed_code(start_worker):
+    async def changing():
+        await asyncio.gather(note("a"), dbos.arecv())
+
+    handle = dbos.workflow(changing).start()
+    old = start_worker()
+    wait_for_status(handle, "SUSPENDED")
+    old.stop()
+
+    async def changing():  # noqa: F811
+        await asyncio.gather(book("a"), dbos.arecv(), return_exceptions=True)
+
+    dbos.workflow(changing)
+    dbos.resume(handle.id)
+    start_worker("--burst").wait()
+    assert "diverges at step 1: recorded note, now book" in handle.why()
+    assert step_names(handle) == ["note"]
