@@ -1,6 +1,6 @@
 """Durable workflows for Django, on the Postgres that you already have."""
 
-from .calls import queues
+from .calls import queues, schedules
 from .calls.current import Current, current
 from .calls.flow import (
     acompensate,
@@ -34,6 +34,7 @@ from .calls.management import (
     set_delay,
 )
 from .calls.messages import Message, Topic, arecv, asend, asend_many, recv, send, send_many
+from .calls.plans import schedule
 from .calls.published import (
     aclose_stream,
     aget_event,
@@ -120,7 +121,7 @@ __all__ = [
     "continue_as_new", "current", "delete", "delete_many", "deprecate_patch", "fork", "fork_many",
     "gather", "get_event", "handle", "list_workflows", "message", "named", "now", "patch", "queues",
     "random", "read_stream", "read_stream_value", "recv", "register_type", "resume", "resume_many",
-    "rewind", "rewind_many", "select", "send", "send_many", "set_attributes", "set_delay",
-    "set_event", "sleep", "sleep_until", "step", "timer", "transaction", "uuid", "workflow",
-    "write_stream",
+    "rewind", "rewind_many", "schedule", "schedules", "select", "send", "send_many",
+    "set_attributes", "set_delay", "set_event", "sleep", "sleep_until", "step", "timer",
+    "transaction", "uuid", "workflow", "write_stream",
 ]  # fmt: skip

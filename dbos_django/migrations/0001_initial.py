@@ -131,6 +131,60 @@ class Migration(migrations.Migration):
             },
         ),
         migrations.CreateModel(
+            name="Schedule",
+            fields=[
+                ("name", models.TextField(db_collation="C", primary_key=True, serialize=False)),
+                ("workflow_name", models.TextField()),
+                ("cron", models.TextField()),
+                ("timezone", models.TextField()),
+                ("catch_up", models.TextField()),
+                ("overlap", models.TextField()),
+                ("options", models.JSONField(default=dict)),
+                ("inputs", models.TextField(null=True)),
+                ("serialization", models.TextField(null=True)),
+                ("context", models.TextField(null=True)),
+                ("application_name", models.TextField(null=True)),
+                ("declaration", models.TextField(null=True)),
+                ("declared_by", models.JSONField(default=list)),
+                ("removed_at", models.BigIntegerField(null=True)),
+                ("paused", models.BooleanField(default=False)),
+                ("next_tick_at", models.BigIntegerField(null=True)),
+                ("last_tick_at", models.BigIntegerField(null=True)),
+                ("problem", models.TextField(null=True)),
+                ("retry_at", models.BigIntegerField(null=True)),
+                (
+                    "created_at",
+                    models.BigIntegerField(
+                        db_default=models.Func(
+                            function="dbos_now", output_field=models.BigIntegerField()
+                        )
+                    ),
+                ),
+            ],
+            options={
+                "db_table": "dbos_schedules",
+                "permissions": [
+                    ("pause_schedule", "Can pause and resume schedules"),
+                    ("trigger_schedule", "Can run schedules now"),
+                    ("backfill_schedule", "Can backfill schedules"),
+                ],
+                "default_permissions": ("view",),
+                "base_manager_name": "objects",
+                "indexes": [
+                    models.Index(
+                        condition=models.Q(("paused", False), ("removed_at", None)),
+                        fields=["next_tick_at"],
+                        name="dbos_ticks",
+                    ),
+                    models.Index(
+                        condition=models.Q(("declaration__isnull", False)),
+                        fields=["name"],
+                        name="dbos_declared",
+                    ),
+                ],
+            },
+        ),
+        migrations.CreateModel(
             name="Waiter",
             fields=[
                 ("id", models.BigAutoField(primary_key=True, serialize=False)),

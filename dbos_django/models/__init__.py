@@ -4,6 +4,7 @@ from .engine import Waiter, WakeUp, Worker
 from .history import OperationOutput, StepAttempt
 from .messaging import Notification, StreamValue, WorkflowEvent, WorkflowEventHistory
 from .queues import QueueState, RateUse
+from .schedules import Schedule, ScheduleQuerySet
 from .workflows import WorkflowInput, WorkflowOutput, WorkflowQuerySet, WorkflowStatus
 
 __all__ = [
@@ -11,6 +12,8 @@ __all__ = [
     "OperationOutput",
     "QueueState",
     "RateUse",
+    "Schedule",
+    "ScheduleQuerySet",
     "StepAttempt",
     "StreamValue",
     "Waiter",

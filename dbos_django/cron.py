@@ -1,0 +1,75 @@
+"""The moments that a cron expression names in a time zone, as epoch milliseconds."""
+
+from bisect import bisect_right
+from collections.abc import Iterator
+from datetime import datetime, tzinfo
+from zoneinfo import ZoneInfo, ZoneInfoNotFoundError
+
+from cronsim import CronSim, CronSimError
+
+from .arguments import from_epoch_ms
+from .errors import InvalidArgument
+
+_NICKNAMES = {
+    "@yearly": "0 0 1 1 *",
+    "@annually": "0 0 1 1 *",
+    "@monthly": "0 0 1 * *",
+    "@weekly": "0 0 * * 0",
+    "@daily": "0 0 * * *",
+    "@midnight": "0 0 * * *",
+    "@hourly": "0 * * * *",
+}
+_MAX_LENGTH = 1000
+_FORMAT = (
+    "Give five fields (minute, hour, day, month, weekday), six with the second first, or one of "
+    + ", ".join(_NICKNAMES)
+)
+
+
+def zone_name(zone: str | tzinfo) -> str:
+    name = zone if isinstance(zone, str) else str(zone)
+    try:
+        return ZoneInfo(name).key
+    except (ZoneInfoNotFoundError, ValueError, OSError):
+        raise InvalidArgument(
+            f"There is no time zone {name!r}. Use an IANA name, such as 'Europe/Berlin' or 'UTC'."
+        ) from None
+
+
+class Cron:
+    def __init__(self, expression: str, zone: str) -> None:
+        if not isinstance(expression, str) or len(expression) > _MAX_LENGTH:
+            raise InvalidArgument(f"{expression!r:.80} is no cron expression. {_FORMAT}.")
+        self.zone = ZoneInfo(zone)
+        full = _NICKNAMES.get(expression.strip().lower(), expression)
+        try:
+            self._seconds = sorted(CronSim(full, from_epoch_ms(0)).seconds)
+        except CronSimError as error:
+            raise InvalidArgument(
+                f"The cron expression {expression!r} is not valid: {str(error).lower()}. {_FORMAT}."
+            ) from None
+        # cronsim minds the clock changes only for five fields, so it is asked for minutes alone.
+        self._minutes = " ".join(full.split()[-5:])
+
+    def after(self, moment: int) -> Iterator[int]:
+        """The ticks later than the moment, in order."""
+        for minute in CronSim(self._minutes, self.local(moment - moment % 60_000 - 1000)):
+            for second in self._seconds:
+                # Started in the repeated hour, cronsim can answer with that hour's first pass.
+                if (tick := (int(minute.timestamp()) + second) * 1000) > moment:
+                    yield (moment := tick)
+
+    def next(self, moment: int) -> int | None:
+        return next(self.after(moment), None)
+
+    def latest(self, first: int, moment: int) -> int:
+        """The last tick from ``first``, which is one, up to the moment, without visiting each."""
+
+        def is_last(since: int) -> bool:
+            return (tick := self.next(since)) is None or tick > moment
+
+        seconds = range(first, moment + 1, 1000)
+        return seconds[bisect_right(seconds, False, key=is_last)]
+
+    def local(self, tick: int) -> datetime:
+        return from_epoch_ms(tick).astimezone(self.zone)
