@@ -5,12 +5,13 @@ from dataclasses import dataclass
 from typing import Any, NamedTuple, TypedDict
 
 from ..conf import config
-from .db import LIVE, Db, Statement, among
+from .db import LIVE, Db, Statement, among, keyed
 
 # The rows of one queue that share a partition key, or have none, form a lane.
 _LANE = "coalesce(queue_partition_key, '')"
 _FRESH = "(started_at_epoch_ms IS NULL)"
 _READY = "status = 'ENQUEUED' AND queue_name = %(queue)s::text"
+_BUSY = "status = 'ENQUEUED' AND queue_name = busy.name"
 _ELIGIBLE = f"""
     name = {among("names")}
     AND coalesce(application_version = %(version)s::text, true)
@@ -20,6 +21,14 @@ _ELIGIBLE = f"""
 
 def _eligible(names: list[str]) -> dict[str, object]:
     return {"names": names, "version": config().app_version, "app": config().app_name}
+
+
+def _first(column: str, condition: str) -> str:
+    """Not min(), which reads a whole index whenever the statistics say that it is empty."""
+    return f"""
+        SELECT {column} FROM dbos_workflow_status WHERE {condition} AND {column} IS NOT NULL
+        ORDER BY {column} LIMIT 1
+    """
 
 
 class Backlog(NamedTuple):
@@ -44,29 +53,19 @@ _SURVEY = Statement(
     "survey",
     f"""
     WITH RECURSIVE busy(name) AS (
-        SELECT min(queue_name) FROM dbos_workflow_status WHERE status = 'ENQUEUED'
+        SELECT ({_first("queue_name", "status = 'ENQUEUED'")})
         UNION ALL
-        SELECT (
-            SELECT queue_name FROM dbos_workflow_status
-            WHERE status = 'ENQUEUED' AND queue_name > busy.name ORDER BY queue_name LIMIT 1
-        )
+        SELECT ({_first("queue_name", "status = 'ENQUEUED' AND queue_name > busy.name")})
         FROM busy WHERE name IS NOT NULL
     )
     SELECT dbos_now(),
         (SELECT id FROM dbos_wakeups ORDER BY id DESC LIMIT 1) IS NOT NULL,
-        (
-            SELECT min(delay_until_epoch_ms) FROM dbos_workflow_status
-            WHERE status IN ('DELAYED', 'SUSPENDED')
-        ),
-        (SELECT min(workflow_deadline_epoch_ms) FROM dbos_workflow_status WHERE status IN {LIVE}),
+        ({_first("delay_until_epoch_ms", "status IN ('DELAYED', 'SUSPENDED')")}),
+        ({_first("workflow_deadline_epoch_ms", f"status IN {LIVE}")}),
         (
             SELECT coalesce(json_agg(json_build_array(
                 busy.name,
-                (
-                    SELECT {_LANE} FROM dbos_workflow_status
-                    WHERE status = 'ENQUEUED' AND queue_name = busy.name AND {_LANE} > ''
-                    ORDER BY {_LANE} LIMIT 1
-                ) IS NOT NULL,
+                ({_first(_LANE, f"{_BUSY} AND {_LANE} > ''")}) IS NOT NULL,
                 coalesce(q.declared, '{{}}') || coalesce(q.overrides, '{{}}')
             )), '[]')
             FROM busy LEFT JOIN dbos_queues q ON q.name = busy.name
@@ -144,15 +143,9 @@ _LANES = Statement(
     "lanes",
     f"""
     WITH RECURSIVE lanes(key, n) AS (
-        SELECT (
-            SELECT {_LANE} FROM dbos_workflow_status
-            WHERE {_READY} AND {_LANE} >= %(first)s::text ORDER BY {_LANE} LIMIT 1
-        ), 1
+        SELECT ({_first(_LANE, f"{_READY} AND {_LANE} >= %(first)s::text")}), 1
         UNION ALL
-        SELECT (
-            SELECT {_LANE} FROM dbos_workflow_status
-            WHERE {_READY} AND {_LANE} > lanes.key ORDER BY {_LANE} LIMIT 1
-        ), n + 1
+        SELECT ({_first(_LANE, f"{_READY} AND {_LANE} > lanes.key")}), n + 1
         FROM lanes WHERE key IS NOT NULL AND n < %(count)s::int
     )
     SELECT key, {_waiting("false")}, {_waiting("true")}, (
@@ -232,7 +225,8 @@ _CLAIM = Statement(
             application_version = coalesce(application_version, %(version)s::text),
             application_name = coalesce(application_name, %(app)s::text)
         FROM picked
-        WHERE w.workflow_uuid = picked.id AND (NOT picked.fresh OR picked.place <= picked.starts)
+        WHERE w.workflow_uuid = {keyed("picked.id")}
+            AND (NOT picked.fresh OR picked.place <= picked.starts)
         RETURNING w.*, picked.fresh
     )
     SELECT workflow_uuid, name,

@@ -33,6 +33,15 @@ def among(parameter: str) -> str:
     return f"ANY(ARRAY(SELECT {each(parameter)}))"
 
 
+def keyed(value: str) -> str:
+    """One key, as the right side of ``=`` in an UPDATE's or a DELETE's join.
+
+    Postgres cannot hash or merge on this form, so it looks each key up. With a plain ``=``, stale
+    statistics can have it read the whole table for one batch.
+    """
+    return f"ANY(ARRAY[{value}])"
+
+
 class Statement:
     """Named SQL. Every ``%(parameter)s`` carries a cast; lists and dicts are sent as JSON."""
 

@@ -6,7 +6,7 @@ from .. import errors
 from ..status import LIVE, Reason, Status
 from . import undo
 from .db import Db, Statement, each
-from .fence import Verdict, Write, any_watched, fenced_batch, verdicts
+from .fence import ANY_OWNED, EACH_OWNED, Verdict, Write, any_watched, fenced_batch, verdicts
 from .outcomes import Outcome
 
 #: What every way of ending does to the row.
@@ -24,7 +24,7 @@ _WRITE_ENDINGS = fenced_batch(
     ended AS (
         UPDATE dbos_workflow_status w SET {END}, status = owned.status, reason = owned.reason,
             error_type = owned.error_type, failed_step = owned.failed_step
-        FROM owned WHERE w.workflow_uuid = owned.id
+        {EACH_OWNED}
     ),
     saved AS (
         INSERT INTO dbos_workflow_output (
@@ -58,7 +58,7 @@ def write_failures(db: Db, rows: list[Write]) -> dict[int, Verdict]:
 _WRITE_RESTARTS = fenced_batch(
     "write_restarts",
     "inputs text, format text",
-    """
+    f"""
     restarted AS (
         UPDATE dbos_workflow_status w SET
             status = 'ENQUEUED', owner_xid = NULL, serialization = owned.format, claims = 0,
@@ -67,43 +67,43 @@ _WRITE_RESTARTS = fenced_batch(
             -- It goes to the back of the queue, unless that would let go of a partition.
             started_at_epoch_ms =
                 CASE WHEN w.queue_partition_key IS NOT NULL THEN w.started_at_epoch_ms END
-        FROM owned WHERE w.workflow_uuid = owned.id
+        {EACH_OWNED}
     ),
     inputs AS (
         INSERT INTO dbos_workflow_input (workflow_uuid, inputs) SELECT id, inputs FROM owned
         ON CONFLICT (workflow_uuid) DO UPDATE SET inputs = excluded.inputs
     ),
-    steps AS (DELETE FROM dbos_operation_outputs WHERE workflow_uuid IN (SELECT id FROM owned)),
-    attempts AS (DELETE FROM dbos_step_attempts WHERE workflow_uuid IN (SELECT id FROM owned)),
+    steps AS (DELETE FROM dbos_operation_outputs WHERE workflow_uuid = {ANY_OWNED}),
+    attempts AS (DELETE FROM dbos_step_attempts WHERE workflow_uuid = {ANY_OWNED}),
     -- Of a message that was read, only its idempotency key is still needed.
     keyless AS (
         DELETE FROM dbos_notifications
-        WHERE destination_uuid IN (SELECT id FROM owned) AND consumed_by_function_id IS NOT NULL
+        WHERE destination_uuid = {ANY_OWNED} AND consumed_by_function_id IS NOT NULL
             AND strpos(message_uuid, '::') = 0
     ),
     keyed AS (
         UPDATE dbos_notifications
         SET consumed_by_function_id = NULL, message = 'null', serialization = 'portable_json'
-        WHERE destination_uuid IN (SELECT id FROM owned) AND consumed_by_function_id IS NOT NULL
+        WHERE destination_uuid = {ANY_OWNED} AND consumed_by_function_id IS NOT NULL
             AND strpos(message_uuid, '::') > 0
     ),
     -- What was published so far now comes before step 1, where no fork or rewind can cut it.
     old_values AS (
         DELETE FROM dbos_workflow_events_history
-        WHERE workflow_uuid IN (SELECT id FROM owned) AND function_id > 0
+        WHERE workflow_uuid = {ANY_OWNED} AND function_id > 0
     ),
     current_values AS (
         INSERT INTO dbos_workflow_events_history (
             workflow_uuid, function_id, key, value, serialization
         )
         SELECT workflow_uuid, 0, key, value, serialization FROM dbos_workflow_events
-        WHERE workflow_uuid IN (SELECT id FROM owned)
+        WHERE workflow_uuid = {ANY_OWNED}
         ON CONFLICT (workflow_uuid, function_id, key)
         DO UPDATE SET value = excluded.value, serialization = excluded.serialization
     ),
     streams AS (
         UPDATE dbos_streams SET function_id = 0
-        WHERE workflow_uuid IN (SELECT id FROM owned) AND function_id > 0
+        WHERE workflow_uuid = {ANY_OWNED} AND function_id > 0
     )
     """,
 )

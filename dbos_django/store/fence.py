@@ -8,7 +8,7 @@ from collections.abc import Callable
 from enum import Enum
 from typing import Any, TypeAlias
 
-from .db import STATE, WATCHED, Db, Row, Statement
+from .db import STATE, WATCHED, Db, Row, Statement, keyed
 
 
 class Verdict(Enum):
@@ -23,6 +23,11 @@ class Verdict(Enum):
 Write: TypeAlias = dict[str, Any]
 #: Writes a batch, and gives the verdicts of the rows that it did not write, by index.
 BatchWriter: TypeAlias = Callable[[Db, list[Write]], dict[int, Verdict]]
+
+
+#: For the writes of a ``fenced_batch``: joins the status row ``w``, and selects other tables' rows.
+EACH_OWNED = f"FROM owned WHERE w.workflow_uuid = {keyed('owned.id')}"
+ANY_OWNED = "ANY(ARRAY(SELECT id FROM owned))"
 
 
 def owned_by(id: str, owner: str) -> str:

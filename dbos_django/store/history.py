@@ -4,7 +4,7 @@ from collections import defaultdict
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
-from .db import Db, Statement, each
+from .db import Db, Statement, each, keyed
 from .fence import Verdict, Write, fenced_batch, owned_by, verdicts
 from .outcomes import Outcome
 
@@ -116,7 +116,7 @@ _WRITE_ATTEMPTS = fenced_batch(
     -- A deploy may have put another step in this place before any attempt succeeded.
     replaced AS (
         DELETE FROM dbos_step_attempts a USING owned
-        WHERE a.workflow_uuid = owned.id AND a.function_id = owned.step
+        WHERE a.workflow_uuid = {keyed("owned.id")} AND a.function_id = owned.step
             AND a.function_name <> owned.name AND a.attempt <> owned.attempt
     )
     """,

@@ -26,8 +26,7 @@ _PATIENCE = {
 _SESSION = """
     SET default_transaction_isolation = 'read committed';
     SET plan_cache_mode = force_generic_plan;
-    SET enable_seqscan = off; SET enable_bitmapscan = off; SET enable_mergejoin = off;
-    SET jit = off
+    SET enable_seqscan = off; SET enable_bitmapscan = off; SET jit = off
 """
 
 

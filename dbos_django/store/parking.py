@@ -4,7 +4,7 @@ from typing import Literal, TypedDict
 
 from ..status import Reason
 from .db import Db
-from .fence import Verdict, Write, fenced_batch, verdicts
+from .fence import ANY_OWNED, EACH_OWNED, Verdict, Write, fenced_batch, verdicts
 from .history import REPLACE_ATTEMPT
 
 
@@ -61,9 +61,9 @@ _WRITE_PARKS = fenced_batch(
             recovery_attempts =
                 CASE WHEN owned.reason = '{Reason.WAITING}' THEN 0 ELSE w.recovery_attempts END,
             on_trial = false
-        FROM owned WHERE w.workflow_uuid = owned.id
+        {EACH_OWNED}
     ),
-    forgotten AS (DELETE FROM dbos_waiters WHERE workflow_uuid = ANY(ARRAY(SELECT id FROM owned))),
+    forgotten AS (DELETE FROM dbos_waiters WHERE workflow_uuid = {ANY_OWNED}),
     registered AS (
         INSERT INTO dbos_waiters (
             workflow_uuid, kind, target_uuid, key, stream_offset, batch, fail_fast
@@ -92,7 +92,7 @@ def write_parks(db: Db, rows: list[Write]) -> dict[int, Verdict]:
 _WRITE_RELEASES = fenced_batch(
     "write_releases",
     "unclaim bool",
-    """
+    f"""
     released AS (
         UPDATE dbos_workflow_status w SET
             status = 'ENQUEUED', owner_xid = NULL, on_trial = false,
@@ -104,7 +104,7 @@ _WRITE_RELEASES = fenced_batch(
                     = w.started_at_epoch_ms THEN NULL
                 ELSE w.workflow_deadline_epoch_ms
             END
-        FROM owned WHERE w.workflow_uuid = owned.id
+        {EACH_OWNED}
     )
     """,
 )
@@ -119,10 +119,10 @@ def write_releases(db: Db, rows: list[Write]) -> dict[int, Verdict]:
 _WRITE_TRIALS = fenced_batch(
     "write_trials",
     "trial bool",
-    """
+    f"""
     marked AS (
         UPDATE dbos_workflow_status w SET on_trial = trial
-        FROM owned WHERE w.workflow_uuid = owned.id
+        {EACH_OWNED}
     )
     """,
 )

@@ -2,7 +2,7 @@
 
 from ..conf import config
 from ..status import UNDO_WORKFLOW, Reason, StepName
-from .db import Db, Statement, among, each
+from .db import Db, Statement, among, each, keyed
 
 _ENQUEUE = Statement(
     "enqueue_undo",
@@ -47,7 +47,7 @@ _ENQUEUE = Statement(
         FROM source
     )
     UPDATE dbos_workflow_status w SET undo_id = source.new_id
-    FROM source WHERE w.workflow_uuid = source.workflow_uuid
+    FROM source WHERE w.workflow_uuid = {keyed("source.workflow_uuid")}
     RETURNING w.undo_id
     """,
 )

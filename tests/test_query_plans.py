@@ -1,0 +1,154 @@
+"""Hot statements read a few rows, however large the tables and whatever the statistics say."""
+
+import pytest
+from django.db import connection
+
+import dbos_django as dbos
+from dbos_django.execution import stops
+from dbos_django.execution.stops import Need
+from dbos_django.serialization import dump
+from dbos_django.store import (
+    claims,
+    endings,
+    history,
+    lifecycle,
+    messages,
+    published,
+    waking,
+    workers,
+)
+from dbos_django.store.db import Statement
+from dbos_django.store.link import Link
+from dbos_django.store.outcomes import Outcome
+from dbos_django.store.session import Session
+from dbos_django.worker.claiming import Claimer
+
+ROWS = 15_000
+FEW = 400
+
+READ = Statement(
+    "rows_read",
+    """
+    SELECT sum(pg_stat_get_xact_tuples_returned(oid))::bigint FROM pg_class
+    WHERE relname LIKE 'dbos%%' AND relkind IN ('r', 'i')
+    """,
+)
+
+
+@dbos.workflow(name="planned")
+def planned():
+    pass
+
+
+def sql(text):
+    with connection.cursor() as cursor:
+        cursor.execute(text)
+
+
+def load(status, prefix, queue="NULL", partition="NULL", wake="NULL"):
+    ids = f"FROM generate_series(1, {ROWS}) n, concat('{prefix}', n) id"
+    sql(
+        f"""
+        INSERT INTO dbos_workflow_status (
+            workflow_uuid, status, name, queue_name, queue_partition_key, delay_until_epoch_ms
+        ) SELECT id, '{status}', 'planned', {queue}, {partition}, {wake} {ids};
+        INSERT INTO dbos_workflow_input (workflow_uuid, inputs) SELECT id, '{{}}' {ids}
+        """
+    )
+    if status == "SUCCESS":
+        sql(
+            f"""
+            INSERT INTO dbos_workflow_output (workflow_uuid) SELECT id {ids};
+            INSERT INTO dbos_operation_outputs (workflow_uuid, function_id, function_name)
+            SELECT id, 1, 'step' {ids};
+            INSERT INTO dbos_notifications (destination_uuid, topic, message) SELECT id, 't', '1' {ids};
+            INSERT INTO dbos_streams (workflow_uuid, key, "offset", value) SELECT id, 'k', 0, '1' {ids};
+            INSERT INTO dbos_workflow_events (workflow_uuid, key, value) SELECT id, 'k', '1' {ids}
+            """
+        )
+    if status == "SUSPENDED":
+        sql(
+            f"INSERT INTO dbos_waiters (workflow_uuid, kind, target_uuid) SELECT id, 'message', id {ids}"
+        )
+
+
+def life_cycle(db):
+    """Takes workflows through every hot statement. Returns the most that each has read."""
+    read, run = {}, db.run
+
+    def counting(statement, /, **parameters):
+        before = run(READ)[0][0]
+        rows = run(statement, **parameters)
+        read[statement.name] = max(read.get(statement.name, 0), run(READ)[0][0] - before)
+        return rows
+
+    db.run = counting
+    with db.transaction():
+        limits = {"concurrency": 100, "partition_concurrency": 1, "rate_limit": [100, 1000]}
+        claims.survey(db)
+        Claimer("w").claim(db, claims.Backlog("keyed", True, limits), ["planned"], 3, 0)
+        haul = Claimer("w").claim(db, claims.Backlog("default", False, {}), ["planned"], 3, 0)
+        first, second, third = ({"id": claim.id, "owner": claim.owner} for claim in haul.claims)
+        id = first["id"]
+        step = history.checkpoint(1, "step", Outcome.of(1), 0, 0)
+        history.write_steps(db, [first | step, second | step])
+        history.seal(db, id, first["owner"], [step | {"step": 2}])
+        history.read(db, [id])
+        published.set_event(db, id, 3, "k", dump(1))
+        published.get_event(db, id, "k")
+        published.append(db, id, 4, "k", dump(1))
+        published.read_stream(db, id, "k", 0, 10)
+        message = {
+            "to": id,
+            "topic": "t",
+            "key": f"m{id}",
+            "keyed": False,
+            "text": "1",
+            "format": "",
+        }
+        messages.send(db, [message])
+        assert messages.consume(db, id, "t", 5)
+        need = Need(detail="it", waits=[{"kind": "result", "target": second["id"], "batch": 1}])
+        for row, stop in [
+            (first, stops.parked([need])),
+            (second, stops.succeeded(dump(1))),
+            (third, stops.restarted(dump({}))),
+        ]:
+            assert not stop.writer(db, [row | stop.row])
+        assert waking.deliver(db) == 1
+        endings.standings(db, [id])
+        lifecycle.cancel(db, lifecycle.lock(db, [id]), compensate=True)
+        waking.fire_timers(db)
+        lifecycle.expire(db)
+        workers.owned(db, "w")
+        workers.take_over(db)
+    db.run = run
+    return read
+
+
+@pytest.mark.parametrize("statistics", ["none", "of empty tables", "of history alone", "current"])
+def test_hot_statements_read_few_rows(transactional_db, statistics):
+    own = Link("test")
+    if statistics == "of empty tables":
+        planned.start_many([()] * 30)
+        sql("VACUUM ANALYZE")
+        for _ in range(7):  # By now it keeps its plans.
+            life_cycle(own)
+    load("SUCCESS", "ended")
+    if statistics == "of history alone":
+        sql("ANALYZE")
+    load("SUSPENDED", "parked", "'default'", wake="dbos_now() + 86400000 + n")
+    load("ENQUEUED", "queued", "'default'")
+    load("ENQUEUED", "keyed", "'keyed'", "'tenant' || n % 5000")
+    if statistics == "current":
+        sql("ANALYZE")
+    heavy = {}
+    try:
+        # The second plans afresh with the server's own settings, as everything does behind a pooler.
+        for db in (own, Session()):
+            read = life_cycle(db)
+            assert len(read) > 20
+            heavy[type(db).__name__] = {name: n for name, n in read.items() if n > FEW}
+    finally:
+        own.close()
+    assert not any(heavy.values()), str(heavy)
