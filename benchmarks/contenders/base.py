@@ -1,0 +1,167 @@
+"""What a measure may ask of a contender, so that one piece of code times them all."""
+
+import os
+import subprocess
+import tempfile
+import time
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager, suppress
+from typing import Any
+
+import psutil
+import psycopg
+
+from . import DATABASE
+
+_PATIENCE_SECONDS = 300
+
+
+class WrongResult(Exception):
+    """The work was not done, or not done right, so its time means nothing."""
+
+
+def expect(what: str, found: object, wanted: object) -> None:
+    if found != wanted:
+        raise WrongResult(f"{what}: wanted {wanted!r:.200}, found {found!r:.200}")
+
+
+class Contender(ABC):
+    def __init__(self) -> None:
+        self.db = psycopg.connect(os.environ[DATABASE], autocommit=True)
+        # Watching must cost next to nothing, with or without statistics.
+        self.db.execute("SET enable_seqscan = off; SET enable_bitmapscan = off; SET jit = off")
+        self._workers: list[subprocess.Popen[bytes]] = []
+
+    @abstractmethod
+    def install(self) -> None:
+        """Creates its tables."""
+
+    @abstractmethod
+    def worker_command(self, queue: str) -> list[str]: ...
+
+    def value(self, query: str, *parameters: object) -> Any:
+        return self.db.execute(query, parameters).fetchall()[0][0]
+
+    @contextmanager
+    def workers(self, count: int = 1, queue: str = "default", via: str = "") -> Iterator[None]:
+        """Worker processes that log to a file. ``via`` is another way to the database."""
+        command = self.worker_command(queue)
+        env = {**os.environ, DATABASE: via or os.environ[DATABASE]}
+        with tempfile.TemporaryFile() as log:
+            try:
+                for _ in range(count):
+                    self._workers.append(subprocess.Popen(command, env=env, stdout=log, stderr=log))
+                yield
+            except Exception as error:
+                tail = os.pread(log.fileno(), 3000, max(log.tell() - 3000, 0))
+                error.add_note(f"The workers' log ends:\n{tail.decode(errors='replace')}")
+                raise
+            finally:
+                while self._workers:
+                    _stop(self._workers.pop())
+
+    @property
+    def worker(self) -> psutil.Process:
+        return _unwrapped(self._workers[0])
+
+    def wait_until(self, condition: Callable[[], object]) -> None:
+        deadline = time.monotonic() + _PATIENCE_SECONDS
+        while not condition():
+            if any(worker.poll() is not None for worker in self._workers):
+                raise WrongResult("A worker has exited.")
+            if time.monotonic() > deadline:
+                raise WrongResult(f"The work is not done after {_PATIENCE_SECONDS} s.")
+            time.sleep(0.1)
+
+
+def _unwrapped(worker: subprocess.Popen[bytes]) -> psutil.Process:
+    """The worker itself, under a profiler if there is one."""
+    process = psutil.Process(worker.pid)
+    return [process, *process.children(recursive=True)][-1]
+
+
+def _stop(worker: subprocess.Popen[bytes]) -> None:
+    if worker.poll() is None:
+        with suppress(psutil.NoSuchProcess):
+            process = _unwrapped(worker)
+            process.terminate()
+            try:
+                worker.wait(30)
+            except subprocess.TimeoutExpired:
+                process.kill()
+    worker.wait()
+
+
+class Engine(Contender):
+    """Runs workflows. Both engines have the same ones, queues and tables by the same names."""
+
+    #: What stands before the name of each of its tables.
+    prefix: str
+
+    @abstractmethod
+    def start(self, workflow: str, *args: object) -> str:
+        """Enqueues one workflow in a transaction of its own, and returns its id."""
+
+    @abstractmethod
+    def start_many(
+        self,
+        workflow: str,
+        batch: Sequence[tuple[object, ...]],
+        queue: str = "default",
+        partition: str | None = None,
+    ) -> list[str]: ...
+
+    @abstractmethod
+    def fork(self, id: str, from_step: int) -> str: ...
+
+    @abstractmethod
+    def result(self, id: str) -> Any:
+        """Waits for it as a user's code would."""
+
+    @abstractmethod
+    def results(self, ids: list[str]) -> list[Any]:
+        """Of workflows that have ended."""
+
+    @abstractmethod
+    def stream(self, id: str, key: str) -> list[Any]: ...
+
+    def is_idle(self) -> bool:
+        some = f"EXISTS (SELECT FROM {self.prefix}workflow_status WHERE status = '{{}}')"
+        return not self.value(f"SELECT {some.format('ENQUEUED')} OR {some.format('PENDING')}")
+
+    def finish(self, id: str) -> Any:
+        """Like ``result``, but it stays out of the worker's way, and notices if that dies."""
+        ended = f"SELECT completed_at FROM {self.prefix}workflow_status WHERE workflow_uuid = %s"
+        self.wait_until(lambda: self.value(ended, id))
+        return self.result(id)
+
+    def warm_up(self) -> None:
+        expect("the first result", self.finish(self.start("three_steps", 0)), 3)
+
+    def seconds(self, ids: list[str]) -> float:
+        """From the first claim to the last completion, as the engine itself has stored them."""
+        span = self._over("max(completed_at) - min(started_at_epoch_ms)", "workflow_status", ids)
+        return max(span, 1) / 1000
+
+    def checkpoints(self, ids: list[str]) -> int:
+        return self._over("count(*)", "operation_outputs", ids)
+
+    def count(self, status: str) -> int:
+        query = f"SELECT count(*) FROM {self.prefix}workflow_status WHERE status = %s"
+        return int(self.value(query, status))
+
+    def _over(self, aggregate: str, table: str, ids: list[str]) -> int:
+        query = f"SELECT {aggregate} FROM {self.prefix}{table} WHERE workflow_uuid = ANY(%s)"
+        return int(self.value(query, ids))
+
+
+class TaskQueue(Contender):
+    #: Queries: whether any task waits or runs; how many succeeded; first start to last end.
+    busy: str
+    succeeded: str
+    seconds: str
+
+    @abstractmethod
+    def enqueue(self, count: int) -> None:
+        """Tasks that do nothing."""

@@ -1,0 +1,95 @@
+"""Our workflows. Each returns something that only running its steps can give."""
+
+import random
+
+import dbos_django as dbos
+
+from .models import Entry
+
+# The rate is never reached: what is measured is the cost of keeping count.
+dbos.Queue("limited", concurrency=10, rate_limit=(100_000, 1))
+dbos.Queue("partitioned", partition_concurrency=1)
+
+
+@dbos.step
+def increment(number: int) -> int:
+    return number + 1
+
+
+@dbos.step
+async def aincrement(number: int) -> int:
+    return number + 1
+
+
+@dbos.step
+def draw() -> int:
+    return random.getrandbits(30)
+
+
+@dbos.transaction
+def insert(number: int) -> int:
+    Entry.objects.create(number=number)
+    return number + 1
+
+
+@dbos.workflow
+def one_step(number: int) -> int:
+    return increment(number)
+
+
+@dbos.workflow
+def three_steps(number: int) -> int:
+    return increment(increment(increment(number)))
+
+
+@dbos.workflow
+async def three_async_steps(number: int) -> int:
+    return await aincrement(await aincrement(await aincrement(number)))
+
+
+@dbos.workflow
+def three_transactions(number: int) -> int:
+    return insert(insert(insert(number)))
+
+
+@dbos.workflow
+def many_steps(count: int) -> int:
+    return sum(increment(0) for _ in range(count))
+
+
+@dbos.workflow
+def many_draws(count: int) -> int:
+    return sum(draw() for _ in range(count))
+
+
+@dbos.workflow
+def fan_out(count: int) -> list[int]:
+    return dbos.gather(one_step.start_many((number,) for number in range(count)))
+
+
+@dbos.workflow
+def fan_out_one_by_one(count: int) -> list[int]:
+    return dbos.gather([one_step.start(number) for number in range(count)])
+
+
+@dbos.workflow
+def serve(partner: str, count: int) -> int:
+    ball = 0
+    for _ in range(count):
+        dbos.send(partner, [dbos.current().workflow_id, ball])
+        ball = dbos.recv()
+    return ball
+
+
+@dbos.workflow
+def answer(count: int) -> None:
+    for _ in range(count):
+        partner, ball = dbos.recv()
+        dbos.send(partner, ball + 1)
+
+
+@dbos.workflow
+def write_numbers(count: int) -> None:
+    for number in range(count):
+        dbos.write_stream("numbers", number)
+    dbos.close_stream("numbers")
