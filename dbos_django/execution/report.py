@@ -9,6 +9,7 @@ from django.dispatch import Signal
 from .. import signals
 from ..errors import TooManyRecoveries
 from ..store.claims import Claim
+from . import registry
 
 logger = logging.getLogger("dbos_django")
 
@@ -44,14 +45,28 @@ class _Routine:
 routine = _Routine()
 
 
-def _log(level: int, id: str, name: str, text: str, error: BaseException | None = None) -> None:
-    logger.log(level, "%s %r %s", name, id, text, exc_info=error)
+def _log(
+    level: int,
+    id: str,
+    name: str,
+    text: str,
+    error: BaseException | None = None,
+    step: str | None = None,
+) -> None:
+    place = {"workflow_id": id, "workflow_name": name, "step_id": None, "step_name": step}
+    logger.log(level, "%s %r %s", name, id, text, exc_info=error, extra=place)
 
 
 def send(signal: Signal, id: str, name: str, **more: object) -> None:
-    if signal.receivers:
-        # Django logs a receiver's exception, which must not touch the workflow.
-        signal.send_robust(name, workflow_id=id, name=name, **more)
+    if not signal.receivers:
+        return
+    if definition := registry.workflows.get(name):
+        name = definition.name  # The row may hold an alias.
+    sender = signals.sender_of(name)
+    for _, answer in signal.send_robust(sender, workflow_id=id, name=name, **more):
+        # Django has logged it too, but under its default logging only to the admins.
+        if isinstance(answer, Exception):
+            _log(logging.WARNING, id, name, "has a signal receiver that failed", answer)
 
 
 def started(claim: Claim) -> None:
@@ -63,6 +78,7 @@ def started(claim: Claim) -> None:
 def recovered(claim: Claim) -> None:
     if routine.admits("recovered"):
         _log(logging.INFO, claim.id, claim.name, f"goes on after crash {claim.crashes}")
+    send(signals.workflow_recovered, claim.id, claim.name, crashes=claim.crashes)
 
 
 def parked(detail: str, claim: Claim) -> None:
@@ -82,8 +98,9 @@ def cancelled(id: str, name: str) -> None:
     send(signals.workflow_cancelled, id, name)
 
 
-def failed(error: BaseException, claim: Claim) -> None:
-    _log(logging.ERROR, claim.id, claim.name, f"failed with {type(error).__name__}", error)
+def failed(error: BaseException, claim: Claim, step: str | None = None) -> None:
+    text = f"failed with {type(error).__name__}" + (f" in step {step}" if step else "")
+    _log(logging.ERROR, claim.id, claim.name, text, error, step)
     send(signals.workflow_failed, claim.id, claim.name, exception=error)
 
 
@@ -98,4 +115,4 @@ def blocked(why: str, claim: Claim) -> None:
 
 def retrying(claim: Claim, step: str, attempt: int, error: BaseException, seconds: float) -> None:
     text = f"step {step}, attempt {attempt}, raised {type(error).__name__}; retry in {seconds:g} s"
-    _log(logging.WARNING, claim.id, claim.name, text)
+    _log(logging.WARNING, claim.id, claim.name, text, step=step)

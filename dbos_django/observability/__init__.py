@@ -1,0 +1,1 @@
+"""Logs, traces and metrics. ``otel`` and ``prometheus`` each need the extra of that name."""

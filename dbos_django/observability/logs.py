@@ -1,0 +1,84 @@
+"""Log records that know their workflow, and a worker's log handlers."""
+
+import logging
+import time
+from collections import Counter
+from collections.abc import Iterator
+
+from django.utils.log import AdminEmailHandler
+
+from ..execution.scope import StepScope, current
+from ..status import Reason
+
+logger = logging.getLogger("dbos_django")
+
+#: For each workflow name. One outage can fail thousands of workflows, and a worker claims no more
+#: while it is far behind with its reports.
+MAILS_PER_MINUTE = 10
+
+
+class WorkflowFilter(logging.Filter):
+    """Adds the workflow and the step to each record, and drops those that a replay repeats.
+
+    It belongs on handlers: a logger's filters do not see the records of the loggers below it.
+    """
+
+    def filter(self, record: logging.LogRecord) -> bool:
+        where = current.get()
+        step, run = (where, where.run) if isinstance(where, StepScope) else (None, where)
+        fields = record.__dict__
+        fields.setdefault("workflow_id", run and run.id)
+        fields.setdefault("workflow_name", run and run.claim.name)
+        fields.setdefault("step_id", step and step.step_id)
+        fields.setdefault("step_name", step and step.name)
+        if run is None or step is not None or record.name == logger.name:
+            return True
+        # A `finally:` that runs as the workflow parks runs again when the code really leaves it.
+        parking = run.stop is not None and run.stop.row.get("reason") == Reason.WAITING
+        return not (run.replaying or parking)
+
+
+class _MailAdmins(logging.Handler):
+    """Lends Django's handler, which hears only the loggers under ``django``, to the engine's."""
+
+    def __init__(self, target: logging.Handler) -> None:
+        super().__init__(target.level)
+        self._target = target
+        self._sent: Counter[str | None] = Counter()
+        self._until = 0.0
+
+    def emit(self, record: logging.LogRecord) -> None:
+        if (now := time.monotonic()) > self._until:
+            self._sent, self._until = Counter(), now + 60
+        name = getattr(record, "workflow_name", None)
+        self._sent[name] += 1
+        if self._sent[name] <= MAILS_PER_MINUTE:
+            self._target.handle(record)
+
+
+def set_up_worker(verbosity: int) -> None:
+    """Fills in what the project's ``LOGGING`` leaves unsaid."""
+    if logger.level == logging.NOTSET:
+        logger.setLevel({0: logging.WARNING, 1: logging.INFO}.get(verbosity, logging.DEBUG))
+    is_configured = bool(logger.handlers)
+    reached = [*logger.handlers, *(logging.root.handlers if logger.propagate else ())]
+    if not any(isinstance(handler, logging.StreamHandler) for handler in reached):
+        console = logging.StreamHandler()
+        console.setFormatter(logging.Formatter("%(asctime)s %(levelname)-7s %(message)s", "%F %T"))
+        logger.addHandler(console)
+    if not is_configured and not any(isinstance(handler, AdminEmailHandler) for handler in reached):
+        for handler in logging.getLogger("django").handlers:
+            if isinstance(handler, AdminEmailHandler):
+                logger.addHandler(_MailAdmins(handler))
+    for handler in _all_handlers():
+        if not any(isinstance(known, WorkflowFilter) for known in handler.filters):
+            # First, so that the project's own filters can read the fields.
+            handler.filters.insert(0, WorkflowFilter())
+
+
+def _all_handlers() -> Iterator[logging.Handler]:
+    for known in [logging.root, *logging.root.manager.loggerDict.values()]:
+        if isinstance(known, logging.Logger):
+            yield from known.handlers
+    if logging.lastResort is not None:
+        yield logging.lastResort

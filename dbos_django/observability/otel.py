@@ -1,0 +1,88 @@
+"""One OpenTelemetry trace from where a workflow starts through every execution and step."""
+
+from collections.abc import Iterator
+from contextlib import AbstractContextManager, contextmanager
+from typing import Any
+from weakref import WeakKeyDictionary
+
+from opentelemetry import context, propagate, trace
+from opentelemetry.context import Context
+from opentelemetry.trace import SpanKind
+
+from ..execution.run import Run
+from ..execution.scope import StepScope, current
+
+_tracer = trace.get_tracer("dbos_django")
+#: In an OpenTelemetry context, the run whose body it comes from.
+_RUN = context.create_key("dbos_run")
+
+
+class Tracing:
+    """A hook for ``DBOS["CONTEXT"]``."""
+
+    def __init__(self) -> None:
+        self._executions: WeakKeyDictionary[Run, trace.Span] = WeakKeyDictionary()
+
+    def capture(self) -> dict[str, str] | None:
+        carrier: dict[str, str] = {}
+        if trace.get_current_span().get_span_context().is_valid:
+            propagate.inject(carrier)
+        else:
+            # With no root to share, each execution would begin a trace of its own.
+            with _tracer.start_as_current_span("start workflow", kind=SpanKind.PRODUCER):
+                propagate.inject(carrier)
+        return carrier or None
+
+    def restore(self, value: dict[str, str]) -> AbstractContextManager[object]:
+        where = current.get()
+        assert where is not None
+        if isinstance(where, StepScope):
+            return self._step(where, value)
+        return self._execution(where, value)
+
+    @contextmanager
+    def _execution(self, run: Run, carrier: dict[str, str]) -> Iterator[None]:
+        claim = run.claim
+        attributes = _describe(run) | {
+            "dbos.queue": claim.queue,
+            "dbos.execution": claim.number,
+            "dbos.crashes": claim.crashes,
+        }
+        with (
+            _attached(context.set_value(_RUN, run, propagate.extract(carrier))),
+            _tracer.start_as_current_span(
+                claim.name, kind=SpanKind.CONSUMER, attributes=attributes
+            ) as span,
+        ):
+            self._executions[run] = span
+            try:
+                yield
+            finally:
+                if run.stop is not None and (detail := run.stop.row.get("detail")):
+                    span.set_attribute("dbos.suspended", detail)
+
+    @contextmanager
+    def _step(self, step: StepScope, carrier: dict[str, str]) -> Iterator[None]:
+        run, parent = step.run, context.get_current()
+        if context.get_value(_RUN) is not run:
+            # The step is on another thread than its body, and has none of its context.
+            parent = trace.set_span_in_context(self._executions[run], propagate.extract(carrier))
+        attributes = _describe(run) | {
+            "dbos.step.id": step.step_id,
+            "dbos.step.attempt": step.attempt,
+        }
+        with _attached(parent), _tracer.start_as_current_span(step.name, attributes=attributes):
+            yield
+
+
+def _describe(run: Run) -> dict[str, Any]:
+    return {"dbos.workflow.id": run.id, "dbos.workflow.name": run.claim.name}
+
+
+@contextmanager
+def _attached(parent: Context) -> Iterator[None]:
+    token = context.attach(parent)
+    try:
+        yield
+    finally:
+        context.detach(token)
