@@ -101,7 +101,7 @@ def failed(error: BaseException, *, step: str | None = None, compensate: bool = 
         "failed_step": step,
     }
     writer = endings.write_failures if compensate else endings.write_endings
-    return Stop(writer, row, partial(report.failed, error))
+    return Stop(writer, row, partial(report.failed, error, step=step))
 
 
 def expired() -> Stop:

@@ -65,29 +65,32 @@ _OPTIONAL = {
 
 
 @cache
-def _insert(given: tuple[str, ...]) -> Statement:
-    """Names only the columns in use: a view's connection parses and plans this for each start."""
+def _insert(given: tuple[str, ...], many: bool) -> Statement:
+    """As short as it can be, because a view's connection parses and plans it for each start."""
     delayed = "delay_ms" in given or "delay_until" in given
     shape = sum(1 << index for index, field in enumerate(_OPTIONAL) if field in given)
-    return Statement(
-        f"start_{shape:x}",
-        f"""
-        WITH given AS (
+    columns = "".join(f", {_OPTIONAL[field][0]}" for field in given)
+    common = f"%(name)s::text, %(queue)s::text, '{'DELAYED' if delayed else 'ENQUEUED'}'"
+    common += "".join(f", {_OPTIONAL[field][1]}" for field in given)
+    if many:
+        source = """given AS (
             SELECT * FROM json_to_recordset(%(rows)s::json) AS r(id text, inputs text, format text)
-        ),
-        created AS (
+        ),"""
+        rows = f"SELECT id, format, {common} FROM given"
+        inputs = "SELECT id, inputs FROM given WHERE id IN (SELECT * FROM created) IS TRUE"
+    else:
+        source, rows = "", f"VALUES (%(id)s::text, %(format)s::text, {common})"
+        inputs = "SELECT workflow_uuid, %(inputs)s::text FROM created"
+    return Statement(
+        f"start_{'many_' * many}{shape:x}",
+        f"""
+        WITH {source} created AS (
             INSERT INTO dbos_workflow_status (
-                workflow_uuid, serialization, name, queue_name, status
-                {"".join(f", {_OPTIONAL[field][0]}" for field in given)}
+                workflow_uuid, serialization, name, queue_name, status {columns}
             )
-            SELECT id, format, %(name)s::text, %(queue)s::text,
-                '{"DELAYED" if delayed else "ENQUEUED"}'
-                {"".join(f", {_OPTIONAL[field][1]}" for field in given)}
-            FROM given ON CONFLICT DO NOTHING RETURNING workflow_uuid
+            {rows} ON CONFLICT DO NOTHING RETURNING workflow_uuid
         )
-        INSERT INTO dbos_workflow_input (workflow_uuid, inputs)
-        SELECT id, inputs FROM given WHERE id IN (SELECT * FROM created) IS TRUE
-        RETURNING workflow_uuid
+        INSERT INTO dbos_workflow_input (workflow_uuid, inputs) {inputs} RETURNING workflow_uuid
         """,
     )
 
@@ -95,16 +98,16 @@ def _insert(given: tuple[str, ...]) -> Statement:
 def insert(db: Db, common: Common, rows: list[New]) -> set[str]:
     """Returns the ids that it created. A taken id or deduplication key is no error."""
     given = {field: value for field in _OPTIONAL if (value := getattr(common, field)) is not None}
-    statement = _insert(tuple(given))
+    many = len(rows) > 1
+    statement = _insert(tuple(given), many)
+    given |= {"name": common.name, "queue": common.queue}
     db.news.work = True
-    return {
-        id
-        for batch in batches(rows)
-        for (id,) in db.run(statement, rows=batch, name=common.name, queue=common.queue, **given)
-    }
+    if not many:
+        return {id for (id,) in db.run(statement, **rows[0], **given)}
+    return {id for batch in _batches(rows) for (id,) in db.run(statement, rows=batch, **given)}
 
 
-def batches(rows: list[New]) -> Iterator[list[New]]:
+def _batches(rows: list[New]) -> Iterator[list[New]]:
     start = size = 0
     for index, row in enumerate(rows):
         if index - start == _BATCH_ROWS or size > _BATCH_BYTES:

@@ -10,7 +10,7 @@ from typing import Any
 import orjson
 import psycopg
 from psycopg.adapt import Transformer
-from psycopg.pq import ExecStatus
+from psycopg.pq import ConnStatus, DiagnosticField, ExecStatus
 from psycopg.pq.abc import PGresult
 
 from .db import Row, Statement
@@ -48,7 +48,10 @@ class Wire:
 
     def _rows(self, result: PGresult) -> list[Row]:
         if result.status not in _OK:
-            if self._pgconn.status != psycopg.pq.ConnStatus.OK:
+            # libpq's own errors have no SQLSTATE, and after a failed send it still reports OK.
+            from_server = result.error_field(DiagnosticField.SQLSTATE)
+            if self._pgconn.status != ConnStatus.OK or not from_server:
+                self._pgconn.finish()
                 raise psycopg.OperationalError(result.get_error_message())
             raise psycopg.errors.error_from_result(result)
         if not result.ntuples:

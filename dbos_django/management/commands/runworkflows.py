@@ -12,6 +12,7 @@ from django.db.migrations.executor import MigrationExecutor
 
 from ...calls import queues
 from ...errors import WorkflowError
+from ...observability import logs
 from ...store.session import engine_connection
 from ...worker.worker import Worker, WorkerOptions
 
@@ -26,6 +27,13 @@ def _seconds(text: str) -> float:
     if not text.replace(".", "", 1).isdigit():
         raise argparse.ArgumentTypeError(f"{text!r} is not a number of seconds")
     return float(text)
+
+
+def _address(text: str) -> tuple[str, int]:
+    host, _, port = text.rpartition(":")
+    if not port.isdecimal() or int(port) > 65535:
+        raise argparse.ArgumentTypeError(f"{text!r} is not a port, or a host:port")
+    return host.strip("[]") or "127.0.0.1", int(port)
 
 
 class Command(BaseCommand):
@@ -55,10 +63,18 @@ class Command(BaseCommand):
         parser.add_argument(
             "--burst", action="store_true", help="Exit once nothing is running or due."
         )
+        parser.add_argument(
+            "--metrics",
+            type=_address,
+            metavar="[HOST:]PORT",
+            help="Serve Prometheus metrics there. The host defaults to 127.0.0.1.",
+        )
 
     def handle(self, *args: Any, **options: Any) -> None:
-        self._show_logs(options["verbosity"])
+        logs.set_up_worker(options["verbosity"])
         worker = self._worker(options)
+        if options["metrics"]:
+            self._serve_metrics(*options["metrics"])
         first_signal: list[float] = []
 
         def on_signal(number: int, frame: object) -> None:
@@ -111,15 +127,12 @@ class Command(BaseCommand):
                 "The workflow tables are missing or out of date. Run `manage.py migrate`."
             )
 
-    def _show_logs(self, verbosity: int) -> None:
-        """Leaves the logger alone if the project's LOGGING has given it a level of its own."""
-        logger = logging.getLogger("dbos_django")
-        if logger.level == logging.NOTSET:
-            logger.setLevel({0: logging.WARNING, 1: logging.INFO}.get(verbosity, logging.DEBUG))
-        handlers = [*logger.handlers, *(logging.root.handlers if logger.propagate else ())]
-        if not any(isinstance(handler, logging.StreamHandler) for handler in handlers):
-            handler = logging.StreamHandler()
-            handler.setFormatter(
-                logging.Formatter("%(asctime)s %(levelname)-7s %(message)s", "%F %T")
-            )
-            logger.addHandler(handler)
+    def _serve_metrics(self, host: str, port: int) -> None:
+        try:
+            from ...observability import prometheus
+        except ImportError as error:
+            raise CommandError("--metrics needs `pip install dbos-django[prometheus]`.") from error
+        try:
+            prometheus.serve(host, port)
+        except OSError as error:
+            raise CommandError(f"Metrics cannot be served on {host}:{port}: {error}") from error
