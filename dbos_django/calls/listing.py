@@ -10,7 +10,7 @@ from django.db.models import Model
 
 from .. import arguments
 from ..errors import InvalidArgument
-from ..execution import helper
+from ..execution import helper, registry
 from ..execution.call import Call, awaitable, blocking
 from ..status import Status, StepName
 from ..store import listing
@@ -98,6 +98,9 @@ def matching(filters: Mapping[str, Any]) -> "WorkflowQuerySet":
 def _words(key: str, value: Any) -> list[str]:
     values = value if isinstance(value, Iterable) and not isinstance(value, str) else [value]
     words = [arguments.name(v.name if isinstance(v, Queue | Workflow) else v, key) for v in values]
+    if key == "name":
+        known = [registry.workflows[word] for word in words if word in registry.workflows]
+        return [*words, *(name for found in known for name in (found.name, *found.aliases))]
     if key == "status":
         return [arguments.choice(word.upper(), key, *map(str, Status)) for word in words]
     return words

@@ -1,6 +1,6 @@
 """Cancelling, resuming, deleting and amending workflows."""
 
-from collections.abc import Iterable, Mapping
+from collections.abc import Mapping
 from functools import partial
 from typing import Any
 
@@ -13,20 +13,18 @@ from ..status import Status, StepName
 from ..store import endings, lifecycle
 from ..store.db import Db
 from ..store.lifecycle import Target
+from ..store.planning import FEW, by_index
 from .handles import Handle
 from .limits import Queue, optional_queue_name
-from .targets import Ids, Targets, check_moves
+from .targets import Id, Ids, Targets, check_moves, id_of, perform_for_handles
 from .workflows import stored_attributes
 
 
-def cancel_levels(db: Db, levels: Iterable[list[Target]], compensate: bool) -> list[str]:
-    moved: list[Target] = []
-    for level in levels:
-        if live := [target for target in level if target.live]:
-            lifecycle.cancel(db, live, compensate=compensate)
-            moved += live
-    db.news.reports += [partial(report.cancelled, target.id, target.name) for target in moved]
-    return [target.id for target in moved]
+def cancel_live(db: Db, locked: list[Target], compensate: bool) -> list[str]:
+    if live := [target for target in locked if target.live]:
+        lifecycle.cancel(db, live, compensate=compensate)
+    db.news.reports += [partial(report.cancelled, target.id, target.name) for target in live]
+    return [target.id for target in live]
 
 
 async def _cancel_many(
@@ -36,14 +34,14 @@ async def _cancel_many(
     targets = Targets(call, "cancel", ids)
 
     def work(db: Db) -> list[str]:
-        return cancel_levels(db, targets.walk(db, targets.ids(), children=children), compensate)
+        roots = {id: id for id in targets.ids()}
+        with by_index(db, children or len(roots) > FEW):
+            return cancel_live(db, targets.lock_to_cancel(db, roots, children=children), compensate)
 
     return await helper.perform(call, StepName.CANCEL, work)
 
 
-async def _cancel(
-    call: Call, id: Key, children: bool = False, compensate: bool = True
-) -> list[str]:
+async def _cancel(call: Call, id: Id, children: bool = False, compensate: bool = True) -> list[str]:
     """Returns the ids that it cancelled. With nothing compensated, ``resume`` undoes it."""
     return await _cancel_many(call, [id], children, compensate)
 
@@ -56,23 +54,25 @@ async def _resume_many(
     name, key = optional_queue_name(queue), arguments.optional_name(partition, "partition key")
 
     def work(db: Db) -> list[str]:
-        found = targets.lock_all(db)
-        moving = [t for t in found if t.status not in (Status.SUCCESS, Status.ERROR)]
-        for target in moving:
-            if target.undo_id is not None:
-                raise WrongState(
-                    f"The workflow {target.id!r} cannot be resumed, because {target.undo_id!r} "
-                    "undoes its steps. Fork it from step 1 instead."
-                )
-        check_moves(db, moving, name, key)
-        lifecycle.requeue(db, moving, name, key)
-        return [target.id for target in found]
+        ids = targets.ids()
+        with by_index(db, len(ids) > FEW):
+            found = targets.lock_all(db, ids)
+            moving = [t for t in found if t.status not in (Status.SUCCESS, Status.ERROR)]
+            for target in moving:
+                if target.undo_id is not None:
+                    raise WrongState(
+                        f"The workflow {target.id!r} cannot be resumed, because "
+                        f"{target.undo_id!r} undoes its steps. Fork it from step 1 instead."
+                    )
+            check_moves(db, moving, name, key)
+            lifecycle.requeue(db, moving, name, key)
+        return ids
 
-    return [Handle(id) for id in await helper.perform(call, StepName.RESUME, work)]
+    return await perform_for_handles(call, StepName.RESUME, work)
 
 
 async def _resume(
-    call: Call, id: Key, queue: Queue | str | None = None, partition: Key | None = None
+    call: Call, id: Id, queue: Queue | str | None = None, partition: Key | None = None
 ) -> Handle[Any]:
     """Runs a workflow on from its last checkpoint, unless it has succeeded or failed."""
     return (await _resume_many(call, [id], queue, partition))[0]
@@ -83,22 +83,23 @@ async def _delete_many(call: Call, ids: Ids, children: bool = False) -> int:
     targets = Targets(call, "delete", ids)
 
     def work(db: Db) -> int:
-        levels = targets.walk(db, targets.ids(), children=children, deleting=True)
-        if found := [target for level in levels for target in level]:
-            lifecycle.delete(db, found)
+        ids = targets.ids()
+        with by_index(db, children or len(ids) > FEW):
+            if found := targets.lock_to_delete(db, ids, children=children):
+                lifecycle.delete(db, found)
         return len(found)
 
     return await helper.perform(call, StepName.DELETE, work)
 
 
-async def _delete(call: Call, id: Key, children: bool = False) -> int:
+async def _delete(call: Call, id: Id, children: bool = False) -> int:
     """Deletes a workflow with all that is recorded for it, and compensates nothing."""
     return await _delete_many(call, [id], children)
 
 
-async def _set_delay(call: Call, id: Key, delay: When) -> bool:
+async def _set_delay(call: Call, id: Id, delay: When) -> bool:
     """Changes when a ``DELAYED`` workflow starts. False for any other."""
-    id = arguments.workflow_id(id)
+    id = id_of(id)
     if delay is None:
         raise InvalidArgument("set_delay() needs a duration or a datetime. Zero starts it now.")
     span, moment = arguments.span_or_moment(delay, "delay")
@@ -108,10 +109,10 @@ async def _set_delay(call: Call, id: Key, delay: When) -> bool:
 
 
 async def _set_attributes(
-    call: Call, id: Key, attributes: Mapping[str, Any] | None, merge: bool = False
+    call: Call, id: Id, attributes: Mapping[str, Any] | None, merge: bool = False
 ) -> None:
     """Replaces a workflow's attributes, or with ``merge`` their top-level keys. None clears."""
-    target, stored = arguments.workflow_id(id), stored_attributes(attributes)
+    target, stored = id_of(id), stored_attributes(attributes)
 
     def work(db: Db) -> None:
         if not lifecycle.set_attributes(db, target, stored, merge):

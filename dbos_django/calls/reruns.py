@@ -5,20 +5,22 @@ from collections.abc import Sequence
 from enum import Enum
 from typing import Any, TypeAlias, TypedDict, Unpack
 
+from django.db import IntegrityError
+
 from .. import arguments
 from ..arguments import Key, When
 from ..errors import InvalidArgument, WorkflowExists, WrongState
-from ..execution import helper
 from ..execution.call import Call, awaitable, blocking
 from ..status import StepName
 from ..store import endings, lifecycle, reruns
 from ..store.db import Db
 from ..store.lifecycle import Target
+from ..store.planning import FEW, by_index
 from ..store.reruns import Changes, Cut
 from .handles import Handle
 from .limits import Queue, optional_queue_name
-from .management import cancel_levels
-from .targets import Ids, Targets, check_moves
+from .management import cancel_live
+from .targets import Id, Ids, Targets, check_moves, id_list, perform_for_handles
 
 
 class Landmark(Enum):
@@ -60,21 +62,29 @@ def _changes(
     )
 
 
+def _checked(from_step: FromStep) -> FromStep:
+    if isinstance(from_step, str):
+        return arguments.name(from_step, "step name")
+    if isinstance(from_step, Landmark):
+        return from_step
+    return arguments.integer(from_step, "from_step", 1)
+
+
 def cut_points(db: Db, sources: list[Target], from_step: FromStep) -> list[int]:
     """For each workflow, the first step to run again. Refuses to reuse one that was undone."""
-    name = arguments.name(from_step, "step name") if isinstance(from_step, str) else None
+    name = from_step if isinstance(from_step, str) else None
     landmarks = reruns.landmarks(db, [source.id for source in sources], name)
     points = []
     for source in sources:
         marks = landmarks[source.id]
-        if name is not None:
+        if isinstance(from_step, str):
             if marks.last_named is None:
                 raise InvalidArgument(f"The workflow {source.id!r} has no step named {name!r}.")
             point = marks.last_named
         elif isinstance(from_step, Landmark):
             point = (marks.last_failure if from_step is LAST_FAILURE else None) or marks.last or 1
         else:
-            point = arguments.integer(from_step, "from_step", 1)
+            point = from_step
         if source.undo_id and marks.first_covered is not None and marks.first_covered < point:
             raise WrongState(
                 f"Running {source.id!r} again from step {point} would reuse step "
@@ -94,32 +104,44 @@ async def _fork_many(
 ) -> list[Handle[Any]]:
     """``fork``, for all of them or for none. ``from_step`` is resolved for each."""
     targets, changes = Targets(call, "fork", ids), _changes(**options)
-    chosen = None if new_ids is None else [arguments.workflow_id(id) for id in new_ids]
+    from_step = _checked(from_step)
+    chosen = None if new_ids is None else id_list(new_ids, "new_ids takes a list of ids")
     creator = os.urandom(8).hex()
     # Kept between tries, so that a try after a lost answer finds the forks that it made.
     made: list[str] = []
 
     def work(db: Db) -> list[str]:
-        # Waits for a commit of an earlier try that is still under way, or for a rival's.
-        reruns.reserve(db, chosen[0] if chosen else creator)
+        # Waits for the commit of an earlier try, which may still be under way.
+        reruns.reserve(db, creator)
         if made and creator in reruns.creators(db, made[:1]).values():
             return made
-        sources = targets.lock_all(db, "key share")
-        if chosen is not None:
-            _check_free(db, chosen, len(sources))
-        check_moves(db, sources, changes.queue, changes.partition)
-        made[:] = chosen or (
-            made if len(made) == len(sources) else [arguments.new_id() for _ in sources]
-        )
-        points = cut_points(db, sources, from_step)
-        cuts: list[Cut] = [
-            {"source": source.id, "id": id, "step": point}
-            for source, id, point in zip(sources, made, points, strict=True)
-        ]
-        reruns.fork(db, cuts, changes, creator)
+        ids = targets.ids()
+        with by_index(db, len(ids) > FEW):
+            # The strongest lock waits for open sends too, so that their messages are copied.
+            sources = targets.lock_all(db, ids, "update")
+            if chosen is not None:
+                _check_free(db, chosen, len(ids))
+            check_moves(db, sources, changes.queue, changes.partition)
+            points = cut_points(db, sources, from_step)
+            made[:] = chosen or [arguments.new_id() for _ in ids]
+            try:
+                reruns.fork(db, _cuts(ids, made, points), changes, creator)
+            except IntegrityError as error:
+                if chosen is None:
+                    raise
+                raise WorkflowExists(
+                    "Another call has just taken the id chosen for a fork. Choose another."
+                ) from error
         return made
 
-    return [Handle(id) for id in await helper.perform(call, StepName.FORK, work, repeatable=True)]
+    return await perform_for_handles(call, StepName.FORK, work, repeatable=True)
+
+
+def _cuts(sources: list[str], ids: list[str], points: list[int]) -> list[Cut]:
+    return [
+        {"source": source, "id": id, "step": point}
+        for source, id, point in zip(sources, ids, points, strict=True)
+    ]
 
 
 def _check_free(db: Db, ids: list[str], count: int) -> None:
@@ -131,7 +153,7 @@ def _check_free(db: Db, ids: list[str], count: int) -> None:
 
 async def _fork(
     call: Call,
-    id: Key,
+    id: Id,
     from_step: FromStep = 1,
     new_id: Key | None = None,
     **options: Unpack[RerunOptions],
@@ -146,23 +168,22 @@ async def _rewind_many(
 ) -> list[Handle[Any]]:
     """``rewind``, for all of them or for none. ``from_step`` is resolved for each."""
     targets, changes = Targets(call, "rewind", ids), _changes(**options)
+    from_step = _checked(from_step)
 
     def work(db: Db) -> list[str]:
-        found = targets.lock_all(db)
-        _check_at_rest(db, found)
-        check_moves(db, found, changes.queue, changes.partition)
-        points = cut_points(db, found, from_step)
-        cuts: list[Cut] = [
-            {"source": target.id, "id": target.id, "step": point}
-            for target, point in zip(found, points, strict=True)
-        ]
-        if children := reruns.children_from_cut(db, cuts):
-            cancel_levels(db, targets.walk(db, children, children=True), compensate=True)
-        lifecycle.requeue(db, found, changes.queue, changes.partition)
-        reruns.rewind(db, cuts, changes)
-        return [target.id for target in found]
+        ids = targets.ids()
+        with by_index(db):
+            found = targets.lock_all(db, ids)
+            _check_at_rest(db, found)
+            check_moves(db, found, changes.queue, changes.partition)
+            cuts = _cuts(ids, ids, cut_points(db, found, from_step))
+            if children := reruns.children_from_cut(db, cuts):
+                cancel_live(db, targets.lock_to_cancel(db, children, children=True), True)
+            lifecycle.requeue(db, found, changes.queue, changes.partition)
+            reruns.rewind(db, cuts, changes)
+        return ids
 
-    return [Handle(id) for id in await helper.perform(call, StepName.REWIND, work)]
+    return await perform_for_handles(call, StepName.REWIND, work)
 
 
 def _check_at_rest(db: Db, targets: list[Target]) -> None:
@@ -178,7 +199,7 @@ def _check_at_rest(db: Db, targets: list[Target]) -> None:
 
 
 async def _rewind(
-    call: Call, id: Key, from_step: FromStep = 1, **options: Unpack[RerunOptions]
+    call: Call, id: Id, from_step: FromStep = 1, **options: Unpack[RerunOptions]
 ) -> Handle[Any]:
     """Runs a workflow that has ended again from ``from_step``, under the same id."""
     return (await _rewind_many(call, [id], from_step, **options))[0]

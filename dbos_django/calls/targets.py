@@ -1,6 +1,6 @@
 """Which workflows a management call is about, and which it may not touch."""
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Mapping
 from typing import Any, TypeAlias
 
 from django.db.models import QuerySet
@@ -8,69 +8,142 @@ from django.db.models import QuerySet
 from .. import arguments
 from ..arguments import Key
 from ..errors import InvalidArgument, SelfTarget, UsageError
+from ..execution import helper
 from ..execution.call import Call
+from ..status import UNDO_WORKFLOW
 from ..store import endings, lifecycle, listing
 from ..store.db import Db
-from ..store.lifecycle import Target
+from ..store.lifecycle import Child, Target
+from ..store.outcomes import Outcome
+from .handles import Handle
 from .limits import check_destination
 
-Ids: TypeAlias = Iterable[Key] | QuerySet[Any]
+Id: TypeAlias = Key | Handle[Any]
+Ids: TypeAlias = Iterable[Id] | QuerySet[Any]
+
+#: Picks, from a level's children, those that a walk goes on to.
+Follow: TypeAlias = Callable[[list[Child]], list[Child]]
+
+_PLAIN_PROJECTIONS = ((), ("pk",), ("workflow_uuid",))
+
+
+def id_of(target: Id) -> str:
+    return arguments.workflow_id(target.id if isinstance(target, Handle) else target)
+
+
+def id_list(ids: object, what: str) -> list[str]:
+    if isinstance(ids, str | bytes) or not isinstance(ids, Iterable):
+        raise InvalidArgument(f"{what}, not {ids!r}.")
+    return [id_of(id) for id in ids]
 
 
 class Targets:
     def __init__(self, call: Call, verb: str, ids: Ids) -> None:
-        if isinstance(ids, str) or not isinstance(ids, Iterable):
-            raise InvalidArgument(f"{verb}_many() takes a list of ids or a queryset, not {ids!r}.")
         self._caller, self._verb = call.caller, verb
-        self._given = (
-            ids if isinstance(ids, QuerySet) else [arguments.workflow_id(id) for id in ids]
-        )
+        self._given: list[str] | QuerySet[Any]
+        if not isinstance(ids, QuerySet):
+            self._given = id_list(ids, f"{verb}_many() takes a list of ids or a queryset")
+        elif tuple(ids.query.values_select) in _PLAIN_PROJECTIONS:
+            self._given = ids
+        else:
+            raise InvalidArgument(
+                f"{verb}_many() acts on a queryset's own rows, and this one selects "
+                f"{', '.join(ids.query.values_select)}. To use those as ids, pass list(queryset)."
+            )
 
     def ids(self) -> list[str]:
         """A queryset is read here, inside the call's transaction, and so never on a replay."""
         given = self._given
         return list(dict.fromkeys(listing.ids_of(given) if isinstance(given, QuerySet) else given))
 
-    def refuse_caller(self, ids: list[str], roots: list[str] | None = None) -> None:
-        caller, verb = self._caller, self._verb
-        if caller is None or caller.id not in ids:
-            return
-        if roots is None or caller.id in roots:
-            what = f"{caller.id!r}, which is itself"
-        else:
-            what = f"the tree of {', '.join(map(repr, roots[:20]))}, which holds it"
-        raise SelfTarget(
-            f"The workflow {caller.id!r} cannot {verb} {what}. Return or raise instead, or have "
-            "a workflow outside the tree make the call."
-        )
-
-    def lock_all(self, db: Db, mode: str = "no key update") -> list[Target]:
+    def lock_all(self, db: Db, ids: list[str], mode: str = "no key update") -> list[Target]:
         """In the order given. One that is missing fails the call."""
-        ids = self.ids()
         if self._verb != "fork":
-            self.refuse_caller(ids)
+            self._refuse_caller({id: id for id in ids})
         found = {target.id: target for target in lifecycle.lock(db, ids, mode)}
         for id in ids:
             if id not in found:
                 raise endings.not_found(id)
         return [found[id] for id in ids]
 
-    def walk(
-        self, db: Db, roots: list[str], *, children: bool, deleting: bool = False
-    ) -> Iterator[list[Target]]:
-        """Locks the workflows and, if asked, their descendants, a level at a time."""
-        if children and not lifecycle.sees_new_rows(db):
+    def lock_to_cancel(self, db: Db, roots: Mapping[str, str], *, children: bool) -> list[Target]:
+        if children:
+            self._check_isolation(db)
+        return self._walk(db, roots, "no key update", _all_but_undo if children else None)
+
+    def lock_to_delete(self, db: Db, ids: list[str], *, children: bool) -> list[Target]:
+        follow: Follow | None = None
+        if children:
+            self._check_isolation(db)
+            follow = list
+        elif isinstance(self._given, QuerySet) and not self._given.query.is_sliced:
+            follow = self._latecomers
+        return self._walk(db, {id: id for id in ids}, "update", follow)
+
+    def _latecomers(self, children: list[Child]) -> list[Child]:
+        """Those that have joined the queryset since it was read, which an erasure must not miss."""
+        members = set(self.ids()) if children else set()
+        return [child for child in children if child.id in members]
+
+    def _walk(
+        self, db: Db, roots: Mapping[str, str], mode: str, follow: Follow | None
+    ) -> list[Target]:
+        """Locks a level at a time. Each id comes with the target on whose account it is reached.
+
+        A child's insert holds its parent's row. So once a level is locked, a later statement sees
+        all of its children, and an insert that comes afterwards fails its parent's fence.
+        """
+        seen, level, locked = set(roots), roots, []
+        while level:
+            self._refuse_caller(level)
+            found = lifecycle.lock(db, list(level), mode)
+            locked += found
+            if follow is None:
+                break
+            children = lifecycle.children(db, [target.id for target in found])
+            new = follow([child for child in children if child.id not in seen])
+            level = {child.id: level[child.parent] for child in new}
+            seen.update(level)
+        return locked
+
+    def _refuse_caller(self, reached: Mapping[str, str]) -> None:
+        if self._caller is None or (target := reached.get(id := self._caller.id)) is None:
+            return
+        what = "which is itself" if target == id else "whose tree holds it"
+        raise SelfTarget(
+            f"The workflow {id!r} cannot {self._verb} {target!r}, {what}. Return or raise "
+            "instead, or have a workflow outside the tree make the call."
+        )
+
+    def _check_isolation(self, db: Db) -> None:
+        if not lifecycle.sees_new_rows(db):
             raise UsageError(
                 f"A {self._verb} with children would miss new ones inside a REPEATABLE READ or "
                 "SERIALIZABLE transaction. Make the call outside it."
             )
-        # Cancelling an undo workflow along with its tree would leave things half undone.
-        for level in lifecycle.levels(db, roots, with_undo=deleting) if children else [roots]:
-            self.refuse_caller(level, roots)
-            yield lifecycle.lock(db, level, "update" if deleting else "no key update")
+
+
+def _all_but_undo(children: list[Child]) -> list[Child]:
+    """Cancelling an undo workflow along with its tree would leave things half undone."""
+    return [child for child in children if child.name != UNDO_WORKFLOW]
 
 
 def check_moves(db: Db, targets: list[Target], queue: str | None, partition: str | None) -> None:
     if queue is not None:
         for key in {partition or (target.partition and "any") for target in targets}:
             check_destination(db, queue, key)
+
+
+async def perform_for_handles(
+    call: Call, name: str, work: Callable[[Db], list[str]], *, repeatable: bool = False
+) -> list[Handle[Any]]:
+    """``helper.perform``, with a lone workflow named in the checkpoint, where retention looks."""
+
+    def recording(db: Db) -> helper.Outcomes:
+        ids = work(db)
+        return {0: Outcome.of(ids, ids[0] if len(ids) == 1 else None)}
+
+    if call.run is None:
+        return [Handle(id) for id in await helper.unrecorded(call, work, repeatable=repeatable)]
+    outcome = call.run.recorded(call.id, name) or (await helper.record(call, name, recording))[0]
+    return [Handle(id) for id in call.deliver(name, outcome)]

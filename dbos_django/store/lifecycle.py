@@ -1,10 +1,9 @@
 """Cancelling, resuming, deleting and amending workflows from outside their executions."""
 
-from collections.abc import Iterator
 from typing import NamedTuple
 
 from ..status import LIVE as LIVE_WORDS
-from ..status import UNDO_WORKFLOW, Reason, Status
+from ..status import Reason, Status
 from . import undo
 from .db import LIVE, STATE, WATCHED, Db, Statement, among
 from .endings import END
@@ -26,6 +25,9 @@ class Target(NamedTuple):
 
 _TARGET = "workflow_uuid, name, status, queue_name, queue_partition_key, undo_id"
 
+#: The mode for deleting without waiting: rows that anybody holds are left out.
+IF_FREE = "update skip locked"
+
 # Always in id order, so that two bulk calls do not deadlock.
 _LOCKS = {
     mode: Statement(
@@ -35,7 +37,7 @@ _LOCKS = {
         ORDER BY workflow_uuid FOR {mode}
         """,
     )
-    for mode in ("key share", "no key update", "update")
+    for mode in ("no key update", "update", IF_FREE)
 }
 
 
@@ -43,35 +45,31 @@ def lock(db: Db, ids: list[str], mode: str = "no key update") -> list[Target]:
     return [Target(*row) for row in db.run(_LOCKS[mode], ids=ids)]
 
 
+class Child(NamedTuple):
+    id: str
+    name: str
+    parent: str
+
+
 _CHILDREN = Statement(
     "children",
     f"""
-    SELECT workflow_uuid, name FROM dbos_workflow_status WHERE parent_workflow_id = {among("ids")}
+    SELECT workflow_uuid, name, parent_workflow_id FROM dbos_workflow_status
+    WHERE parent_workflow_id = {among("ids")}
     """,
 )
+
+
+def children(db: Db, ids: list[str]) -> list[Child]:
+    return [Child(*row) for row in db.run(_CHILDREN, ids=ids)]
+
+
 _ISOLATION = Statement("isolation", "SELECT current_setting('transaction_isolation')")
 
 
 def sees_new_rows(db: Db) -> bool:
     """Whether each statement of this transaction gets a snapshot of its own."""
     return db.run(_ISOLATION)[0][0] in ("read committed", "read uncommitted")
-
-
-def levels(db: Db, roots: list[str], *, with_undo: bool) -> Iterator[list[str]]:
-    """A tree, a level at a time. The caller locks each level before it asks for the next.
-
-    A child's insert holds its parent's row. So once a level is locked, a later statement sees
-    all of its children, and an insert that comes afterwards fails its parent's fence.
-    """
-    seen = set(roots)
-    level = roots
-    while level:
-        yield level
-        children = db.run(_CHILDREN, ids=level)
-        level = [
-            id for id, name in children if id not in seen and (with_undo or name != UNDO_WORKFLOW)
-        ]
-        seen.update(level)
 
 
 _CANCEL = Statement(
@@ -206,9 +204,23 @@ _TELL_WAITERS = Statement(
 )
 
 
-def delete(db: Db, targets: list[Target]) -> None:
-    """Deletes locked workflows, with all that is recorded for them."""
-    gone = db.run(_DELETE, ids=[target.id for target in targets])
+# Otherwise the next workflow to take the id would adopt them. An undo that is held back is found
+# by its parent when it is released, so it keeps the link.
+_ORPHAN = Statement(
+    "orphan",
+    f"""
+    UPDATE dbos_workflow_status SET parent_workflow_id = NULL
+    WHERE parent_workflow_id = {among("ids")} AND reason IS DISTINCT FROM '{Reason.SETTLING}'
+    """,
+)
+
+
+def delete(db: Db, targets: list[Target], *, whole_trees: bool = False) -> None:
+    """Deletes locked workflows, with all that is recorded for them. Children left become roots."""
+    ids = [target.id for target in targets]
+    gone = db.run(_DELETE, ids=ids)
+    if not whole_trees:
+        db.run(_ORPHAN, ids=ids)
     fields = ("id", "live", "awaited", "parent")
     db.run(_TELL_WAITERS, gone=[dict(zip(fields, row, strict=True)) for row in gone])
     _announce(db, targets)

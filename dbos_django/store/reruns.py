@@ -68,8 +68,8 @@ _IS_CUT = "workflow_uuid = ANY(ARRAY(SELECT id FROM cut))"
 _RUN_KEY = "CASE WHEN %(keep_keys)s::bool THEN run_key ELSE gen_random_uuid() END"
 
 
-def _of_source(table: str, column: str = "workflow_uuid") -> str:
-    return f"cut, LATERAL (SELECT * FROM {table} WHERE {column} = cut.source OFFSET 0) old"
+def _of_source(table: str, key: str = "workflow_uuid", columns: str = "*") -> str:
+    return f"cut, LATERAL (SELECT {columns} FROM {table} WHERE {key} = cut.source OFFSET 0) old"
 
 
 # One statement, so one snapshot: a source that is running cannot be copied half way through a step.
@@ -170,26 +170,34 @@ def creators(db: Db, ids: list[str]) -> dict[str, str | None]:
     return dict(db.run(_CREATORS, ids=ids))
 
 
+# Results, races and management calls name a child too. The first step to name it started it.
 _CUT_CHILDREN = Statement(
     "cut_children",
     f"""
     WITH cut AS (SELECT * FROM {_CUTS})
-    SELECT child_workflow_id FROM {_of_source("dbos_operation_outputs")}
-    WHERE function_id >= cut.step AND function_name <> '{StepName.RESULT}' AND cut.source = (
-        SELECT parent_workflow_id FROM dbos_workflow_status WHERE workflow_uuid = child_workflow_id
+    SELECT child, cut.source FROM cut, LATERAL (
+        SELECT child_workflow_id AS child FROM dbos_operation_outputs
+        WHERE workflow_uuid = cut.source GROUP BY child HAVING min(function_id) >= cut.step
+    ) named
+    WHERE cut.source = (
+        SELECT parent_workflow_id FROM dbos_workflow_status WHERE workflow_uuid = child
     )
     """,
 )
 
 
-def children_from_cut(db: Db, cuts: list[Cut]) -> list[str]:
-    return list({id for (id,) in db.run(_CUT_CHILDREN, cuts=cuts)})
+def children_from_cut(db: Db, cuts: list[Cut]) -> dict[str, str]:
+    """The children that were started from the cuts on, each with its parent."""
+    return dict(db.run(_CUT_CHILDREN, cuts=cuts))
 
 
-def _from_cut(table: str) -> str:
+def _from_cut(table: str, condition: str = "true") -> str:
+    """Rows are named by their addresses, since a join with ``cut`` could be planned either way."""
     return f"""
-        DELETE FROM {table} old USING cut
-        WHERE old.workflow_uuid = cut.id AND old.function_id >= cut.step
+        DELETE FROM {table} WHERE ctid = ANY(ARRAY(
+            SELECT old.ctid FROM {_of_source(table, columns="ctid, *")}
+            WHERE function_id >= cut.step AND {condition}
+        ))
     """
 
 
@@ -201,17 +209,23 @@ _REWIND = Statement(
     steps AS ({_from_cut("dbos_operation_outputs")}),
     attempts AS ({_from_cut("dbos_step_attempts")}),
     past_events AS ({_from_cut("dbos_workflow_events_history")}),
-    reopened AS ({_from_cut("dbos_streams")} AND old.value = '{STREAM_CLOSED.text}'),
+    reopened AS ({_from_cut("dbos_streams", f"value = '{STREAM_CLOSED.text}'")}),
     outputs AS (DELETE FROM dbos_workflow_output WHERE {_IS_CUT}),
     events AS (DELETE FROM dbos_workflow_events WHERE {_IS_CUT}),
     unread AS (
-        UPDATE dbos_notifications SET consumed = false, consumed_by_function_id = NULL FROM cut
-        WHERE destination_uuid = cut.id AND consumed_by_function_id >= cut.step
+        UPDATE dbos_notifications SET consumed = false, consumed_by_function_id = NULL
+        WHERE message_uuid = ANY(ARRAY(
+            SELECT message_uuid FROM {_of_source("dbos_notifications", "destination_uuid")}
+            WHERE consumed_by_function_id >= cut.step
+        ))
     )
     UPDATE dbos_workflow_status SET undo_id = NULL, run_key = {_RUN_KEY},
         application_version = coalesce(%(version)s::text, application_version),
         workflow_deadline_epoch_ms = %(deadline)s::bigint,
-        workflow_timeout_ms = coalesce(%(timeout_ms)s::bigint, workflow_timeout_ms)
+        workflow_timeout_ms = CASE
+            WHEN %(deadline)s::bigint IS NULL
+            THEN coalesce(%(timeout_ms)s::bigint, workflow_timeout_ms)
+        END
     WHERE {_IS_CUT}
     """,
 )
