@@ -38,15 +38,18 @@ class Contender(ABC):
         """Creates its tables."""
 
     @abstractmethod
-    def worker_command(self, queue: str) -> list[str]: ...
+    def worker_command(self, queue: str) -> list[str]:
+        """A worker that serves at least this queue."""
 
     def value(self, query: str, *parameters: object) -> Any:
         return self.db.execute(query, parameters).fetchall()[0][0]
 
     @contextmanager
-    def workers(self, count: int = 1, queue: str = "default", via: str = "") -> Iterator[None]:
+    def workers(
+        self, count: int = 1, queue: str = "default", via: str = "", options: Sequence[str] = ()
+    ) -> Iterator[None]:
         """Worker processes that log to a file. ``via`` is another way to the database."""
-        command = self.worker_command(queue)
+        command = [*self.worker_command(queue), *options]
         env = {**os.environ, DATABASE: via or os.environ[DATABASE]}
         with tempfile.TemporaryFile() as log:
             try:

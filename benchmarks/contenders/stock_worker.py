@@ -22,10 +22,12 @@ DBOS(
     config={
         "name": "benchmark",
         "system_database_url": database_url(),
-        "sys_db_pool_size": _CONCURRENCY + 8,
+        "sys_db_pool_size": 20,
     }
 )
-source = SQLAlchemyDatasource.create(database_url(), engine_kwargs={"pool_size": _CONCURRENCY})
+source = SQLAlchemyDatasource.create(
+    database_url(), engine_kwargs={"pool_size": 8, "max_overflow": 0}
+)
 
 
 @DBOS.step()

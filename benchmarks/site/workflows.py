@@ -1,6 +1,8 @@
 """Our workflows. Each returns something that only running its steps can give."""
 
 import random
+import time
+from datetime import datetime, timedelta
 
 import dbos_django as dbos
 
@@ -9,6 +11,7 @@ from .models import Entry
 # The rate is never reached: what is measured is the cost of keeping count.
 dbos.Queue("limited", concurrency=10, rate_limit=(100_000, 1))
 dbos.Queue("partitioned", partition_concurrency=1)
+dbos.Queue("tenants", partition_concurrency=100)
 
 
 @dbos.step
@@ -93,3 +96,47 @@ def write_numbers(count: int) -> None:
     for number in range(count):
         dbos.write_stream("numbers", number)
     dbos.close_stream("numbers")
+
+
+# DBOS has no twin of what follows.
+
+
+@dbos.step
+def wait_for_io(number: int) -> int:
+    time.sleep(0.05)
+    return number + 1
+
+
+@dbos.step
+def reverse(text: str) -> str:
+    return text[::-1]
+
+
+@dbos.workflow
+def three_waits(number: int) -> int:
+    return wait_for_io(wait_for_io(wait_for_io(number)))
+
+
+@dbos.workflow
+def carry(text: str) -> str:
+    return reverse(text)
+
+
+@dbos.workflow
+def read_mail(count: int) -> list[int]:
+    return [dbos.recv() for _ in range(count)]
+
+
+@dbos.workflow
+def sleeper(descendants: int) -> None:
+    """Grows a tree below itself, ten children to a node, and sleeps."""
+    increment(0)
+    if descendants:
+        shares = (len(range(child, descendants, 10)) for child in range(10))
+        sleeper.start_many((share - 1,) for share in shares if share)
+    dbos.sleep(timedelta(days=30))
+
+
+@dbos.workflow
+def on_tick(tick: datetime) -> None:
+    pass
