@@ -1,0 +1,54 @@
+"""The ledger. Nothing in it is unique, so that a repeated effect stays to be found."""
+
+from django.db import models
+
+
+class Order(models.Model):
+    """A workflow that the client started, and how it must end if nobody interferes."""
+
+    id = models.TextField(primary_key=True, db_collation="C")
+    status = models.TextField()
+    result = models.TextField()
+    labels = models.TextField(null=True)
+
+
+class Touch(models.Model):
+    """Written before an operator acts on an order's family: its children, forks and undos."""
+
+    family = models.TextField(db_collation="C")
+    action = models.TextField()
+
+
+class Entry(models.Model):
+    """One run of a step's function. The step returns the token."""
+
+    token = models.TextField(primary_key=True, db_collation="C")
+    exactly_once = models.BooleanField()
+    workflow = models.TextField(db_collation="C")
+    run_key = models.TextField(db_collation="C")
+    step = models.IntegerField()
+    claim = models.IntegerField()
+    label = models.TextField(db_collation="C")
+    # The token that the workflow had got from an earlier step.
+    saw = models.TextField(null=True, db_collation="C")
+    at = models.DateTimeField(
+        db_default=models.Func(function="clock_timestamp", output_field=models.DateTimeField())
+    )
+
+
+class Account(models.Model):
+    balance = models.IntegerField(default=0)
+
+
+class Sighting(models.Model):
+    """Something that a trigger or a step noticed as it happened."""
+
+    violation = models.BooleanField()
+    what = models.TextField()
+    workflow = models.TextField()
+    number = models.BigIntegerField(null=True)
+
+    class Meta:
+        indexes = [
+            models.Index(fields=["what"], condition=models.Q(violation=True), name="violations")
+        ]
