@@ -14,6 +14,7 @@ from django.utils.decorators import method_decorator
 from django.views.decorators.http import require_POST
 
 import dbos_django as dbos
+from dbos_django.admin import WorkflowsMixin
 from project.models import Charge, Invoice, Order, Product, SalesReport
 from project.workflows.approvals import DECISION, approval_id
 from project.workflows.invoices import PAID, dunning
@@ -40,7 +41,7 @@ class ProductAdmin(admin.ModelAdmin):
 
 
 @admin.register(Order)
-class OrderAdmin(RecordAdmin):
+class OrderAdmin(WorkflowsMixin, RecordAdmin):
     list_display = ["__str__", "product", "quantity", "total", "status", "email", "placed_at"]
     list_filter = ["status"]
     search_fields = ["email", "tracking_code"]
@@ -70,7 +71,7 @@ class OrderAdmin(RecordAdmin):
 
 
 @admin.register(Invoice)
-class InvoiceAdmin(admin.ModelAdmin):
+class InvoiceAdmin(WorkflowsMixin, admin.ModelAdmin):
     list_display = ["__str__", "email", "amount", "card", "status"]
     list_filter = ["status"]
     actions = ["record_payment"]

@@ -1,0 +1,200 @@
+"""The workflow list's filters. None counts rows or scans the table for its choices."""
+
+import json
+from collections.abc import Iterable, Iterator
+from typing import Any, ClassVar
+
+from django import forms
+from django.contrib import admin
+from django.contrib.admin.options import IncorrectLookupParameters
+from django.db.models import Q, QuerySet
+from django.http import HttpRequest
+
+from ..arguments import epoch_ms
+from ..calls.limits import declared
+from ..execution import registry
+from ..models import QueueState, Worker
+from ..serialization.text import is_clean
+from ..status import LIVE, Reason, Status
+from . import words
+from .words import DAY, HOUR, MINUTE
+
+#: Live, and taken over from a dead worker more than once.
+CRASHING = Q(status__in=[Status.ENQUEUED, Status.PENDING], recovery_attempts__gte=2)
+BLOCKED = Q(status=Status.SUSPENDED, reason=Reason.BLOCKED)
+PERIODS = {
+    "15m": ("15 minutes", 15 * MINUTE),
+    "1h": ("hour", HOUR),
+    "24h": ("24 hours", DAY),
+    "7d": ("7 days", 7 * DAY),
+    "30d": ("30 days", 30 * DAY),
+}
+
+
+class StatusFilter(admin.SimpleListFilter):
+    title = parameter_name = "status"
+    # Spelled out with OR, so that each status can use the partial index that it has.
+    groups = {
+        "live": ("Not ended", Q(*(Q(status=status) for status in LIVE), _connector=Q.OR)),
+        "blocked": ("Blocked", BLOCKED),
+        "crashing": ("Crash-looping", CRASHING),
+    }
+
+    def lookups(self, request: HttpRequest, model_admin: Any) -> list[tuple[str, str]]:
+        live, *troubled = [(key, label) for key, (label, _) in self.groups.items()]
+        plain = [(str(status), badge.label) for status, badge in words.BADGES.items()]
+        return [live, *plain, *troubled]
+
+    def queryset(self, request: HttpRequest, queryset: QuerySet[Any]) -> QuerySet[Any]:
+        if not (value := self.value()):
+            return queryset
+        return queryset.filter(self.groups[value][1] if value in self.groups else Q(status=value))
+
+
+class ColumnFilter(admin.SimpleListFilter):
+    """Offers what the code and the workers know, and what the newest workflows have."""
+
+    parameter_name: str
+
+    def known(self) -> Iterable[str | None]:
+        raise NotImplementedError
+
+    def lookups(self, request: HttpRequest, model_admin: Any) -> list[tuple[str, str]]:
+        newest = model_admin.get_queryset(request).order_by("-created_at")
+        recent = newest.values_list(self.parameter_name, flat=True)[:500]
+        return [(v, v) for v in sorted(filter(None, {*self.known(), *recent, self.value()}))]
+
+    def queryset(self, request: HttpRequest, queryset: QuerySet[Any]) -> QuerySet[Any]:
+        return queryset.filter(**{self.parameter_name: self.value()}) if self.value() else queryset
+
+
+class NameFilter(ColumnFilter):
+    title = parameter_name = "name"
+
+    def known(self) -> Iterable[str | None]:
+        return known_names()
+
+
+def known_names() -> set[str]:
+    served = Worker.objects.values_list("workflow_names", flat=True)
+    return {*registry.workflows, *(name for names in served for name in names)}
+
+
+class QueueFilter(ColumnFilter):
+    title, parameter_name = "queue", "queue_name"
+
+    def known(self) -> Iterable[str | None]:
+        return [*declared(), *QueueState.objects.values_list("name", flat=True)[:100]]
+
+
+class VersionFilter(ColumnFilter):
+    title, parameter_name = "version", "application_version"
+
+    def known(self) -> Iterable[str | None]:
+        return Worker.objects.values_list("application_version", flat=True)
+
+
+class FormFilter(admin.ListFilter):
+    """A filter that is typed in."""
+
+    template = "admin/dbos_django/parts/form_filter.html"
+    form_class: ClassVar[type[forms.Form]]
+
+    def __init__(self, request: HttpRequest, params: Any, model: Any, model_admin: Any) -> None:
+        super().__init__(request, params, model, model_admin)
+        given = {key: params.pop(key)[-1] for key in self.expected_parameters() if key in params}
+        self.form = self.form_class(given)
+        if not self.form.is_valid() and request.method == "POST":
+            raise IncorrectLookupParameters
+
+    def has_output(self) -> bool:
+        return True
+
+    def expected_parameters(self) -> list[str | None]:
+        return list(self.form_class.base_fields)
+
+    def condition(self, data: dict[str, Any]) -> Q:
+        raise NotImplementedError
+
+    def queryset(self, request: HttpRequest, queryset: QuerySet[Any]) -> QuerySet[Any]:
+        if not self.form.is_valid():
+            return queryset.none()
+        return queryset.filter(self.condition(self.form.cleaned_data))
+
+    def choices(self, changelist: Any) -> Iterator[Any]:
+        own = self.expected_parameters()
+        self.others = [(key, value) for key, value in changelist.params.items() if key not in own]
+        yield {
+            "selected": not any(self.form.data.values()),
+            "query_string": changelist.get_query_string(dict.fromkeys(own)),
+            "display": "All",
+        }
+
+
+class MomentInput(forms.DateTimeInput):
+    input_type = "datetime-local"
+
+
+class TimeForm(forms.Form):
+    created = forms.ChoiceField(
+        required=False, choices=[(key, key) for key in PERIODS], widget=forms.HiddenInput
+    )
+    since = forms.DateTimeField(required=False, label="From", widget=MomentInput)
+    until = forms.DateTimeField(required=False, label="To", widget=MomentInput)
+
+
+class TimeFilter(FormFilter):
+    title = "time of creation"
+    form_class = TimeForm
+
+    def condition(self, data: dict[str, Any]) -> Q:
+        found = Q()
+        if data["created"]:
+            found &= Q(created_at__gte=words.now() - PERIODS[data["created"]][1])
+        if data["since"]:
+            found &= Q(created_at__gte=epoch_ms(data["since"], "since"))
+        if data["until"]:
+            found &= Q(created_at__lt=epoch_ms(data["until"], "until"))
+        return found
+
+    def choices(self, changelist: Any) -> Iterator[Any]:
+        yield from super().choices(changelist)
+        for key, (label, _) in PERIODS.items():
+            parameters = {"created": key, "since": None, "until": None}
+            yield {
+                "selected": self.form.data.get("created") == key,
+                "query_string": changelist.get_query_string(parameters),
+                "display": f"The last {label}",
+            }
+
+
+class AttributeForm(forms.Form):
+    attribute = forms.RegexField(
+        r"^[^=]+=",
+        required=False,
+        label="",
+        widget=forms.TextInput({"placeholder": "key=value", "aria-label": "Attribute"}),
+        error_messages={"invalid": "Write it as key=value."},
+    )
+
+
+class AttributeFilter(FormFilter):
+    title = "attribute"
+    form_class = AttributeForm
+
+    def condition(self, data: dict[str, Any]) -> Q:
+        return has_attribute(data["attribute"]) if data["attribute"] else Q()
+
+
+def has_attribute(pair: str) -> Q:
+    """``tenant=7`` finds both the number and the string."""
+    key, _, text = (part.strip() for part in pair.partition("="))
+    found = Q(attributes__contains={key: text})
+    try:
+        value = json.loads(text)
+        storable = json.dumps(value, allow_nan=False, ensure_ascii=False)
+    except (ValueError, RecursionError):
+        return found
+    if not is_clean(storable) or "\\u0000" in storable:
+        return found
+    return found | Q(attributes__contains={key: value})

@@ -1,0 +1,41 @@
+"""Addresses inside one admin site."""
+
+from django.contrib.admin import AdminSite, utils
+from django.db.models import Model
+from django.http import HttpRequest
+from django.urls import reverse
+from django.utils.http import urlencode
+
+from ..models import WorkflowStatus
+
+# Django leaves dots alone, and a browser would resolve these two as parts of the path.
+_DOTS = {".": "_2E", "..": "_2E_2E"}
+_QUOTED_DOTS = {quoted: id for id, quoted in _DOTS.items()}
+
+
+def quote(id: str) -> str:
+    return _DOTS.get(id) or utils.quote(id)
+
+
+def unquote(object_id: str) -> str:
+    return utils.unquote(as_django_quotes(object_id))
+
+
+def as_django_quotes(object_id: str) -> str:
+    return _QUOTED_DOTS.get(object_id, object_id)
+
+
+def url(site: AdminSite, model: type[Model], view: str, id: object = None, **query: object) -> str:
+    name = f"admin:{model._meta.app_label}_{model._meta.model_name}_{view}"
+    path = reverse(name, args=[] if id is None else [quote(str(id))], current_app=site.name)
+    given = {key: str(value) for key, value in query.items() if value is not None}
+    return f"{path}?{urlencode(given)}" if given else path
+
+
+def workflows(site: AdminSite, **filters: object) -> str:
+    return url(site, WorkflowStatus, "changelist", **filters)
+
+
+def may_see(site: AdminSite, request: HttpRequest, model: type[Model]) -> bool:
+    registered = site.is_registered(model)
+    return registered and site.get_model_admin(model).has_view_or_change_permission(request)

@@ -1,0 +1,127 @@
+"""One page of the workflow list, at a cost that does not grow with the table."""
+
+from typing import Any
+
+from django.contrib.admin.options import IncorrectLookupParameters
+from django.db.models import F, QuerySet
+from django.http import HttpRequest
+
+from ..models import WorkflowStatus
+from ..status import Status
+from . import search, words
+from .base import ConsoleList
+from .filters import TimeFilter
+
+#: Counting stops this many rows past the start of the page.
+COUNT_CAP = 1000
+#: A list first looks at this many of the newest workflows.
+HORIZON = 50_000
+#: The parameter that lifts the horizon.
+DEEP = "deep"
+# With one of these, an index finds all matches, however old.
+_INDEXED = {"parent_workflow_id", "forked_from", "attribute"}
+#: Filters that links from other pages set.
+LINKED = {
+    "parent_workflow_id": "Children of",
+    "forked_from": "Forks of",
+    "error_type": "Exception",
+    "failed_step": "Failed in",
+    "failed_step__isnull": "Failed outside any step",
+    "was_forked_from": "Has been forked",
+    "completed_at__gte": "Ended since",
+    "schedule_name": "Schedule",
+    "executor_id": "Worker",
+    "queue_partition_key": "Partition",
+}
+
+#: What a row of a list needs. The rest may be large.
+COLUMNS = (
+    "status", "name", "queue_name", "queue_partition_key", "created_at", "completed_at", "reason",
+    "detail", "error_type", "failed_step", "delay_until_epoch_ms", "recovery_attempts", "undo_id",
+    "was_forked_from", "forked_from", "suspend_key", "subjects",
+)  # fmt: skip
+
+
+def newest_first(queryset: QuerySet[Any]) -> QuerySet[Any]:
+    """For rows that another index finds.
+
+    The sum hides ``created_at`` from the planner, which would otherwise walk that column's index
+    in the hope of early matches, and read the whole table when they are old or few.
+    """
+    return queryset.order_by((F("created_at") + 0).desc(), "-position")
+
+
+class WorkflowList(ConsoleList):
+    #: Set if older workflows were not looked at: the creation time of the oldest that was.
+    horizon: int | None = None
+
+    def get_filters_params(self, params: Any = None) -> dict[str, Any]:
+        found = super().get_filters_params(params)
+        found.pop(DEEP, None)
+        return found
+
+    def get_ordering(self, request: HttpRequest, queryset: QuerySet[Any]) -> list[Any]:
+        return ["-created_at", "-position"]
+
+    def get_results(self, request: HttpRequest) -> None:
+        size = self.list_per_page
+        if not 1 <= self.page_num <= 10**6:
+            raise IncorrectLookupParameters
+        first = (self.page_num - 1) * size
+        ids = self._ids(request, slice(first, first + COUNT_CAP + 1))
+        rows = self.root_queryset.only(*COLUMNS).in_bulk(ids[:size])
+        self.result_list = [rows[id] for id in ids[:size] if id in rows]
+        self.result_count = first + min(len(ids), COUNT_CAP)
+        more = len(ids) > COUNT_CAP or self.horizon is not None
+        self.count_label = f"{self.result_count:,}{'+' * more}"
+        self.has_more = more or self.result_count > len(self.result_list)
+        self.full_result_count = None
+        self.show_full_result_count = self.can_show_all = False
+        self.show_admin_actions = True
+        self.multi_page = first > 0 or len(ids) > size
+        self.newer_url = self.get_query_string({"p": self.page_num - 1}) if first else None
+        self.older_url = self.get_query_string({"p": self.page_num + 1}) if ids[size:] else None
+        self.first_shown, self.last_shown = first + 1, first + len(self.result_list)
+        self.deep_url = self.get_query_string({DEEP: 1})
+        self.exact = self.root_queryset.only(*COLUMNS).filter(pk=self.query.strip()).first()
+        self.chips = self._chips()
+        self.model_admin.prepare(self.result_list)
+
+    def _ids(self, request: HttpRequest, window: slice) -> list[str]:
+        matches = self.queryset.values_list("pk", flat=True)
+        if (horizon := self._horizon(request)) is None:
+            return list(matches[window])
+        recent = list(matches.filter(created_at__gte=horizon)[window])
+        if len(recent) > COUNT_CAP:
+            return recent
+        if self._is_indexed() or DEEP in self.params:
+            return list(newest_first(matches)[window])
+        self.horizon = horizon
+        return recent
+
+    def _horizon(self, request: HttpRequest) -> int | None:
+        """None if the period that is asked for holds few enough workflows to look at them all."""
+        rows = WorkflowStatus.objects.order_by("-created_at").values_list("created_at", flat=True)
+        for spec in self.filter_specs:
+            if isinstance(spec, TimeFilter):
+                rows = spec.queryset(request, rows)
+        return rows[HORIZON : HORIZON + 1].first()
+
+    def _is_indexed(self) -> bool:
+        given = {key.removesuffix("__exact"): value for key, value in self.params.items() if value}
+        by_status = given.get("status", Status.SUCCESS) != Status.SUCCESS
+        by_search = bool(term := self.query.strip()) and not search.names_meant(term)
+        return by_status or by_search or not _INDEXED.isdisjoint(given)
+
+    def _chips(self) -> list[tuple[str, str, str]]:
+        return [
+            (LINKED[name], _spoken(name, value), self.get_query_string({key: None}))
+            for key, value in self.params.items()
+            if (name := key.removesuffix("__exact")) in LINKED
+        ]
+
+
+def _spoken(name: str, value: str) -> str:
+    if name == "completed_at__gte" and value.isdecimal() and len(value) < 15:
+        return words.moment(int(value))
+    return {"True": "yes", "False": "no"}.get(value, value)

@@ -1,0 +1,224 @@
+"""Queues: their load, pausing them, and changing their limits."""
+
+from typing import Any
+
+from django import forms
+from django.contrib import admin
+from django.http import HttpRequest
+from django.utils.html import format_html, format_html_join
+
+from ..calls import queues
+from ..calls.limits import declared
+from ..calls.queues import QueueInfo
+from ..models import QueueState, WorkflowStatus
+from ..status import Status
+from . import backlogs, links, subjects, words
+from .base import ConsoleAdmin, Summary, action, permission
+from .verbs import Done, ReasonForm, Verb
+
+_LABELS = {
+    "concurrency": "Concurrency",
+    "worker_concurrency": "Concurrency per worker",
+    "rate_limit": "Rate",
+    "partition_concurrency": "Concurrency per partition",
+    "partition_rate_limit": "Rate per partition",
+}
+
+
+def _written(limit: int | tuple[int, float] | None) -> str:
+    return f"{limit[0]}/{limit[1]:.15g}" if isinstance(limit, tuple) else str(limit or "")
+
+
+def _limits(queue: QueueInfo) -> list[tuple[str, str]]:
+    found = []
+    for key, label in _LABELS.items():
+        limit, changed = getattr(queue, key), key in queue.overridden and queue.declared
+        if isinstance(limit, tuple):
+            limit = f"{limit[0]:,} in {words.span(round(limit[1] * 1000))}"
+        if limit or changed:
+            found.append((label, f"{limit or 'none'}{' (changed here)' * changed}"))
+    return found
+
+
+class Pause(Verb[QueueState]):
+    name, label, codename = "pause", "Pause", "pause_queue"
+    effect = "Workers take nothing more from it. What is running goes on until it ends or waits."
+    exclusion = "It is paused already."
+
+    @classmethod
+    def applies(cls, obj: QueueState) -> bool:
+        return not obj.paused
+
+    def apply(self, data: dict[str, Any]) -> Done:
+        for name in self.ids:
+            queues.pause(name)
+        return self.done("Paused")
+
+
+class Resume(Verb[QueueState]):
+    name, label, codename = "resume", "Resume", "pause_queue"
+    effect = "Workers take from it again, within its limits."
+    exclusion = "It is not paused."
+
+    @classmethod
+    def applies(cls, obj: QueueState) -> bool:
+        return obj.paused
+
+    def apply(self, data: dict[str, Any]) -> Done:
+        for name in self.ids:
+            queues.resume(name)
+        return self.done("Resumed")
+
+
+class RateField(forms.RegexField):
+    def __init__(self, label: str) -> None:
+        super().__init__(
+            r"^\d{1,9} */ *\d{1,9}(\.\d{1,3})?$",
+            required=False,
+            strip=True,
+            label=label,
+            help_text="Starts/seconds, such as 100/60.",
+            error_messages={"invalid": "Write it as starts/seconds, such as 100/60."},
+        )
+
+    def clean(self, value: Any) -> tuple[int, float] | None:
+        count, _, period = super().clean(value).partition("/")
+        return (int(count), float(period)) if count else None
+
+
+def _count_field(key: str) -> forms.IntegerField:
+    return forms.IntegerField(required=False, min_value=1, label=_LABELS[key])
+
+
+class LimitsForm(ReasonForm):
+    concurrency = _count_field("concurrency")
+    worker_concurrency = _count_field("worker_concurrency")
+    rate_limit = RateField(_LABELS["rate_limit"])
+    partition_concurrency = _count_field("partition_concurrency")
+    partition_rate_limit = RateField(_LABELS["partition_rate_limit"])
+
+
+class ChangeLimits(Verb[QueueState]):
+    name, label, codename = "limits", "Change the limits of", "change_queue"
+    button = "Change limits"
+    effect = "An empty field means no limit. A change outlasts restarts and deploys."
+    form_class = LimitsForm
+
+    def initial(self) -> dict[str, Any]:
+        known = [queue for queue in queues.list() if queue.name in self.ids]
+        values = {key: {_written(getattr(queue, key)) for queue in known} for key in _LABELS}
+        return {key: shared.pop() for key, shared in values.items() if len(shared) == 1}
+
+    def apply(self, data: dict[str, Any]) -> Done:
+        entries = {}
+        for queue in map(queues.get, self.ids):
+            # A limit that is left alone goes on following the code.
+            changes: Any = {
+                key: data[key]
+                for key in _LABELS
+                if key in self.request.POST and data[key] != getattr(queue, key)
+            }
+            if changes:
+                queues.update(queue.name, **changes)
+                told = ", ".join(f"{key} to {_written(v) or 'none'}" for key, v in changes.items())
+                entries[queue.name] = f"Set {told}."
+        return Done(self.done("Changed the limits of", list(entries)).message, entries)
+
+
+class ResetLimits(Verb[QueueState]):
+    name, label, codename = "reset", "Reset the limits of", "change_queue"
+    button = "Reset limits"
+    effect = "The limits in the code hold again."
+    exclusion = "It has no limits in the code that were changed here."
+
+    @classmethod
+    def applies(cls, obj: QueueState) -> bool:
+        return obj.declared is not None and bool(obj.overrides)
+
+    def apply(self, data: dict[str, Any]) -> Done:
+        for name in self.ids:
+            queues.reset(name)
+        message = self.done("Reset the limits of").message
+        return Done(message, dict.fromkeys(self.ids, "Reset the limits."))
+
+
+class QueueAdmin(ConsoleAdmin):
+    list_display = ["name", "state", "waiting", "oldest_wait", "running", "workers", "its_limits"]
+    ordering = ["name"]
+    search_fields = ["name"]
+
+    verbs = [Pause, Resume, ChangeLimits, ResetLimits]
+    actions = ["pause", "resume", "limits", "reset"]
+    pause, has_pause_permission = action(Pause), permission(Pause)
+    resume, has_resume_permission = action(Resume), permission(Resume)
+    limits, has_limits_permission = action(ChangeLimits), permission(ChangeLimits)
+    reset, has_reset_permission = action(ResetLimits), permission(ResetLimits)
+
+    def unstored(self) -> list[Any]:
+        names = {*declared(), *backlogs.busy_queues()}
+        names -= set(QueueState.objects.filter(name__in=names).values_list("name", flat=True))
+        return [
+            QueueState(name=name, declared=declared().get(name), overrides={}, paused=False)
+            for name in sorted(names)
+        ]
+
+    def prepare(self, objects: list[Any]) -> None:
+        found = backlogs.survey(words.now(), [queue.name for queue in objects])
+        for queue in objects:
+            queue.backlog = found[queue.name]
+
+    def summary(self, obj: Any) -> Summary:
+        badge = words.Badge("Paused", "warn") if obj.paused else words.Badge("Open", "good")
+        return Summary(obj.name, self.url("change", obj.name), badge, "")
+
+    def details(self, request: HttpRequest, obj: Any) -> dict[str, Any]:
+        backlog = obj.backlog
+        workflows = subjects.visible_workflows(self.admin_site, request)
+        return {
+            "badge": backlog.badge,
+            "why": backlog.problem,
+            "is_live": True,
+            "facts": [
+                ("Queued", self.waiting(obj)),
+                ("Oldest wait", self.oldest_wait(obj)),
+                ("Running", self.running(obj)),
+                ("Workers", self.workers(obj)),
+                ("Declared", "In the code" if backlog.queue.declared else "At run time"),
+                *(_limits(backlog.queue) or [("Limits", "None")]),
+            ],
+            "workflows_title": "Running now",
+            "workflows": workflows is not None
+            and workflows.filter(status=Status.PENDING, queue_name=obj.name)[:20],
+        }
+
+    def _listed(self, queue: Any, status: Status, count: str) -> str:
+        if count == "0" or not self.admin_site.is_registered(WorkflowStatus):
+            return count
+        url = links.workflows(self.admin_site, status=status, queue_name=queue.name)
+        return format_html('<a href="{}">{}</a>', url, count)
+
+    @admin.display(description="Status")
+    def state(self, queue: Any) -> str:
+        unknown = queue.backlog.problem if queue.backlog.workers and not queue.paused else None
+        return format_html("{}<small>{}</small>", queue.backlog.badge.html(), unknown or "")
+
+    @admin.display(description="Queued")
+    def waiting(self, queue: Any) -> str:
+        return self._listed(queue, Status.ENQUEUED, queue.backlog.depth_label)
+
+    @admin.display(description="Oldest wait")
+    def oldest_wait(self, queue: Any) -> str:
+        return words.span(queue.backlog.oldest_wait)
+
+    @admin.display(description="Running")
+    def running(self, queue: Any) -> str:
+        return self._listed(queue, Status.PENDING, f"{queue.backlog.running:,}")
+
+    @admin.display(description="Workers")
+    def workers(self, queue: Any) -> str:
+        return str(len(queue.backlog.workers))
+
+    @admin.display(description="Limits")
+    def its_limits(self, queue: Any) -> str:
+        found = _limits(queue.backlog.queue)
+        return format_html_join("", "<div>{}: {}</div>", found) or words.NOTHING

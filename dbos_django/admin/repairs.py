@@ -1,0 +1,171 @@
+"""Cancelling, resuming, releasing, messaging and deleting workflows."""
+
+import json
+from typing import Any
+
+from django import forms
+from django.contrib.admin.models import DELETION
+
+from .. import arguments
+from ..calls import management, messages, queues
+from ..models import OperationOutput, WorkflowStatus
+from ..status import LIVE, UNDO_WORKFLOW, Reason, Status
+from ..store.messages import NO_TOPIC
+from . import payloads
+from .verbs import Done, ReasonForm, Verb
+
+WorkflowVerb = Verb[WorkflowStatus]
+
+
+def queue_choices() -> list[tuple[str, str]]:
+    return [("", "The same as before"), *((queue.name, queue.name) for queue in queues.list())]
+
+
+class MoveForm(ReasonForm):
+    queue = forms.ChoiceField(required=False, choices=queue_choices)
+    partition = forms.CharField(required=False, help_text="Empty keeps the key that it has.")
+
+
+class CancelForm(ReasonForm):
+    children = forms.BooleanField(required=False, label="Cancel its descendants too")
+    skip_compensation = forms.BooleanField(
+        required=False,
+        label="Run no compensations",
+        help_text="The cancel is then a pause, which Resume undoes.",
+    )
+
+
+class Cancel(WorkflowVerb):
+    name, label, codename = "cancel", "Cancel", "cancel_workflow"
+    effect = "No further step starts, and a step that is running is told to stop."
+    exclusion = "Only a workflow that has not ended can be cancelled."
+    dangerous = True
+    form_class = CancelForm
+    preview_template = "admin/dbos_django/previews/cancel.html"
+
+    @classmethod
+    def applies(cls, obj: WorkflowStatus) -> bool:
+        return obj.status in LIVE
+
+    def preview(self, data: dict[str, Any]) -> dict[str, Any]:
+        children = WorkflowStatus.objects.live().filter(parent_workflow_id__in=self.ids)
+        return {
+            "compensations": payloads.compensations(self.ids),
+            "children": children.exclude(name=UNDO_WORKFLOW).count(),
+        }
+
+    def apply(self, data: dict[str, Any]) -> Done:
+        skip = data["skip_compensation"]
+        moved = management.cancel_many(self.ids, children=data["children"], compensate=not skip)
+        return self.done("Cancelled", moved, ", without compensations" * skip)
+
+
+class Resume(WorkflowVerb):
+    name, label, codename = "resume", "Resume", "resume_workflow"
+    effect = "It goes on from its last checkpoint, with its crash count and its deadline reset."
+    exclusion = "One that has succeeded, failed or been compensated can only be forked or rewound."
+    form_class = MoveForm
+    preview_template = "admin/dbos_django/previews/resume.html"
+
+    @classmethod
+    def applies(cls, obj: WorkflowStatus) -> bool:
+        return obj.status not in (Status.SUCCESS, Status.ERROR) and obj.undo_id is None
+
+    @classmethod
+    def offered(cls, obj: WorkflowStatus) -> bool:
+        # For one that is queued, it is the way to another queue.
+        stuck = obj.reason == Reason.BLOCKED or obj.status == Status.ENQUEUED
+        return cls.applies(obj) and (stuck or obj.status not in LIVE)
+
+    def preview(self, data: dict[str, Any]) -> dict[str, Any]:
+        return {
+            "kept": OperationOutput.objects.filter(workflow_uuid__in=self.ids).count(),
+            "running": sum(row.status == Status.PENDING for row in self.targets),
+            "blocked": sum(row.reason == Reason.BLOCKED for row in self.targets),
+        }
+
+    def apply(self, data: dict[str, Any]) -> Done:
+        queue = data["queue"] or None
+        management.resume_many(self.ids, queue=queue, partition=data["partition"] or None)
+        return self.done("Resumed", note=f" on the queue “{queue}”" if queue else "")
+
+
+class Release(WorkflowVerb):
+    name, label, codename = "release", "Release", "release_workflow"
+    effect = "It joins its queue now, and does not wait out its delay."
+    exclusion = "Only one that was started with a delay can be released."
+
+    @classmethod
+    def applies(cls, obj: WorkflowStatus) -> bool:
+        # An undo that is settling must not overtake the step that it undoes.
+        return obj.status == Status.DELAYED and obj.reason != Reason.SETTLING
+
+    def apply(self, data: dict[str, Any]) -> Done:
+        return self.done("Released", [id for id in sorted(self.ids) if management.set_delay(id, 0)])
+
+
+class SendForm(ReasonForm):
+    topic = forms.CharField(required=False, help_text="Empty for a recv() that names no topic.")
+    message = forms.CharField(
+        widget=forms.Textarea({"rows": 5}), help_text='JSON, such as true, "text" or {"id": 7}.'
+    )
+    # Posting the same page twice sends one message.
+    key = forms.CharField(required=False, widget=forms.HiddenInput)
+
+    def clean_message(self) -> Any:
+        try:
+            return json.loads(self.cleaned_data["message"])
+        except (ValueError, RecursionError) as error:
+            raise forms.ValidationError(
+                f"This is not JSON ({error}). Put plain text in double quotes."
+            ) from error
+
+
+class Send(WorkflowVerb):
+    name, label, codename = "send", "Send a message to", "send_message"
+    button = "Send a message"
+    effect = "The message is kept until the workflow asks for one on that topic."
+    exclusion = "One that has ended takes no messages."
+    form_class = SendForm
+
+    @classmethod
+    def applies(cls, obj: WorkflowStatus) -> bool:
+        return obj.status in LIVE
+
+    def initial(self) -> dict[str, Any]:
+        topic = self.targets[0].suspend_key if self.targets else None
+        return {"topic": None if topic == NO_TOPIC else topic, "key": arguments.new_id()}
+
+    def apply(self, data: dict[str, Any]) -> Done:
+        topic, key = data["topic"] or None, data["key"] or None
+        sent = messages.send_many([(id, data["message"], topic, key) for id in self.ids])
+        reached = [id for id, live in zip(self.ids, sent, strict=True) if live]
+        about = f" on the topic “{topic}”" if topic else ""
+        done = self.done(f"Sent a message{about} to", reached)
+        return Done(done.message, dict.fromkeys(reached, f"Sent a message{about}."))
+
+
+class DeleteForm(ReasonForm):
+    children = forms.BooleanField(required=False, label="Delete its descendants too")
+
+
+class Delete(WorkflowVerb):
+    name, label, codename = "delete", "Delete", "delete_workflow"
+    effect = "Its steps, payloads and messages go with it, for good. Nothing is compensated."
+    dangerous = True
+    form_class = DeleteForm
+    preview_template = "admin/dbos_django/previews/delete.html"
+    log_flag = DELETION
+
+    def preview(self, data: dict[str, Any]) -> dict[str, Any]:
+        return {
+            "live": sum(row.status in LIVE for row in self.targets),
+            "children": WorkflowStatus.objects.filter(parent_workflow_id__in=self.ids).count(),
+        }
+
+    def apply(self, data: dict[str, Any]) -> Done:
+        count = management.delete_many(self.ids, children=data["children"])
+        done = self.done("Deleted", note=", with descendants" * (count > len(self.ids)))
+        if self.request.POST.get("action") is None:
+            done.url = self.admin.url("changelist")
+        return done

@@ -1,0 +1,187 @@
+"""Forking and rewinding, with a preview of what is reused and what runs again."""
+
+import re
+from collections import defaultdict
+from typing import Any, ClassVar, NamedTuple
+
+from django import forms
+from django.db.models import Q
+
+from ..calls import reruns
+from ..calls.reruns import FromStep, Landmark, RerunOptions
+from ..errors import InvalidArgument
+from ..models import OperationOutput, WorkflowStatus
+from ..status import LIVE, Reason
+from ..store import reruns as store
+from ..store.lifecycle import Target
+from ..store.session import Session
+from . import payloads
+from .repairs import MoveForm, WorkflowVerb
+from .verbs import SAMPLE, Done, ReasonForm
+
+#: How many steps the preview names on each side of the cut.
+_NEAR = 12
+_DIVERGENCE = re.compile(r"diverges at step (\d+)")
+
+
+class RerunForm(MoveForm):
+    from_step = forms.CharField(
+        required=False,
+        label="From step",
+        help_text="A step's number or name, or “last step”. Empty means from the failure.",
+    )
+    version = forms.CharField(required=False, help_text="Empty keeps the version that it has.")
+    keep_keys = forms.BooleanField(
+        required=False,
+        label="Keep the idempotency keys",
+        help_text="A service that has seen a step's key then answers as it did before.",
+    )
+    field_order = ["from_step", "keep_keys"]
+
+    def clean_from_step(self) -> FromStep | None:
+        text = self.cleaned_data["from_step"]
+        if re.fullmatch(r"-?\d{1,18}", text):
+            return int(text)
+        return next((mark for mark in Landmark if mark.value == text), text or None)
+
+
+class ForkForm(RerunForm):
+    new_id = forms.CharField(required=False, help_text="For one fork only. Empty makes one up.")
+
+
+class Side(NamedTuple):
+    """The steps on one side of the cut."""
+
+    total: int
+    nearest: list[dict[str, Any]]
+
+    @property
+    def unnamed(self) -> int:
+        return self.total - len(self.nearest)
+
+
+def _target(row: WorkflowStatus) -> Target:
+    return Target(row.pk, row.name or "", row.status or "", None, None, row.undo_id)
+
+
+def cut_points(rows: list[WorkflowStatus], from_step: FromStep | None) -> list[int]:
+    """With no step given: where each went wrong or, if that would reuse an undone step, there."""
+    db, targets = Session(), [_target(row) for row in rows]
+    if from_step is not None:
+        return reruns.cut_points(db, targets, from_step)
+    landmarks = store.landmarks(db, [row.pk for row in rows], None)
+    points = []
+    for row in rows:
+        marks = landmarks[row.pk]
+        point = marks.last_failure or marks.last or 1
+        if row.reason == Reason.BLOCKED and (found := _DIVERGENCE.match(row.detail or "")):
+            point = int(found[1])
+        points.append(min(point, marks.first_covered or point) if row.undo_id else point)
+    return points
+
+
+def last_allowed_cut(row: WorkflowStatus) -> int | None:
+    """None if no step has been undone, so that any will do."""
+    return store.landmarks(Session(), [row.pk], None)[row.pk].first_covered if row.undo_id else None
+
+
+class Rerun(WorkflowVerb):
+    form_class: ClassVar[type[ReasonForm]] = RerunForm
+    preview_template = "admin/dbos_django/previews/rerun.html"
+    previews_form = True
+
+    def preview(self, data: dict[str, Any]) -> dict[str, Any]:
+        rows = self.targets[:SAMPLE]
+        points = cut_points(rows, data.get("from_step"))
+        if len(self.targets) == 1:
+            return self._plan(rows[0], points[0])
+        at_cut = Q(pk__in=[(row.pk, point) for row, point in zip(rows, points, strict=True)])
+        names = dict(
+            OperationOutput.objects.filter(at_cut).values_list("workflow_uuid", "function_name")
+        )
+        return {
+            "cuts": [
+                {"row": row, "point": point, "reused": point - 1, "name": names.get(row.pk, "")}
+                for row, point in zip(rows, points, strict=True)
+            ]
+        }
+
+    def _plan(self, row: WorkflowStatus, point: int) -> dict[str, Any]:
+        steps = OperationOutput.objects.filter(workflow_uuid=row.pk)
+        named = steps.values("function_id", "function_name", failed=Q(error__isnull=False))
+        before, after = named.filter(function_id__lt=point), named.filter(function_id__gte=point)
+        return {
+            "row": row,
+            "point": point,
+            "reused": Side(before.count(), [*map(dict, before.reverse()[:_NEAR])][::-1]),
+            "again": Side(after.count(), [*map(dict, after[:_NEAR])]),
+            "compensations": payloads.compensations([row.pk], None if row.undo_id else point),
+            "undone_from": last_allowed_cut(row),
+        }
+
+    def groups(self, data: dict[str, Any]) -> dict[int, list[str]]:
+        """The ids to run again from each step."""
+        groups = defaultdict(list)
+        for id, point in zip(self.ids, cut_points(self.targets, data["from_step"]), strict=True):
+            groups[point].append(id)
+        return groups
+
+    def options(self, data: dict[str, Any]) -> RerunOptions:
+        return {
+            "queue": data["queue"] or None,
+            "partition": data["partition"] or None,
+            "version": data["version"] or None,
+            "keep_keys": data["keep_keys"],
+        }
+
+
+class Fork(Rerun):
+    name, label, codename = "fork", "Fork", "fork_workflow"
+    effect = "A new workflow reuses the steps before the cut and runs the rest. The original stays."
+    form_class = ForkForm
+
+    def preview(self, data: dict[str, Any]) -> dict[str, Any]:
+        return super().preview(data) | {
+            "live": sum(r.status in LIVE and r.reason != Reason.BLOCKED for r in self.targets),
+            "forked": sum(row.was_forked_from for row in self.targets),
+        }
+
+    def apply(self, data: dict[str, Any]) -> Done:
+        if data["new_id"] and len(self.ids) > 1:
+            raise InvalidArgument("Several forks cannot share an id. Leave the new id empty.")
+        new_ids, done = [data["new_id"]] if data["new_id"] else None, self.done("Forked")
+        for point, ids in self.groups(data).items():
+            forks = reruns.fork_many(ids, point, new_ids, **self.options(data))
+            for id, fork in zip(ids, forks, strict=True):
+                done.entries[id] = f"Forked from step {point} as “{fork.id}”."
+            if len(self.ids) == 1:
+                done.url = self.admin.url("change", forks[0].id)
+        return done
+
+
+class Rewind(Rerun):
+    name, label, codename = "rewind", "Rewind", "rewind_workflow"
+    effect = "Its history from the cut on is erased, and it runs again under the same id."
+    exclusion = "Only one that has ended can be rewound. Cancel it first, or fork it."
+    dangerous = True
+
+    @classmethod
+    def applies(cls, obj: WorkflowStatus) -> bool:
+        return obj.status not in LIVE
+
+    def _plan(self, row: WorkflowStatus, point: int) -> dict[str, Any]:
+        cut: store.Cut = {"source": row.pk, "id": row.pk, "step": point}
+        started = store.children_from_cut(Session(), [cut])
+        live = WorkflowStatus.objects.live().filter(pk__in=started).order_by("position")
+        ids = list(live.values_list("pk", flat=True))
+        return super()._plan(row, point) | {
+            "cancelled": ids,
+            "cancelled_compensations": payloads.compensations(ids),
+        }
+
+    def apply(self, data: dict[str, Any]) -> Done:
+        done = self.done("Rewound")
+        for point, ids in self.groups(data).items():
+            reruns.rewind_many(ids, point, **self.options(data))
+            done.entries |= dict.fromkeys(ids, f"Rewound to step {point}.")
+        return done

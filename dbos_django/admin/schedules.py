@@ -1,0 +1,224 @@
+"""Schedules: their next runs, pausing them, running one now, and filling in missed ticks."""
+
+from itertools import islice, takewhile
+from typing import Any
+
+from django import forms
+from django.contrib import admin
+from django.db.models import QuerySet
+from django.http import HttpRequest
+from django.utils.html import format_html
+
+from ..arguments import epoch_ms
+from ..calls import plans, schedules, ticks
+from ..models import Schedule, WorkflowStatus
+from . import links, subjects, words
+from .base import ConsoleAdmin, Summary, action, permission
+from .filters import MomentInput
+from .listing import newest_first
+from .verbs import SAMPLE, Done, ReasonForm, Verb
+from .words import MINUTE, Badge
+
+_RUNS = 10
+_PATTERN = "%a %Y-%m-%d %H:%M:%S %Z"
+
+
+def _upcoming(row: Schedule, count: int) -> list[int]:
+    return [epoch_ms(run, "run") for run in row.next_runs(count)]
+
+
+def _standing(row: Schedule, now: int) -> tuple[Badge, str]:
+    if row.removed_at is not None:
+        return Badge("Removed", "quiet"), "No running worker's code declares it any more."
+    if row.paused:
+        return Badge("Paused", "warn"), "It starts nothing until it is resumed."
+    if row.problem:
+        return Badge("Failing", "bad"), row.problem
+    if row.next_tick_at is not None and row.next_tick_at < now - MINUTE:
+        return Badge("Overdue", "bad"), "Its tick is due, and no worker has fired it."
+    return Badge("Active", "good"), ""
+
+
+class Pause(Verb[Schedule]):
+    name, label, codename = "pause", "Pause", "pause_schedule"
+    effect = "It starts nothing more, whatever restarts and deploys come. Its live runs go on."
+    exclusion = "It is paused already."
+
+    @classmethod
+    def applies(cls, obj: Schedule) -> bool:
+        return not obj.paused
+
+    def apply(self, data: dict[str, Any]) -> Done:
+        for name in self.ids:
+            schedules.pause(name)
+        return self.done("Paused")
+
+
+class Resume(Verb[Schedule]):
+    name, label, codename = "resume", "Resume", "pause_schedule"
+    effect = "It goes on from now. Backfill runs the ticks that fell in the pause."
+    exclusion = "It is not paused."
+
+    @classmethod
+    def applies(cls, obj: Schedule) -> bool:
+        return obj.paused
+
+    def apply(self, data: dict[str, Any]) -> Done:
+        for name in self.ids:
+            schedules.resume(name)
+        return self.done("Resumed")
+
+
+class Trigger(Verb[Schedule]):
+    name, label, codename = "trigger", "Trigger", "trigger_schedule"
+    effect = "Its workflow starts once, now. The next tick stays as it is."
+
+    def apply(self, data: dict[str, Any]) -> Done:
+        handles = {name: schedules.trigger(name) for name in self.ids}
+        entries = {
+            name: f"Triggered, as “{run.id}”." for name, run in handles.items() if run.created
+        }
+        done = Done(self.done("Triggered", list(entries)).message, entries)
+        if skipped := len(handles) - len(entries):
+            done.message += f" Skipped {skipped:,}, whose last run has not ended."
+        if len(handles) == 1 and links.may_see(self.admin.admin_site, self.request, WorkflowStatus):
+            done.url = links.url(
+                self.admin.admin_site, WorkflowStatus, "change", handles[self.ids[0]].id
+            )
+        return done
+
+
+class BackfillForm(ReasonForm):
+    start = forms.DateTimeField(label="From", widget=MomentInput)
+    end = forms.DateTimeField(label="Up to, and not including", widget=MomentInput)
+
+
+class Backfill(Verb[Schedule]):
+    name, label, codename = "backfill", "Backfill", "backfill_schedule"
+    effect = "Its workflow starts for each past tick in the period, unless that tick has run."
+    form_class = BackfillForm
+    preview_template = "admin/dbos_django/previews/backfill.html"
+    previews_form = True
+
+    def preview(self, data: dict[str, Any]) -> dict[str, Any]:
+        if "start" not in data or "end" not in data:
+            return {}
+        start = max(epoch_ms(data["start"], "start"), 0)
+        end = min(epoch_ms(data["end"], "end"), words.now() + 1)
+        return {"periods": [self._period(row, start, end) for row in self.targets[:SAMPLE]]}
+
+    def _period(self, row: Schedule, start: int, end: int) -> dict[str, Any]:
+        within = takewhile(lambda tick: tick < end, row.ticks.after(min(start, end) - 1))
+        due = list(islice(within, schedules.MAX_BACKFILL + 1))
+        ids = [ticks.tick_id(row.name, tick) for tick in due]
+        return {
+            "name": row.name,
+            "ticks": words.capped(len(due), schedules.MAX_BACKFILL),
+            "ends": due and (due[0], due[-1]),
+            "ran": WorkflowStatus.objects.filter(pk__in=ids).count(),
+        }
+
+    def apply(self, data: dict[str, Any]) -> Done:
+        start, end = data["start"], data["end"]
+        started = {
+            name: sum(run.created for run in schedules.backfill(name, start, end))
+            for name in self.ids
+        }
+        period = f"{start:%Y-%m-%d %H:%M} to {end:%Y-%m-%d %H:%M %Z}"
+        return Done(
+            f"Started {words.counted(sum(started.values()), 'run')} for {period}.",
+            {
+                name: f"Backfilled {period}: {words.counted(n, 'run')}."
+                for name, n in started.items()
+            },
+        )
+
+
+class ScheduleAdmin(ConsoleAdmin):
+    list_display = ["schedule", "state", "expression", "next_run", "last_run", "policy"]
+    ordering = ["name"]
+    search_fields = ["name", "workflow_name"]
+
+    verbs = [Trigger, Backfill, Pause, Resume]
+    actions = ["pause", "resume", "trigger", "backfill"]
+    pause, has_pause_permission = action(Pause), permission(Pause)
+    resume, has_resume_permission = action(Resume), permission(Resume)
+    trigger, has_trigger_permission = action(Trigger), permission(Trigger)
+    backfill, has_backfill_permission = action(Backfill), permission(Backfill)
+
+    def get_queryset(self, request: HttpRequest) -> QuerySet[Schedule]:
+        return Schedule.objects.of_this_app().defer("inputs", "context").order_by("name")
+
+    def unstored(self) -> list[Any]:
+        stored = Schedule.objects.filter(name__in=plans.declared).values_list("name", flat=True)
+        names = sorted(plans.declared.keys() - set(stored))
+        return [plans.new_row(name, plans.declaration(name), words.now()) for name in names]
+
+    def summary(self, obj: Schedule) -> Summary:
+        badge, _ = _standing(obj, words.now())
+        return Summary(obj.name, self.url("change", obj.name), badge, obj.cron)
+
+    def details(self, request: HttpRequest, obj: Any) -> dict[str, Any]:
+        upcoming = [
+            format_html(
+                "{}, {}", obj.ticks.local(at).strftime(_PATTERN), words.relative(at, obj.now)
+            )
+            for at in _upcoming(obj, _RUNS)
+        ]
+        return {
+            "why": _standing(obj, obj.now)[1],
+            "facts": [
+                ("Workflow", obj.workflow_name),
+                ("Expression", obj.cron),
+                ("Time zone", obj.timezone),
+                ("Catch up", obj.catch_up),
+                ("Overlap", obj.overlap),
+                ("Queue", obj.options.get("queue") or "The workflow's own"),
+                ("Last tick", self.last_run(obj)),
+                ("Declared", "In the code" if obj.declared else "At run time"),
+            ],
+            "lists": [("Next runs", upcoming)],
+            **self._runs(request, obj.name),
+        }
+
+    def _runs(self, request: HttpRequest, name: str) -> dict[str, Any]:
+        """Found by their ids, which sort by tick. The schedule's name has no index."""
+        if (rows := subjects.visible_workflows(self.admin_site, request)) is None:
+            return {}
+        prefix = f"sched-{name}-"
+        runs = rows.filter(schedule_name=name)
+        fired = runs.filter(pk__range=(f"{prefix}0", f"{prefix}:")).order_by("-pk")[:_RUNS]
+        triggered = newest_first(runs.filter(pk__startswith=f"{prefix}trigger-"))[:_RUNS]
+        return {
+            "workflows_title": "Latest runs",
+            "workflows": sorted([*fired, *triggered], key=lambda row: -row.created_at)[:_RUNS],
+            "workflows_url": links.workflows(self.admin_site, q=prefix, schedule_name=name),
+        }
+
+    @admin.display(description="Schedule")
+    def schedule(self, row: Schedule) -> str:
+        other = row.workflow_name if row.workflow_name != row.name else ""
+        return format_html("{}<small>{}</small>", row.name, other)
+
+    @admin.display(description="Status")
+    def state(self, row: Any) -> str:
+        badge, why = _standing(row, row.now)
+        return badge._replace(title=why).html()
+
+    @admin.display(description="When")
+    def expression(self, row: Schedule) -> str:
+        return format_html(
+            '<code class="dbos-time">{}</code><small>{}</small>', row.cron, row.timezone
+        )
+
+    @admin.display(description="Next run")
+    def next_run(self, row: Any) -> str:
+        return words.relative(row.next_tick_at if row.active else None, row.now)
+
+    @admin.display(description="Last tick")
+    def last_run(self, row: Any) -> str:
+        return words.relative(row.last_tick_at, row.now)
+
+    @admin.display(description="Policies")
+    def policy(self, row: Schedule) -> str:
+        return f"Catch up: {row.catch_up}. Overlap: {row.overlap}."

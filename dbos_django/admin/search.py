@@ -1,0 +1,57 @@
+"""What the workflow list's search box understands."""
+
+from collections.abc import Iterator
+
+from django.apps import apps
+from django.contrib.admin import AdminSite
+from django.core.exceptions import ValidationError
+from django.db.models import Model, Q
+
+from ..arguments import MAX_NAME_LENGTH
+from ..models import WorkflowStatus
+from .filters import has_attribute, known_names
+
+HELP = (
+    "An id or its beginning, a subject such as “order 123”, an attribute as key=value, or a name."
+)
+
+
+def names_meant(term: str) -> list[str]:
+    """A term is taken for part of a name only if no id begins with it, since no index has names."""
+    names = [name for name in known_names() if term.lower() in name.lower()]
+    rows = WorkflowStatus.objects.filter(pk__startswith=term).order_by("pk")
+    return names if names and not rows.values_list("pk").first() else []
+
+
+def condition(site: AdminSite, term: str) -> Q:
+    found = Q(name__in=names) if (names := names_meant(term)) else Q(pk__startswith=term)
+    for key in _subject_keys(site, term):
+        found |= Q(subjects__contains=[key])
+    return found | has_attribute(term) if "=" in term[1:] else found
+
+
+def _subject_keys(site: AdminSite, term: str) -> Iterator[str]:
+    """For "shop.order:123", "order 123", "Order #123", and "123" of any model in this admin."""
+    if len(term) > MAX_NAME_LENGTH:
+        return
+    if ":" in term:
+        yield term
+    noun, _, key = term.rpartition(" ")
+    for model in apps.get_models():
+        if _is_called(model, noun) if noun else site.is_registered(model):
+            meta = (model._meta.concrete_model or model)._meta
+            if meta.app_label == "dbos_django" or meta.is_composite_pk:
+                continue
+            try:
+                yield f"{meta.label_lower}:{meta.pk.to_python(key.removeprefix('#'))}"
+            except ValidationError:
+                continue
+
+
+def _is_called(model: type[Model], noun: str) -> bool:
+    meta = model._meta
+    return noun.strip().lower() in (
+        meta.model_name,
+        meta.label_lower,
+        str(meta.verbose_name).lower(),
+    )

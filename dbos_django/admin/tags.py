@@ -1,0 +1,52 @@
+"""What the console's templates need beyond Django's own tags."""
+
+from typing import Any
+
+from django import template
+from django.contrib.admin.templatetags.admin_urls import admin_urlname
+from django.urls import reverse
+
+from ..models import WorkflowStatus
+from . import links, words
+
+register = template.Library()
+
+register.filter("span", words.span)
+register.filter("moment", words.moment)
+register.filter("relative", words.relative)
+register.filter("hint", words.hint)
+register.filter("counted", words.counted)
+register.filter("quoted", links.quote)
+
+_TABS = ["WorkflowStatus", "QueueState", "Schedule", "Worker"]
+
+
+@register.filter
+def thousands(count: int) -> str:
+    return f"{count:,}"
+
+
+@register.filter
+def status_badge(row: WorkflowStatus) -> str:
+    return words.badge(row).html()
+
+
+@register.simple_tag(takes_context=True)
+def workflow_url(context: Any, id: str) -> str:
+    return _reverse(context, "change", links.quote(id))
+
+
+def _reverse(context: Any, view: str, *args: str) -> str:
+    name = admin_urlname(WorkflowStatus._meta, view)
+    return reverse(name, args=args, current_app=context.request.current_app)
+
+
+@register.inclusion_tag("admin/dbos_django/parts/tabs.html", takes_context=True)
+def console_tabs(context: Any, current: str = "") -> dict[str, Any]:
+    """The console's pages that this user may see on this site."""
+    apps = [app for app in context["available_apps"] if app["app_label"] == "dbos_django"]
+    models = {m["object_name"]: m for app in apps for m in app["models"] if m["admin_url"]}
+    tabs = [(key, models[key]["name"], models[key]["admin_url"]) for key in _TABS if key in models]
+    if "WorkflowStatus" in models:
+        tabs.insert(0, ("Overview", "Overview", _reverse(context, "overview")))
+    return {"tabs": tabs, "current": current}

@@ -1,0 +1,108 @@
+"""Statuses, times and counts as the pages say them."""
+
+from typing import NamedTuple
+
+from django.utils import timezone
+from django.utils.html import format_html
+from django.utils.safestring import SafeString
+
+from ..arguments import from_epoch_ms
+from ..calls.explaining import TIMER
+from ..models import WorkflowStatus
+from ..status import Reason, Status
+from ..store import clock
+from ..store.session import Session
+
+SECOND, MINUTE, HOUR, DAY = 1000, 60_000, 3_600_000, 86_400_000
+NOTHING = "\N{EN DASH}"
+
+
+class Badge(NamedTuple):
+    label: str
+    #: The style sheet has a colour for good, bad, warn, busy, wait and quiet.
+    tone: str
+    title: str = ""
+
+    def html(self) -> SafeString:
+        markup = '<span class="dbos-badge dbos-{}" title="{}">{}</span>'
+        return format_html(markup, self.tone, self.title, self.label)
+
+
+BADGES: dict[str | None, Badge] = {
+    status: Badge(label, tone, status)
+    for status, label, tone in [
+        (Status.ENQUEUED, "Queued", "quiet"),
+        (Status.DELAYED, "Delayed", "wait"),
+        (Status.PENDING, "Running", "busy"),
+        (Status.SUSPENDED, "Waiting", "wait"),
+        (Status.SUCCESS, "Succeeded", "good"),
+        (Status.ERROR, "Failed", "bad"),
+        (Status.CANCELLED, "Cancelled", "quiet"),
+        (Status.MAX_RECOVERY_ATTEMPTS_EXCEEDED, "Crashed", "bad"),
+    ]
+}
+
+
+def badge(row: WorkflowStatus) -> Badge:
+    if row.reason == Reason.BLOCKED:
+        return Badge("Blocked", "warn", Status.SUSPENDED)
+    return BADGES.get(row.status) or Badge(row.status or "Unknown", "quiet")
+
+
+def hint(row: WorkflowStatus) -> str:
+    """What the row alone can add to its status. It costs no query and holds no payload."""
+    if row.status == Status.ERROR:
+        place = f" in {row.failed_step}" if row.failed_step else ""
+        return f"{row.error_type or 'An error'}{place}"
+    if row.reason == Reason.DEADLINE:
+        return "Its timeout passed"
+    if row.status == Status.DELAYED or row.detail == TIMER:
+        return f"Until {moment(row.delay_until_epoch_ms)}"
+    if row.detail:
+        return f"{'For' if row.reason == Reason.WAITING else 'It'} {row.detail}"
+    if row.recovery_attempts:
+        return f"Its worker died {counted(row.recovery_attempts, 'time')}"
+    return ""
+
+
+def now() -> int:
+    return clock.now(Session())
+
+
+def moment(epoch_ms: int | None, pattern: str = "%Y-%m-%d %H:%M:%S") -> str:
+    if epoch_ms is None:
+        return NOTHING
+    return timezone.localtime(from_epoch_ms(epoch_ms)).strftime(pattern)
+
+
+def span(ms: int | None) -> str:
+    if ms is None:
+        return NOTHING
+    for unit, word, part, part_word in [
+        (DAY, "d", HOUR, "h"),
+        (HOUR, "h", MINUTE, "min"),
+        (MINUTE, "min", SECOND, "s"),
+    ]:
+        if ms >= unit:
+            rest = ms % unit // part
+            return f"{ms // unit:,} {word}" + (f" {rest} {part_word}" if rest else "")
+    return f"{ms // 100 / 10:g} s" if ms >= SECOND else f"{max(ms, 0)} ms"
+
+
+def relative(epoch_ms: int | None, now: int) -> str:
+    """How long ago, or how soon, with the exact time on hover."""
+    if epoch_ms is None:
+        return NOTHING
+    distance = abs(now - epoch_ms)
+    rough = span(distance - distance % (MINUTE if distance >= MINUTE else SECOND))
+    text = "now" if distance < SECOND else f"{rough} ago" if epoch_ms < now else f"in {rough}"
+    exact = moment(epoch_ms, "%Y-%m-%d %H:%M:%S %Z")
+    return format_html('<span class="dbos-time" title="{}">{}</span>', exact, text)
+
+
+def counted(count: int, noun: str) -> str:
+    return f"{count:,} {noun}{'s' * (count != 1)}"
+
+
+def capped(count: int, cap: int) -> str:
+    return f"{cap:,}+" if count > cap else f"{count:,}"

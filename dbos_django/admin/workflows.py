@@ -1,0 +1,146 @@
+"""The workflows' model admin: the list, and the routes to every other page about them."""
+
+from typing import Any
+
+from django.contrib import admin
+from django.core.exceptions import PermissionDenied
+from django.db.models import QuerySet
+from django.http import Http404, HttpRequest, HttpResponse, JsonResponse
+from django.urls import URLPattern
+from django.utils.html import format_html
+from django.utils.http import content_disposition_header
+from django.utils.text import slugify
+
+from ..calls import histories
+from ..models import WorkflowStatus
+from . import details, filters, overview, search, subjects, words
+from .base import ConsoleAdmin, Summary, action, permission
+from .listing import COLUMNS, LINKED, WorkflowList, newest_first
+from .repairs import Cancel, Delete, Release, Resume, Send
+from .reruns import Fork, Rewind
+from .verbs import ReasonForm
+
+
+class WorkflowAdmin(ConsoleAdmin):
+    list_display = ["workflow", "state", "note", "about", "queue", "created", "took"]
+    list_filter = [
+        filters.StatusFilter,
+        filters.NameFilter,
+        filters.QueueFilter,
+        filters.VersionFilter,
+        filters.TimeFilter,
+        filters.AttributeFilter,
+    ]
+    lookups = frozenset(
+        ["status", "name", "queue_name", "application_version", "attribute", *LINKED]
+    ) | set(filters.TimeForm.base_fields)
+    list_per_page = 50
+    search_fields = ["^workflow_uuid"]
+    search_help_text = search.HELP
+    detail_template = "workflow.html"
+
+    verbs = [Resume, Release, Send, Fork, Rewind, Cancel, Delete]
+    actions = ["cancel", "resume", "fork", "rewind", "release", "send", "delete_selected"]
+    cancel, has_cancel_permission = action(Cancel), permission(Cancel)
+    resume, has_resume_permission = action(Resume), permission(Resume)
+    fork, has_fork_permission = action(Fork), permission(Fork)
+    rewind, has_rewind_permission = action(Rewind), permission(Rewind)
+    release, has_release_permission = action(Release), permission(Release)
+    send, has_send_permission = action(Send), permission(Send)
+    delete_selected, has_delete_permission = action(Delete), permission(Delete)
+
+    def has_payloads_permission(self, request: HttpRequest, obj: Any = None) -> bool:
+        return request.user.has_perm("dbos_django.view_payloads")
+
+    def get_queryset(self, request: HttpRequest) -> QuerySet[WorkflowStatus]:
+        return WorkflowStatus.objects.of_this_app()
+
+    def get_changelist(self, request: HttpRequest, **kwargs: Any) -> type[WorkflowList]:
+        return WorkflowList
+
+    def get_search_results(
+        self, request: HttpRequest, queryset: QuerySet[Any], search_term: str
+    ) -> tuple[QuerySet[Any], bool]:
+        term = search_term.strip()
+        return queryset.filter(search.condition(self.admin_site, term)) if term else queryset, False
+
+    def selection(self, request: HttpRequest, queryset: QuerySet[Any]) -> list[Any]:
+        form = ReasonForm({"as_of": request.POST.get("as_of")})
+        if form.is_valid() and (as_of := form.cleaned_data["as_of"]):
+            queryset = queryset.filter(created_at__lte=as_of)
+        return super().selection(request, newest_first(queryset.only(*COLUMNS)))
+
+    def get_urls(self) -> list[URLPattern]:
+        return [
+            self.route("overview/", "overview", self.overview_view),
+            self.route("<path:object_id>/payload/", "payload", self.payload_view),
+            self.route("<path:object_id>/download/", "download", self.download_view),
+            *super().get_urls(),
+        ]
+
+    def overview_view(self, request: HttpRequest) -> HttpResponse:
+        if not self.has_view_permission(request):
+            raise PermissionDenied
+        return self.page(request, "overview.html", overview.context(self, request))
+
+    def payload_view(self, request: HttpRequest, object_id: str) -> HttpResponse:
+        row = self._with_payloads(request, object_id)
+        return self.page(request, "payload.html", details.whole_value(row, request.GET))
+
+    def download_view(self, request: HttpRequest, object_id: str) -> HttpResponse:
+        row = self._with_payloads(request, object_id)
+        response = JsonResponse(histories.export(row.pk), json_dumps_params={"indent": 1})
+        name = f"{slugify(row.pk) or 'workflow'}.json"
+        response["Content-Disposition"] = content_disposition_header(True, name) or ""
+        return response
+
+    def _with_payloads(self, request: HttpRequest, object_id: str) -> WorkflowStatus:
+        row: WorkflowStatus | None = self.find(request, object_id)
+        if not self.has_payloads_permission(request, row):
+            raise PermissionDenied
+        if row is None:
+            raise Http404
+        return row
+
+    def details(self, request: HttpRequest, obj: WorkflowStatus) -> dict[str, Any]:
+        return details.context(self, request, obj)
+
+    def summary(self, obj: WorkflowStatus) -> Summary:
+        return Summary(obj.pk, self.url("change", obj.pk), words.badge(obj), obj.name or "")
+
+    @admin.display(description="Workflow")
+    def workflow(self, row: WorkflowStatus) -> str:
+        markup = '<span class="dbos-id" title="{0}">{0}</span><small>{1}</small>'
+        return format_html(markup, row.pk, row.name or "")
+
+    @admin.display(description="Status")
+    def state(self, row: WorkflowStatus) -> str:
+        return words.badge(row).html()
+
+    @admin.display(description="")
+    def note(self, row: WorkflowStatus) -> str:
+        tags = {"forked": row.was_forked_from, "a fork": row.forked_from, "undone": row.undo_id}
+        return format_html(
+            '<span class="dbos-hint" title="{0}">{0}</span><small>{1}</small>',
+            words.hint(row),
+            " · ".join(tag for tag, shown in tags.items() if shown),
+        )
+
+    @admin.display(description="About")
+    def about(self, row: WorkflowStatus) -> str:
+        keys = row.subjects or []
+        more = f" +{len(keys) - 1}" if len(keys) > 1 else ""
+        return f"{subjects.label(keys[0])}{more}" if keys else " "
+
+    @admin.display(description="Queue")
+    def queue(self, row: WorkflowStatus) -> str:
+        key = row.queue_partition_key or ""
+        return format_html("{}<small>{}</small>", row.queue_name or "", key)
+
+    @admin.display(description="Created")
+    def created(self, row: Any) -> str:
+        return words.relative(row.created_at, row.now)
+
+    @admin.display(description="Took")
+    def took(self, row: WorkflowStatus) -> str:
+        return words.span(row.completed_at and row.completed_at - row.created_at)

@@ -1,0 +1,6 @@
+"""Django imports every tag library, also in a project that has no admin."""
+
+from django.apps import apps
+
+if apps.is_installed("django.contrib.admin"):
+    from ..admin.tags import register  # noqa: F401
