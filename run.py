@@ -13,7 +13,8 @@ from typing import NoReturn
 
 ROOT = Path(__file__).resolve().parent
 REQUIREMENTS = ROOT / "requirements.txt"
-VENV = ROOT / ".venv"
+# Another name lets two versions of Python keep an environment each.
+VENV = ROOT / os.environ.get("VENV_DIR", ".venv")
 PYTHON = VENV / "bin" / "python"
 
 
@@ -25,7 +26,7 @@ def build_environment() -> None:
         wanted = hashlib.sha256(requirements.read() + bytes(ROOT) + sys.version.encode()).digest()
         if stamp.exists() and stamp.read_bytes() == wanted:
             return
-        print("Installing requirements.txt into .venv ...", flush=True)
+        print(f"Installing requirements.txt into {VENV.name} ...", flush=True)
         venv.create(VENV, clear=True, symlinks=True, with_pip=True)
         install = ["-m", "pip", "install", "--quiet", "--disable-pip-version-check", "-r"]
         if subprocess.call([PYTHON, *install, REQUIREMENTS]):
@@ -38,6 +39,7 @@ def become(*args: str) -> NoReturn:
     build_environment()
     os.chdir(ROOT)
     os.environ["PATH"] = os.pathsep.join([str(PYTHON.parent), *os.get_exec_path()])
+    os.environ.pop("VENV_DIR", None)
     os.environ.pop("DJANGO_SETTINGS_MODULE", None)  # Another project's would win over ours.
     os.execv(PYTHON, [str(PYTHON), *args])  # noqa: S606
 
@@ -57,13 +59,17 @@ def main() -> None:
     demo = commands.add_parser("demo", help="run the shop and a worker until Ctrl-C")
     demo.add_argument("--port", type=port, default=8000, help="on 127.0.0.1 (default: 8000)")
     commands.add_parser("test", add_help=False, help="run the tests; arguments go to pytest")
+    commands.add_parser("install", help="only set up the virtual environment")
 
     if sys.argv[1:2] == ["test"]:
         # Parallel tests each run several workers, so they get a roomier server of their own.
         os.environ.setdefault("POSTGRES_DIR", str(ROOT / ".data" / "postgres-tests"))
         os.environ.setdefault("POSTGRES_MAX_CONNECTIONS", "300")
         become("-m", "pytest", *(sys.argv[2:] or ["--numprocesses=auto", "--maxprocesses=3"]))
-    become("manage.py", "demo", f"--port={parser.parse_args().port}")
+    options = parser.parse_args()
+    if options.command == "demo":
+        become("manage.py", "demo", f"--port={options.port}")
+    build_environment()
 
 
 if __name__ == "__main__":
