@@ -4,9 +4,11 @@ import threading
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
 
+import pytest
 from django.db import connection, connections, transaction
 
 import dbos_django as dbos
+from dbos_django.execution import registry
 from dbos_django.models import WorkflowInput, WorkflowStatus
 from dbos_django.store import clock
 from dbos_django.store.session import Session
@@ -29,6 +31,20 @@ def plant(ids, parents=None, status="ENQUEUED", **fields):
     WorkflowInput.objects.bulk_create(
         WorkflowInput(pk=id, inputs='{"positionalArgs": []}') for id in ids
     )
+
+
+def deploy(name, code, **options):
+    """Gives a workflow's name other code."""
+    registry.workflows.pop(name, None)
+    return dbos.workflow(code, name=name, **options)
+
+
+@pytest.fixture
+def own_registry():
+    before = registry.workflows.copy()
+    yield
+    registry.workflows.clear()
+    registry.workflows.update(before)
 
 
 def all_ids():

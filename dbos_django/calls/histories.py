@@ -1,33 +1,58 @@
 """A workflow's history as a JSON document, and checking one against today's code."""
 
 from collections.abc import Mapping
-from typing import Any
+from typing import Any, NamedTuple
 
 from ..errors import InvalidArgument
 from ..execution import registry
 from ..execution.replay import replay
 from ..execution.stops import Stop
+from ..execution.transactions import Transaction
 from ..store import endings, history, listing
+from ..store.db import Db
 from ..store.history import Attempt, History
 from ..store.outcomes import Outcome
-from ..store.session import Session
 
 _FORMAT = "dbos_django.history/1"
 
 
+class Recording(NamedTuple):
+    id: str
+    name: str
+    status: str
+    inputs: str | None
+    format: str | None
+    history: History
+
+
+def read(ids: list[str]) -> list[Recording]:
+    """Those that exist, as of one moment: ``continue_as_new`` replaces inputs and steps at once."""
+
+    def work(db: Db) -> list[Recording]:
+        rows = listing.workflows().filter(pk__in=ids)
+        inputs, pasts = listing.inputs(ids), history.read(db, ids)
+        return [
+            Recording(id, name or "", status or "", inputs.get(id), format, pasts[id])
+            for id, name, status, format in rows.values_list(
+                "pk", "name", "status", "serialization"
+            )
+        ]
+
+    return Transaction(work=work, repeatable=True, isolation="REPEATABLE READ").commit()
+
+
 def export(id: str) -> dict[str, Any]:
     """Holds the inputs and every step's result, in their stored form."""
-    row = listing.workflows().filter(pk=id).first()
-    if row is None:
+    if not (found := read([id])):
         raise endings.not_found(id)
-    past = history.read(Session(), [id])[id]
+    _, workflow, status, inputs, format, past = found[0]
     return {
         "format": _FORMAT,
         "id": id,
-        "name": row.name,
-        "status": row.status,
-        "inputs": listing.inputs([id]).get(id),
-        "serialization": row.serialization,
+        "name": workflow,
+        "status": status,
+        "inputs": inputs,
+        "serialization": format,
         "steps": [
             {"id": position, "name": name, **outcome._asdict()}
             for position, (name, outcome) in sorted(past.steps.items())
