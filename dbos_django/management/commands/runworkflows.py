@@ -3,11 +3,13 @@ import logging
 import os
 import signal
 import sys
+import threading
 import time
 from typing import Any
 
 from django.core.management.base import BaseCommand, CommandError, CommandParser
 from django.db import Error as DatabaseError
+from django.db import connections
 from django.db.migrations.executor import MigrationExecutor
 
 from ...calls import queues
@@ -15,6 +17,7 @@ from ...errors import WorkflowError
 from ...observability import logs
 from ...store.session import engine_connection
 from ...worker.worker import Worker, WorkerOptions
+from .. import reloading
 
 
 def _positive(text: str) -> int:
@@ -64,6 +67,9 @@ class Command(BaseCommand):
             "--burst", action="store_true", help="Exit once nothing is running or due."
         )
         parser.add_argument(
+            "--reload", action="store_true", help="Restart when the code changes. For development."
+        )
+        parser.add_argument(
             "--metrics",
             type=_address,
             metavar="[HOST:]PORT",
@@ -72,7 +78,13 @@ class Command(BaseCommand):
 
     def handle(self, *args: Any, **options: Any) -> None:
         logs.set_up_worker(options["verbosity"])
+        if options["reload"] and options["burst"]:
+            raise CommandError("--reload runs until it is stopped, so it cannot go with --burst.")
         worker = self._worker(options)
+        if options["reload"] and not reloading.is_supervised():
+            connections.close_all()
+            sys.exit(reloading.Supervisor().run())
+        changed = reloading.on_change(worker.stop) if options["reload"] else threading.Event()
         if options["metrics"]:
             self._serve_metrics(*options["metrics"])
         first_signal: list[float] = []
@@ -88,12 +100,12 @@ class Command(BaseCommand):
         healthy = worker.run()
         for number, handler in before.items():
             signal.signal(number, handler)
-        if not healthy or worker.executor.runs:
+        if not healthy or worker.executor.runs or changed.is_set():
             # Steps that still run belong to others now, and the threads that they started would
             # keep an ordinary exit waiting.
             logging.shutdown()
             sys.stdout.flush()
-            os._exit(0 if healthy else 1)
+            os._exit(reloading.RESTART if changed.is_set() else int(not healthy))
 
     def _worker(self, options: dict[str, Any]) -> Worker:
         served = options["queues"] and [

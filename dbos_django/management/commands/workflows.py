@@ -1,0 +1,69 @@
+import argparse
+import json
+from contextlib import suppress
+from typing import Any
+
+import psycopg
+from django.core.management.base import BaseCommand, CommandError, CommandParser
+from django.core.serializers.json import DjangoJSONEncoder
+from django.db import Error as DatabaseError
+
+from ...errors import InvalidArgument, WorkflowError
+from ...store import clock
+from ...store.session import Session
+from ..workflows import SUBCOMMANDS
+from ..workflows.base import Answer
+from ..workflows.display import printable
+
+
+class Command(BaseCommand):
+    help = "Inspects and manages workflows."
+    # A probe runs this every few seconds, and the project's other checks are not its concern.
+    requires_system_checks = ["dbos"]
+
+    def add_arguments(self, parser: CommandParser) -> None:
+        subparsers = parser.add_subparsers(dest="subcommand", required=True, metavar="SUBCOMMAND")
+        for subcommand in SUBCOMMANDS:
+            text = subcommand.__doc__
+            # With abbreviations, "resume --to x" would change its meaning as options are added.
+            own = subparsers.add_parser(
+                subcommand.name, help=text, description=text, allow_abbrev=False
+            )
+            own.add_argument("--json", action="store_true", help="Print JSON.")
+            subcommand.add_arguments(own)
+            # Django's own options, which people put at the end of the line.
+            hidden: dict[str, Any] = {"default": argparse.SUPPRESS, "help": argparse.SUPPRESS}
+            own.add_argument("-v", "--verbosity", type=int, **hidden)
+            for flag in ("--settings", "--pythonpath"):
+                own.add_argument(flag, **hidden)
+            for flag in ("--traceback", "--no-color", "--skip-checks"):
+                own.add_argument(flag, action="store_true", **hidden)
+
+    def handle(self, *args: Any, **options: Any) -> None:
+        answer = self._answer(argparse.Namespace(**options))
+        if options["json"]:
+            lines = [json.dumps(answer.data, cls=DjangoJSONEncoder, indent=2)]
+        else:
+            lines = [printable(line) for line in answer.lines]
+        if lines:
+            with suppress(BrokenPipeError):
+                self.stdout.write("\n".join(lines))
+                self.stdout.flush()
+        if answer.failure is not None:
+            raise CommandError(printable(answer.failure))
+
+    def _answer(self, options: argparse.Namespace) -> Answer:
+        def progress(line: str) -> None:
+            if options.verbosity:
+                self.stderr.write(printable(line), style_func=str)
+
+        subcommand = next(each for each in SUBCOMMANDS if each.name == options.subcommand)
+        try:
+            clock.now(Session())  # Says so if the tables are missing, which the ORM would not.
+            return subcommand.run(options, progress)
+        except WorkflowError as error:
+            code = 2 if isinstance(error, InvalidArgument) else 1
+            raise CommandError(printable(str(error)), returncode=code) from error
+        except (DatabaseError, psycopg.Error) as error:
+            cause = printable(str(error).strip().partition("\n")[0])
+            raise CommandError(f"The database cannot be used: {cause}") from error

@@ -1,0 +1,205 @@
+"""The subcommands that change workflows. Each applies to all its targets or to none."""
+
+from abc import abstractmethod
+from argparse import ArgumentParser, Namespace
+from typing import Any
+
+from ...calls import management, reruns
+from ...calls.handles import Handle
+from ...errors import InvalidArgument
+from ...models import WorkflowQuerySet, WorkflowStatus
+from ...status import Status
+from . import selecting, times, words
+from .base import Answer, Progress, Subcommand
+from .display import counted, table
+
+_LISTED = 20
+
+
+def _listed(lines: list[str]) -> list[str]:
+    rest = len(lines) - _LISTED
+    return [f"  {line}" for line in lines[:_LISTED]] + [f"  and {rest:,} more"] * (rest > 0)
+
+
+class _Bulk(Subcommand):
+    def add_arguments(self, parser: ArgumentParser) -> None:
+        parser.add_argument("ids", nargs="*", metavar="ID")
+        parser.add_argument("--yes", action="store_true", help="Needed with filters.")
+        parser.add_argument("--dry-run", action="store_true", help="Only list the targets.")
+        selecting.add_filters(parser)
+
+    @abstractmethod
+    def apply(self, targets: list[str] | WorkflowQuerySet, options: Namespace) -> Answer: ...
+
+    def run(self, options: Namespace, progress: Progress) -> Answer:
+        if bool(options.ids) == selecting.has_filters(options):
+            raise InvalidArgument(f"Say what to {self.name}: give either ids or filters.")
+        targets = words.ids(options.ids) if options.ids else selecting.selected(options)
+        if options.dry_run:
+            ids = _ids(targets)
+            title = f"{counted(len(ids), 'workflow')} to {self.name}. Nothing was changed."
+            return Answer({"targets": ids}, [title, *_listed(ids)])
+        if not (isinstance(targets, list) or options.yes):
+            raise InvalidArgument(
+                f"The filters match {counted(targets.count(), 'workflow')}. Add --yes to "
+                f"{self.name} them, or --dry-run to list them."
+            )
+        return self.apply(targets, options)
+
+
+def _ids(targets: list[str] | WorkflowQuerySet) -> list[str]:
+    if isinstance(targets, list):
+        return list(dict.fromkeys(targets))
+    return list(targets.order_by("created_at", "position").values_list("pk", flat=True))
+
+
+class Cancel(_Bulk):
+    """Cancels workflows, and runs their compensations."""
+
+    name = "cancel"
+
+    def add_arguments(self, parser: ArgumentParser) -> None:
+        super().add_arguments(parser)
+        parser.add_argument("--children", action="store_true", help="Their descendants too.")
+        parser.add_argument(
+            "--no-compensate", action="store_true", help="Undo nothing, so that resume can go on."
+        )
+
+    def apply(self, targets: list[str] | WorkflowQuerySet, options: Namespace) -> Answer:
+        moved = management.cancel_many(targets, options.children, not options.no_compensate)
+        lines = [f"Cancelled {counted(len(moved), 'workflow')}.", *_listed(moved)]
+        if isinstance(targets, list) and (ended := sorted(set(targets) - set(moved))):
+            lines += ["Already ended:", *_listed(ended)]
+        return Answer({"cancelled": moved}, lines)
+
+
+class Delete(_Bulk):
+    """Deletes workflows, with all that is recorded for them."""
+
+    name = "delete"
+
+    def add_arguments(self, parser: ArgumentParser) -> None:
+        super().add_arguments(parser)
+        parser.add_argument("--children", action="store_true", help="Their descendants too.")
+
+    def apply(self, targets: list[str] | WorkflowQuerySet, options: Namespace) -> Answer:
+        count = management.delete_many(targets, options.children)
+        return Answer({"deleted": count}, [f"Deleted {counted(count, 'workflow')}."])
+
+
+class _Requeuing(_Bulk):
+    def add_arguments(self, parser: ArgumentParser) -> None:
+        super().add_arguments(parser)
+        parser.add_argument("--to-queue", metavar="QUEUE", help="Run on this queue instead.")
+        parser.add_argument("--to-partition", metavar="KEY", help="Run in this partition instead.")
+
+    def destination(self, options: Namespace) -> dict[str, Any]:
+        queue = None if options.to_queue is None else words.queue(options.to_queue)
+        return {"queue": queue, "partition": options.to_partition}
+
+
+class Resume(_Requeuing):
+    """Runs workflows on from their last checkpoints."""
+
+    name = "resume"
+
+    def apply(self, targets: list[str] | WorkflowQuerySet, options: Namespace) -> Answer:
+        ids = _ids(targets)
+        # Read first: a resumed workflow may have succeeded a moment later.
+        done = WorkflowStatus.objects.filter(pk__in=ids, status__in=[Status.SUCCESS, Status.ERROR])
+        left = set(done.values_list("pk", flat=True))
+        management.resume_many(ids, **self.destination(options))
+        moved = [id for id in ids if id not in left]
+        lines = [f"Resumed {counted(len(moved), 'workflow')}.", *_listed(moved)]
+        if left:
+            lines += ["Succeeded or failed, so only fork or rewind can run them again:"]
+            lines += _listed(sorted(left))
+        return Answer({"resumed": moved, "unchanged": sorted(left)}, lines)
+
+
+class _Rerunning(_Requeuing):
+    def add_arguments(self, parser: ArgumentParser) -> None:
+        super().add_arguments(parser)
+        add = parser.add_argument
+        add("--from-step", default="1", help="A number, a name, last or last-failure. Default: 1.")
+        add("--to-version", metavar="VERSION", help="Run on this APP_VERSION instead.")
+        add("--timeout", metavar="WHEN", help="A duration or a date.")
+        add("--keep-keys", action="store_true", help="Reuse the steps' idempotency keys.")
+
+    def changes(self, options: Namespace) -> dict[str, Any]:
+        timeout = None if options.timeout is None else times.future(options.timeout, "--timeout")
+        return self.destination(options) | {
+            "from_step": words.from_step(options.from_step),
+            "version": options.to_version,
+            "timeout": timeout,
+            "keep_keys": options.keep_keys,
+        }
+
+
+class Fork(_Rerunning):
+    """Starts copies of workflows that reuse their earlier steps."""
+
+    name = "fork"
+
+    def add_arguments(self, parser: ArgumentParser) -> None:
+        super().add_arguments(parser)
+        parser.add_argument("--new-id", help="The id of the fork, if there is only one.")
+
+    def apply(self, targets: list[str] | WorkflowQuerySet, options: Namespace) -> Answer:
+        ids = _ids(targets)
+        if options.new_id is not None and len(ids) != 1:
+            raise InvalidArgument(f"--new-id names one fork, not {len(ids):,}. Leave it out.")
+        new_ids = None if options.new_id is None else [options.new_id]
+        handles = reruns.fork_many(ids, new_ids=new_ids, **self.changes(options))
+        forks = {source: handle.id for source, handle in zip(ids, handles, strict=True)}
+        pairs = table((source, "->", fork) for source, fork in forks.items())
+        return Answer(
+            {"forks": forks}, [f"Forked {counted(len(ids), 'workflow')}.", *_listed(pairs)]
+        )
+
+
+class Rewind(_Rerunning):
+    """Runs ended workflows again from a step, under the same ids."""
+
+    name = "rewind"
+
+    def apply(self, targets: list[str] | WorkflowQuerySet, options: Namespace) -> Answer:
+        ids = [handle.id for handle in reruns.rewind_many(targets, **self.changes(options))]
+        return Answer(
+            {"rewound": ids}, [f"Rewound {counted(len(ids), 'workflow')}.", *_listed(ids)]
+        )
+
+
+class SetDelay(Subcommand):
+    """Changes when a delayed workflow starts."""
+
+    name = "set-delay"
+
+    def add_arguments(self, parser: ArgumentParser) -> None:
+        parser.add_argument("id")
+        parser.add_argument("when", help="A duration, a date or now.")
+
+    def run(self, options: Namespace, progress: Progress) -> Answer:
+        (id,) = words.ids([options.id])
+        moved = management.set_delay(id, times.future(options.when, "when"))
+        data, why = {"id": id, "moved": moved}, Handle(id).why()
+        return Answer(data, [why]) if moved else Answer(data, [], f"{id} is not DELAYED. {why}")
+
+
+class SetAttributes(Subcommand):
+    """Sets a workflow's attributes, and keeps the others."""
+
+    name = "set-attributes"
+
+    def add_arguments(self, parser: ArgumentParser) -> None:
+        parser.add_argument("id")
+        parser.add_argument("pairs", nargs="*", metavar="KEY=VALUE")
+        parser.add_argument("--replace", action="store_true", help="Drop the others.")
+
+    def run(self, options: Namespace, progress: Progress) -> Answer:
+        (id,) = words.ids([options.id])
+        if not (options.pairs or options.replace):
+            raise InvalidArgument("Give KEY=VALUE pairs, or --replace alone to clear them all.")
+        attributes = words.attributes(options.pairs, self.name)
+        management.set_attributes(id, attributes, merge=not options.replace)
+        return Answer({"id": id}, [f"Set the attributes of {id}."])

@@ -1,0 +1,157 @@
+"""``check``: would this code go on with the workflows that are live?"""
+
+import time
+from argparse import ArgumentParser, Namespace
+from collections import defaultdict
+from collections.abc import Iterator
+from typing import Any, NamedTuple
+
+from django.db.models import Count, Min
+
+from ... import serialization
+from ...calls import histories, queues
+from ...calls.histories import Recording
+from ...conf import config
+from ...errors import BadSignature, SerializationError
+from ...execution import registry
+from ...execution.replay import replay
+from ...models import Worker, WorkflowQuerySet
+from ...status import INTERNAL_QUEUE, Status, StepName
+from ...store import clock, listing
+from ...store.session import Session
+from . import selecting
+from .base import Answer, Progress, Subcommand
+from .display import counted
+
+_BATCH = 200
+_EXAMPLES = 3
+_PROGRESS_SECONDS = 2
+#: A finding is worded for one run. These are its first words for several.
+_PLURALS = {"diverges": "diverge", "needs": "need", "has": "have", "is": "are", "waits": "wait"}
+
+
+class Finding(NamedTuple):
+    name: str
+    text: str
+    #: Otherwise the workflow may be right to do it.
+    fails: bool = True
+
+
+class Check(Subcommand):
+    """Replays live workflows against this code, changing nothing. Exits with 1 if any misfits."""
+
+    name = "check"
+
+    def add_arguments(self, parser: ArgumentParser) -> None:
+        selecting.add_filters(parser)
+
+    def run(self, options: Namespace, progress: Progress) -> Answer:
+        rows = selecting.selected(options)
+        rows = rows if options.status else rows.live()
+        counts: defaultdict[Finding, int] = defaultdict(int)
+        examples: defaultdict[Finding, list[str]] = defaultdict(list)
+        for finding, count, example in _unserved(rows):
+            counts[finding] += count
+            examples[finding].append(example)
+        ids = list(_ours(rows).values_list("pk", flat=True))
+        told_at = time.monotonic()
+        for start in range(0, len(ids), _BATCH):
+            for recording in histories.read(ids[start : start + _BATCH]):
+                if misfit := _examine(recording):
+                    counts[misfit] += 1
+                    examples[misfit].append(recording.id)
+            if time.monotonic() > told_at + _PROGRESS_SECONDS:
+                told_at = time.monotonic()
+                progress(f"Replayed {min(start + _BATCH, len(ids)):,} of {len(ids):,} ...")
+
+        findings: list[dict[str, Any]] = []
+        lines = []
+        for finding in sorted(counts, key=lambda f: (not f.fails, -counts[f], f)):
+            count, some = counts[finding], sorted(examples[finding])[:_EXAMPLES]
+            summary = _sentence(finding, count)
+            findings.append(
+                {"name": finding.name, "count": count, "summary": summary, "examples": some}
+                | {"fails": finding.fails}
+            )
+            lines += [summary if finding.fails else f"Note: {summary}", f"  e.g. {', '.join(some)}"]
+        problems = sum(finding.fails for finding in counts)
+        lines.append(f"Replayed {counted(len(ids), 'workflow')}.{' All fit.' * (not problems)}")
+        data = {"ok": not problems, "replayed": len(ids), "findings": findings}
+        return Answer(data, lines, f"Found {counted(problems, 'problem')}." if problems else None)
+
+
+def _sentence(finding: Finding, count: int) -> str:
+    verb, _, rest = finding.text.partition(" ")
+    verb = verb if count == 1 else _PLURALS.get(verb, verb)
+    return f"{counted(count, f'{finding.name} run')} {verb} {rest}"
+
+
+def _ours(rows: WorkflowQuerySet) -> WorkflowQuerySet:
+    """What a worker with this code and these settings would claim."""
+    rows = rows.filter(name__in=list(registry.workflows))
+    if (version := config().app_version) is None:
+        return rows
+    return rows.filter(application_version=version) | rows.filter(application_version=None)
+
+
+def _examine(recording: Recording) -> Finding | None:
+    id, name, _, inputs, format, history = recording
+    if name not in registry.workflows:
+        return None  # Its id has passed to another workflow since the ids were read.
+    try:
+        registry.workflows[name].check_arguments(*serialization.load_arguments(inputs, format))
+        # A replay compares only the position of a compensation, not the step that it names.
+        for step, outcome in history.steps.values():
+            entry = outcome.decode() if step == StepName.COMPENSATE else None
+            if isinstance(entry, dict) and not registry.find_step(entry["step"], entry["origin"]):
+                return Finding(name, f"needs the missing step {entry['step']} to compensate")
+    except BadSignature as error:
+        return Finding(name, f"cannot be called: {error}")
+    except SerializationError as error:
+        return Finding(name, f"cannot be read: {error}")
+    stop = replay(id, name, inputs, format, history)
+    if stop.blocks:
+        return Finding(name, stop.row["detail"])
+    if stop.row.get("status") == Status.ERROR and stop.row["failed_step"] is None:
+        return Finding(name, f"would fail with {stop.row['error_type']}", fails=False)
+    return None
+
+
+def _unserved(rows: WorkflowQuerySet) -> Iterator[tuple[Finding, int, str]]:
+    workers = [worker for worker in listing.workers(clock.now(Session())) if not worker.stopping]
+    known_queues = {INTERNAL_QUEUE, *(queue.name for queue in queues.list())}
+    groups = rows.values_list("name", "queue_name", "application_name", "application_version")
+    for name, queue, app, version, count, example in groups.annotate(Count("pk"), Min("pk")):
+        able = [
+            worker
+            for worker in workers
+            if name in worker.workflow_names
+            and (app is None or worker.application_name in (None, app))
+            and (version is None or worker.application_version in (None, version))
+        ]
+        if text := _obstacle(name, queue, version, able, workers, known_queues):
+            yield Finding(str(name), text), count, example
+
+
+def _obstacle(
+    name: str | None,
+    queue: str | None,
+    version: str | None,
+    able: list[Worker],
+    workers: list[Worker],
+    known_queues: set[str],
+) -> str | None:
+    settings = config()
+    if version is not None and settings.app_version not in (None, version):
+        if not able:
+            return f"is bound to the version {version!r}, which no worker runs"
+    # This application's own workers do not count, since this code is about to replace them.
+    elif name not in registry.workflows and all(
+        worker.application_name == settings.app_name for worker in able
+    ):
+        return "has a name that this code does not define. After a rename, keep it in aliases="
+    if workers:
+        served = any(listing.serves_queue(worker.queues, queue) for worker in workers)
+    else:
+        served = queue in known_queues
+    return None if served else f"waits on the queue {queue!r}, which nothing serves"

@@ -1,0 +1,206 @@
+"""``list``, ``show`` and ``export``."""
+
+import json
+from argparse import ArgumentParser, Namespace
+from typing import Any
+
+from ... import arguments
+from ...calls import histories
+from ...calls.handles import Handle
+from ...models import OperationOutput, StepAttempt, WorkflowOutput, WorkflowStatus
+from ...serialization import preview
+from ...status import Reason
+from ...store import endings, listing
+from . import selecting, words
+from .base import Answer, Progress, Subcommand
+from .display import block, local, moment, one_line, span, stored_error, stored_json, table
+
+_SHOWN_CHARACTERS = 2000
+_SHOWN_TRACEBACKS = 5
+
+
+def _summary(row: WorkflowStatus) -> dict[str, Any]:
+    return {
+        "id": row.workflow_uuid,
+        "name": row.name,
+        "status": row.status,
+        "reason": row.reason,
+        "queue": row.queue_name,
+        "partition": row.queue_partition_key,
+        "priority": row.priority,
+        "version": row.application_version,
+        "parent": row.parent_workflow_id,
+        "forked_from": row.forked_from,
+        "undo": row.undo_id,
+        "attributes": row.attributes,
+        "subjects": row.subjects,
+        "created_at": moment(row.created_at),
+        "completed_at": moment(row.completed_at),
+        "deadline": moment(row.workflow_deadline_epoch_ms),
+    }
+
+
+def _status(row: WorkflowStatus) -> str:
+    return f"{row.status}{' (blocked)' * (row.reason == Reason.BLOCKED)}"
+
+
+class List(Subcommand):
+    """Lists workflows, newest first."""
+
+    name = "list"
+
+    def add_arguments(self, parser: ArgumentParser) -> None:
+        parser.add_argument("--limit", type=int, default=50, help="Default: %(default)s.")
+        parser.add_argument("--offset", type=int, default=0)
+        parser.add_argument("--oldest-first", action="store_true")
+        selecting.add_filters(parser)
+
+    def run(self, options: Namespace, progress: Progress) -> Answer:
+        page = arguments.page(arguments.integer(options.limit, "--limit", 1), options.offset)
+        ordered = selecting.selected(options).order_by("created_at", "position")
+        ordered = ordered if options.oldest_first else ordered.reverse()
+        rows = list(ordered[page.start : page.stop + 1])
+        if len(rows) > options.limit:
+            rows.pop()
+            progress(f"There are more: go on with --offset {page.stop}.")
+        cells = [
+            (
+                row.workflow_uuid,
+                row.name,
+                _status(row),
+                row.queue_name,
+                local(moment(row.created_at)),
+                row.completed_at and span(row.completed_at - row.created_at),
+            )
+            for row in rows
+        ]
+        heading = ("ID", "NAME", "STATUS", "QUEUE", "CREATED", "TOOK")
+        lines = table([heading, *cells]) if rows else ["No workflow matches."]
+        return Answer([_summary(row) for row in rows], lines)
+
+
+class Show(Subcommand):
+    """Shows one workflow: why it waits, its input, its steps and its tracebacks."""
+
+    name = "show"
+
+    def add_arguments(self, parser: ArgumentParser) -> None:
+        parser.add_argument("id", help="An id, or enough of its start.")
+        parser.add_argument(
+            "--steps", type=int, default=100, help="How many of the last steps. Default: 100."
+        )
+
+    def run(self, options: Namespace, progress: Progress) -> Answer:
+        limit = arguments.integer(options.steps, "--steps")
+        (id,) = words.ids([options.id], prefix=True)
+        if (row := WorkflowStatus.objects.filter(pk=id).first()) is None:
+            raise endings.not_found(id)
+        recorded = OperationOutput.objects.filter(workflow_uuid=id)
+        steps = list(recorded.reverse()[:limit])[::-1]
+        retrying = (
+            StepAttempt.objects.filter(workflow_uuid=id, error__isnull=False)
+            .exclude(function_id__in=recorded.values("function_id"))
+            .order_by("function_id", "-attempt")
+            .distinct("function_id")
+        )
+        inputs = listing.inputs([id]).get(id)
+        outcome = WorkflowOutput.objects.filter(pk=id).first() or WorkflowOutput()
+        format = outcome.serialization or row.serialization
+        data: dict[str, Any] = _summary(row) | {
+            "why": Handle(id).why(),
+            "input": stored_json(inputs, row.serialization),
+            "output": stored_json(outcome.output, format),
+            "error": stored_error(outcome.error, format),
+            "step_count": recorded.count(),
+            "steps": [_step(step) for step in steps],
+            "retrying": [_attempt(attempt) for attempt in retrying],
+        }
+        lines = _facts(data | {"status": _status(row)})
+        for title, text, its_format in (
+            ("Input", inputs, row.serialization),
+            ("Result", outcome.output, format),
+        ):
+            if text is not None:
+                lines += ["", title, *block(preview(text, its_format, _SHOWN_CHARACTERS))]
+        return Answer(data, [*lines, *_steps(steps, data["step_count"]), *_tracebacks(data)])
+
+
+def _step(step: OperationOutput) -> dict[str, Any]:
+    return {
+        "id": step.function_id,
+        "name": step.function_name,
+        "output": stored_json(step.output, step.serialization),
+        "error": stored_error(step.error, step.serialization),
+        "workflow": step.child_workflow_id,
+        "started_at": moment(step.started_at_epoch_ms),
+        "completed_at": moment(step.completed_at_epoch_ms),
+    }
+
+
+def _attempt(attempt: StepAttempt) -> dict[str, Any]:
+    return {
+        "id": attempt.function_id,
+        "name": attempt.function_name,
+        "attempt": attempt.attempt,
+        "error": stored_error(attempt.error, attempt.serialization),
+        "next_attempt_at": moment(attempt.due_at_epoch_ms),
+    }
+
+
+def _facts(data: dict[str, Any]) -> list[str]:
+    keys = ("id", "name", "status", "why", "queue", "partition", "priority", "version", "parent")
+    facts = {key: data[key] for key in (*keys, "forked_from", "undo")} | {
+        "about": ", ".join(data["subjects"] or ()),
+        "attributes": data["attributes"] and json.dumps(data["attributes"], ensure_ascii=False),
+        "created": local(data["created_at"]),
+        "deadline": local(data["deadline"]),
+        "ended": local(data["completed_at"]),
+    }
+    return table((key.replace("_", " ").capitalize(), fact) for key, fact in facts.items() if fact)
+
+
+def _steps(steps: list[OperationOutput], count: int) -> list[str]:
+    rows: list[tuple[object, ...]] = [("#", "STEP", "STARTED", "TOOK", "OUTCOME")]
+    for step in steps:
+        started, ended = step.started_at_epoch_ms, step.completed_at_epoch_ms
+        if error := stored_error(step.error, step.serialization):
+            outcome = f"raised {error['name']}: {error['message'][:60]}"
+        else:
+            outcome = one_line(step.output, step.serialization)
+        if step.child_workflow_id is not None:
+            outcome = f"[{step.child_workflow_id}] {outcome}"
+        took = span(ended - started) if started and ended else ""
+        rows.append((step.function_id, step.function_name, local(moment(started)), took, outcome))
+    title = "Steps" if len(steps) == count else f"The last {len(steps):,} of {count:,} steps"
+    return ["", title, *table(rows, "  ")] if steps else []
+
+
+def _tracebacks(data: dict[str, Any]) -> list[str]:
+    final = data["error"]
+    failures = [
+        (f"Step {step['id']}, {step['name']}, raised", step["error"])
+        for step in data["steps"]
+        # The workflow's own traceback holds that of the step that ended it.
+        if step["error"] and not (final and step["error"]["traceback"] in final["traceback"])
+    ][-_SHOWN_TRACEBACKS:]
+    failures += [
+        (f"Attempt {a['attempt']} of step {a['id']}, {a['name']}, raised", a["error"])
+        for a in data["retrying"][-_SHOWN_TRACEBACKS:]
+    ]
+    lines = []
+    for title, error in [*failures, *([("The workflow raised", final)] if final else [])]:
+        lines += ["", title, *block(error["traceback"] or f"{error['name']}: {error['message']}")]
+    return lines
+
+
+class Export(Subcommand):
+    """Prints a workflow's history, for testing.assert_replays()."""
+
+    name = "export"
+
+    def add_arguments(self, parser: ArgumentParser) -> None:
+        parser.add_argument("id", help="An id, or enough of its start.")
+
+    def run(self, options: Namespace, progress: Progress) -> Answer:
+        document = histories.export(words.ids([options.id], prefix=True)[0])
+        return Answer(document, json.dumps(document, indent=2).split("\n"))

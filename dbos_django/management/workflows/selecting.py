@@ -1,0 +1,79 @@
+"""The options that pick workflows."""
+
+import operator
+from argparse import ArgumentParser, Namespace
+from functools import reduce
+from typing import Any
+
+from ... import arguments
+from ...calls.listing import matching
+from ...models import WorkflowQuerySet
+from . import times, words
+
+_MANY = {
+    "status": "A status, or live, ended or blocked.",
+    "name": "A workflow's name, or the last part of it.",
+    "queue": "A queue's name.",
+}
+_ONE = {
+    "id_prefix": ("TEXT", "The start of the id."),
+    "parent": ("ID", "The children of this workflow."),
+    "forked_from": ("ID", "The forks of this workflow."),
+    "schedule": ("NAME", "Started by this schedule."),
+    "app_version": ("VERSION", "Bound to this APP_VERSION."),
+    "about": ("MODEL:KEY", "With this subject, as in shop.Order:42."),
+    "since": ("WHEN", "Created at or after a date, or within an age such as 2h."),
+    "before": ("WHEN", "Created before a date, or longer ago than an age."),
+    "ended_since": ("WHEN", "Ended at or after it."),
+    "ended_before": ("WHEN", "Ended before it."),
+}
+_TIMES = {
+    "since": "created_after",
+    "before": "created_before",
+    "ended_since": "completed_after",
+    "ended_before": "completed_before",
+}
+
+
+def _flag(key: str) -> str:
+    return "--" + key.replace("_", "-")
+
+
+def add_filters(parser: ArgumentParser) -> None:
+    group = parser.add_argument_group("filters")
+    for key, text in _MANY.items():
+        group.add_argument(_flag(key), action="append", metavar="A,B", help=text)
+    for key, (metavar, text) in _ONE.items():
+        group.add_argument(_flag(key), metavar=metavar, help=text)
+    group.add_argument("--attribute", action="append", metavar="KEY=VALUE", help="An attribute.")
+
+
+def has_filters(options: Namespace) -> bool:
+    return any(getattr(options, key) is not None for key in (*_MANY, *_ONE, "attribute"))
+
+
+def selected(options: Namespace) -> WorkflowQuerySet:
+    # An unset shell variable must not turn a filter into "everything".
+    one = {key: arguments.optional_name(getattr(options, key), _flag(key)) for key in _ONE}
+    many = {
+        key: [word for text in getattr(options, key) or () for word in text.split(",")]
+        for key in _MANY
+    }
+    filters: dict[str, Any] = {
+        "name": [words.workflow_name(word, stored=True) for word in many["name"]] or None,
+        "queue": [words.queue(word, stored=True) for word in many["queue"]] or None,
+        "id_prefix": one["id_prefix"],
+        "parent": one["parent"] and words.ids([one["parent"]]),
+        "forked_from": one["forked_from"],
+        "schedule": one["schedule"],
+        "version": one["app_version"],
+        "subject": one["about"] and words.subject(one["about"]),
+        "attributes": words.attributes(options.attribute),
+    }
+    for key, name in _TIMES.items():
+        if text := one[key]:
+            filters[name] = times.past(text, _flag(key))
+    found = matching(filters)
+    if many["status"]:
+        return found.filter(reduce(operator.or_, map(words.status, many["status"])))
+    return found

@@ -1,0 +1,154 @@
+"""Ids, names, statuses and values as people type them."""
+
+import difflib
+import json
+from collections.abc import Callable, Iterable
+from contextlib import suppress
+from typing import Any
+from uuid import UUID
+
+from django.apps import apps
+from django.core.exceptions import ValidationError
+from django.db.models import Model, Q
+
+from ... import arguments
+from ...calls import queues
+from ...calls.reruns import LAST_FAILURE, LAST_STEP, FromStep
+from ...errors import InvalidArgument, WorkflowNotFound
+from ...execution import registry
+from ...models import Worker, WorkflowStatus
+from ...status import ENDED, LIVE, Reason, Status
+
+_STATUSES = {status.lower(): Q(status=status) for status in Status} | {
+    "queued": Q(status=Status.ENQUEUED),
+    "running": Q(status=Status.PENDING),
+    "succeeded": Q(status=Status.SUCCESS),
+    "failed": Q(status=Status.ERROR),
+    "canceled": Q(status=Status.CANCELLED),
+    "blocked": Q(status=Status.SUSPENDED, reason=Reason.BLOCKED),
+    "live": Q(status__in=LIVE),
+    "ended": Q(status__in=ENDED),
+}
+
+
+def _advice(word: str, known: Iterable[str], otherwise: str) -> str:
+    near = difflib.get_close_matches(word, list(known), n=1)
+    return f"Did you mean {near[0]!r}?" if near else otherwise
+
+
+def status(text: str) -> Q:
+    word = "_".join(text.lower().replace("-", " ").split())
+    if word not in _STATUSES:
+        advice = _advice(word, _STATUSES, f"The statuses are {', '.join(_STATUSES)}.")
+        raise InvalidArgument(f"There is no status {text!r}. {advice}")
+    return _STATUSES[word]
+
+
+def _known(text: str, what: str, known: set[str], is_stored: Callable[[str], bool]) -> str:
+    """Letter case and a dotted prefix may be left out, if only one name then fits."""
+    word = arguments.name(text, what).strip()
+    if word in known or is_stored(word):
+        return word
+    fitting = sorted(name for name in known if f".{name.lower()}".endswith(f".{word.lower()}"))
+    if len(fitting) > 1:
+        raise InvalidArgument(f"The {what} {word!r} could be {' or '.join(fitting)}. Say which.")
+    if not fitting:
+        names = {name.rpartition(".")[2] if "." not in word else name for name in known}
+        advice = _advice(word, names, "Check its spelling.")
+        raise InvalidArgument(f"There is no {what} {word!r}. {advice}")
+    return fitting[0]
+
+
+def workflow_name(text: str, *, stored: bool = False) -> str:
+    """One of this code's or of a worker's, or with ``stored`` of any workflow's."""
+    served = Worker.objects.values_list("workflow_names", flat=True)
+    known = {*registry.workflows, *(name for names in served for name in names)}
+    rows = WorkflowStatus.objects
+    return _known(text, "workflow name", known, lambda w: stored and rows.filter(name=w).exists())
+
+
+def queue(text: str, *, stored: bool = False) -> str:
+    known, rows = {queue.name for queue in queues.list()}, WorkflowStatus.objects
+    return _known(text, "queue", known, lambda w: stored and rows.filter(queue_name=w).exists())
+
+
+def _spellings(text: str) -> list[str]:
+    """As typed, as copied from a log line, and a UUID's usual form."""
+    bare = text.strip().strip("'\"")
+    with suppress(ValueError):
+        return [text, bare, str(UUID(bare))]
+    return [text, bare]
+
+
+def ids(texts: list[str], *, prefix: bool = False) -> list[str]:
+    """Ids of workflows that exist. Only reading takes a prefix: a change must name its target."""
+    spellings = [_spellings(arguments.workflow_id(text)) for text in texts]
+    rows = WorkflowStatus.objects.values_list("pk", flat=True)
+    existing = set(rows.filter(pk__in=[id for some in spellings for id in some]))
+    found = []
+    for text, bare, *more in spellings:
+        if exact := [id for id in (text, bare, *more) if id in existing]:
+            found.append(exact[0])
+            continue
+        begun = Q(pk__startswith=bare or text) | Q(pk__startswith=(bare or text).lower())
+        near = sorted(rows.filter(begun | Q(pk=bare.upper()))[:2])
+        if prefix and len(near) == 1:
+            found += near
+            continue
+        advice = f" Did you mean {' or '.join(map(repr, near))}?" if near else ""
+        raise WorkflowNotFound(f"There is no workflow with the id {text!r}.{advice}")
+    return found
+
+
+def subject(text: str) -> Model:
+    """It need not exist any more: an erasure may come after the customer's own row has gone."""
+    label, _, key = text.strip().partition(":")
+    models = {model._meta.label_lower: model for model in apps.get_models()}
+    if not key:
+        raise InvalidArgument(f"{text!r} is no subject. Write app.Model:key, as in shop.Order:42.")
+    model = models[_known(label, "model", set(models), lambda word: False)]
+    try:
+        return model(pk=model._meta.pk.to_python(key))
+    except ValidationError:
+        raise InvalidArgument(f"{key!r} is no primary key of {model._meta.label}.") from None
+
+
+def from_step(text: str) -> FromStep:
+    word = text.strip()
+    landmarks = {"last": LAST_STEP, "last_step": LAST_STEP, "last_failure": LAST_FAILURE}
+    with suppress(ValueError):
+        return int(word)
+    return landmarks.get(word.lower().replace("-", "_").replace(" ", "_"), word)
+
+
+def _no_constant(word: str) -> None:
+    raise ValueError(f"JSON has no {word}")
+
+
+def value(text: str) -> Any:
+    """JSON, or else the text itself. What was clearly meant as something else is refused."""
+    try:
+        return json.loads(text, parse_constant=_no_constant)
+    except (ValueError, RecursionError) as error:
+        if text.lstrip().startswith(("{", "[", '"')) or text in ("True", "False", "None"):
+            raise InvalidArgument(
+                f"{text[:60]!r} is not valid JSON ({error}). JSON has double quotes, and true, "
+                "false and null."
+            ) from None
+        return text
+
+
+def pairs(texts: list[str] | None, option: str) -> dict[str, str]:
+    found = {}
+    for text in texts or ():
+        key, equals, rest = text.partition("=")
+        if not (key and equals):
+            raise InvalidArgument(f"{option} takes KEY=VALUE, not {text!r}.")
+        if key in found:
+            raise InvalidArgument(f"{option} gives {key!r} twice. Keep one.")
+        found[key] = rest
+    return found
+
+
+def attributes(texts: list[str] | None, option: str = "--attribute") -> dict[str, Any] | None:
+    return {key: value(text) for key, text in pairs(texts, option).items()} or None
