@@ -42,6 +42,8 @@ class Backlog:
             return Badge("Paused", "warn")
         if not self.workers:
             return Badge("No worker", "bad" if self.depth else "quiet")
+        if self.unknown_names and not self.running:
+            return Badge("Stuck", "bad")
         if self.depth and self.running >= (self.queue.concurrency or float("inf")):
             return Badge("At its limit", "wait")
         return Badge("Busy", "busy") if self.running or self.depth else Badge("Idle", "good")

@@ -69,6 +69,7 @@ def context(admin: "WorkflowAdmin", request: HttpRequest, row: WorkflowStatus) -
         "why": why,
         "is_live": row.status in LIVE,
         "took": (row.completed_at or now) - row.created_at,
+        "waited": (row.started_at_epoch_ms or now) - row.created_at,
         "readable": readable,
         "timeline": timeline,
         "page_numbers": list(pager.get_elided_page_range(timeline.page, on_each_side=2, on_ends=1)),

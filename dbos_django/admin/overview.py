@@ -25,7 +25,7 @@ _GROUPED = 5000
 
 class Tile(NamedTuple):
     label: str
-    count: str
+    figure: str
     tone: str
     url: str
 

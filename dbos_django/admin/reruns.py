@@ -36,7 +36,7 @@ class RerunForm(MoveForm):
         label="Keep the idempotency keys",
         help_text="A service that has seen a step's key then answers as it did before.",
     )
-    field_order = ["from_step", "keep_keys"]
+    field_order = ["from_step"]
 
     def clean_from_step(self) -> FromStep | None:
         text = self.cleaned_data["from_step"]
@@ -89,6 +89,9 @@ class Rerun(WorkflowVerb):
     form_class: ClassVar[type[ReasonForm]] = RerunForm
     preview_template = "admin/dbos_django/previews/rerun.html"
     previews_form = True
+
+    def initial(self) -> dict[str, Any]:
+        return {"from_step": self.request.GET.get("from_step")}
 
     def preview(self, data: dict[str, Any]) -> dict[str, Any]:
         rows = self.targets[:SAMPLE]

@@ -43,6 +43,10 @@ class Done:
     url: str | None = None
 
 
+def _place(field: forms.BoundField) -> tuple[bool, bool]:
+    return field.name == "reason", field.widget_type == "checkbox"
+
+
 class Verb(Generic[M]):
     """One request for a change. A button and a bulk action both come here."""
 
@@ -61,6 +65,7 @@ class Verb(Generic[M]):
     #: The preview depends on what the form says.
     previews_form: ClassVar[bool] = False
     log_flag: ClassVar[int] = CHANGE
+    do_not_call_in_templates = True
 
     def __init__(self, admin: "ConsoleAdmin", request: HttpRequest, chosen: list[M]) -> None:
         self.admin, self.request, self.chosen = admin, request, chosen
@@ -97,7 +102,7 @@ class Verb(Generic[M]):
     def respond(self, back: str) -> HttpResponse:
         posted = self.request.POST
         if posted.get("post") != "yes":
-            return self._ask(self.form_class(self.initial() | self.request.GET.dict()), back, True)
+            return self._ask(self.form_class(self.initial()), back, True)
         form = self.form_class(posted)
         if not form.is_valid() or "_preview" in posted or not self.targets:
             return self._ask(form, back)
@@ -153,7 +158,7 @@ class Verb(Generic[M]):
         ]
         carried += [("as_of", str(data.get("as_of") or words.now()))]
         carried += [("shown", str(len(self.targets))), ("post", "yes")]
-        fields = sorted(form.visible_fields(), key=lambda field: field.name == "reason")
+        fields = sorted(form.visible_fields(), key=_place)
         what = self._name(self.ids or [str(obj.pk) for obj in self.chosen])
         context = {
             "title": f"{self.label} {what}?",

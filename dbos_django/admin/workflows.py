@@ -22,7 +22,7 @@ from .verbs import ReasonForm
 
 
 class WorkflowAdmin(ConsoleAdmin):
-    list_display = ["workflow", "state", "note", "about", "queue", "created", "took"]
+    list_display = ["workflow", "state", "about", "queue", "created", "took"]
     list_filter = [
         filters.StatusFilter,
         filters.NameFilter,
@@ -115,22 +115,19 @@ class WorkflowAdmin(ConsoleAdmin):
 
     @admin.display(description="Status")
     def state(self, row: WorkflowStatus) -> str:
-        return words.badge(row).html()
-
-    @admin.display(description="")
-    def note(self, row: WorkflowStatus) -> str:
         tags = {"forked": row.was_forked_from, "a fork": row.forked_from, "undone": row.undo_id}
         return format_html(
-            '<span class="dbos-hint" title="{0}">{0}</span><small>{1}</small>',
-            words.hint(row),
+            '{0} <span class="dbos-tags">{1}</span><small class="dbos-hint" title="{2}">{2}</small>',
+            words.badge(row).html(),
             " · ".join(tag for tag, shown in tags.items() if shown),
+            words.hint(row),
         )
 
     @admin.display(description="About")
     def about(self, row: WorkflowStatus) -> str:
         keys = row.subjects or []
         more = f" +{len(keys) - 1}" if len(keys) > 1 else ""
-        return f"{subjects.label(keys[0])}{more}" if keys else " "
+        return f"{subjects.label(keys[0])}{more}" if keys else words.NOTHING
 
     @admin.display(description="Queue")
     def queue(self, row: WorkflowStatus) -> str:

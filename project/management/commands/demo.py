@@ -14,6 +14,7 @@ from django.core.management import call_command
 from django.core.management.base import BaseCommand, CommandError, CommandParser
 from django.db import connection
 
+from dbos_django.models import WorkflowStatus
 from project.models import Product
 from project.secret import stored_secret
 
@@ -38,6 +39,9 @@ class Command(BaseCommand):
         call_command("migrate", verbosity=0)
         if not Product.objects.exists():
             call_command("loaddata", "products", verbosity=0)
+            if not WorkflowStatus.objects.exists():
+                self.say("Giving the shop three days of history ...")
+                call_command("seed")
         password = admin_password()
         connection.close()
 
