@@ -29,7 +29,7 @@ _MINE = f"""
     END
 """
 
-_UPHELD = "EXISTS (SELECT FROM dbos_workers w WHERE s.declared_by ? w.id)"
+_UPHELD = "EXISTS (SELECT FROM dbos_workers w WHERE s.declared_by ? w.id AND NOT stopping)"
 
 _SURVEY = Statement(
     "survey_schedules",
@@ -84,7 +84,7 @@ _LOCK_DUE = Statement(
     f"""
     SELECT name, (
         SELECT min(started_at) FROM dbos_workers w
-        WHERE heartbeat_at > dbos_now() - 3000 AND CASE
+        WHERE heartbeat_at > dbos_now() - 3000 AND NOT stopping AND CASE
             WHEN declaration IS NOT NULL THEN declared_by ? w.id
             ELSE w.workflow_names ? workflow_name
                 AND coalesce(s.application_name = w.application_name, true)
@@ -102,7 +102,9 @@ def lock_due(db: Db, code: Code, now: int, limit: int) -> dict[str, int | None]:
     return dict(db.run(_LOCK_DUE, now=now, limit=limit, app=config().app_name, **code._asdict()))
 
 
-_ALIVE = Statement("live_workers", f"SELECT id FROM dbos_workers WHERE id = {among('ids')}")
+_ALIVE = Statement(
+    "live_workers", f"SELECT id FROM dbos_workers WHERE id = {among('ids')} AND NOT stopping"
+)
 
 
 def alive(db: Db, workers: list[str]) -> list[str]:

@@ -6,12 +6,14 @@ from typing import ParamSpec, TypeVar
 
 from .. import arguments
 from ..arguments import Duration
+from ..calls import plans
 from ..calls.handles import Handle
 from ..calls.limits import declared
 from ..calls.workflows import Workflow
 from ..execution import registry
-from ..store import clock, listing, queues
+from ..store import clock, listing, queues, schedules
 from ..worker.claiming import Claimer
+from ..worker.scheduler import Ticker
 from ..worker.sweeping import sweep
 from .host import InlineHost
 
@@ -22,13 +24,14 @@ _MAX_RUNS = 50_000
 
 
 class Driver:
-    def __init__(self, host: InlineHost | None = None) -> None:
+    def __init__(self, host: InlineHost | None = None, *, ticking: bool = False) -> None:
         self.host = host or InlineHost()
         self.db = self.host.db
         self.runs = 0
         #: When something is next due, as of the last drain.
         self.next_due: int | None = None
         self._claimers: dict[str, Claimer] = {}
+        self._ticker = Ticker(self.host) if ticking else None
         queues.declare(self.db, declared())
 
     def drain(self, until: Callable[[], bool] = lambda: False) -> None:
@@ -51,10 +54,19 @@ class Driver:
                 self.host.run(claim)
             moved |= haul.more
             dues.append(haul.retry_at)
+        # What is queued goes first, so that a tick finds the run of the last one finished.
+        if self._ticker and not (moved or survey.wakeups):
+            dues.append(due := self._ticker.survey(self.db).next_due)
+            if due is not None and due <= survey.now:
+                with self.db.transaction():
+                    moved = self._ticker.fire(self.db, survey.now)
         self.next_due = min((due for due in dues if due is not None), default=None)
         return moved or survey.wakeups
 
     def advance_to(self, moment: int) -> None:
+        if self._ticker and (found := self._ticker.survey(self.db)).unsettled:
+            with self.db.transaction():
+                self._ticker.settle(self.db, found.unsettled, found.now)
         self.drain()
         while self.next_due is not None and self.next_due < moment:
             clock.move_to(self.db, self.next_due)
@@ -71,21 +83,30 @@ class Driver:
                 waits = [
                     f"{id}: {Handle(id).why()}" for id in dict.fromkeys([handle.id, *live[:10]])
                 ]
+                if plans.declared or schedules.rows().exists():
+                    waits.append("Schedules do not fire here. If it needs one, use advance().")
                 raise AssertionError("The workflow can never finish.\n" + "\n".join(waits))
             clock.move_to(self.db, self.next_due)
             self.drain()
+        self._pass_over_ticks()
+
+    def _pass_over_ticks(self) -> None:
+        """The skipped time was the workflow's alone, so no later drain catches up on it."""
+        now = clock.now(self.db)
+        for row in schedules.rows().filter(next_tick_at__lte=now):
+            schedules.rows().filter(pk=row.pk).update(next_tick_at=row.ticks.next(now))
 
 
 def drain() -> int:
     """Runs workflows until none is due. Returns how many executions that took."""
-    driver = Driver()
+    driver = Driver(ticking=True)
     driver.drain()
     return driver.runs
 
 
 def advance(duration: Duration) -> None:
     """Moves the engine's clock, firing timers, retries and schedules in order on the way."""
-    driver = Driver()
+    driver = Driver(ticking=True)
     driver.advance_to(clock.now(driver.db) + arguments.milliseconds(duration, "duration"))
 
 
@@ -95,7 +116,10 @@ def now() -> datetime:
 
 
 def run(workflow: Workflow[P, R], /, *args: P.args, **kwargs: P.kwargs) -> R:
-    """Starts a workflow and skips time until its result. Fails if it can never have one."""
+    """Starts a workflow and skips time until its result. Fails if it can never have one.
+
+    No schedule fires in the time that it skips.
+    """
     handle = workflow.start(*args, **kwargs)
     Driver().finish(handle)
     return handle.result()

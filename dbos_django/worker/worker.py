@@ -20,6 +20,8 @@ from ..store.session import Session
 from .dispatcher import Dispatcher
 from .executor import Executor
 from .heartbeat import Heartbeat
+from .retention import Retention
+from .scheduler import Scheduler
 from .service import Service, logger
 
 _WATCH_SECONDS = 0.05
@@ -44,8 +46,11 @@ class Worker:
         self.executor = executor = Executor(self.id, options.concurrency, options.async_concurrency)
         self._dispatcher = Dispatcher(executor, options.queues)
         self._heartbeat = Heartbeat(executor, self._describe)
+        self._scheduler = Scheduler(executor)
         #: In the order in which they stop.
         self._services: list[Service] = [
+            self._scheduler,
+            Retention(),
             self._dispatcher,
             executor.checkpoints,
             executor.outbox,
@@ -133,6 +138,10 @@ class Worker:
         ):
             self._busy_at = now
             return False
+        if (self._scheduler.idle_at or 0) <= self._busy_at:
+            self._scheduler.wake()
+            return False
+        self._busy_at = max(self._busy_at, self._scheduler.busy_at)
         idle_at = self._dispatcher.idle_at
         if idle_at is not None and idle_at <= max(self._busy_at, self.executor.passed_on_until):
             self._dispatcher.nudge()
