@@ -81,6 +81,7 @@ def run_examples(page):
         transaction.set_rollback(True)
 
 
+@pytest.mark.filterwarnings("ignore:.*use of fork:DeprecationWarning")
 @pytest.mark.parametrize("page", WITH_EXAMPLES, ids=lambda page: page.stem)
 def test_the_examples_run(transactional_db, page):
     # In a fork, since examples register workflows, schedules and receivers for good.
