@@ -1,5 +1,6 @@
 from django.apps import AppConfig
-from django.utils.module_loading import autodiscover_modules
+from django.conf import settings
+from django.utils.module_loading import autodiscover_modules, import_string
 
 
 class DbosConfig(AppConfig):
@@ -10,3 +11,8 @@ class DbosConfig(AppConfig):
         from . import checks  # noqa: F401
 
         autodiscover_modules("workflows")
+        # Only for our backend: another task queue's tasks.py is not ours to import.
+        for params in getattr(settings, "TASKS", {}).values():
+            backend = import_string(params["BACKEND"])
+            if any(base.__module__.startswith("dbos_django.") for base in backend.__mro__):
+                backend.discover()

@@ -58,8 +58,12 @@ class Queue:
         return f"Queue({self.name!r})"
 
 
+#: Queues that exist with no ``Queue``, which can still give them limits. ``TASKS`` adds its own.
+implied = {DEFAULT_QUEUE}
+
+
 def declared() -> dict[str, dict[str, Any]]:
-    return {DEFAULT_QUEUE: {}} | registry.queues
+    return {name: {} for name in implied.copy()} | registry.queues
 
 
 def queue_name(queue: Queue | str) -> str:
@@ -81,7 +85,7 @@ def check_destination(db: Db, queue: str, partition: str | None) -> None:
     """Refuses work that would escape a queue's limits. A declared queue costs no query."""
     limits = registry.queues.get(queue)
     if limits is None:
-        if queue in (DEFAULT_QUEUE, INTERNAL_QUEUE):
+        if queue in implied or queue == INTERNAL_QUEUE:
             return
         if not (rows := queues.read(db, queue)):
             raise unknown_queue(db, queue)

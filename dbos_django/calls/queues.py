@@ -6,9 +6,9 @@ from typing import Any, Unpack
 
 from .. import arguments
 from ..errors import InvalidArgument, WrongState
-from ..execution import helper, registry
+from ..execution import helper
 from ..execution.call import Call, awaitable, blocking
-from ..status import DEFAULT_QUEUE, StepName
+from ..status import StepName
 from ..store import queues
 from ..store.db import Db
 from .limits import Limits, Queue, declared, queue_name, stored_limits, unknown_queue
@@ -123,7 +123,7 @@ async def _resume(call: Call, queue: Queue | str) -> QueueInfo:
 async def _delete(call: Call, queue: Queue | str) -> bool:
     """Deletes a queue that is empty and not declared. False if there was none."""
     name = queue_name(queue)
-    if name == DEFAULT_QUEUE or name in registry.queues:
+    if name in declared():
         raise InvalidArgument(f"The queue {name!r} is declared in the code. Remove it there first.")
 
     def work(db: Db) -> bool:

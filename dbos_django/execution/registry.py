@@ -1,12 +1,16 @@
 """The workflows, steps and queues that this process's code defines."""
 
 import inspect
-from collections.abc import Callable
+from collections.abc import Awaitable, Callable
 from dataclasses import dataclass, field
 from functools import cached_property
-from typing import Any, TypeAlias
+from typing import TYPE_CHECKING, Any, TypeAlias
 
 from ..errors import BadSignature, InvalidArgument
+
+if TYPE_CHECKING:
+    from .run import Run
+    from .stops import Stop
 
 RetryOn: TypeAlias = (
     type[BaseException] | tuple[type[BaseException], ...] | Callable[[Exception], bool]
@@ -45,6 +49,8 @@ class WorkflowDefinition(Function):
     queue: str | None = None
     timeout_ms: int | None = None
     max_recoveries: int = 10
+    #: For a task: takes the run and its arguments in place of a body, and says how it has ended.
+    instead: "Callable[[Run, Any, dict[str, Any]], Awaitable[Stop]] | None" = None
 
 
 @dataclass(kw_only=True, eq=False)

@@ -39,6 +39,9 @@ async def execute(run: Run) -> Stop:
     elif claim.number == 1:
         host.report(partial(report.started, claim))
 
+    if (instead := run.definition.instead) is not None:
+        return await instead(run, args, kwargs)
+
     run.thread = threading.get_ident()
     overlap = run.overlap = Overlap() if is_async else None
     result = error = None
@@ -60,10 +63,10 @@ async def execute(run: Run) -> Stop:
             f"{claim.name} called {forgotten.what} as step {forgotten.id} and never awaited it. "
             "In an async workflow every durable call needs an await, sync steps too."
         )
-    return run.stop or _ending(run, result, run.mistake if error is None else error)
+    return run.stop or ending(run, result, run.mistake if error is None else error)
 
 
-def _ending(run: Run, result: Any, error: BaseException | None) -> Stop:
+def ending(run: Run, result: Any, error: BaseException | None) -> Stop:
     if unread := run.unread(raised=error):
         return unread
     if (deadline := run.claim.deadline) is not None and run.now() >= deadline:

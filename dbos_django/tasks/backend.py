@@ -1,0 +1,123 @@
+"""Enqueueing tasks, and looking them up."""
+
+from __future__ import annotations
+
+import sys
+from functools import partial
+from typing import Any, ParamSpec, TypeVar
+
+from django.apps import apps
+from django.utils import timezone
+from django.utils.module_loading import autodiscover_modules
+
+from .. import arguments
+from ..calls import limits
+from ..calls.starting import Launch, Options
+from ..errors import InvalidArgument
+from ..execution import helper, registry
+from ..execution.call import Call, drive
+from ..status import StepName
+from ..store import tasks
+from . import results
+from .framework import (
+    BaseTaskBackend,
+    Task,
+    TaskResult,
+    TaskResultDoesNotExist,
+    normalize_json,
+    signals,
+)
+from .running import TaskDefinition, register
+
+P = ParamSpec("P")
+R = TypeVar("R")
+
+
+class DurableBackend(BaseTaskBackend):
+    supports_defer = True
+    supports_async_task = True
+    supports_get_result = True
+    supports_priority = True
+
+    def __init__(self, alias: str, params: dict[str, Any]) -> None:
+        super().__init__(alias, params)
+        limits.implied.update(map(limits.queue_name, self.queues))
+
+    @classmethod
+    def discover(cls) -> None:
+        """Imports each app's ``tasks.py``, since a row's text never makes a process import."""
+        autodiscover_modules("tasks")
+        for app in apps.get_app_configs():
+            # Those of other backends too: using(backend=...) can send any of them here.
+            for value in list(
+                getattr(sys.modules.get(f"{app.name}.tasks"), "__dict__", {}).values()
+            ):
+                if issubclass(type(value), Task):
+                    register(value, cls)
+
+    def validate_task(self, task: Task[..., Any]) -> None:
+        """Django calls this when a task is defined, which is how workers come to know it."""
+        super().validate_task(task)
+        register(task, type(self))
+        if not self.queues:  # QUEUES = [] allows every name.
+            limits.implied.add(limits.queue_name(task.queue_name))
+
+    def enqueue(self, task: Task[P, R], args: Any, kwargs: Any) -> TaskResult[P, R]:
+        return drive(self._enqueue(Call("enqueue", is_async=False), task, args, kwargs))
+
+    async def aenqueue(self, task: Task[P, R], args: Any, kwargs: Any) -> TaskResult[P, R]:
+        call = Call("aenqueue", is_async=True)
+        return await call.result(self._enqueue(call, task, args, kwargs))
+
+    def get_result(self, result_id: str) -> TaskResult[..., Any]:
+        return drive(self._get_result(Call("get_result", is_async=False), result_id))
+
+    async def aget_result(self, result_id: str) -> TaskResult[..., Any]:
+        call = Call("aget_result", is_async=True)
+        return await call.result(self._get_result(call, result_id))
+
+    async def _enqueue(
+        self, call: Call, task: Task[P, R], args: Any, kwargs: Any
+    ) -> TaskResult[P, R]:
+        self.validate_task(task)
+        args, kwargs = normalize_json(args), normalize_json(kwargs)
+        options = Options(
+            queue=task.queue_name,
+            # Django runs the larger priority first, and a queue the smaller.
+            priority=-int(task.priority) or None,
+            delay=arguments.span_or_moment(task.run_after, "run_after"),
+            attributes=results.attributes_of(task, self.alias),
+        )
+        run = call.run
+        is_replay = run is not None and call.id in run.history.steps
+        handle = await Launch(call, task.module_path, None, options).one(tuple(args), kwargs)
+        result = results.new_result(task, handle.id, args, kwargs, timezone.now())
+        enqueued, sender = signals.task_enqueued, type(self)
+        if run is not None:
+            if not is_replay:
+                run.host.report(partial(_announce, sender, result))
+        elif call.is_async:
+            await enqueued.asend(sender, task_result=result)
+        else:
+            enqueued.send(sender, task_result=result)
+        return result
+
+    async def _get_result(self, call: Call, result_id: str) -> TaskResult[..., Any]:
+        try:
+            id = arguments.workflow_id(result_id)
+        except InvalidArgument as error:
+            raise TaskResultDoesNotExist(str(error)) from None
+        found = await helper.read(call, StepName.STATUS, lambda db: tasks.read(db, id))
+        if found is None:
+            raise TaskResultDoesNotExist(f"There is no task with the id {id!r}.")
+        row = tasks.Stored(*found)
+        if not isinstance(definition := registry.workflows.get(row.name), TaskDefinition):
+            raise TaskResultDoesNotExist(
+                f"The id {id!r} belongs to {row.name}, which is no task that this process has "
+                "imported. Define tasks in an app's tasks.py."
+            )
+        return results.stored_result(definition.task, id, row)
+
+
+def _announce(sender: type, result: TaskResult[..., Any]) -> None:
+    signals.task_enqueued.send_robust(sender, task_result=result)

@@ -1,0 +1,128 @@
+"""Running a task: one attempt of a step, whose only record is the workflow's outcome."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+from functools import partial
+from typing import Any
+
+from asgiref.sync import iscoroutinefunction
+
+from .. import arguments
+from ..errors import InvalidArgument
+from ..execution import registry, runner, waits
+from ..execution.call import Call
+from ..execution.registry import StepDefinition, WorkflowDefinition
+from ..execution.run import Run
+from ..execution.steps import Attempt
+from ..execution.stops import Interrupt, Stop
+from ..store.claims import Claim
+from ..store.outcomes import Outcome
+from . import results
+from .framework import Task, TaskContext, TaskResult, TaskResultStatus, normalize_json, signals
+
+
+@dataclass(kw_only=True, eq=False)
+class TaskDefinition(WorkflowDefinition):
+    task: Task[..., Any]
+    #: The backend's class, which sends the signals.
+    sender: type
+
+    def __post_init__(self) -> None:
+        self.instead = self._run
+        call = self._acall if self.is_async else self._call
+        self._step = StepDefinition(fn=call, name=self.name, is_async=self.is_async)
+
+    def check_arguments(self, args: tuple[object, ...], kwargs: dict[str, Any]) -> None:
+        super().check_arguments((None, *args) if self.task.takes_context else args, kwargs)
+
+    async def _run(self, run: Run, args: Any, kwargs: dict[str, Any]) -> Stop:
+        call = Call(self.name, is_async=self.is_async)
+        call.run, call.id = run, 1
+        try:
+            if not run.may_work():
+                await waits.until_allowed(call)
+            result = self._running(run, args, kwargs)
+        except Interrupt:
+            assert run.stop is not None
+            return run.stop
+        except (TypeError, ValueError) as not_json:  # It was started as a workflow, by name.
+            return runner.ending(run, None, not_json)
+        attempt = Attempt(call, self._step, (result,), {}, run.claim.number)
+        await attempt.make()
+        if run.stop is not None:
+            return run.stop
+        stop = runner.ending(run, attempt.value, attempt.error)
+        return stop._replace(report=partial(self._finished, stop, result, attempt.error, run.now()))
+
+    def _running(self, run: Run, args: Any, kwargs: dict[str, Any]) -> TaskResult[..., Any]:
+        claim = run.claim
+        task = results.as_enqueued(self.task, claim.queue, claim.priority, claim.attributes)
+        result = results.new_result(task, run.id, args, kwargs, results.moment(claim.created_at))
+        now = results.moment(claim.now)
+        results.change(
+            result,
+            status=TaskResultStatus.RUNNING,
+            started_at=now,
+            last_attempted_at=now,
+            worker_ids=results.worker_ids(claim.number, run.host.id),
+        )
+        return result
+
+    def _call(self, result: TaskResult[..., Any]) -> Any:
+        signals.task_started.send_robust(self.sender, task_result=result)
+        return normalize_json(self._invoke(result))
+
+    async def _acall(self, result: TaskResult[..., Any]) -> Any:
+        await signals.task_started.asend_robust(self.sender, task_result=result)
+        return normalize_json(await self._invoke(result))
+
+    def _invoke(self, result: TaskResult[..., Any]) -> Any:
+        context = (TaskContext(task_result=result),) if self.task.takes_context else ()
+        return self.fn(*context, *result.args, **result.kwargs)
+
+    def _finished(
+        self,
+        stop: Stop,
+        result: TaskResult[..., Any],
+        error: BaseException | None,
+        ended_at: int,
+        claim: Claim,
+    ) -> None:
+        """After the outcome has committed, so that a receiver who looks it up finds the same."""
+        assert stop.report is not None
+        stop.report(claim)
+        if "format" not in stop.row:  # Cancelled by an inherited deadline.
+            return
+        outcome = Outcome(stop.row.get("output"), stop.row.get("error"), stop.row["format"])
+        results.finish(result, outcome, ended_at)
+        try:
+            if error is not None:
+                raise error
+        except BaseException:
+            # Django's receiver, and error trackers', take the exception from sys.exc_info().
+            signals.task_finished.send_robust(self.sender, task_result=result)
+        else:
+            signals.task_finished.send_robust(self.sender, task_result=result)
+
+
+def register(task: Task[..., Any], sender: type) -> TaskDefinition:
+    """Makes the task a workflow. A row can only name what some code has passed through here."""
+    known = registry.workflows.get(name := task.module_path)
+    if isinstance(known, TaskDefinition):
+        if known.fn is task.func:
+            return known
+    elif known is not None:
+        raise InvalidArgument(
+            f"The task {name} has the name of a workflow. Give the workflow another name=."
+        )
+    definition = TaskDefinition(
+        fn=task.func,
+        name=arguments.name(name, "task's module path"),
+        is_async=iscoroutinefunction(task.func),
+        queue=task.queue_name,
+        task=task,
+        sender=sender,
+    )
+    registry.add_workflow(definition)
+    return definition
