@@ -68,6 +68,25 @@ def change(db: Db, name: str, limits: dict[str, Any], paused: bool | None, reset
     return bool(db.run(_CHANGE, name=name, limits=limits, paused=paused, reset=reset))
 
 
+_SHORTEN = Statement(
+    "shorten_rate_uses",
+    """
+    WITH ends AS MATERIALIZED (
+        SELECT dbos_now() + %(own)s::bigint AS own, dbos_now() + %(keyed)s::bigint AS keyed
+    )
+    UPDATE dbos_rate_uses SET expires_at = CASE partition_key WHEN '' THEN own ELSE keyed END
+    FROM ends
+    WHERE queue_name = %(queue)s::text
+        AND expires_at > CASE partition_key WHEN '' THEN own ELSE keyed END
+    """,
+)
+
+
+def shorten_rate_uses(db: Db, queue: str, own: int | None, keyed: int | None) -> None:
+    """No start counts for longer than the period now in force. Needs the queue's lock."""
+    db.run(_SHORTEN, queue=queue, own=own, keyed=keyed)
+
+
 _DELETE = Statement(
     "delete_queue",
     f"""

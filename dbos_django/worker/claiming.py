@@ -3,8 +3,8 @@
 from collections import Counter, deque
 from typing import Any, NamedTuple
 
-from ..store import claims
-from ..store.claims import Backlog, Claim, Lane, Quota
+from ..store import claims, queues
+from ..store.claims import Backlog, Claim, Lane, Quota, Usage
 from ..store.db import Db
 
 _MAX_PAGE = 1000
@@ -25,15 +25,20 @@ class Claimer:
 
     def __init__(self, worker: str) -> None:
         self._worker = worker
-        self._cursor = ""
+        #: By whether the rate allows starts. A search for begun work alone must not cost the
+        #: partitions that it passes their turns.
+        self._cursors = {True: "", False: ""}
         self._page = 0
         #: How often the round has come back to the first partition since it last found work.
         self._idle_rounds = 0
+        #: The soonest start that a partition's rate allows, on the pages of that search.
+        self._retry_at: int | None = None
+        self._periods: list[int | None] = [None, None]
 
     def claim(
         self, db: Db, backlog: Backlog, names: list[str], room: int, running_here: int
     ) -> Haul:
-        queue, limits = backlog.queue, backlog.limits
+        limits = backlog.limits
         if (most := limits.get("worker_concurrency")) and (
             room := min(room, most - running_here)
         ) <= 0:
@@ -41,7 +46,7 @@ class Claimer:
         if not any(value for key, value in limits.items() if key != "worker_concurrency"):
             return self._take(db, backlog, names, room, room)
         with db.transaction():
-            usage = claims.lock_and_count(db, queue)
+            usage = self._lock_and_count(db, backlog)
             if (most := limits.get("concurrency")) and (
                 room := min(room, most - usage.running)
             ) <= 0:
@@ -55,6 +60,15 @@ class Claimer:
             return haul._replace(retry_at=min(retry_at, haul.retry_at or retry_at))
         return haul
 
+    def _lock_and_count(self, db: Db, backlog: Backlog) -> Usage:
+        usage = claims.lock_and_count(db, backlog.queue)
+        rates = map(backlog.limits.get, ("rate_limit", "partition_rate_limit"))
+        if (periods := [rate[1] if rate else None for rate in rates]) != self._periods:
+            # Else a change from one a day to one a second would take a day to show.
+            queues.shorten_rate_uses(db, backlog.queue, *periods)
+            usage, self._periods = claims.lock_and_count(db, backlog.queue), periods
+        return usage
+
     def _take(self, db: Db, backlog: Backlog, names: list[str], room: int, starts: int) -> Haul:
         queue = backlog.queue
         if not backlog.has_partitions and starts == room:
@@ -62,28 +76,31 @@ class Claimer:
             taken = claims.claim(db, self._worker, queue, names, [quota])
             return Haul(taken, more=len(taken) == room)
 
-        page = max(self._page, 2 * room)
-        lanes = claims.lanes(db, queue, names, self._cursor, page, room)
+        page, cursor = max(self._page, 2 * room), self._cursors[starts > 0]
+        lanes = claims.lanes(db, queue, names, cursor, page, room)
         if len(lanes) < page:
             self._idle_rounds += 1
-            if self._cursor:
+            if cursor:
                 start = claims.lanes(db, queue, names, "", page - len(lanes), room)
-                lanes += [lane for lane in start if lane.key < self._cursor]
+                lanes += [lane for lane in start if lane.key < cursor]
         quotas, last = share(lanes, room, starts, backlog.limits)
         taken = claims.claim(db, self._worker, queue, names, quotas) if quotas else []
 
         filled = len(taken) == room or (0 < starts <= sum(claim.fresh for claim in taken))
         if lanes:
             # Keys hold no NUL, so this is the first key there can be after that one.
-            self._cursor = (last if filled else lanes[-1].key) + "\x01"
+            self._cursors[starts > 0] = (last if filled else lanes[-1].key) + "\x01"
         # Through a long stretch of partitions that can start nothing, the strides lengthen.
         self._page = 0 if filled else min(2 * page, _MAX_PAGE)
         if taken:
             self._idle_rounds = 0
         more = len(taken) == room or (len(lanes) == page and self._idle_rounds < 2)
+        times = _next_partition_start(lanes, taken, backlog.limits), self._retry_at
+        retry_at = min((time for time in times if time is not None), default=None)
+        self._retry_at = retry_at if more and not taken else None
         if not more:
             self._idle_rounds = 0
-        return Haul(taken, more, _next_partition_start(lanes, taken, backlog.limits))
+        return Haul(taken, more, retry_at)
 
 
 def share(
