@@ -6,6 +6,7 @@ import subprocess
 import sys
 import time
 from contextlib import suppress
+from itertools import pairwise
 from pathlib import Path
 from typing import NamedTuple
 
@@ -107,7 +108,7 @@ def by_quarter(samples):
     bounds = [len(samples) * quarter // 4 for quarter in range(5)]
     return [
         Usage(*map(max, zip(*samples[start : end + 1], strict=True)))
-        for start, end in zip(bounds, bounds[1:], strict=False)
+        for start, end in pairwise(bounds)
     ]
 
 

@@ -1,0 +1,1 @@
+"""A small project that tests deploy for real: its own settings, and a process for each part."""

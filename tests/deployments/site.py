@@ -1,0 +1,137 @@
+"""Writing a project's settings, and running its commands and servers."""
+
+import getpass
+import os
+import shutil
+import subprocess
+import sys
+import tempfile
+from contextlib import ExitStack
+from pathlib import Path
+
+from django.db import connection
+
+from dbos_django.models import Worker
+from tests.support import wait_until
+
+ROOT = Path(__file__).parents[2]
+_ALARMS = ("Traceback", "failed and will try again", "has a database error", "Handing")
+
+
+def database(**changes):
+    """The settings of the test's own database."""
+    keys = ("ENGINE", "NAME", "USER", "PASSWORD", "HOST", "PORT")
+    return {key: connection.settings_dict[key] for key in keys} | changes
+
+
+def sessions(condition="true"):
+    with connection.cursor() as cursor:
+        cursor.execute(
+            f"""SELECT count(*) FROM pg_stat_activity WHERE datname = current_database()
+            AND backend_type = 'client backend' AND pid <> pg_backend_pid() AND {condition}"""
+        )
+        return cursor.fetchone()[0]
+
+
+class Site(ExitStack):
+    def __init__(self):
+        super().__init__()
+        # Short enough for a socket's path, and within reach of PgBouncer's account.
+        self.directory = Path(tempfile.mkdtemp(prefix="site-", dir="/tmp"))
+        self.callback(shutil.rmtree, self.directory)
+        self._logs = []
+        self.configure()
+
+    def configure(self, **settings):
+        settings = {
+            "SECRET_KEY": "deployments",
+            "ALLOWED_HOSTS": ["localhost"],
+            "INSTALLED_APPS": ["dbos_django", "tests.app", "tests.deployments"],
+            "ROOT_URLCONF": "tests.deployments.web",
+            "DEFAULT_AUTO_FIELD": "django.db.models.BigAutoField",
+            "DATABASES": {"default": database()},
+            **settings,
+        }
+        text = "".join(f"{name} = {value!r}\n" for name, value in settings.items())
+        (self.directory / "deployed.py").write_text(text)
+
+    @property
+    def _process_options(self):
+        path = os.pathsep.join([str(self.directory), str(ROOT)])
+        env = {**os.environ, "PYTHONPATH": path, "DJANGO_SETTINGS_MODULE": "deployed"}
+        return {"env": env, "cwd": self.directory, "stderr": subprocess.STDOUT}
+
+    def manage(self, *args, expect=0):
+        command = [sys.executable, "-m", "django", *args]
+        options = {"stdout": subprocess.PIPE, "text": True, "timeout": 90, **self._process_options}
+        done = subprocess.run(command, check=False, **options)
+        assert done.returncode == expect, done.stdout
+        return done.stdout
+
+    def call(self, function):
+        """Runs a function of ``visits`` as one of the project's own processes."""
+        self.manage("shell", "-c", f"from tests.deployments import visits; visits.{function}()")
+
+    def spawn(self, *command, **options):
+        self._logs.append(log := self.directory / f"{len(self._logs)}.log")
+        with log.open("w") as output:
+            process = subprocess.Popen(command, stdout=output, **self._process_options, **options)
+        self.callback(self._end, process, log)
+        return process
+
+    @staticmethod
+    def _end(process, log):
+        process.terminate()
+        try:
+            process.wait(10)
+        finally:
+            process.kill()
+            print(f"--- {process.args}\n{log.read_text()[-5000:]}")
+
+    def workers(self, count=1, *args):
+        command = [sys.executable, "-m", "django", "runworkflows", "--grace=1", *args]
+        processes = [self.spawn(*command) for _ in range(count)]
+        registered = Worker.objects.filter(pid__in=[process.pid for process in processes])
+        wait_until(lambda: registered.count() == count, "the workers to start")
+        return processes
+
+    def gunicorn(self, *args):
+        socket = self.directory / "web.sock"
+        application = "tests.deployments.wsgi"
+        self.spawn(sys.executable, "-m", "gunicorn", f"--bind=unix:{socket}", *args, application)
+        wait_until(socket.exists, "gunicorn to start")
+        return socket
+
+    def pgbouncer(self, *, size, on_connect="SELECT 1"):
+        """Returns the settings of a database alias that goes through it, in transaction mode."""
+        target = {key.lower(): value for key, value in database().items() if value}
+        target["dbname"] = target.pop("name")
+        del target["engine"]
+        sockets = self.directory / "bouncer"
+        sockets.mkdir()
+        (self.directory / "pgbouncer.ini").write_text(
+            "[databases]\n"
+            f"pooled = {' '.join(f'{key}={value}' for key, value in target.items())} "
+            f"connect_query='{on_connect}'\n"
+            f"[pgbouncer]\nunix_socket_dir = {sockets}\nlisten_port = 6432\nauth_type = any\n"
+            f"pool_mode = transaction\ndefault_pool_size = {size}\nmax_client_conn = 200\n"
+            # Each transaction then gets another session than the last, as on a busy server.
+            "server_round_robin = 1\nlog_connections = 0\nlog_disconnections = 0\n"
+        )
+        # It refuses to run as root. The embedded Postgres then runs as the same account.
+        account = "nobody" if os.geteuid() == 0 else getpass.getuser()
+        self.directory.chmod(0o711)
+        shutil.chown(sockets, account)
+        program = shutil.which("pgbouncer", path=f"{os.environ['PATH']}:/usr/sbin")
+        assert program, "Install PgBouncer: apt-get install pgbouncer."
+        self.spawn(program, "pgbouncer.ini", user=account)
+        wait_until((sockets / ".s.PGSQL.6432").exists, "PgBouncer to start")
+        return database(NAME="pooled", HOST=str(sockets), PORT=6432)
+
+    def alarms(self):
+        lines = [line for log in self._logs for line in log.read_text().splitlines()]
+        return [line for line in lines if any(alarm in line for alarm in _ALARMS)]
+
+    def forget_logs(self):
+        """For a test whose workflows fail on purpose."""
+        self._logs.clear()
