@@ -126,7 +126,7 @@ def _values(rows: QuerySet[Any], label: str, column: str, readable: bool) -> lis
     if not readable:
         return [(name, None) for name in rows.values_list(label, flat=True)[:_FEW]]
     found = rows.values_list(label, payloads.head(column, payloads.SHORT), "serialization")
-    return [(name, payloads.value(*stored, payloads.SHORT)) for name, *stored in found[:_FEW]]
+    return [(name, payloads.value(text, f, payloads.SHORT)) for name, text, f in found[:_FEW]]
 
 
 def _unread(row: WorkflowStatus, readable: bool) -> Some:
@@ -150,7 +150,9 @@ def _streams(row: WorkflowStatus, readable: bool) -> list[Some]:
     key = keys.first()
     while key is not None and len(streams) < _FEW:
         rows = everything.filter(key=key).order_by("-offset")
-        last, closed = rows.values_list("offset", Q(value=STREAM_CLOSED.text))[0]
+        last, closed = rows.annotate(closes=Q(value=STREAM_CLOSED.text)).values_list(
+            "offset", "closes"
+        )[0]
         latest = _values(rows.filter(offset__lte=last - closed), "offset", "value", readable)
         title = f"Stream “{key}”{', closed' * closed}"
         streams.append(Some(title, latest[::-1], f"{last + 1 - closed:,}"))

@@ -102,7 +102,7 @@ class FormFilter(admin.ListFilter):
 
     def __init__(self, request: HttpRequest, params: Any, model: Any, model_admin: Any) -> None:
         super().__init__(request, params, model, model_admin)
-        given = {key: params.pop(key)[-1] for key in self.expected_parameters() if key in params}
+        given = {key: params.pop(key)[-1] for key in self.form_class.base_fields if key in params}
         self.form = self.form_class(given)
         if not self.form.is_valid() and request.method == "POST":
             raise IncorrectLookupParameters

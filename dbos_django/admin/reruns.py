@@ -2,11 +2,13 @@
 
 import re
 from collections import defaultdict
-from typing import Any, ClassVar, NamedTuple
+from dataclasses import dataclass
+from typing import Any, ClassVar
 
 from django import forms
 from django.db.models import Q
 
+from .. import arguments
 from ..calls import reruns
 from ..calls.reruns import FromStep, Landmark, RerunOptions
 from ..errors import InvalidArgument
@@ -28,6 +30,7 @@ class RerunForm(MoveForm):
     from_step = forms.CharField(
         required=False,
         label="From step",
+        max_length=arguments.MAX_NAME_LENGTH,
         help_text="A step's number or name, or “last step”. Empty means from the failure.",
     )
     version = forms.CharField(required=False, help_text="Empty keeps the version that it has.")
@@ -40,8 +43,11 @@ class RerunForm(MoveForm):
 
     def clean_from_step(self) -> FromStep | None:
         text = self.cleaned_data["from_step"]
-        if re.fullmatch(r"-?\d{1,18}", text):
-            return int(text)
+        try:
+            if re.fullmatch(r"-?\d+", text):
+                return arguments.integer(int(text), "from_step", 1)
+        except InvalidArgument as error:
+            raise forms.ValidationError(str(error)) from error
         return next((mark for mark in Landmark if mark.value == text), text or None)
 
 
@@ -49,7 +55,8 @@ class ForkForm(RerunForm):
     new_id = forms.CharField(required=False, help_text="For one fork only. Empty makes one up.")
 
 
-class Side(NamedTuple):
+@dataclass
+class Side:
     """The steps on one side of the cut."""
 
     total: int
@@ -94,8 +101,10 @@ class Rerun(WorkflowVerb):
         return {"from_step": self.request.GET.get("from_step")}
 
     def preview(self, data: dict[str, Any]) -> dict[str, Any]:
+        if "from_step" not in data:
+            return {}
         rows = self.targets[:SAMPLE]
-        points = cut_points(rows, data.get("from_step"))
+        points = cut_points(rows, data["from_step"])
         if len(self.targets) == 1:
             return self._plan(rows[0], points[0])
         at_cut = Q(pk__in=[(row.pk, point) for row, point in zip(rows, points, strict=True)])

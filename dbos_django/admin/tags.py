@@ -3,7 +3,6 @@
 from typing import Any
 
 from django import template
-from django.contrib.admin.templatetags.admin_urls import admin_urlname
 from django.urls import reverse
 
 from ..models import WorkflowStatus
@@ -37,7 +36,7 @@ def workflow_url(context: Any, id: str) -> str:
 
 
 def _reverse(context: Any, view: str, *args: str) -> str:
-    name = admin_urlname(WorkflowStatus._meta, view)
+    name = f"admin:dbos_django_workflowstatus_{view}"
     return reverse(name, args=args, current_app=context.request.current_app)
 
 

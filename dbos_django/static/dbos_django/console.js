@@ -2,27 +2,27 @@
 {
   const page = document.getElementById("dbos-page");
 
-  // Replaces only the parts that have changed, so that the rest keeps its scroll and its focus.
+  // Changes only what differs, so that focus, selection, scrolling and open steps all stay.
   function merge(old, fresh) {
-    const ids = (parent) => Array.from(parent.children, (child) => child.id);
-    const sameParts = ids(old).join() === ids(fresh).join() && ids(old).every(Boolean);
-    if (sameParts && old.children.length) {
-      Array.from(old.children).forEach((child, index) => {
-        const other = fresh.children[index];
-        if (!child.isEqualNode(other)) {
-          child.className = other.className;
-          merge(child, other);
+    if (old.nodeName !== fresh.nodeName || old.id !== fresh.id) {
+      old.replaceWith(fresh);
+    } else if (old.nodeType !== Node.ELEMENT_NODE) {
+      if (old.data !== fresh.data) {
+        old.data = fresh.data;
+      }
+    } else if (!old.isEqualNode(fresh)) {
+      for (const name of old.getAttributeNames()) {
+        if (name !== "open" && !fresh.hasAttribute(name)) {
+          old.removeAttribute(name);
         }
-      });
-    } else {
-      old.replaceChildren(...fresh.cloneNode(true).childNodes);
+      }
+      for (const { name, value } of fresh.attributes) {
+        old.setAttribute(name, value);
+      }
+      const [had, has] = [[...old.childNodes], [...fresh.childNodes]];
+      has.forEach((child, index) => (had[index] ? merge(had[index], child) : old.append(child)));
+      had.slice(has.length).forEach((child) => child.remove());
     }
-  }
-
-  function isInUse() {
-    const selection = getSelection();
-    const selecting = !selection.isCollapsed && page.contains(selection.anchorNode);
-    return document.hidden || selecting || page.querySelector(":focus-visible") !== null;
   }
 
   async function refresh() {
@@ -37,19 +37,17 @@
     if (!response.ok || !fresh) {
       throw new Error(`The server answered ${response.status}`);
     }
+    // A part that has moved is replaced, not merged.
     for (const details of page.querySelectorAll("details[open]")) {
       html.getElementById(details.id)?.setAttribute("open", "");
     }
     merge(page, fresh);
-    if (!fresh.dataset.refresh) {
-      delete page.dataset.refresh;
-    }
   }
 
   async function keepFresh() {
     while (page.dataset.refresh) {
       await new Promise((resolve) => setTimeout(resolve, page.dataset.refresh));
-      if (!isInUse()) {
+      if (!document.hidden) {
         const failed = await refresh().then(() => false, () => true);
         page.toggleAttribute("data-stale", failed);
       }
