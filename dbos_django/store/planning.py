@@ -8,7 +8,7 @@ from .db import Db, Statement
 #: Up to this many workflows, even the worst plan costs little.
 FEW = 50
 
-_SETTINGS = ("enable_seqscan", "enable_bitmapscan", "jit")
+_SETTINGS = ("enable_seqscan", "jit")
 
 _READ = Statement(
     "read_planner", "SELECT " + ", ".join(f"current_setting('{name}')" for name in _SETTINGS)
