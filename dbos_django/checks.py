@@ -1,18 +1,20 @@
 """System checks: mistakes in the settings, found before they can lose work."""
 
 import difflib
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from datetime import timedelta
 from typing import Any
 
 from django.conf import settings
 from django.core import checks
 from django.core.checks import CheckMessage, Error
-from django.db import connections
+from django.db import connections, router
 from django.utils.module_loading import import_string
 
 from .conf import KEYS, config
+from .errors import SerializationError
 from .execution import registry
+from .serialization.formats import custom_serializer
 
 
 def _text_or_none(value: object) -> bool:
@@ -47,6 +49,27 @@ def check_settings(**kwargs: Any) -> list[CheckMessage]:
     return list(_keys()) or [*_classes(), *_databases(), *_queues()]
 
 
+@checks.register("dbos", checks.Tags.database)
+def check_encoding(databases: Sequence[str] | None = None, **kwargs: Any) -> list[CheckMessage]:
+    """A checkpoint that the database cannot encode could never be written."""
+    if any(_keys()) or (alias := config().database) not in (databases or ()):
+        return []
+    if connections[alias].vendor != "postgresql":
+        return []
+    with connections[alias].cursor() as cursor:
+        cursor.execute("SHOW server_encoding")
+        (encoding,) = cursor.fetchone()
+    if encoding == "UTF8":
+        return []
+    return [
+        Error(
+            f"The database {alias!r} has the encoding {encoding}, which cannot hold all text.",
+            hint="Create it with ENCODING 'UTF8'.",
+            id="dbos_django.E007",
+        )
+    ]
+
+
 def _keys() -> Iterator[CheckMessage]:
     given = getattr(settings, "DBOS", {})
     if not isinstance(given, dict):
@@ -63,25 +86,28 @@ def _keys() -> Iterator[CheckMessage]:
 
 
 def _classes() -> Iterator[CheckMessage]:
-    wanted = [("CONTEXT", path, ["capture", "restore"]) for path in config().context]
-    if serializer := config().serializer:
-        wanted.append(("SERIALIZER", serializer, ["encode", "decode"]))
-    for key, path, methods in wanted:
+    for path in config().context:
         try:
-            found = import_string(path)
+            hook = import_string(path)
         except ImportError as error:
             problem = f"cannot be imported: {error}"
         else:
-            if all(hasattr(found, method) for method in methods):
+            if hasattr(hook, "capture") and hasattr(hook, "restore"):
                 continue
             problem = "lacks a method"
-        hint = f"Name a class with the methods {' and '.join(methods)}."
-        yield Error(f"DBOS[{key!r}]: {path} {problem}.", hint=hint, id="dbos_django.E003")
+        hint = "Name a class with the methods capture and restore."
+        yield Error(f"DBOS['CONTEXT']: {path} {problem}.", hint=hint, id="dbos_django.E003")
+    if serializer := config().serializer:
+        try:
+            custom_serializer(serializer)
+        except SerializationError as error:
+            hint = "Name a class that has a name of its own, and the methods encode and decode."
+            yield Error(str(error), hint=hint, id="dbos_django.E003")
 
 
 def _databases() -> Iterator[CheckMessage]:
     alias = config().database
-    for used in {alias, config().listen_database or alias}:
+    for used in dict.fromkeys([alias, config().listen_database or alias]):
         connection = connections[used]
         if connection.vendor != "postgresql":
             yield Error(
@@ -91,12 +117,19 @@ def _databases() -> Iterator[CheckMessage]:
                 "DBOS['DATABASE'] at an alias that is.",
                 id="dbos_django.E004",
             )
-        elif not connection.settings_dict["AUTOCOMMIT"]:
+        elif used == alias and not connection.settings_dict["AUTOCOMMIT"]:
             yield Error(
                 f"The database {used!r} has AUTOCOMMIT off, so nothing would commit checkpoints.",
                 hint="Remove AUTOCOMMIT from its settings, and use atomic() for transactions.",
                 id="dbos_django.E005",
             )
+    if not router.allow_migrate(alias, "dbos_django"):
+        # The migration would count as applied, and no later `migrate` would make the tables.
+        yield Error(
+            f"A database router keeps the workflow tables out of {alias!r}.",
+            hint=f"Have its allow_migrate() return True for the app 'dbos_django' on {alias!r}.",
+            id="dbos_django.E006",
+        )
     if alias != "default":
         yield checks.Warning(
             f"Workflows are stored in {alias!r}, so starts, sends and @transaction steps are not "

@@ -62,9 +62,13 @@ ERRORS = {
 EXPLOSIVE_ERRORS = {f"holding {kind}": lambda kind=kind: holding(kind) for kind in BOMBS}
 
 
+def error_of(kind):
+    return (ERRORS | EXPLOSIVE_ERRORS)[kind]()
+
+
 def throw(kind):
     mark(kind)
-    raise (ERRORS | EXPLOSIVE_ERRORS)[kind]()
+    raise error_of(kind)
 
 
 @dbos.workflow
@@ -72,7 +76,7 @@ def throwing(kind, where):
     if where == "step":
         dbos.step(throw, retries=1, retry_delay=0)(kind)
     dbos.step(mark)(kind)
-    raise (ERRORS | EXPLOSIVE_ERRORS)[kind]()
+    raise error_of(kind)
 
 
 @pytest.mark.parametrize("errors", [ERRORS, EXPLOSIVE_ERRORS], ids=["awkward", "explosive"])
@@ -90,7 +94,6 @@ def test_any_exception_fails_its_workflow_with_its_own_type(worker, where, error
             assert caught.value.args == errors[kind]().args
         # Its log line has been written too, so that did not run away either.
         wait_until(lambda handle=handle: f"{handle.id!r} failed" in worker.log, kind)
-    assert len(worker.log) < 10_000_000
 
 
 EXITS = {

@@ -129,7 +129,7 @@ def test_a_corrupt_or_pickled_row_fails_the_workflow_that_reads_it(worker, corru
     for text, format in corruptions:
         result(handle := source.start())
         victim = SPOILERS[stored](handle.id, text, format)
-        with pytest.raises(dbos.SerializationError, match="corrupt|pickle"):
+        with pytest.raises(dbos.SerializationError, match=r"corrupt|pickle"):
             result(awaiting.start(victim.id))
         assert (row(victim).status, row(victim).claims) == ("ERROR", 1)
 

@@ -146,9 +146,8 @@ def test_connections_that_default_to_repeatable_read(site, set_by):
         case "django":
             alias = database(OPTIONS={"isolation_level": 3})
         case "server":
-            alias = database(
-                OPTIONS={"options": r"-cdefault_transaction_isolation=repeatable\ read"}
-            )
+            flag = r"-c default_transaction_isolation=repeatable\ read"
+            alias = database(OPTIONS={"options": flag})
         case "pgbouncer":
             alias = site.pgbouncer(size=10, on_connect=default)
     site.configure(DATABASES={"default": alias})

@@ -81,6 +81,7 @@ def test_a_loop_that_hangs_makes_its_worker_exit_and_another_takes_over(start_wo
     wait_until(lambda: row(handle).status == "PENDING")
     start_worker()
     for name, worker in workers.items():
-        assert worker.wait() == 1, name
+        wait_until(lambda worker=worker: worker.poll() is not None, f"the {name}'s worker to exit")
+        assert worker.returncode == 1
         assert f"The {name} has hung" in worker.log
     assert result(handle) is None
