@@ -1,0 +1,70 @@
+-- A client forks by copying rows from view to view. The views hide the tagged format, so each copy
+-- takes its format from the row that it copies.
+
+CREATE FUNCTION dbos._source_of(fork text) RETURNS text LANGUAGE sql STABLE
+AS $$ SELECT forked_from FROM dbos_workflow_status WHERE workflow_uuid = fork $$;
+
+CREATE FUNCTION dbos._copy_step() RETURNS trigger LANGUAGE plpgsql AS $$
+DECLARE
+    source text := dbos._source_of(NEW.workflow_uuid);
+BEGIN
+    IF NEW.function_name <> 'DBOS.compensate'
+        AND (SELECT undo_id FROM dbos_workflow_status WHERE workflow_uuid = source) IS NOT NULL
+    THEN
+        PERFORM dbos._refuse(format(
+            'The fork would reuse step %s of %L, which its compensations have undone. '
+            'Fork from that step or an earlier one.', NEW.function_id, source
+        ))
+        FROM dbos_operation_outputs
+        WHERE workflow_uuid = source AND function_id < NEW.function_id
+            AND function_name = 'DBOS.compensate';
+    END IF;
+    INSERT INTO dbos_operation_outputs (
+        workflow_uuid, function_id, function_name, output, error, serialization,
+        child_workflow_id, started_at_epoch_ms, completed_at_epoch_ms
+    )
+    SELECT NEW.workflow_uuid, function_id, function_name, output, error, serialization,
+        NEW.child_workflow_id, started_at_epoch_ms, completed_at_epoch_ms
+    FROM dbos_operation_outputs WHERE workflow_uuid = source AND function_id = NEW.function_id;
+    RETURN CASE WHEN FOUND THEN NEW END;
+END $$;
+
+CREATE TRIGGER on_insert INSTEAD OF INSERT ON dbos.operation_outputs
+FOR EACH ROW EXECUTE FUNCTION dbos._copy_step();
+
+CREATE FUNCTION dbos._copy_past_event() RETURNS trigger LANGUAGE plpgsql AS $$
+BEGIN
+    INSERT INTO dbos_workflow_events_history (workflow_uuid, function_id, key, value, serialization)
+    SELECT NEW.workflow_uuid, function_id, key, value, serialization
+    FROM dbos_workflow_events_history
+    WHERE workflow_uuid = dbos._source_of(NEW.workflow_uuid)
+        AND function_id = NEW.function_id AND key = NEW.key;
+    RETURN CASE WHEN FOUND THEN NEW END;
+END $$;
+
+CREATE TRIGGER on_insert INSTEAD OF INSERT ON dbos.workflow_events_history
+FOR EACH ROW EXECUTE FUNCTION dbos._copy_past_event();
+
+-- Clients copy the events' history first.
+CREATE FUNCTION dbos._copy_event() RETURNS trigger LANGUAGE plpgsql AS $$
+BEGIN
+    INSERT INTO dbos_workflow_events (workflow_uuid, key, value, serialization)
+    SELECT workflow_uuid, key, value, serialization FROM dbos_workflow_events_history
+    WHERE workflow_uuid = NEW.workflow_uuid AND key = NEW.key ORDER BY function_id DESC LIMIT 1;
+    RETURN CASE WHEN FOUND THEN NEW END;
+END $$;
+
+CREATE TRIGGER on_insert INSTEAD OF INSERT ON dbos.workflow_events
+FOR EACH ROW EXECUTE FUNCTION dbos._copy_event();
+
+CREATE FUNCTION dbos._copy_stream_value() RETURNS trigger LANGUAGE plpgsql AS $$
+BEGIN
+    INSERT INTO dbos_streams (workflow_uuid, key, "offset", function_id, value, serialization)
+    SELECT NEW.workflow_uuid, key, "offset", function_id, value, serialization FROM dbos_streams
+    WHERE workflow_uuid = dbos._source_of(NEW.workflow_uuid)
+        AND key = NEW.key AND "offset" = NEW."offset";
+    RETURN CASE WHEN FOUND THEN NEW END;
+END $$;
+
+CREATE TRIGGER on_insert INSTEAD OF INSERT ON dbos.streams
+FOR EACH ROW EXECUTE FUNCTION dbos._copy_stream_value();

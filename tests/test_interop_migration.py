@@ -1,0 +1,60 @@
+"""Installing and removing the interop app."""
+
+import pytest
+from dbos import run_dbos_database_migrations
+from django.core.management import CommandError, call_command
+from django.db import InternalError
+
+from tests.interop_support import add, database_url, sql
+
+pytestmark = pytest.mark.django_db(transaction=True)
+
+
+@pytest.fixture(autouse=True)
+def installed(settings):
+    settings.INSTALLED_APPS = [*settings.INSTALLED_APPS, "dbos_django.interop"]
+
+
+def migrate(*target):
+    call_command("migrate", "dbos_interop", *target, verbosity=0)
+
+
+def catalog():
+    return sql("""
+        SELECT table_schema || table_name || column_name FROM information_schema.columns
+        UNION ALL SELECT proname FROM pg_proc UNION ALL SELECT tgname FROM pg_trigger
+        UNION ALL SELECT nspname FROM pg_namespace UNION ALL SELECT app FROM django_migrations
+        ORDER BY 1
+    """)
+
+
+def test_it_covers_existing_workflows_and_unapplies_without_a_trace():
+    before, handle = catalog(), add.start(1)
+    migrate()
+    found = sql("SELECT workflow_uuid, serialization FROM dbos.workflow_status")
+    sql("CREATE VIEW own_report AS SELECT name FROM dbos.workflow_status")
+    with pytest.raises(InternalError, match="own_report"):
+        migrate("zero")
+    sql("DROP VIEW own_report")
+    migrate("zero")
+    assert found == [(handle.id, "portable_json")]
+    assert catalog() == before
+    assert handle.status() == "ENQUEUED"
+
+
+def test_it_refuses_a_real_dbos_schema_and_changes_nothing():
+    run_dbos_database_migrations(database_url())
+    try:
+        before = catalog()
+        with pytest.raises(CommandError, match="already has a schema named dbos"):
+            migrate()
+        assert catalog() == before
+    finally:
+        sql("DROP SCHEMA dbos CASCADE")
+
+
+def test_sqlmigrate_prints_it(capsys):
+    before = catalog()
+    call_command("sqlmigrate", "dbos_interop", "0001")
+    assert "CREATE VIEW dbos.workflow_status" in capsys.readouterr().out
+    assert catalog() == before

@@ -1,0 +1,30 @@
+"""The stock TypeScript client. Set DBOS_NODE_MODULES to a folder that has @dbos-inc/dbos-sdk."""
+
+import os
+import subprocess
+from pathlib import Path
+from urllib.parse import quote
+
+import pytest
+from django.db import connection
+
+from tests.interop_support import schema  # noqa: F401
+from tests.support import marks
+
+MODULES = os.environ.get("DBOS_NODE_MODULES")
+
+
+@pytest.mark.skipif(not MODULES, reason="DBOS_NODE_MODULES is not set")
+@pytest.mark.usefixtures("schema")
+def test_the_typescript_client(worker):
+    # Node wants a socket's folder in the place of the host.
+    given = {key: quote(str(value), safe="") for key, value in connection.settings_dict.items()}
+    url = "postgresql://{USER}:{PASSWORD}@{HOST}:{PORT}/{NAME}".format(**given)
+    subprocess.run(
+        ["node", Path(__file__).with_name("interop_client.cjs")],
+        env=os.environ | {"NODE_PATH": MODULES, "DATABASE_URL": url},
+        check=True,
+        timeout=60,
+    )
+    assert len(marks("price")) == len(marks("undone")) == 1
+    assert marks("types") == [["int", "Decimal"]] * 2
