@@ -1,7 +1,7 @@
 """One OpenTelemetry trace from where a workflow starts through every execution and step."""
 
 from collections.abc import Iterator
-from contextlib import AbstractContextManager, contextmanager
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from typing import Any
 from weakref import WeakKeyDictionary
 
@@ -13,8 +13,8 @@ from ..execution.run import Run
 from ..execution.scope import StepScope, current
 
 _tracer = trace.get_tracer("dbos_django")
-#: In an OpenTelemetry context, the run whose body it comes from.
-_RUN = context.create_key("dbos_run")
+#: In an OpenTelemetry context, the run or the step that it comes from.
+_SCOPE = context.create_key("dbos_scope")
 
 
 class Tracing:
@@ -35,21 +35,24 @@ class Tracing:
 
     def restore(self, value: dict[str, str]) -> AbstractContextManager[object]:
         where = current.get()
-        assert where is not None
-        if isinstance(where, StepScope):
-            return self._step(where, value)
-        return self._execution(where, value)
+        if context.get_value(_SCOPE) is not where:
+            if isinstance(where, Run):
+                return self._execution(where, value)
+            if where is not None and where.run in self._executions:
+                return self._step(where, value)
+        # A schedule is starting a tick, which is no part of the trace that made the schedule.
+        return nullcontext()
 
     @contextmanager
     def _execution(self, run: Run, carrier: dict[str, str]) -> Iterator[None]:
         claim = run.claim
-        attributes = _describe(run) | {
+        attributes: dict[str, Any] = _describe(run) | {
             "dbos.queue": claim.queue,
             "dbos.execution": claim.number,
             "dbos.crashes": claim.crashes,
         }
         with (
-            _attached(context.set_value(_RUN, run, propagate.extract(carrier))),
+            _attached(context.set_value(_SCOPE, run, propagate.extract(carrier))),
             _tracer.start_as_current_span(
                 claim.name, kind=SpanKind.CONSUMER, attributes=attributes
             ) as span,
@@ -64,14 +67,17 @@ class Tracing:
     @contextmanager
     def _step(self, step: StepScope, carrier: dict[str, str]) -> Iterator[None]:
         run, parent = step.run, context.get_current()
-        if context.get_value(_RUN) is not run:
+        if context.get_value(_SCOPE) is not run:
             # The step is on another thread than its body, and has none of its context.
             parent = trace.set_span_in_context(self._executions[run], propagate.extract(carrier))
         attributes = _describe(run) | {
             "dbos.step.id": step.step_id,
             "dbos.step.attempt": step.attempt,
         }
-        with _attached(parent), _tracer.start_as_current_span(step.name, attributes=attributes):
+        with (
+            _attached(context.set_value(_SCOPE, step, parent)),
+            _tracer.start_as_current_span(step.name, attributes=attributes),
+        ):
             yield
 
 
