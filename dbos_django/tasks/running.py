@@ -74,7 +74,12 @@ class TaskDefinition(WorkflowDefinition):
         return normalize_json(self._invoke(result))
 
     async def _acall(self, result: TaskResult[..., Any]) -> Any:
-        await signals.task_started.asend_robust(self.sender, task_result=result)
+        started = signals.task_started
+        # Django's own receiver only logs, which is not worth a trip to a thread and back.
+        if any(key[0] != id(signals.log_task_started) for key, *_ in started.receivers):
+            await started.asend_robust(self.sender, task_result=result)
+        else:
+            started.send_robust(self.sender, task_result=result)
         return normalize_json(await self._invoke(result))
 
     def _invoke(self, result: TaskResult[..., Any]) -> Any:
