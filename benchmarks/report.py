@@ -16,7 +16,7 @@ def conditions(server: Server, runs: int, scale: float) -> str:
         f"{os.cpu_count()} cores ({platform.machine()}), "
         f"{psutil.virtual_memory().total / 2**30:.0f} GB, Python {platform.python_version()}, "
         f"Django {version('django')}, Postgres {server.setting('server_version')} with fsync "
-        f"{server.setting('fsync')}. Medians of {runs}, at scale {scale:g}."
+        f"{server.setting('fsync')}. Medians of up to {runs} runs, at scale {scale:g}."
     )
 
 

@@ -24,12 +24,12 @@ _our_loop = Trial(OURS, partial(single.fan_out, workflow="fan_out_one_by_one"), 
 _their_loop = Trial(DBOS, single.fan_out, 1_000)["rate"]
 
 _ROWS = (
-    versus("drain", "Queued workflows of 3 empty steps", 15, backlogs.drain, 15_000, 900),
-    versus("async", "The same, `async def`", 15, _async, 12_000, 750),
+    versus("drain", "Queued workflows of 3 empty steps", 15, backlogs.drain, 20_000, 1_000),
+    versus("async", "The same, `async def`", 15, _async, 20_000, 750),
     versus("transactions", "Workflows of 3 transaction steps", 5, backlogs.transact, 1_500, 300),
     versus("steps", "Steps in a row in one workflow", 3, single.steps, 10_000, 3_000),
-    versus("start", "`start()` calls in a row", 2, calls.start, 6_000, 3_000),
-    versus("start-many", "`start_many`", 20, calls.start_many, 80_000, 4_000),
+    versus("start", "`start()` calls in a row", 2, calls.start, 6_000, 4_000),
+    versus("start-many", "`start_many`", 20, calls.start_many, 120_000, 7_000),
     Row("fan-out", "Fan out 1,000 by `start_many`, gather", at_least(10), _our_batch, _their_loop),
     Row("fan-out-loop", "Fan out 1,000 by `start()`, gather", at_least(10), _our_loop, _their_loop),
     Row(
@@ -39,7 +39,7 @@ _ROWS = (
         Trial(OURS, calls.latency, 50)["milliseconds"],
         Trial(DBOS, calls.latency, 50)["milliseconds"],
     ),
-    versus("messages", "Message round trips between two workflows", 2, single.rally, 1_500, 400),
+    versus("messages", "Message round trips between two workflows", 2, single.rally, 1_000, 300),
     versus("streams", "Stream writes", 2, single.stream, 3_000, 3_000),
     versus("limited", "Queue with concurrency 10 and a rate limit", 2, _limited, 5_000, 700),
     versus("partitioned", "Queue of 100 partitions, one at a time", 2, _partitioned, 8_000, 800),

@@ -14,7 +14,7 @@ import psycopg
 
 from . import DATABASE
 
-_PATIENCE_SECONDS = 300
+_PATIENCE_SECONDS = 120
 
 
 class WrongResult(Exception):

@@ -18,16 +18,9 @@ _LIMITS: dict[str, dict[str, Any]] = {
 }
 _INSERT = sqlalchemy.text("INSERT INTO entries (number) VALUES (:number)")
 
-DBOS(
-    config={
-        "name": "benchmark",
-        "system_database_url": database_url(),
-        "sys_db_pool_size": 20,
-    }
-)
-source = SQLAlchemyDatasource.create(
-    database_url(), engine_kwargs={"pool_size": 8, "max_overflow": 0}
-)
+DBOS(config={"name": "benchmark", "system_database_url": database_url()})
+# SQLAlchemy would open and close an overflow connection for each use.
+source = SQLAlchemyDatasource.create(database_url(), {"pool_size": 8, "max_overflow": 0})
 
 
 @DBOS.step()

@@ -19,7 +19,7 @@ class Backend(Site, TaskQueue):
         super().__init__()
 
     def enqueue(self, count: int) -> None:
-        task = import_module("benchmarks.site.jobs").nothing
+        task = import_module("benchmarks.site.tasks").nothing
         with transaction.atomic():
             for _ in range(count):
                 task.enqueue()

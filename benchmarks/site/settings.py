@@ -17,7 +17,7 @@ SECRET_KEY = "nothing is signed"
 
 if _backend := os.environ.get(TASK_BACKEND):
     TASKS = {"default": {"BACKEND": _backend}}
-    INSTALLED_APPS = [_backend.partition(".")[0]]
+    INSTALLED_APPS = [_backend.partition(".")[0], "benchmarks.site"]
 
 if _seconds := os.environ.get(RETENTION):
     DBOS = {"RETENTION": timedelta(seconds=float(_seconds))}
