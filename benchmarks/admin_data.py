@@ -13,7 +13,8 @@ _WORKFLOWS = """
     INSERT INTO dbos_workflow_status (
         workflow_uuid, status, name, queue_name, application_version, serialization, attributes,
         subjects, parent_workflow_id, created_at, updated_at, started_at_epoch_ms, completed_at,
-        delay_until_epoch_ms, executor_id, recovery_attempts, reason, detail, error_type, failed_step
+        delay_until_epoch_ms, executor_id, recovery_attempts, reason, detail, error_type,
+        failed_step
     )
     SELECT
         CASE mod(n, 4)
@@ -22,7 +23,7 @@ _WORKFLOWS = """
         END,
         status,
         CASE WHEN mod(n, 4000) = 3 THEN 'shop.nightly_report'
-            ELSE (ARRAY['shop.checkout', 'shop.ship', 'shop.send_email', 'shop.dunning'])[mod(n, 4) + 1]
+            ELSE 'shop.' || (ARRAY['checkout', 'ship', 'send_email', 'dunning'])[mod(n, 4) + 1]
         END,
         CASE WHEN mod(n, 4000) = 3 THEN 'reports'
             ELSE (ARRAY['default', 'shipping', 'mail', 'default'])[mod(n, 4) + 1]
@@ -38,7 +39,9 @@ _WORKFLOWS = """
         CASE WHEN status IN ('DELAYED', 'SUSPENDED') AND luck >= 5 THEN dbos_now() + 86400000 END,
         CASE WHEN status NOT IN ('ENQUEUED', 'DELAYED') THEN 'worker-' || mod(n, 20) END,
         CASE WHEN status = 'PENDING' AND mod(n, 10) = 0 THEN 3 ELSE 0 END,
-        CASE WHEN status = 'SUSPENDED' THEN CASE WHEN luck < 5 THEN 'blocked' ELSE 'waiting' END END,
+        CASE WHEN status = 'SUSPENDED' THEN CASE
+            WHEN luck < 5 THEN 'blocked' ELSE 'waiting'
+        END END,
         CASE WHEN status = 'SUSPENDED' THEN CASE
             WHEN luck < 5 THEN 'diverges at step 2: recorded a, now b' ELSE 'a message'
         END END,
@@ -65,7 +68,8 @@ _THE_REST = f"""
     SELECT workflow_uuid, '{{"positionalArgs": [1]}}' FROM dbos_workflow_status;
 
     INSERT INTO dbos_operation_outputs (
-        workflow_uuid, function_id, function_name, output, started_at_epoch_ms, completed_at_epoch_ms
+        workflow_uuid, function_id, function_name, output,
+        started_at_epoch_ms, completed_at_epoch_ms
     )
     SELECT workflow_uuid, n, 'step_' || n, '"done"', created_at + n * 100, created_at + n * 200
     FROM dbos_workflow_status, generate_series(1, 4) n
@@ -83,7 +87,9 @@ _THE_REST = f"""
         started_at_epoch_ms, completed_at_epoch_ms
     )
     SELECT '{LONG}', n, 'import_row',
-        to_json(ARRAY(SELECT md5(i::text) FROM generate_series(1, CASE n WHEN 50 THEN 150000 ELSE 8 END) i)),
+        to_json(ARRAY(
+            SELECT md5(i::text) FROM generate_series(1, CASE n WHEN 50 THEN 150000 ELSE 8 END) i
+        )),
         CASE WHEN mod(n, 5) = 0 THEN '{LONG}-' || n END,
         dbos_now() - 10001 + n, dbos_now() - 10000 + n
     FROM generate_series(1, 10000) n;

@@ -1,4 +1,4 @@
-"""What the admin's tests share: workflows in each state, users, and reading pages as a user does."""
+"""What the admin's tests share: workflows in each state, users, and the words of pages."""
 
 import html
 import re

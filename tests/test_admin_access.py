@@ -1,14 +1,18 @@
 """Who may see and change what, and that users' text stays text."""
 
+import copy
 import os
+import re
 import subprocess
 import sys
 
+import django
 import pytest
 from django.contrib import admin
 from django.contrib.auth.models import Permission
 from django.test import Client
 from django.urls import path, reverse
+from django.utils.module_loading import import_string
 
 import dbos_django as dbos
 from dbos_django import admin as console
@@ -202,6 +206,35 @@ def test_users_text_stays_text(admin_client):
         assert "<i class=injected" not in content, page
     attachment = admin_client.get(url(markup, "download"))["Content-Disposition"]
     assert attachment == 'attachment; filename="i-classinjected.json"'
+
+
+def test_a_subclass_decides_about_single_workflows(world, admin_client, monkeypatch):
+    def only_live(self, request, obj=None):
+        return obj is None or obj.pk == "live"
+
+    monkeypatch.setattr(console.WorkflowAdmin, "has_cancel_permission", only_live)
+    form = {"action": "cancel", "_selected_action": ["live", "delayed"], "post": "yes"}
+    assert admin_client.post(LIST, form).status_code == 403
+    assert admin_client.post(url("delayed", "cancel"), form).status_code == 403
+    press(admin_client, url("live", "cancel"))
+    assert log() == [("live", "Cancelled.")]
+
+
+@pytest.mark.skipif(django.VERSION < (6, 1), reason="The admin has nonces from Django 6.1 on.")
+def test_scripts_and_style_sheets_carry_djangos_nonce(world, admin_client, settings):
+    settings.MIDDLEWARE = [
+        "django.middleware.csp.ContentSecurityPolicyMiddleware",
+        *settings.MIDDLEWARE,
+    ]
+    settings.SECURE_CSP = {"default-src": [import_string("django.utils.csp.CSP").NONCE]}
+    templates = copy.deepcopy(settings.TEMPLATES)
+    templates[0]["OPTIONS"]["context_processors"].append("django.template.context_processors.csp")
+    settings.TEMPLATES = templates
+    for page in (OVERVIEW, LIST, url("live")):
+        response = admin_client.get(page)
+        nonce = re.search("'nonce-(.*?)'", response["Content-Security-Policy"])[1]
+        tags = re.findall("<(?:script|link) [^>]*console[^>]*>", response.content.decode())
+        assert [f'nonce="{nonce}"' in tag for tag in tags] == [True, True]
 
 
 site = admin.AdminSite(name="ops")

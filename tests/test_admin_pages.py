@@ -15,7 +15,7 @@ from django.utils import timezone, translation
 import dbos_django as dbos
 from dbos_django import testing
 from dbos_django.admin import backlogs, chart, listing, timeline, words
-from dbos_django.models import Worker, WorkflowStatus
+from dbos_django.models import QueueState, Worker, WorkflowStatus
 from project.models import Order, Product
 from tests.admin_support import (
     LIST,
@@ -206,6 +206,15 @@ def test_filters_and_searches(admin_client, mixed):
     assert "exactly this id: wait-1" in text(admin_client.get(LIST, {"q": "wait-1"}))
 
 
+@pytest.mark.parametrize("aware", [True, False])
+def test_times_are_read_and_shown_in_the_projects_zone(admin_client, settings, aware):
+    settings.USE_TZ, settings.TIME_ZONE = aware, "Asia/Kolkata"
+    WorkflowStatus.objects.create(pk="w", status="SUCCESS", created_at=words.DAY)
+    assert "Created 1970-01-02 05:30:00" in text(admin_client.get(url("w")))
+    assert listed(admin_client, since="1970-01-02T05:30", until="1970-01-02T05:31") == ["w"]
+    assert admin_client.get(OVERVIEW).context["chart"].labels[0].endswith(":00")
+
+
 def test_bad_parameters_break_no_page(admin_client, mixed):
     values = [
         "\0",
@@ -305,6 +314,9 @@ def test_the_overview_says_why_a_queue_does_not_move(admin_client, monkeypatch):
     assert alerts() == ""
     dbos.queues.pause("mail")
     assert "It is paused." in alerts()
+    assert (
+        text(admin_client.get(url("mail", model=QueueState)), "dbos-workflows").count("Queued") == 3
+    )
 
 
 def test_workers_show_their_heartbeats_versions_and_load(admin_client):
@@ -322,7 +334,7 @@ def test_an_object_lists_its_workflows_for_those_who_may_see_them(admin_client, 
     assert "No workflow is about this order" in text(admin_client.get(page))
     ran(parent, "p", subject=order), ran(sale, "unrelated")
     found = text(admin_client.get(page), "dbos-workflows")
-    assert "p-child console.waiter Waiting Waiting for a message on the topic 'go'." in found
+    assert "console.waiter · Waiting for a message on the topic 'go'." in found
     assert "unrelated" not in found
     assert listed(admin_client, link(admin_client.get(page), "List all")) == ["p-child", "p"]
     assert "console.waiter" not in text(staff("view_order").get(page))

@@ -1,9 +1,10 @@
 """How each queue stands: what waits, what runs, and whether any worker will take it."""
 
 from dataclasses import dataclass
+from typing import Any
 
 from django.contrib.postgres.aggregates import ArrayAgg
-from django.db.models import Count, Min, TextField, Value
+from django.db.models import Count, Min, QuerySet, TextField, Value
 from django.db.models.functions import Coalesce
 
 from ..calls import queues
@@ -79,10 +80,8 @@ def survey(now: int, only: list[str] | None = None) -> dict[str, Backlog]:
         )
         for name in (sorted(infos) if only is None else only)
     }
-    # The order is that of the claim index, which so is the plan whatever the statistics say.
-    lane = Coalesce("queue_partition_key", Value(""), output_field=TextField())
     for backlog in (found[name] for name in busy if name in found):
-        waiting = rows.filter(status=Status.ENQUEUED, queue_name=backlog.name).order_by(lane)
+        waiting = in_line(rows, backlog.name)
         head = waiting.values("updated_at", "name")[: DEPTH_CAP + 1].aggregate(
             depth=Count("updated_at"),
             since=Min("updated_at"),
@@ -92,6 +91,12 @@ def survey(now: int, only: list[str] | None = None) -> dict[str, Backlog]:
         backlog.depth, backlog.oldest_wait = head["depth"], head["since"] and now - head["since"]
         backlog.unknown_names = tuple(str(n) for n in head["names"] or () if n not in known)
     return found
+
+
+def in_line(rows: QuerySet[Any], queue: str) -> QuerySet[Any]:
+    """In the order of the claim index, which so is the plan whatever the statistics say."""
+    lane = Coalesce("queue_partition_key", Value(""), output_field=TextField())
+    return rows.filter(status=Status.ENQUEUED, queue_name=queue).order_by(lane)
 
 
 def _undeclared(name: str) -> QueueInfo:

@@ -68,15 +68,15 @@ def action(verb: type[Verb[Any]]) -> Callable[..., HttpResponse]:
         description=f"{verb.label} selected %(verbose_name_plural)s", permissions=[verb.name]
     )
     def run(self: "ConsoleAdmin", request: HttpRequest, queryset: QuerySet[Any]) -> HttpResponse:
-        chosen, back = self.selection(request, queryset), request.get_full_path()
-        if len(chosen) > self.max_selection:
+        back = request.get_full_path()
+        if queryset.order_by()[: self.max_selection + 1].count() > self.max_selection:
             messages.error(
                 request,
                 f"Nothing was changed: more than {self.max_selection:,} match, which is the limit "
                 "for one action. Narrow the list, by time for example.",
             )
             return HttpResponseRedirect(back)
-        return self.perform(request, verb, chosen, back)
+        return self.perform(request, verb, self.selection(request, queryset), back)
 
     return run
 
@@ -222,7 +222,7 @@ class ConsoleAdmin(ModelAdmin):
     def selection(self, request: HttpRequest, queryset: QuerySet[Any]) -> list[Any]:
         ticked = set(request.POST.getlist(helpers.ACTION_CHECKBOX_NAME))
         unstored = [obj for obj in self.unstored() if obj.pk in ticked]
-        return [*unstored, *queryset[: self.max_selection + 1]]
+        return [*unstored, *queryset]
 
     def prepare(self, objects: list[Any]) -> None:
         """Gives the objects of one page what their columns need, in a few queries."""

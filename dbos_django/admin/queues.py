@@ -4,6 +4,7 @@ from typing import Any
 
 from django import forms
 from django.contrib import admin
+from django.db.models import QuerySet
 from django.http import HttpRequest
 from django.utils.html import format_html, format_html_join
 
@@ -18,10 +19,10 @@ from .verbs import Done, ReasonForm, Verb
 
 _LABELS = {
     "concurrency": "Concurrency",
-    "worker_concurrency": "Concurrency per worker",
+    "worker_concurrency": "Worker concurrency",
     "rate_limit": "Rate",
-    "partition_concurrency": "Concurrency per partition",
-    "partition_rate_limit": "Rate per partition",
+    "partition_concurrency": "Partition concurrency",
+    "partition_rate_limit": "Partition rate",
 }
 
 
@@ -186,9 +187,16 @@ class QueueAdmin(ConsoleAdmin):
                 ("Declared", "In the code" if backlog.queue.declared else "At run time"),
                 *(_limits(backlog.queue) or [("Limits", "None")]),
             ],
-            "workflows_title": "Running now",
-            "workflows": workflows is not None
-            and workflows.filter(status=Status.PENDING, queue_name=obj.name)[:20],
+            "lists": [("Its workers", [worker.pk for worker in backlog.workers])],
+            **({} if workflows is None else self._in_hand(workflows, obj.name)),
+        }
+
+    def _in_hand(self, workflows: QuerySet[Any], name: str) -> dict[str, Any]:
+        running = workflows.filter(status=Status.PENDING, queue_name=name)
+        return {
+            "workflows_title": "Running, and at its head",
+            "workflows": [*running[:10], *backlogs.in_line(workflows, name)[:10]],
+            "workflows_url": links.workflows(self.admin_site, status="live", queue_name=name),
         }
 
     def _listed(self, queue: Any, status: Status, count: str) -> str:

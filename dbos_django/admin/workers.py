@@ -52,7 +52,7 @@ class WorkerAdmin(ConsoleAdmin):
                 ("Queues", self.serves(obj)),
             ],
             "lists": [("Workflows that it knows", sorted(obj.workflow_names))],
-            "workflows_title": "Running now",
+            "workflows_title": workflows is not None and "Running now",
             "workflows": workflows is not None
             and workflows.filter(status=Status.PENDING, executor_id=obj.pk)[:20],
         }

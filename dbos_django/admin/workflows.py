@@ -117,7 +117,8 @@ class WorkflowAdmin(ConsoleAdmin):
     def state(self, row: WorkflowStatus) -> str:
         tags = {"forked": row.was_forked_from, "a fork": row.forked_from, "undone": row.undo_id}
         return format_html(
-            '{0} <span class="dbos-tags">{1}</span><small class="dbos-hint" title="{2}">{2}</small>',
+            '{0} <span class="dbos-tags">{1}</span>'
+            '<small class="dbos-hint" title="{2}">{2}</small>',
             words.badge(row).html(),
             " · ".join(tag for tag, shown in tags.items() if shown),
             words.hint(row),
