@@ -72,6 +72,8 @@ class Command(BaseCommand):
                         f"  Admin   http://{HOST}:{port}/admin/\n"
                         f"          user: admin  password: {password}\n"
                         f"  Worker  process {worker.pid}. Try `kill -9` on it during an order.\n\n"
+                        "  The shop's history has failures and a blocked order, to repair in the "
+                        "admin.\n"
                         "  Ctrl-C stops everything. The data is kept.\n"
                     )
                 time.sleep(0.1)
