@@ -347,7 +347,7 @@ def test_resuming_a_running_workflow_fences_its_execution(client, worker):
 def test_a_cancelled_workflow_resumes_where_it_was_on_another_queue(client, worker):
     handle = listen.start(2)
     client.send(handle.id, "a", "in")
-    wait_until(lambda: handle.steps())
+    wait_until(handle.steps)
     client.cancel_workflow(handle.id)
     with refused("need a partition key"):
         client.resume_workflow(handle.id, queue_name=accounts.name)
