@@ -3,7 +3,7 @@
 import math
 import os
 import time
-from datetime import UTC, datetime, timedelta
+from datetime import UTC, date, datetime, timedelta
 from typing import TypeAlias
 from uuid import UUID
 
@@ -24,9 +24,21 @@ _MAX_SECONDS = timedelta(days=365 * 1000).total_seconds()
 _EPOCH = datetime(1970, 1, 1, tzinfo=UTC)
 
 
+def shown(value: object) -> str:
+    """For a message. To print just any value could run a query, or never end."""
+    if isinstance(value, str | bytes):
+        small = len(value) < 100
+    elif isinstance(value, int):
+        small = value.bit_length() < 200
+    else:
+        small = isinstance(value, float | date | timedelta | None)
+    return repr(value) if small else f"this {type(value).__name__}"
+
+
 def name(value: object, what: str) -> str:
     """An id, topic, key or other name, as the text that is stored."""
-    if isinstance(value, int | UUID) and not isinstance(value, bool):
+    is_number = isinstance(value, int) and not isinstance(value, bool) and value.bit_length() < 800
+    if is_number or isinstance(value, UUID):
         value = str(value)
     if not isinstance(value, str):
         raise InvalidArgument(f"The {what} must be a string, not {type(value).__name__}.")
@@ -56,7 +68,7 @@ def workflow_id(value: object) -> str:
 def integer(value: object, what: str, least: int = 0, most: int = 2**31 - 1) -> int:
     if isinstance(value, bool) or not isinstance(value, int) or not least <= value <= most:
         raise InvalidArgument(
-            f"{what} must be a whole number from {least:,} to {most:,}, not {value!r}."
+            f"{what} must be a whole number from {least:,} to {most:,}, not {shown(value)}."
         )
     return int(value)
 
@@ -68,7 +80,9 @@ def page(limit: object, offset: object) -> slice:
 
 def choice(value: str, what: str, *allowed: str) -> str:
     if value not in allowed:
-        raise InvalidArgument(f"{what} must be {' or '.join(map(repr, allowed))}, not {value!r}.")
+        raise InvalidArgument(
+            f"{what} must be {' or '.join(map(repr, allowed))}, not {shown(value)}."
+        )
     return value
 
 
@@ -76,9 +90,9 @@ def seconds(value: object, what: str) -> float:
     if isinstance(value, timedelta):
         value = value.total_seconds()
     if isinstance(value, bool) or not isinstance(value, int | float):
-        raise InvalidArgument(f"{what} must be seconds or a timedelta, not {value!r}.")
+        raise InvalidArgument(f"{what} must be seconds or a timedelta, not {shown(value)}.")
     if not 0 <= value <= _MAX_SECONDS:
-        raise InvalidArgument(f"{what} must be between zero and 1,000 years, not {value!r} s.")
+        raise InvalidArgument(f"{what} must be between zero and 1,000 years, not {shown(value)}.")
     return value
 
 
@@ -95,7 +109,7 @@ def milliseconds(value: object, what: str) -> int:
 
 def epoch_ms(moment: object, what: str) -> int:
     if not isinstance(moment, datetime):
-        raise InvalidArgument(f"{what} must be a datetime, not {moment!r}.")
+        raise InvalidArgument(f"{what} must be a datetime, not {shown(moment)}.")
     if timezone.is_naive(moment):
         if settings.USE_TZ:
             raise InvalidArgument(

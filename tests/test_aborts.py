@@ -2,6 +2,7 @@
 
 import asyncio
 import signal
+import threading
 import time
 from concurrent.futures import ThreadPoolExecutor
 
@@ -153,3 +154,39 @@ def test_a_sync_step_is_retried_only_after_it_returns_and_a_late_success_counts(
 
     assert testing.run(dbos.workflow(lambda: late(), name="late success"))  # noqa: PLW0108
     assert marks("returned") == [1, 2]
+
+
+def test_a_retry_does_not_overtake_the_thread_of_an_async_step(start_worker):
+    def blocking():
+        here = dbos.current()
+        mark("order", f"in {here.attempt}")
+        assert here.aborted.wait(30)
+        wait_until(lambda: marks(f"cancelled {here.attempt}"))
+        mark("order", f"out {here.attempt}")
+
+    @dbos.step(timeout=0.3, retries=1, retry_delay=0)
+    async def threaded():
+        try:
+            await asyncio.to_thread(blocking)
+        finally:
+            await sync_to_async(mark)(f"cancelled {dbos.current().attempt}")
+
+    handle = dbos.workflow(lambda: threaded(), name="threaded").start()  # noqa: PLW0108
+    start_worker()
+    with pytest.raises(dbos.StepTimeout):
+        result(handle)
+    assert marks("order") == ["in 1", "out 1", "in 2", "out 2"]
+
+
+def test_a_query_that_a_transaction_begins_after_its_timeout_is_cancelled_too(start_worker):
+    @dbos.transaction(timeout=0.1)
+    def late_query():
+        told = threading.Event()
+        dbos.current().on_abort(told.set)
+        assert told.wait(30)
+        long_query()
+
+    handle = dbos.workflow(lambda: late_query(), name="late query").start()  # noqa: PLW0108
+    start_worker()
+    with pytest.raises(dbos.StepTimeout):
+        result(handle)

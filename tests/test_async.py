@@ -1,20 +1,37 @@
 """Async workflows and steps, the ``a`` twins, and the mistakes that are refused."""
 
 import asyncio
+import contextlib
 import inspect
+import signal
 import threading
+import time
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 from asgiref.sync import async_to_sync, sync_to_async
 from django.db import connection, transaction
+from django.utils import translation
 
 import dbos_django as dbos
 from dbos_django import testing
-from dbos_django.models import WorkflowStatus
+from dbos_django.models import Worker, WorkflowStatus
 from dbos_django.worker.pools import LANES
 from tests.app.models import Account, Effect
-from tests.support import book, marks, note, result, row, step_names, wait_for_status
+from tests.support import (
+    book,
+    gate,
+    mark,
+    marks,
+    note,
+    open_gate,
+    result,
+    row,
+    step_names,
+    wait_at_gate,
+    wait_for_status,
+    wait_until,
+)
 
 
 @dbos.step
@@ -136,6 +153,140 @@ def test_overlapping_receives_keep_first_in_order(run):
         return await asyncio.gather(*[dbos.arecv() for _ in range(8)])
 
     assert run(ordered) == list(range(8))
+
+
+def test_overlapping_receives_do_not_time_out_on_messages_that_are_there(run):
+    @dbos.workflow
+    async def hasty():
+        await dbos.asend_many([(dbos.current().workflow_id, n) for n in range(3)])
+        return await asyncio.gather(*[dbos.arecv(timeout=0, default=None) for _ in range(4)])
+
+    assert run(hasty) == [0, 1, 2, None]
+
+
+def test_a_wait_left_over_from_a_failed_gather_holds_up_nothing(start_worker):
+    @dbos.workflow
+    async def leftovers():
+        for _ in range(5):
+            with pytest.raises(ValueError, match="bad"):
+                await asyncio.gather(asyncio.gather(after(0, "bad")), dbos.arecv())
+        return await asyncio.gather(asyncio.gather(after(0, 1)))
+
+    start_worker()
+    assert result(leftovers.start()) == [[1]]
+
+
+def test_a_loop_that_swallows_everything_still_parks(run):
+    @dbos.workflow
+    def sync_loop():
+        while True:
+            with contextlib.suppress(BaseException):
+                return dbos.sleep(0.8)
+
+    @dbos.workflow
+    async def async_loop():
+        while True:
+            try:
+                return await sync_loop(), await dbos.asleep(0.8)
+            except:  # noqa: E722
+                continue
+
+    assert run(async_loop) == (None, None)
+
+
+def test_a_language_that_a_step_activates_ends_with_it(run):
+    @dbos.step
+    async def activate():
+        await sync_to_async(translation.activate)("fr")
+        await asyncio.sleep(0)
+        return translation.get_language()
+
+    @dbos.workflow
+    def sync_speaker():
+        dbos.step(translation.activate)("de")
+        return dbos.step(translation.get_language)()
+
+    @dbos.workflow
+    async def speaker():
+        return await activate(), translation.get_language(), await sync_speaker()
+
+    assert run(speaker) == ("fr", "en-us", "en-us")
+
+
+def test_slow_steps_on_every_lane_hold_up_no_engine_call(start_worker):
+    @dbos.step
+    async def hog():
+        await sync_to_async(gate)("hogs")
+
+    @dbos.workflow
+    async def hogging():
+        await asyncio.gather(*[hog() for _ in range(LANES + 2)])
+
+    @dbos.workflow
+    async def publishing():
+        return await dbos.aset_event("k", 1)
+
+    start_worker()
+    hogging.start()
+    wait_at_gate("hogs", times=LANES)
+    assert result(publishing.start()) is None
+
+
+def test_sync_steps_that_wait_for_a_thread_do_not_start_after_a_stop(start_worker):
+    @dbos.workflow
+    async def queued():
+        await gate("thread")
+
+    queued.start_many([()] * 4)
+    worker = start_worker("--concurrency", "1", "--async-concurrency", "10")
+    wait_at_gate("thread")
+    worker.signal(signal.SIGTERM)
+    wait_until(Worker.objects.filter(stopping=True).exists)
+    open_gate("thread")
+    assert (worker.wait(), len(marks("reached thread"))) == (0, 1)
+
+
+def test_a_sync_workflow_gets_a_turn_among_async_ones_that_use_the_threads(start_worker):
+    @dbos.workflow
+    async def borrowing():
+        for _ in range(4):
+            await dbos.step(time.sleep)(0.01)
+
+    borrowing.start_many([()] * 3000)
+    start_worker("--concurrency", "2", "--async-concurrency", "10")
+    wait_until(WorkflowStatus.objects.filter(status="SUCCESS").exists)
+    assert result(plain.using(priority=-1).start(1)) == 1
+
+
+def test_a_transaction_that_loses_a_race_commits_nothing(start_worker):
+    @dbos.transaction
+    def slow():
+        mark("booked")
+        assert dbos.current().aborted.wait(30)
+
+    @dbos.workflow
+    async def losing():
+        return await dbos.aselect(slow.acall(), dbos.timer(0.2))
+
+    start_worker()
+    assert (result(losing.start()), marks("booked")) == ((1, None), [])
+
+
+def test_a_stop_lets_a_step_in_a_race_finish(start_worker):
+    @dbos.step
+    async def raced():
+        await sync_to_async(gate)("race")
+
+    @dbos.workflow
+    async def racing_at_stop():
+        await dbos.aselect(raced(), dbos.timer(600))
+
+    handle, worker = racing_at_stop.start(), start_worker()
+    wait_at_gate("race")
+    worker.signal(signal.SIGTERM)
+    wait_until(Worker.objects.filter(stopping=True).exists)
+    open_gate("race")
+    assert (worker.wait(), len(handle.steps())) == (0, 1)
 
 
 def test_gathered_children_replay_their_parent_a_bounded_number_of_times(db):
@@ -269,6 +420,16 @@ async def task_group():
         raise errors.exceptions[0] from None
 
 
+async def shield():
+    await asyncio.shield(dbos.asleep(60))
+
+
+async def running_task():
+    task = asyncio.create_task(after(0.05, 1))
+    await after(0, 2)
+    await asyncio.gather(task)
+
+
 async def to_thread():
     await asyncio.to_thread(note, "never")
 
@@ -285,7 +446,20 @@ def pool():
 
 
 @pytest.mark.parametrize(
-    "body", [own_tasks, wait_for, timeout, wait, as_completed, task_group, to_thread, thread, pool]
+    "body",
+    [
+        own_tasks,
+        wait_for,
+        timeout,
+        wait,
+        as_completed,
+        task_group,
+        shield,
+        running_task,
+        to_thread,
+        thread,
+        pool,
+    ],
 )
 def test_what_depends_on_timing_is_refused_on_first_use(db, body):
     with pytest.raises(dbos.UsageError, match=r"dbos\.select\(\).*child workflows"):
@@ -356,7 +530,7 @@ def test_a_parked_async_workflow_is_blocked_by_changed_code(start_worker):
     wait_for_status(handle, "SUSPENDED")
     old.stop()
 
-    async def changing():  # noqa: F811
+    async def changing():
         await asyncio.gather(book("a"), dbos.arecv(), return_exceptions=True)
 
     dbos.workflow(changing)

@@ -94,9 +94,9 @@ def life_cycle(db):
         history.write_steps(db, [first | step, second | step])
         history.seal(db, id, first["owner"], [step | {"step": 2}])
         history.read(db, [id])
-        published.set_event(db, id, 3, "k", dump(1))
+        published.set_event(db, published.Publisher(id, 3), "k", dump(1))
         published.get_event(db, id, "k")
-        published.append(db, id, 4, "k", dump(1))
+        published.append(db, published.Publisher(id, 4), "k", dump(1))
         published.read_stream(db, id, "k", 0, 10)
         message = {
             "to": id,

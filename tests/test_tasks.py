@@ -306,7 +306,7 @@ def test_the_three_signals(db, heard, enqueue, ending):
 def test_a_task_can_enqueue_tasks_and_start_workflows(db):
     result = drained(fan_out.enqueue())
     assert (marks("added"), marks("child"), marks("plain call")) == ([1], [None], [None])
-    assert [row(id).parent_workflow_id for id in result.return_value] == [result.id] * 2
+    assert [row(id).parent_workflow_id for id in result.return_value] == [None, None]
 
 
 @pytest.mark.parametrize("workflow", [enqueuer, async_enqueuer])

@@ -235,6 +235,8 @@ def test_a_long_transaction_step_holds_up_no_cancel_and_then_commits_nothing(
     def slow():
         mark("write")
         inbox.start()
+        dbos.set_event("progress", 0)
+        dbos.write_stream("log", 0)
         (tmp_path / "in").touch()
         wait_until((tmp_path / "cancelled").exists)
 

@@ -281,3 +281,15 @@ def test_continue_as_new_keeps_unread_messages_keys_events_and_streams():
     assert waiter.result() == 3
     assert len(set(dbos.read_stream(handle.id, "keys"))) == 2
     assert len(dbos.list_workflows(parent=handle.id)) == 2
+
+
+def test_a_waiter_follows_an_id_that_is_deleted_and_started_again():
+    collect.using(id="target").start(1)
+    waiter = dbos.workflow(lambda: dbos.handle("target").result(), name="follows").start()
+    testing.drain()
+    dbos.delete("target")
+    collect.using(id="target").start(1)
+    testing.drain()
+    dbos.send("target", "second life")
+    testing.drain()
+    assert waiter.result() == ["second life"]

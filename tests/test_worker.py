@@ -3,6 +3,7 @@
 import os
 import random
 import signal
+import threading
 import time
 from pathlib import Path
 
@@ -315,3 +316,21 @@ def test_work_claimed_ahead_goes_back_when_the_threads_are_stuck(start_worker):
     assert not WorkflowStatus.objects.filter(status="ENQUEUED").exclude(claims=0).exists()
     open_gate("stuck")
     dbos.gather(handles, timeout=30)
+
+
+def test_a_worker_frozen_in_a_steps_own_transaction_is_taken_over(start_worker, short_lease):
+    @dbos.step
+    def starter():
+        mark("tries")
+        with transaction.atomic():
+            quick.start(1)
+            if len(marks("tries")) == 1:
+                os.kill(os.getpid(), signal.SIGSTOP)
+                threading.Event().wait()
+
+    handle = dbos.workflow(lambda: starter(), name="starter").start()  # noqa: PLW0108
+    start_worker()
+    wait_until(lambda: marks("tries"))
+    start_worker()
+    result(handle)
+    assert WorkflowStatus.objects.count() == 2

@@ -44,7 +44,7 @@ def _parked(row: "WorkflowStatus") -> str:
     if row.reason == Reason.BLOCKED:
         return f"Blocked: it {detail}. Deploy code that fits its history, or fork it."
     if row.reason == Reason.PASSED_ON:
-        return f"Waiting for a worker that can go on with it: it {detail}."
+        return f"Put aside, to be tried again shortly: it {detail}."
     if row.delay_until_epoch_ms is None:
         return f"Waiting for {detail}."
     if detail == TIMER:

@@ -1,6 +1,5 @@
 """Calls that change how a workflow goes on: compensation, patches and starting over."""
 
-from collections.abc import Callable
 from typing import Any, NoReturn, ParamSpec
 
 from asgiref.sync import markcoroutinefunction
@@ -42,7 +41,7 @@ async def _compensate(
     await remember(call, StepName.COMPENSATE, lambda: entry)
 
 
-def compensate(step: Callable[P, Any], /, *args: P.args, **kwargs: P.kwargs) -> None:
+def compensate(step: Step[P, Any], /, *args: P.args, **kwargs: P.kwargs) -> None:
     """Has a step run if the workflow fails or is cancelled. The last one registered runs first.
 
     Call it before the step that it undoes, so that no cancel can fall between the two. The undo
@@ -52,7 +51,7 @@ def compensate(step: Callable[P, Any], /, *args: P.args, **kwargs: P.kwargs) -> 
 
 
 @markcoroutinefunction
-def acompensate(step: Callable[P, Any], /, *args: P.args, **kwargs: P.kwargs) -> Work[None]:
+def acompensate(step: Step[P, Any], /, *args: P.args, **kwargs: P.kwargs) -> Work[None]:
     call = Call("acompensate", is_async=True)
     return call.result(_compensate(call, step, args, kwargs))
 

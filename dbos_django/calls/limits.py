@@ -38,7 +38,9 @@ def stored_limits(limits: Mapping[str, Any]) -> dict[str, Any]:
             period = arguments.milliseconds(value[1], f"The period of {key}")
             stored[key] = [arguments.integer(value[0], f"The count of {key}", 1), period]
         else:
-            raise InvalidArgument(f"{key} must be (count, period), as in (100, 60), not {value!r}.")
+            raise InvalidArgument(
+                f"{key} must be (count, period), as in (100, 60), not {arguments.shown(value)}."
+            )
     return stored
 
 

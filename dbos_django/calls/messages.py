@@ -1,5 +1,6 @@
 """Messages to workflows."""
 
+import hashlib
 from collections.abc import Iterable, Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import dataclass
@@ -61,6 +62,9 @@ class Message:
 
 def _stored(entry: Message) -> messages.Message:
     key = arguments.optional_name(entry.idempotency_key, "idempotency key")
+    if key is not None and "::" in f"{key}:":
+        # It is stored as "<key>::<destination>", which must split in only one way.
+        key = hashlib.sha256(key.encode()).hexdigest()
     (text, format), _ = serialization.round_trip(entry.message)
     return {
         "to": arguments.workflow_id(entry.id),
@@ -73,20 +77,28 @@ def _stored(entry: Message) -> messages.Message:
 
 
 def _deliver(db: Db, batch: list[messages.Message], to_forks: bool) -> list[bool]:
-    copies = list(enumerate(batch))
     if to_forks:
-        forks = messages.forks(db, list({message["to"] for message in batch}))
-        copies = [
-            (index, message | {"to": to, "keyed": True})
-            for index, message in copies
-            for to in (message["to"], *forks[message["to"]])
-        ]
+        # A key follows its message into a fork, so a fork that has copied one gets no second.
+        batch = [{**message, "keyed": True} for message in batch]
+    copies = list(enumerate(batch))
     reached = [False] * len(batch)
-    outcomes = messages.send(db, [message for _, message in copies])
-    for (index, message), live in zip(copies, outcomes, strict=True):
-        if live is None:
-            raise endings.not_found(message["to"])
-        reached[index] |= live
+    seen = {(index, message["to"]) for index, message in copies}
+    while copies:
+        outcomes = messages.send(db, [message for _, message in copies])
+        for (index, message), live in zip(copies, outcomes, strict=True):
+            if live is None and message["to"] == batch[index]["to"]:
+                raise endings.not_found(message["to"])
+            reached[index] |= bool(live)
+        if None in outcomes:  # A fork was deleted, so nothing was sent.
+            copies = [copy for copy, live in zip(copies, outcomes, strict=True) if live is not None]
+        elif to_forks:
+            # Read after the send, whose locks keep each destination from being forked unseen.
+            forks = messages.forks(db, list({message["to"] for message in batch}))
+            family = [(i, to) for i, message in enumerate(batch) for to in forks[message["to"]]]
+            copies = [(i, {**batch[i], "to": to}) for i, to in family if (i, to) not in seen]
+            seen.update(family)
+        else:
+            break
     return reached
 
 
@@ -104,7 +116,7 @@ async def _send(
         call,
         StepName.SEND,
         lambda db: _deliver(db, batch, to_forks)[0],
-        single=True,
+        single=not to_forks,
         repeatable=True,
     )
 
@@ -120,7 +132,7 @@ async def _send_many(
         call,
         StepName.SEND_MANY,
         lambda db: _deliver(db, batch, to_forks),
-        single=True,
+        single=not to_forks,
         repeatable=True,
     )
 
@@ -163,6 +175,12 @@ class Inbox:
     def _is_next(self) -> bool:
         return self._step == min(list(self._run.receivers[self.topic]), default=None)
 
+    def is_contested(self, db: Db) -> bool:
+        """An earlier call has a message to take, and the one after it may be this call's."""
+        if self._is_next():
+            return False
+        return messages.oldest_arrival(db, self._run.id, self.topic) is not None
+
     def arrival(self, db: Db) -> int | None:
         return messages.oldest_arrival(db, self._run.id, self.topic) if self._is_next() else None
 
@@ -179,11 +197,15 @@ class _Receive(Watch):
         self.ids, self._inbox = [call.body.id], inbox
 
     def probe(self, db: Db) -> Outcomes:
+        self._contested = self._inbox.is_contested(db)
         message = self._inbox.take(db)
         return {} if message is None else {0: message}
 
     def need(self) -> Need:
         return Need(detail=self._inbox.detail, waits=[self._inbox.wait])
+
+    def timed_out(self) -> Outcomes:
+        return {} if self._contested else super().timed_out()
 
 
 def or_default(call: Call, name: str, outcome: Outcome, default: Any) -> Any:

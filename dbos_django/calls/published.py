@@ -21,20 +21,22 @@ from .messages import NO_DEFAULT, or_default
 _PAGE = 1000
 
 
-def _publisher(call: Call) -> tuple[str, int]:
+def _publisher(call: Call) -> published.Publisher:
     if (run := call.caller) is None:
         raise UsageError(f"dbos.{call.what}() belongs in a workflow or in one of its steps.")
-    return run.id, call.scope.step_id if call.scope else call.id
+    if (step := call.scope) is not None:
+        return published.Publisher(run.id, step.step_id, brief=not step.transactional)
+    return published.Publisher(run.id, call.id)
 
 
 async def _set_event(call: Call, key: str, value: Any) -> None:
     """Publishes a value under a key, in place of any earlier one."""
-    id, step = _publisher(call)
+    by = _publisher(call)
     key, (stored, _) = arguments.name(key, "event key"), serialization.round_trip(value)
     await helper.perform(
         call,
         StepName.SET_EVENT,
-        lambda db: published.set_event(db, id, step, key, stored),
+        lambda db: published.set_event(db, by, key, stored),
         repeatable=True,
     )
 
@@ -79,11 +81,11 @@ async def _get_event(
 
 
 async def _append(call: Call, name: str, key: str, value: Payload) -> None:
-    id, step = _publisher(call)
+    by = _publisher(call)
     key = arguments.name(key, "stream key")
 
     def work(db: Db) -> None:
-        if not published.append(db, id, step, key, value) and name == StepName.WRITE_STREAM:
+        if not published.append(db, by, key, value) and name == StepName.WRITE_STREAM:
             raise StreamClosed(f"The stream {key!r} is closed, and takes no more values.")
 
     await helper.perform(call, name, work)

@@ -71,6 +71,8 @@ class _Race(Watch):
 
     def probe(self, db: Db) -> Outcomes:
         """The earliest wins, so that the time a workflow spent queued changes nothing."""
+        if any(inbox.is_contested(db) for inbox in self.inboxes.values()):
+            return {}
         now = self._run.now()
         ready = {
             index: due for index, due in self._due().items() if due <= now
@@ -142,6 +144,8 @@ async def _race(
 
     def finish(index: int) -> None:
         race.finished[index] = run.now()
+        if waiting := run.waiting.get(call.id):
+            waiting[0].wake_at = run.now()  # Nothing in the database would end this park.
         latch.set()
 
     try:
@@ -159,7 +163,8 @@ async def _race(
             if index == winner:
                 continue
             if index in tasks:
-                tasks[index].cancel()
+                if run.stop is None:  # Otherwise nothing has won, and it may reach its checkpoint.
+                    tasks[index].cancel()
             elif run.overlap is not None:
                 run.overlap.drop(step)
     if winner in steps:

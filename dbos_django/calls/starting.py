@@ -135,7 +135,8 @@ class Launch:
             creator=options.id and os.urandom(8).hex(),
             # A workflow whose code is elsewhere may be another project's to claim.
             app_name=config().app_name if definition else None,
-            parent=parent.id if parent else None,
+            # A task that enqueues its successor would grow one tree that retention never prunes.
+            parent=parent.id if parent and parent.definition.instead is None else None,
         )
         common.delay_ms, common.delay_until = options.delay
         own_timeout = (definition.timeout_ms if definition else None, None)

@@ -2,7 +2,9 @@
 
 import inspect
 from collections.abc import Callable, Coroutine
+from dataclasses import replace
 from functools import partial, update_wrapper
+from types import MethodType
 from typing import Any, Concatenate, Generic, ParamSpec, Self, TypedDict, TypeVar, Unpack, overload
 
 from asgiref.sync import iscoroutinefunction, markcoroutinefunction, sync_to_async
@@ -22,6 +24,7 @@ from ..execution.steps import run_step
 P = ParamSpec("P")
 Q = ParamSpec("Q")
 R = TypeVar("R")
+T = TypeVar("T")
 
 _ISOLATION_LEVELS = ("READ COMMITTED", "REPEATABLE READ", "SERIALIZABLE")
 
@@ -70,8 +73,14 @@ class Step(Generic[P, R]):
             result = call.result(run_step(call, step, args, kwargs))
         return result  # type: ignore[no-any-return]
 
+    @overload
+    def acall(
+        self: "Step[P, Coroutine[Any, Any, T]]", *args: P.args, **kwargs: P.kwargs
+    ) -> Coroutine[Any, Any, T]: ...
+    @overload
+    def acall(self, *args: P.args, **kwargs: P.kwargs) -> Coroutine[Any, Any, R]: ...
     @markcoroutinefunction
-    def acall(self, *args: P.args, **kwargs: P.kwargs) -> Coroutine[Any, Any, R]:
+    def acall(self, *args: P.args, **kwargs: P.kwargs) -> Coroutine[Any, Any, Any]:
         """Calls a sync step from async code, with a type that can be awaited."""
         if self.definition.is_async or isinstance(current.get(), Run):
             return self(*args, **kwargs)  # type: ignore[return-value]
@@ -82,11 +91,14 @@ class Step(Generic[P, R]):
     @overload
     def __get__(
         self: "Step[Concatenate[Any, Q], R]", instance: object, owner: type
-    ) -> Callable[Q, R]: ...
+    ) -> "Step[Q, R]": ...
     def __get__(self, instance: object, owner: type) -> Any:
         """Lets a method be a step. A step's arguments, ``self`` among them, are not stored."""
-        function: Callable[..., R] = self
-        return self if instance is None else partial(function, instance)
+        if instance is None:
+            return self
+        return Step(
+            replace(self.definition, fn=MethodType(self.definition.fn, instance), _fitting=set())
+        )
 
 
 @overload
@@ -118,7 +130,7 @@ def transaction(
 def check_function(fn: object, decorator: str) -> None:
     if not callable(fn):
         raise InvalidArgument(
-            f"@{decorator} needs a function, not {fn!r}. Options are keywords: "
+            f"@{decorator} needs a function, not {arguments.shown(fn)}. Options are keywords: "
             f"@{decorator}(name=...)."
         )
     if inspect.isgeneratorfunction(fn) or inspect.isasyncgenfunction(fn):
@@ -149,9 +161,13 @@ def _define(
         )
     rule = tuple(retry_on) if isinstance(retry_on, list) else retry_on
     if not (rule is None or callable(rule) or isinstance(rule, tuple)):
-        raise InvalidArgument(f"retry_on must be exception types or a predicate, not {rule!r}.")
+        raise InvalidArgument(
+            f"retry_on must be exception types or a predicate, not {arguments.shown(rule)}."
+        )
     if not isinstance(backoff, int | float) or not backoff >= 1:
-        raise InvalidArgument(f"backoff must be a number of at least 1, not {backoff!r}.")
+        raise InvalidArgument(
+            f"backoff must be a number of at least 1, not {arguments.shown(backoff)}."
+        )
     default_name = getattr(getattr(fn, "func", fn), "__qualname__", type(fn).__qualname__)
     definition = StepDefinition(
         fn=fn,

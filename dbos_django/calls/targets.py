@@ -33,7 +33,7 @@ def id_of(target: Id) -> str:
 
 def id_list(ids: object, what: str) -> list[str]:
     if isinstance(ids, str | bytes) or not isinstance(ids, Iterable):
-        raise InvalidArgument(f"{what}, not {ids!r}.")
+        raise InvalidArgument(f"{what}, not {arguments.shown(ids)}.")
     return [id_of(id) for id in ids]
 
 

@@ -13,7 +13,7 @@ from ..errors import CodeChanged, LimitExceeded, SerializationError, UsageError
 from ..store import history
 from ..store.fence import BatchWriter, Write
 from ..store.outcomes import Outcome
-from . import manners, stops
+from . import escaping, manners, stops
 from .latches import Latch, LoopLatch, ThreadLatch
 from .overlap import timing_error
 from .run import MAX_STEPS, Run
@@ -55,6 +55,9 @@ class Call:
         ):
             raise UsageError(timing_error(f"Calling {self.what} from another thread or task"))
         if run.stop is not None:
+            run.refusals += 1
+            if run.refusals > escaping.PATIENCE:
+                escaping.force_out(run.refusals)
             raise Interrupt
         if self.is_async != (overlap is not None):
             kind, twin = (

@@ -55,6 +55,6 @@ class Host(ABC):
     def done_lingering(self, run: "Run") -> None:  # noqa: B027
         pass
 
-    def transaction_settings(self, *, for_step: bool) -> str | None:
+    def transaction_settings(self, *, in_step: bool) -> str | None:
         """SQL that bounds a transaction. With any, the engine prepares its statements too."""
         return None

@@ -9,11 +9,8 @@ from typing import Protocol
 class Latch(Protocol):
     def set(self) -> None: ...
 
-    def take(self) -> bool:
-        """Whether it is set. It is clear again afterwards."""
-
     async def wait(self, seconds: float) -> bool:
-        """``take``, once it is set or the time is up."""
+        """Whether it was set in time. It is clear again afterwards."""
 
 
 class ThreadLatch:
@@ -23,14 +20,10 @@ class ThreadLatch:
     def set(self) -> None:
         self._event.set()
 
-    def take(self) -> bool:
-        if was_set := self._event.is_set():
+    async def wait(self, seconds: float) -> bool:
+        if was_set := self._event.wait(max(seconds, 0)):
             self._event.clear()
         return was_set
-
-    async def wait(self, seconds: float) -> bool:
-        self._event.wait(max(seconds, 0))
-        return self.take()
 
 
 class LoopLatch:
@@ -57,9 +50,6 @@ class LoopLatch:
                 await self._waiter
             finally:
                 timer.cancel()
-        return self.take()
-
-    def take(self) -> bool:
         if was_set := self._is_set:
             self._is_set = False
         return was_set

@@ -2,12 +2,13 @@
 
 import asyncio
 from collections.abc import Coroutine
+from concurrent.futures import ProcessPoolExecutor
 from typing import Any, TypeVar
 
 from ..errors import UsageError
 from .overlap import BodyTask, timing_error
 from .run import Run
-from .scope import current
+from .scope import StepScope, current
 
 T = TypeVar("T")
 
@@ -24,6 +25,22 @@ class WorkflowLoop(asyncio.SelectorEventLoop):
         if isinstance(current.get(), Run) and getattr(callback, "__qualname__", "") in _TIMEOUTS:
             raise UsageError(timing_error("asyncio.wait_for() or asyncio.timeout()"))
         return super().call_at(when, callback, *args, **kw)
+
+    def run_in_executor(self, executor: Any, func: Any, *args: Any) -> Any:  # type: ignore[override]
+        """Tells an async step of its threads, which go on when the step is cancelled."""
+        step = current.get()
+        if not isinstance(step, StepScope) or isinstance(executor, ProcessPoolExecutor):
+            return super().run_in_executor(executor, func, *args)
+        awaited: list[asyncio.Future[Any]] = []
+        thread = super().run_in_executor(
+            executor, lambda: None if awaited and awaited[0].cancelled() else func(*args)
+        )
+        threads = step.threads = step.threads or set()
+        threads.add(thread)
+        thread.add_done_callback(threads.discard)
+        thread.add_done_callback(lambda _: thread.cancelled() or thread.exception())
+        awaited.append(asyncio.shield(thread))
+        return awaited[0]
 
     @classmethod
     def run(cls, coroutine: Coroutine[Any, Any, T]) -> T:

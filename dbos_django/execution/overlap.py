@@ -2,7 +2,7 @@
 
 import asyncio
 import heapq
-from collections.abc import Callable, Coroutine
+from collections.abc import Callable, Coroutine, Sized
 from contextlib import suppress
 from typing import TYPE_CHECKING, Any, TypeVar
 
@@ -12,6 +12,8 @@ if TYPE_CHECKING:
     from .call import Call
 
 T = TypeVar("T")
+
+_SETTLING_TURNS = 12
 
 
 def timing_error(what: str) -> str:
@@ -27,20 +29,26 @@ class BodyTask(asyncio.Task[Any]):
 
     #: Stands for the ``asyncio.gather`` that it is part of.
     gathering: object = None
+    #: Shared by gathers that were written together, as nested ones are.
+    round = 0
+    has_begun_call = False
 
     def __init__(self, overlap: "Overlap", coro: Any, **options: Any) -> None:
         super().__init__(coro, **options)
+        self._overlap = overlap
         overlap.tasks.add(self)
         super().add_done_callback(overlap.forget)
 
     def add_done_callback(self, fn: Callable[..., object], /, **options: Any) -> None:
         if (getattr(fn, "__module__", None) or "").startswith("asyncio."):
-            caller = fn.__qualname__.partition(".")[0]
-            if caller == "gather":
-                self.gathering = fn
-            elif caller != "shield":
+            if not fn.__qualname__.startswith("gather."):
                 self.cancel()
-                raise UsageError(timing_error("asyncio.wait(), as_completed() or TaskGroup"))
+                raise UsageError(
+                    timing_error("asyncio.wait(), as_completed(), shield() or TaskGroup")
+                )
+            if self.has_begun_call:
+                raise UsageError(timing_error("Gathering a task that is already running"))
+            self.gathering, self.round = fn, self._overlap.calls_begun
         super().add_done_callback(fn, **options)
 
 
@@ -53,8 +61,10 @@ class Overlap:
         self.active: dict[int, Call] = {}
         #: The body has returned, so what still waits is dropped.
         self.closing = False
+        self.calls_begun = 0
         self._main_is_calling = False
-        self._gathered: list[int] = []
+        #: For each round of gathers, a heap of its calls' ids.
+        self._gathered: dict[int, list[int]] = {}
         self._held: dict[int, asyncio.Future[None]] = {}
 
     def forget(self, task: asyncio.Task[Any]) -> None:
@@ -77,51 +87,67 @@ class Overlap:
     async def _tracked(self, call: "Call", work: Coroutine[Any, Any, T]) -> T:
         self.active[call.id] = self.unstarted.pop(call.id)
         call.coroutines = ()
+        self.calls_begun += 1
         task: Any = asyncio.current_task()
         if direct := task is self.main:
             was_calling, self._main_is_calling = self._main_is_calling, True
-        elif gathering := getattr(task, "gathering", None):
-            call.gathering = gathering
-            heapq.heappush(self._gathered, call.id)
+        elif isinstance(task, BodyTask):
+            task.has_begun_call, call.gathering = True, task.gathering
+            if call.gathering is not None:
+                heapq.heappush(self._gathered.setdefault(task.round, []), call.id)
         try:
             return await work
         except Exception:
             if call.gathering is not None:
-                await self._wait_for_earlier_calls(call)
+                await self._wait_for_earlier_calls(call, task.round)
             raise
         finally:
             del self.active[call.id]
             if direct:
                 self._main_is_calling = was_calling
-            if self.active or self._gathered:
-                self._pass_on()
+            elif call.gathering is not None:
+                self._release_first(task.round)
+            if self.active:
+                call.body.reconsider_parking()
 
-    async def _wait_for_earlier_calls(self, call: "Call") -> None:
+    async def _wait_for_earlier_calls(self, call: "Call", round: int) -> None:
         """gather() raises whichever failure comes first, so failures come in the order written."""
         await asyncio.sleep(0)  # Its siblings start.
         turn = self._held[call.id] = asyncio.get_running_loop().create_future()
-        self._pass_on()
+        self._release_first(round)
+        call.body.reconsider_parking()
         try:
             await turn
         finally:
             del self._held[call.id]
 
-    def _pass_on(self) -> None:
-        while self._gathered and self._gathered[0] not in self.active:
-            heapq.heappop(self._gathered)
-        if self._gathered and (turn := self._held.get(self._gathered[0])) and not turn.done():
+    def _release_first(self, round: int) -> None:
+        ids = self._gathered[round]
+        while ids and ids[0] not in self.active:
+            heapq.heappop(ids)
+        if not ids:
+            del self._gathered[round]
+        elif (turn := self._held.get(ids[0])) and not turn.done():
             turn.set_result(None)
-        if self.active:
-            next(iter(self.active.values())).body.reconsider_parking()
 
     def all_wait(self, waits: int) -> bool:
         return waits + len(self._held) >= len(self.active)
 
-    def body_is_stuck(self) -> bool:
-        """Whether the body can go on only when a durable call returns."""
-        awaited = self.main._fut_waiter
-        joins_tasks = isinstance(awaited, BodyTask) or hasattr(awaited, "_children")
-        return self._main_is_calling or (joins_tasks and not awaited.done())
+    async def is_stuck(self, waits: Sized) -> bool:
+        """Whether the body can go on only when one of these waits ends.
+
+        A result takes a turn of the loop to pass through each gather on its way to the body, and
+        meanwhile the body looks stuck. So it has to look so for several turns.
+        """
+        begun = self.calls_begun
+        for _ in range(_SETTLING_TURNS):
+            await asyncio.sleep(0)
+            awaited = self.main._fut_waiter
+            joins_tasks = isinstance(awaited, BodyTask) or hasattr(awaited, "_children")
+            in_calls = self._main_is_calling or (joins_tasks and not awaited.done())
+            if not (in_calls and self.all_wait(len(waits)) and self.calls_begun == begun):
+                return False
+        return True
 
     async def wind_down(self, wake_waits: Callable[[], None]) -> "Call | None":
         """Lets running steps reach their checkpoints. Returns a call that was never awaited."""

@@ -28,6 +28,8 @@ class Run:
     next_id = 1
     #: Once this is set the execution is over, whatever the body goes on to do.
     stop: Stop | None = None
+    #: How many durable calls the body has made since.
+    refusals = 0
     #: The workflow is somebody else's now, or nobody's.
     lost = False
     #: The body's own code is running, as opposed to the engine's or a context hook's.

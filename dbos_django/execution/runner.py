@@ -8,7 +8,7 @@ from typing import Any
 from .. import context, serialization
 from ..errors import SerializationError, UsageError
 from ..store import parking
-from . import report, stops
+from . import escaping, report, stops
 from .call import unreadable
 from .overlap import Overlap
 from .run import Run
@@ -58,6 +58,8 @@ async def execute(run: Run) -> Stop:
     except BaseException as raised:
         error = raised
     current.reset(token)
+    if run.refusals:
+        escaping.stand_down()
     if overlap is not None and (forgotten := await overlap.wind_down(run.wake_waits)):
         run.mistake = UsageError(
             f"{claim.name} called {forgotten.what} as step {forgotten.id} and never awaited it. "

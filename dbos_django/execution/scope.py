@@ -1,5 +1,6 @@
 """Where the calling code is: in a workflow's body, in a step, or outside."""
 
+import asyncio
 import logging
 import os
 import threading
@@ -40,6 +41,8 @@ class StepScope:
     lane: Any = None
     #: The connections of the thread that is running the step's code right now.
     connections: list[BaseDatabaseWrapper] | None = None
+    #: The calls that an async step has running on threads.
+    threads: "set[asyncio.Future[Any]] | None" = None
     _event: threading.Event | None = None
     _callbacks: tuple[Callable[[], object], ...] = ()
 
@@ -65,10 +68,14 @@ class StepScope:
                 return
         callback()
 
-    def abort(self, *, timed_out: bool = False, late: bool = False) -> None:
-        """Asks the step to stop, or ``late``, tells what it left behind. Any thread can."""
+    def forget(self, callback: Callable[[], object]) -> None:
         with self.run.lock:
-            if self.is_aborted or (self.over and not late):
+            self._callbacks = tuple(other for other in self._callbacks if other != callback)
+
+    def abort(self, *, timed_out: bool = False) -> None:
+        """Asks the step to stop. It returns at once, and any thread can call it."""
+        with self.run.lock:
+            if self.is_aborted or self.over:
                 return
             self.is_aborted, self.timed_out = True, timed_out
             if self._event is not None:
@@ -77,6 +84,19 @@ class StepScope:
             start_thread("abort", self._interrupt)
 
     def _interrupt(self) -> None:
+        self._cancel_queries()
+        for callback in self._callbacks:
+            try:
+                callback()
+            except Exception:
+                logger.exception("An on_abort callback of the step %s failed", self.name)
+        # A transaction that goes on to another long query would go on holding its locks.
+        while self.transactional:
+            time.sleep(1)
+            if self.transactional:
+                self._cancel_queries()
+
+    def _cancel_queries(self) -> None:
         # Under the lock the thread cannot move on, so the cancel cannot hit another's query.
         with self.run.lock:
             for wrapper in list(self.connections or ()):
@@ -85,11 +105,6 @@ class StepScope:
                     with suppress(psycopg.Error):
                         if raw.pgconn.transaction_status == psycopg.pq.TransactionStatus.ACTIVE:
                             raw.cancel_safe(timeout=2)
-        for callback in self._callbacks:
-            try:
-                callback()
-            except Exception:
-                logger.exception("An on_abort callback of the step %s failed", self.name)
 
 
 class Alarms:

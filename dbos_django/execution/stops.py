@@ -7,6 +7,7 @@ from functools import partial
 from typing import NamedTuple
 
 from ..serialization import Payload, clean_text
+from ..serialization.tracebacks import is_printable
 from ..status import Reason, Status
 from ..store import endings, parking
 from ..store.claims import Claim
@@ -100,6 +101,8 @@ def failed(error: BaseException, *, step: str | None = None, compensate: bool = 
         "error_type": clean_text(type(error).__name__)[:255],
         "failed_step": step,
     }
+    if not is_printable(error):
+        error = outcome.decode()  # The log would print it.
     writer = endings.write_failures if compensate else endings.write_endings
     return Stop(writer, row, partial(report.failed, error, step=step))
 

@@ -9,7 +9,7 @@ from functools import partial
 from typing import Any, Generic, TypeVar
 
 import psycopg
-from django.db import DatabaseError, InterfaceError, OperationalError, transaction
+from django.db import DatabaseError, OperationalError, transaction
 from django.db.backends.base.base import BaseDatabaseWrapper
 
 from ..conf import config
@@ -52,6 +52,11 @@ class Transaction(Generic[T]):
     #: The result of the last try that reached its commit, and what is to follow that commit.
     _sent: tuple[T, list[Callable[[], object]]] | None = field(default=None, repr=False)
 
+    @property
+    def _from_body(self) -> bool:
+        """It is an engine operation with a checkpoint, so the workflow can park in front of it."""
+        return self.committed is not None and self.step is None
+
     def commit(self) -> T:
         connection = engine_connection()
         if in_transaction(connection):
@@ -75,6 +80,13 @@ class Transaction(Generic[T]):
             result = self.work(db)
         else:
             with transaction.atomic(connection.alias):
+                if (
+                    self.run
+                    and self.seal
+                    and (bounds := self.run.host.transaction_settings(in_step=True))
+                ):
+                    # A step's own transaction is about to hold the row, so a takeover must find it.
+                    db.execute(bounds)
                 result = self._work_and_seal(db)
                 if enclosed and self.step is not None:
                     connection.check_constraints()
@@ -101,6 +113,9 @@ class Transaction(Generic[T]):
                 lost = self._raw is not None and self._raw.closed
                 if unreachable or lost:
                     connection.close()
+                elif self.run and self._from_body and _is_lock_timeout(error):
+                    stop = stops.passed_on("needs a row that a transaction holds", self.run.now())
+                    raise self.run.halt(stop) from error
                 elif not _is_conflict(error):
                     if uncertain:
                         raise self._give_up(error) from error
@@ -147,7 +162,7 @@ class Transaction(Generic[T]):
     def _session(self, connection: BaseDatabaseWrapper) -> Session:
         connection.ensure_connection()
         self._raw = connection.connection
-        settings = self.run and self.run.host.transaction_settings(for_step=self.step is not None)
+        settings = self.run and self.run.host.transaction_settings(in_step=not self._from_body)
         return PreparedSession(connection, settings) if settings else Session(connection)
 
     def _was_committed(self, connection: BaseDatabaseWrapper) -> bool:
@@ -215,13 +230,20 @@ def _check_unbroken(connection: BaseDatabaseWrapper, step: str) -> None:
         ) from connection.rollback_exc
 
 
-def _is_conflict(error: Exception) -> bool:
+def _server_error(error: Exception) -> psycopg.Error | None:
     cause = error.__cause__
-    if not isinstance(error, DatabaseError | InterfaceError) or not isinstance(
-        cause, psycopg.Error
-    ):
-        return False
+    return cause if isinstance(error, DatabaseError) and isinstance(cause, psycopg.Error) else None
+
+
+def _is_lock_timeout(error: Exception) -> bool:
     # 55P03 is also NOWAIT's error, which is the answer that its user asked for.
-    timed_out = cause.sqlstate == "55P03" and cause.diag.source_function == "ProcessInterrupts"
+    cause = _server_error(error)
+    return bool(
+        cause and (cause.sqlstate, cause.diag.source_function) == ("55P03", "ProcessInterrupts")
+    )
+
+
+def _is_conflict(error: Exception) -> bool:
+    cause = _server_error(error)
     # 26000: a prepared statement of ours was dropped.
-    return timed_out or cause.sqlstate in ("40001", "40P01", "26000")
+    return bool(cause and cause.sqlstate in ("40001", "40P01", "26000")) or _is_lock_timeout(error)

@@ -38,15 +38,16 @@ async def pause(call: Call, need: Need, latch: Latch, lingers_until: float) -> N
                 run.host.done_lingering(run)
         if (overlap := run.overlap) is not None:
             await asyncio.sleep(0)  # The other calls of a gather start.
-            while not (overlap.all_wait(len(run.waiting)) and overlap.body_is_stuck()):
-                # The body is busy with something that is no durable call, and will not say when
-                # it is done. One wait keeps an eye on it.
-                watchful = overlap.all_wait(len(run.waiting)) and call.id == next(iter(run.waiting))
-                if await _doze(run, need, latch, 0.01 if watchful else _POLL_SECONDS):
+            while not await overlap.is_stuck(run.waiting):
+                _check_wanted(run)
+                # If all calls wait, the body is busy with something else and will not say when it
+                # is done, so look again soon.
+                soon = overlap.all_wait(len(run.waiting))
+                if await _doze(run, need, latch, 0.01 if soon else _POLL_SECONDS):
                     return
                 if run.attempts:
                     return
-        if not latch.take() and _seconds_left(run, need) > 0:
+        if _seconds_left(run, need) > 0:
             raise run.halt(stops.parked(_needs(run)))
     finally:
         del run.waiting[call.id]

@@ -55,7 +55,13 @@ async def watch(
             return await _in_body(call, watched, latch, span, moment)
         if moment is not None:
             span = moment - round(time.time() * 1000)
-        return await _in_memory(call, watched, latch, math.inf if span is None else span / 1000)
+        if call.scope is not None:
+            call.scope.on_abort(latch.set)
+        try:
+            return await _in_memory(call, watched, latch, math.inf if span is None else span / 1000)
+        finally:
+            if call.scope is not None:
+                call.scope.forget(latch.set)
 
 
 async def watch_one(call: Call, watched: Watch, timeout: arguments.When | None) -> Outcome:
@@ -98,8 +104,6 @@ async def _in_memory(call: Call, watched: Watch, latch: Latch, seconds: float) -
     began = time.monotonic()
     due = began + seconds
     scope = call.scope
-    if scope is not None:
-        scope.on_abort(latch.set)
 
     def probe(db: Db) -> Outcomes:
         overdue = time.monotonic() >= due

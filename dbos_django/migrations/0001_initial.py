@@ -749,7 +749,11 @@ class Migration(migrations.Migration):
     def apply(self, project_state: Any, schema_editor: Any, collect_sql: bool = False) -> Any:
         if schema_editor.connection.vendor != "postgresql":
             return self.mutate_state(project_state, preserve=False)
-        return super().apply(project_state, schema_editor, collect_sql)
+        state = super().apply(project_state, schema_editor, collect_sql)
+        # Django gives each text key a second index, for LIKE. With the C collation one does both.
+        deferred = schema_editor.deferred_sql
+        deferred[:] = [sql for sql in deferred if "text_pattern_ops" not in str(sql)]
+        return state
 
     def unapply(self, project_state: Any, schema_editor: Any, collect_sql: bool = False) -> Any:
         if schema_editor.connection.vendor != "postgresql":

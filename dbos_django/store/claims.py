@@ -195,6 +195,9 @@ class Claim:
     on_trial: bool = False
     context: str | None = None
     subjects: str | None = None
+    created_at: int = 0
+    priority: int = 0
+    attributes: str | None = None
 
     @property
     def has_history(self) -> bool:
@@ -233,7 +236,8 @@ _CLAIM = Statement(
         (SELECT inputs FROM dbos_workflow_input i WHERE i.workflow_uuid = w.workflow_uuid),
         serialization, run_key::text, owner_xid, queue_name, queue_partition_key, updated_at,
         workflow_deadline_epoch_ms, fresh, claims, forked_from IS NOT NULL,
-        coalesce(recovery_attempts, 0), on_trial, context, subjects::text
+        coalesce(recovery_attempts, 0), on_trial, context, subjects::text,
+        created_at, priority, attributes::text
     FROM claimed w ORDER BY fresh, priority, position
     """,
 )

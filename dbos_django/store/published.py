@@ -8,19 +8,39 @@ from .outcomes import Outcome
 
 STREAM_CLOSED = Payload('"__DBOS_STREAM_CLOSED__"', PORTABLE)
 
-# The lock orders this write with a waiter that is setting the flag.
-_WRITER = f"""
-    writer AS MATERIALIZED (
-        SELECT workflow_uuid AS id, {WATCHED} AS watched FROM dbos_workflow_status w
-        WHERE workflow_uuid = %(id)s::text FOR NO KEY UPDATE
-    ),
-    woken AS (INSERT INTO dbos_wakeups (workflow_uuid) SELECT id FROM writer WHERE watched)
-"""
 
-_SET_EVENT = Statement(
+def _publishing(name: str, rest: str) -> dict[bool, Statement]:
+    """Two forms of a statement, by whether the transaction is brief.
+
+    A brief one locks the row, which orders it with a waiter that is setting the flag. A step's own
+    transaction may be long and must hold up no cancel, so it assumes that somebody waits.
+    """
+    return {
+        brief: Statement(
+            name + "_unlocked" * (not brief),
+            f"""
+            WITH writer AS MATERIALIZED (
+                SELECT workflow_uuid AS id, {WATCHED if brief else "true"} AS watched
+                FROM dbos_workflow_status w WHERE workflow_uuid = %(id)s::text
+                FOR {"NO KEY UPDATE" if brief else "KEY SHARE"}
+            ),
+            woken AS (INSERT INTO dbos_wakeups (workflow_uuid) SELECT id FROM writer WHERE watched),
+            {rest}
+            """,
+        )
+        for brief in (True, False)
+    }
+
+
+class Publisher(NamedTuple):
+    id: str
+    step: int
+    brief: bool = True
+
+
+_SET_EVENT = _publishing(
     "set_event",
-    f"""
-    WITH {_WRITER},
+    """
     current AS (
         INSERT INTO dbos_workflow_events (workflow_uuid, key, value, serialization)
         SELECT id, %(key)s::text, %(text)s::text, %(format)s::text FROM writer
@@ -40,8 +60,9 @@ _SET_EVENT = Statement(
 )
 
 
-def set_event(db: Db, id: str, step: int, key: str, value: Payload) -> None:
-    rows = db.run(_SET_EVENT, id=id, step=step, key=key, text=value.text, format=value.format)
+def set_event(db: Db, by: Publisher, key: str, value: Payload) -> None:
+    id, step, brief = by
+    rows = db.run(_SET_EVENT[brief], id=id, step=step, key=key, **value._asdict())
     db.news.changed.append(id)
     db.news.work |= any(watched for (watched,) in rows)
 
@@ -77,10 +98,9 @@ _LAST = f"""
     WHERE workflow_uuid = %(id)s::text AND key = %(key)s::text ORDER BY "offset" DESC LIMIT 1
 """
 
-_APPEND = Statement(
+_APPEND = _publishing(
     "append_to_stream",
     f"""
-    WITH {_WRITER},
     last AS MATERIALIZED ({_LAST}),
     appended AS (
         INSERT INTO dbos_streams (workflow_uuid, key, "offset", function_id, value, serialization)
@@ -94,11 +114,12 @@ _APPEND = Statement(
 )
 
 
-def append(db: Db, id: str, step: int, key: str, value: Payload) -> bool:
+def append(db: Db, by: Publisher, key: str, value: Payload) -> bool:
     """False if the stream is closed."""
+    id, step, brief = by
     db.news.changed.append(id)
     # A writer that had to wait for the lock read the last offset too early, and goes round again.
-    while rows := db.run(_APPEND, id=id, step=step, key=key, text=value.text, format=value.format):
+    while rows := db.run(_APPEND[brief], id=id, step=step, key=key, **value._asdict()):
         watched, closed, appended = rows[0]
         db.news.work |= watched
         if closed or appended:

@@ -32,6 +32,11 @@ def engine_connection() -> BaseDatabaseWrapper:
     return connection
 
 
+def migrate_command() -> str:
+    alias = config().database
+    return "manage.py migrate" + ("" if alias == "default" else f" --database={alias}")
+
+
 def in_transaction(connection: BaseDatabaseWrapper) -> bool:
     manual = connection.connection is not None and not connection.autocommit
     return connection.in_atomic_block or manual
@@ -48,16 +53,16 @@ class Session(Db):
         for name, value in parameters.items():
             if isinstance(value, list | dict):
                 parameters[name] = as_json(value)
-        return self._execute(statement.text, parameters)
+        return self.execute(statement.text, parameters)
 
     def begin(self, isolation: str) -> None:
         """Gives the outermost ``atomic()``, just entered, its isolation level."""
-        self._execute(f"SET TRANSACTION ISOLATION LEVEL {isolation}", None)
+        self.execute(f"SET TRANSACTION ISOLATION LEVEL {isolation}")
 
     def transaction(self) -> AbstractContextManager[object]:
         return transaction.atomic(self.connection.alias)
 
-    def _execute(self, text: str, parameters: dict[str, Any] | None) -> list[Row]:
+    def execute(self, text: str, parameters: dict[str, Any] | None = None) -> list[Row]:
         try:
             with self.connection.cursor() as cursor:
                 cursor.execute(text, parameters)
@@ -67,7 +72,7 @@ class Session(Db):
             if isinstance(error.__cause__, missing):
                 raise SetupError(
                     f"The workflow tables are missing from the database {self.connection.alias!r}. "
-                    "Run `manage.py migrate`."
+                    f"Run `{migrate_command()}`."
                 ) from error
             raise
 

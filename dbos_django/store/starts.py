@@ -126,8 +126,11 @@ class Holder(NamedTuple):
 _HOLDER = Statement(
     "holder",
     """
-    SELECT workflow_uuid, name, creator_xid FROM dbos_workflow_status
-    WHERE workflow_uuid = %(id)s::text
+    SELECT * FROM (
+        -- The lock keeps retention off an ended workflow until the handle to it is on record.
+        SELECT workflow_uuid, name, creator_xid FROM dbos_workflow_status
+        WHERE workflow_uuid = %(id)s::text FOR KEY SHARE
+    ) by_id
     UNION ALL
     SELECT workflow_uuid, name, creator_xid FROM dbos_workflow_status
     WHERE queue_name = %(queue)s::text AND deduplication_id = %(key)s::text

@@ -100,13 +100,23 @@ _SETTLE = Statement(
     "settle_waits",
     f"""
     WITH target AS MATERIALIZED (
-        SELECT wait.*,
-            (SELECT status FROM dbos_workflow_status WHERE workflow_uuid = wait.target_uuid)
+        -- A target that was deleted and started again has lost its flag, and will tell nobody of
+        -- its changes. The waiter wakes to flag it, unless it is about to look again anyway.
+        SELECT wait.*, w.status, coalesce(kind <> 'message' AND NOT w.flagged AND (
+            SELECT delay_until_epoch_ms <= dbos_now() + 500 FROM dbos_workflow_status
+            WHERE workflow_uuid = wait.workflow_uuid
+        ) IS NOT TRUE AND w.status IN {LIVE}, false) AS replaced
         FROM {each("waits")} given,
             LATERAL (SELECT * FROM dbos_waiters WHERE id = given::bigint LIMIT 1) wait
+            LEFT JOIN LATERAL (
+                SELECT status,
+                    (awaited OR parent_workflow_id = wait.workflow_uuid) IS TRUE AS flagged
+                FROM dbos_workflow_status WHERE workflow_uuid = wait.target_uuid LIMIT 1
+            ) w ON true
     ),
     settled AS MATERIALIZED (
-        SELECT * FROM target t WHERE coalesce(t.status NOT IN {LIVE}, true) OR CASE t.kind
+        SELECT * FROM target t
+        WHERE replaced OR coalesce(t.status NOT IN {LIVE}, true) OR CASE t.kind
             WHEN 'message' THEN EXISTS (
                 SELECT FROM dbos_notifications
                 WHERE destination_uuid = t.target_uuid AND topic = t.key AND NOT consumed OFFSET 0
@@ -127,7 +137,7 @@ _SETTLE = Statement(
     ),
     forgotten AS (DELETE FROM dbos_waiters WHERE id = ANY(ARRAY(SELECT id FROM settled)))
     SELECT DISTINCT workflow_uuid,
-        CASE WHEN fail_fast AND status IS DISTINCT FROM 'SUCCESS' THEN NULL ELSE batch END
+        CASE WHEN NOT (replaced OR fail_fast AND status IS DISTINCT FROM 'SUCCESS') THEN batch END
     FROM settled
     """,
 )

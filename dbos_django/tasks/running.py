@@ -11,10 +11,10 @@ from asgiref.sync import iscoroutinefunction
 from .. import arguments
 from ..errors import InvalidArgument
 from ..execution import registry, runner, waits
+from ..execution.attempts import Attempt
 from ..execution.call import Call
 from ..execution.registry import StepDefinition, WorkflowDefinition
 from ..execution.run import Run
-from ..execution.steps import Attempt
 from ..execution.stops import Interrupt, Stop
 from ..store.claims import Claim
 from ..store.outcomes import Outcome

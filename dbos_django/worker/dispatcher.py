@@ -13,7 +13,7 @@ from ..store.claims import Backlog
 from ..store.link import Link
 from .claiming import Claimer
 from .executor import Executor
-from .service import Service
+from .service import Pace, Service
 from .sweeping import sweep
 
 _POLL_SECONDS = 0.9
@@ -43,29 +43,36 @@ class Dispatcher(Service):
         self._hot: deque[str] = deque()
         self._nudges = self._nudges_seen = 0
         self._surveyed_at = self._survey_at = self._follow_up_at = 0.0
-        self._audit_at = self._tidy_at = 0.0
+        self._audit_at = self._tidied_at = 0.0
         self._skew = 0.0
+        self._pace = Pace()
         self._more_is_due = True
-        #: When the last survey began, if it and the claims after it found nothing to do.
-        self.idle_at: float | None = None
+        self._is_idle = False
         executor.on_room, executor.on_change = self._room_made, self.nudge
 
-    def nudge(self, *, audit: bool = False, follow_up: bool = False) -> None:
+    def nudge(self, urgent: bool = False, *, audit: bool = False, follow_up: bool = False) -> None:
         """Something may have become claimable or, with ``audit``, may have been taken away."""
         self._nudges += 1
+        if urgent:
+            self._survey_at = 0
         if audit:
             self._audit_at = 0
         if follow_up:
             self._follow_up_at = time.monotonic() + notices.QUIET_SECONDS * 1.5
         self.wake()
 
+    @property
+    def idle_at(self) -> float | None:
+        """When the last survey began, if nothing has been found or heard of since."""
+        return self._surveyed_at if self._nudges == self._nudges_seen and self._is_idle else None
+
     def _room_made(self) -> None:
-        if self._hot:
+        if self._hot or (self._nudges != self._nudges_seen and not self._executor.is_busy):
             self.wake()
 
     def turn(self) -> float:
         executor, now = self._executor, time.monotonic()
-        self.idle_at = None
+        self._is_idle = False
         try:
             if now >= self._audit_at:
                 self._audit_at = now + _AUDIT_SECONDS
@@ -83,8 +90,7 @@ class Dispatcher(Service):
             if self._link.news:
                 hub.publish(self._link.take_news())
         held_back = any(queue.held_back for queue in self._queues.values())
-        if not (self._hot or self._more_is_due or held_back or self._nudges != self._nudges_seen):
-            self.idle_at = self._surveyed_at
+        self._is_idle = not (self._hot or self._more_is_due or held_back)
         if again:
             return 0
         wait = min(self._next_survey(), self._audit_at) - time.monotonic()
@@ -96,11 +102,13 @@ class Dispatcher(Service):
     def _next_survey(self) -> float:
         due = min(self._survey_at, self._follow_up_at or math.inf)
         if self._nudges != self._nudges_seen:
-            due = 0
+            # While its own workflows run, they cause most nudges and are not waiting on the answer.
+            due = min(due, self._pace.next_at if self._executor.is_busy else 0)
         return max(due, self._surveyed_at + _BUSY_SURVEY_SECONDS) if self._hot else due
 
     def _survey(self, now: float) -> None:
         nudges = self._nudges
+        self._pace.spend()
         if now >= self._follow_up_at:
             self._follow_up_at = 0
         self._survey_at = 0  # If this fails, the next turn tries again.
@@ -126,16 +134,12 @@ class Dispatcher(Service):
         # A queue that has just got work goes before those that have been having turns.
         waiting = [name for name in self._hot if name in self._queues]
         self._hot = deque([*sorted(self._queues.keys() - set(waiting)), *waiting])
-        if any(backlog.limits for backlog in backlogs) or now >= self._tidy_at:
-            self._tidy(now)
+        if now >= self._tidied_at + (5 if any(b.limits for b in backlogs) else 60):
+            self._tidied_at = now
+            claims.forget_spent_rates(self._link)
 
     def _survey_by(self, moment: int) -> None:
         self._survey_at = min(self._survey_at, moment / 1000 + self._skew)
-
-    def _tidy(self, now: float) -> None:
-        if now >= self._tidy_at - 25:
-            self._tidy_at = now + 30
-            claims.forget_spent_rates(self._link)
 
     def _claim_round(self) -> bool:
         """Gives each hot queue one turn, at an equal share of the room. True to go round again."""

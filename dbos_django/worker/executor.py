@@ -34,6 +34,8 @@ _MAX_AHEAD = 256
 #: What has still not started by then goes back, for a worker that has room.
 _UNSTARTED_SECONDS = 0.2
 _MAX_UNWRITTEN = 5000
+#: A body's call that waits longer than this for a row gives up its thread, and comes back later.
+_BODY_LOCK_MS = 250
 
 
 class Offer(NamedTuple):
@@ -54,18 +56,19 @@ class Executor(Host):
         #: By workflow id and token: a resumed workflow may be here twice.
         self.runs: dict[tuple[str, str], Run] = {}
         self.checkpoints = Writer("checkpoint writer")
-        self.outbox = Outbox(lambda: len(self.runs) > concurrency)
+        self.outbox = Outbox(lambda: self.is_busy)
         self.reporter = Reporter()
-        #: The dispatcher's: there is room for more, and something else may be claimable.
+        #: The dispatcher's: there is room for more; something else may be claimable, urgently.
         self.on_room: Callable[[], None] = lambda: None
-        self.on_change: Callable[[], None] = lambda: None
+        self.on_change: Callable[[bool], None] = lambda urgent: None
         #: Until then, a workflow that crashed may come back for its turn.
         self.passed_on_until = 0.0
         self._pool = Pool("workflow", concurrency)
         self._pool.after_job = self._thread_freed  # type: ignore[method-assign]
-        self._loop = LoopThread()
+        self.loop = LoopThread()
         self._async_concurrency = async_concurrency
         self._async_runs: set[Run] = set()
+        self._borrowed: set[Future[Any]] = set()
         self._unstarted: dict[Run, float] = {}
         self._lingering: set[Run] = set()
         self._limited: set[Run] = set()
@@ -98,6 +101,11 @@ class Executor(Host):
         return Offer(room, self._names_of(open_kinds), open_kinds, is_whole)
 
     @property
+    def is_busy(self) -> bool:
+        """Some workflow is running, and not just lingering in a wait."""
+        return self._pool.load + len(self._async_runs) > len(self._lingering)
+
+    @property
     def _capacity(self) -> int:
         return self._pool.size + self._async_concurrency
 
@@ -107,6 +115,10 @@ class Executor(Host):
         return room if room > self._ahead // 2 else 0
 
     def _loop_room(self) -> int:
+        """None while async workflows' sync steps crowd the threads, or they would have them all."""
+        pool = self._pool
+        if pool.load >= pool.size and len(self._borrowed) * 2 >= pool.size:
+            return 0
         return max(self._async_concurrency - len(self._async_runs), 0)
 
     def _names_of(self, kinds: tuple[bool, ...]) -> list[str]:
@@ -142,7 +154,7 @@ class Executor(Host):
                 self._unstarted[run] = now
                 self._pool.put(partial(self._run_on_thread, run))
         if coroutines:
-            self._loop.spawn(coroutines)
+            self.loop.spawn(coroutines)
 
     @property
     def has_unstarted(self) -> bool:
@@ -184,6 +196,8 @@ class Executor(Host):
         await self._run(run)
         self._async_runs.discard(run)
         self.on_room()
+        if not self.is_busy:
+            self.outbox.hurry()
 
     async def _run(self, run: Run) -> None:
         try:
@@ -196,13 +210,17 @@ class Executor(Host):
     def _thread_freed(self) -> None:
         if self._thread_room():
             self.on_room()
+        if not self.is_busy:
+            self.outbox.hurry()
 
     def _conclude(self, run: Run, stop: Stop) -> None:
         run.concluding = True
         self.outbox.submit((stop.writer, self._concluded), run.own(stop.row), (run, stop))
+        if run in self._limited and not self._unstarted:
+            self.outbox.hurry()  # Its place under the limit is free only once this is written.
 
     def _concluded(self, settled: list[tuple[tuple[Run, Stop], bool]]) -> None:
-        changed = False
+        changed = freed = False
         for (run, stop), written in settled:
             claim = run.claim
             del self.runs[claim.id, claim.owner]
@@ -210,11 +228,11 @@ class Executor(Host):
                 self._stopped.append(run.id)
             elif stop.report is not None:
                 self.reporter.add(partial(stop.report, claim))
-            # An ending can free a place under a limit, and a park can set a timer.
-            changed |= not written or "status" not in stop.row or run in self._limited
+            changed |= not written or "status" not in stop.row  # A park may have set a timer.
+            freed |= run in self._limited
             self._limited.discard(run)
-        if changed:
-            self.on_change()
+        if changed or freed:
+            self.on_change(freed)
 
     # What a run asks.
 
@@ -230,10 +248,13 @@ class Executor(Host):
         return future
 
     def in_thread(self, fn: Callable[[], T]) -> Future[T]:
-        return self._pool.submit(fn)
+        future = self._pool.submit(fn)
+        self._borrowed.add(future)
+        future.add_done_callback(self._borrowed.discard)
+        return future
 
     def on_loop(self, coroutine: Coroutine[Any, Any, T]) -> T:
-        return self._loop.run(coroutine)
+        return self.loop.run(coroutine)
 
     def report(self, report: Callable[[], None]) -> None:
         self.reporter.add(report)
@@ -250,14 +271,14 @@ class Executor(Host):
     def done_lingering(self, run: Run) -> None:
         self._lingering.discard(run)
 
-    def transaction_settings(self, *, for_step: bool) -> str:
+    def transaction_settings(self, *, in_step: bool) -> str:
         # A takeover finds a frozen worker's transactions by the tag, and ends them. That lets a
         # step think between its queries for far longer than a lease.
         lease = max(config().lease_ms, 5000)
         return (
             f"SET LOCAL application_name = '{workers.transaction_tag(self.id)}';"
-            f"SET LOCAL lock_timeout = {lease};"
-            f"SET LOCAL idle_in_transaction_session_timeout = {lease * (10 if for_step else 1)}"
+            f"SET LOCAL lock_timeout = {lease if in_step else _BODY_LOCK_MS};"
+            f"SET LOCAL idle_in_transaction_session_timeout = {lease * (10 if in_step else 1)}"
         )
 
 

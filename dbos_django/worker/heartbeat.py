@@ -49,7 +49,7 @@ class Heartbeat(Service):
         had_lapsed = executor.lease_until <= time.monotonic()
         self._beat_at, executor.lease_until = sent, sent + safe * 0.9
         if had_lapsed:
-            executor.on_change()
+            executor.on_change(True)
 
         interval = min(1, lease / 4)
         self.calm_at = None

@@ -1,5 +1,6 @@
 """What leaves a worker after a run: its last write, notifications, log lines and signals."""
 
+import threading
 import time
 from collections import deque
 from collections.abc import Callable
@@ -8,18 +9,22 @@ from ..execution import manners, report
 from ..execution.hub import hub
 from ..store import notices
 from ..store.db import News
-from .service import Service, logger
+from .service import Pace, Service, logger
 from .writer import Writer
-
-#: No thread waits for these writes, so under load they are worth a pause that fills the batches.
-_GATHER_SECONDS = 0.008
 
 
 class Outbox(Writer):
     def __init__(self, is_busy: Callable[[], bool]) -> None:
         super().__init__("outcome writer")
         self._is_busy = is_busy
+        self._pace = Pace()
+        self._hurried = threading.Event()
         self._news: deque[News] = deque()
+
+    def hurry(self) -> None:
+        """Somebody is waiting for what has been submitted."""
+        if not self._hurried.is_set():
+            self._hurried.set()
 
     def announce(self, news: News) -> None:
         if news.changed or news.work or news.aborted:
@@ -31,6 +36,11 @@ class Outbox(Writer):
         return super().is_empty and not self._news
 
     def turn(self) -> float:
+        # No thread waits for these writes, so under load they are worth a pause that fills batches.
+        if self._is_busy() and (pause := self._pace.next_at - time.monotonic()) > 0:
+            self._hurried.wait(pause)
+        self._hurried.clear()
+        self._pace.spend()
         pause = super().turn()
         if batch := [self._news.popleft() for _ in range(len(self._news))]:
             with self._using_link:
@@ -41,8 +51,6 @@ class Outbox(Writer):
                     aborted=any(news.aborted for news in batch),
                     changed={id for news in batch for id in news.changed},
                 )
-        if self._is_busy():
-            time.sleep(_GATHER_SECONDS)
         return pause
 
 

@@ -21,8 +21,8 @@ logger = logging.getLogger("dbos_django")
 T = TypeVar("T")
 
 _IDLE_SECONDS = 60
-#: How many ORM calls of async workflows overlap, and so how many connections they use.
-LANES = 6
+#: How many ORM calls of async steps overlap. One more lane is the engine's alone.
+LANES = 5
 
 
 class Pool:
@@ -84,15 +84,16 @@ class Lanes(Executor):
     """Where asgiref sends async code's ORM calls, in place of its one thread for everybody."""
 
     def __init__(self) -> None:
-        self._lanes = [Pool(f"orm{number}", 1) for number in range(LANES)]
+        self._lanes = [Pool(f"orm{number}", 1) for number in range(LANES + 1)]
 
     def submit(self, fn: Callable[..., T], /, *args: Any, **kwargs: Any) -> Future[T]:
         scope = current.get()
         step = scope if isinstance(scope, StepScope) else None
-        lane: Pool = (step and step.lane) or min(self._lanes, key=lambda lane: lane.load)
-        if step is not None:
+        if step is None:
+            lane = next((lane for lane in self._lanes if not lane.load), self._lanes[0])
+        else:
             # A step keeps to one thread, since a cursor that it iterates belongs to one.
-            step.lane = lane
+            lane = step.lane = step.lane or min(self._lanes[1:], key=lambda lane: lane.load)
 
         def call() -> T:
             manners.before_work()
@@ -112,7 +113,13 @@ class Lanes(Executor):
 class LoopThread:
     """The one event loop of all async workflows. It starts with the first of them."""
 
+    name = "event loop"
+    vital = True
+
     def __init__(self) -> None:
+        #: For the watchdog, as a service's.
+        self.turns = 0
+        self.thread: threading.Thread | None = None
         self._lock = threading.Lock()
         self._loop: WorkflowLoop | None = None
         self._context = Context()
@@ -124,8 +131,16 @@ class LoopThread:
             if self._loop is None:
                 self._loop = WorkflowLoop()
                 self._loop.call_soon(self._enter_lanes, context=Context())
-                start_thread("loop", self._serve)
+                self._loop.call_soon(self._tick, context=Context())
+                self.thread = start_thread("loop", self._serve)
             return self._loop
+
+    def keep_running(self) -> None:
+        self.turns += self._loop is None
+
+    def _tick(self) -> None:
+        self.turns += 1
+        asyncio.get_running_loop().call_later(0.5, self._tick)
 
     def spawn(self, coroutines: list[Coroutine[Any, Any, Any]]) -> None:
         self.loop.call_soon_threadsafe(self._spawn, coroutines, context=Context())

@@ -15,6 +15,24 @@ logger = logging.getLogger("dbos_django")
 _OUTAGES = (psycopg.OperationalError, OperationalError, InterfaceError)
 
 
+class Pace:
+    """Lets a short burst through at once, for latency, and spaces the rest out, for batching."""
+
+    _SECONDS, _BURST = 0.008, 8
+
+    def __init__(self) -> None:
+        self._paid_until = 0.0
+
+    def spend(self) -> None:
+        now = time.monotonic()
+        self._paid_until = min(max(self._paid_until, now), now + self._BURST * self._SECONDS)
+        self._paid_until += self._SECONDS
+
+    @property
+    def next_at(self) -> float:
+        return self._paid_until - self._BURST * self._SECONDS
+
+
 class Service(ABC):
     #: The worker cannot do without it, and exits if it hangs.
     vital = True
@@ -25,7 +43,7 @@ class Service(ABC):
         self.turns = 0
         self._woken = threading.Event()
         self._finished = False
-        self._thread: threading.Thread | None = None
+        self.thread: threading.Thread | None = None
         self._complained_at = -60.0
 
     @abstractmethod
@@ -41,14 +59,14 @@ class Service(ABC):
 
     def keep_running(self) -> None:
         """Starts the thread, or starts it again if it has died."""
-        if not self._finished and (self._thread is None or not self._thread.is_alive()):
-            self._thread = start_thread(self.name, self._loop)
+        if not self._finished and (self.thread is None or not self.thread.is_alive()):
+            self.thread = start_thread(self.name, self._loop)
 
     def finish(self, seconds: float = 2) -> None:
         self._finished = True
         self.wake()
-        if self._thread is not None:
-            self._thread.join(seconds)
+        if self.thread is not None:
+            self.thread.join(seconds)
 
     def complain(self, error: BaseException) -> None:
         if time.monotonic() < self._complained_at + 10:

@@ -10,7 +10,6 @@ from collections.abc import Callable
 from dataclasses import dataclass
 
 from ..calls.limits import declared
-from ..conf import config
 from ..execution import guards, registry
 from ..execution.hub import hub
 from ..store import queues, waking
@@ -23,8 +22,7 @@ from .heartbeat import Heartbeat
 from .retention import Retention
 from .scheduler import Scheduler
 from .service import Service, logger
-
-_WATCH_SECONDS = 0.05
+from .watchdog import Watchdog
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -57,7 +55,6 @@ class Worker:
             executor.reporter,
             self._heartbeat,
         ]
-        self._stalls = dict.fromkeys(self._services, (-1, 0.0))
         self._stop_by: float | None = None
         self._busy_at = 0.0
 
@@ -70,12 +67,19 @@ class Worker:
     def run(self) -> bool:
         """Returns once it has stopped: False if that was because one of its loops hung."""
         self._begin()
-        healthy = True
+        watchdog = Watchdog([*self._services, self.executor.loop])
         while self._stop_by is None:
-            if not (healthy := self._watch()) or (self.options.burst and self._is_drained()):
-                self.stop(None if healthy else 0)
+            if not watchdog.tick():
+                # Nothing is handed back. One of its workflows may be the cause, and only what
+                # counts as a crash can ever stop that one.
+                self.executor.lease_until = 0
+                self._heartbeat.finish()
+                return False
+            self._heartbeat.stalled_ms = watchdog.stalled_ms
+            if self.options.burst and self._is_drained():
+                self.stop()
         self._wind_down()
-        return healthy
+        return True
 
     def _begin(self) -> None:
         guards.install()
@@ -112,21 +116,6 @@ class Worker:
     def _hear(self, notice: Notice) -> None:
         if notice.work or notice.aborted:
             self._dispatcher.nudge(audit=notice.aborted, follow_up=True)
-
-    def _watch(self) -> bool:
-        """Counts its own ticks and not the clock, so that a process that was frozen is no hang."""
-        for service, (turns, before) in self._stalls.items():
-            service.keep_running()
-            stalled = before + _WATCH_SECONDS if service.turns == turns and service.vital else 0
-            self._stalls[service] = service.turns, stalled
-            if stalled > max(2 * config().lease_seconds, 10):
-                logger.critical(
-                    "The %s has hung for %d s, so the worker exits", service.name, stalled
-                )
-                return False
-        self._heartbeat.stalled_ms = round(1000 * max(s for _, s in self._stalls.values()))
-        time.sleep(_WATCH_SECONDS)
-        return True
 
     def _is_drained(self) -> bool:
         """Nothing runs, and a survey that began after the last run ended found nothing due."""

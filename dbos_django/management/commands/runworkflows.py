@@ -15,7 +15,7 @@ from django.db.migrations.executor import MigrationExecutor
 from ...calls import queues
 from ...errors import WorkflowError
 from ...observability import logs
-from ...store.session import engine_connection
+from ...store.session import engine_connection, migrate_command
 from ...worker.worker import Worker, WorkerOptions
 from .. import reloading
 
@@ -136,7 +136,7 @@ class Command(BaseCommand):
         executor = MigrationExecutor(engine_connection())
         if executor.migration_plan(executor.loader.graph.leaf_nodes("dbos_django")):
             raise CommandError(
-                "The workflow tables are missing or out of date. Run `manage.py migrate`."
+                f"The workflow tables are missing or out of date. Run `{migrate_command()}`."
             )
 
     def _serve_metrics(self, host: str, port: int) -> None:
