@@ -90,7 +90,7 @@ class Ticker:
 
     def _bound(self) -> None:
         """A worker that freezes here must not keep the others from the rows that it has locked."""
-        if settings := self._host.transaction_settings(for_step=False):
+        if settings := self._host.transaction_settings(in_step=False):
             with engine_connection().cursor() as cursor:
                 cursor.execute(settings)
 
