@@ -236,7 +236,7 @@ def test_start_with_a_delay_and_then_release_and_label():
 
 
 def test_start_can_wait(worker):
-    assert run("start typed a 1 2 --wait").out == "\"('a', Decimal('1'), 2, None)\"\n"
+    assert run("start typed a 1 2 --wait 30").out == "\"('a', Decimal('1'), 2, None)\"\n"
     impatient = run("start purchase --wait 0.01 --json")
     assert (impatient.code, impatient.data["output"]) == (1, None)
 
