@@ -50,6 +50,12 @@ def holding(kind):
     return error
 
 
+def linked(link):
+    error = ValueError("harmless")
+    setattr(error, link, holding("doubling list"))
+    return error
+
+
 ERRORS = {
     "nul": lambda: ValueError("a\0b"),
     "surrogate": lambda: ValueError("a\ud800b"),
@@ -59,7 +65,11 @@ ERRORS = {
     "deep group": lambda: nested(2000, lambda e: ExceptionGroup("g", [e or ValueError()])),
     **{f"holding {k}": lambda k=k: holding(k) for k in [*KEPT, *REFUSED]},
 }
-EXPLOSIVE_ERRORS = {f"holding {kind}": lambda kind=kind: holding(kind) for kind in BOMBS}
+EXPLOSIVE_ERRORS = {
+    **{f"holding {kind}": lambda kind=kind: holding(kind) for kind in BOMBS},
+    "explosive cause": lambda: linked("__cause__"),
+    "explosive context": lambda: linked("__context__"),
+}
 
 
 def error_of(kind):

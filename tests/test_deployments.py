@@ -8,7 +8,7 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 
 import dbos_django as dbos
-from dbos_django.models import Worker
+from dbos_django.models import Worker, WorkflowStatus
 from tests.deployments import workflows
 from tests.deployments.site import Site, database, sessions
 from tests.support import marks, open_gate, result, wait_at_gate, wait_until
@@ -187,6 +187,7 @@ def test_a_worker_that_cannot_reach_its_database_says_so(site):
 
 
 def test_two_busy_default_workers_and_a_web_server_fit_in_100_connections(site):
+    dbos.schedules.create("busy", workflows.clock, "* * * * * *")
     site.workers(2)
     web = site.gunicorn("--workers=2", "--threads=2")
     handles = [
@@ -201,7 +202,7 @@ def test_two_busy_default_workers_and_a_web_server_fit_in_100_connections(site):
         def sample():
             nonlocal peak
             peak = max(peak, sessions())
-            return not any(not info.status.ended for info in dbos.list_workflows())
+            return not WorkflowStatus.objects.live().filter(schedule_name=None).exists()
 
         wait_until(sample, seconds=90)
     assert [page.result()["result"] for page in pages] == list(range(0, 16, 2))

@@ -175,7 +175,8 @@ class Lifecycle(Machine):
     @invariant()
     def agrees(self):
         assert sorted(marks("read")) == sorted(self.booked)
-        statuses = dict(WorkflowStatus.objects.values_list("pk", "status"))
+        rows = WorkflowStatus.objects.filter(name=collector.name)
+        statuses = dict(rows.values_list("pk", "status"))
         assert statuses == {id: model.status for id, model in self.model.items()}
         for id, model in self.model.items():
             handle = dbos.handle(id)

@@ -15,13 +15,14 @@ import psutil
 THREADS = 12
 GRACE = 1
 #: Besides its pool a worker has its own loops, and the threads of async code's ORM calls.
-MOST_THREADS = MOST_CONNECTIONS = THREADS + 20
+MOST_THREADS = MOST_CONNECTIONS = THREADS + 24
 _ALARMS = ("The engine failed", "failed and will try again", "A job failed", "has hung", "blocked:")
 
 
 class Usage(NamedTuple):
     megabytes: int
     threads: int
+    #: Its sockets, so with the two by which an event loop wakes itself.
     connections: int
 
 

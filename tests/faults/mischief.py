@@ -25,6 +25,7 @@ _WORKERS_COMMITS = [
     (b"dbos_write_restarts", b""),
 ]
 _CLIENTS_COMMITS = [(b"COMMIT", b"dbos:"), (b"dbos:start_", b""), (b"dbos:send", b"")]
+_SECONDS_TO_AIM = 3
 
 
 class Mischief:
@@ -42,6 +43,7 @@ class Mischief:
         self._cluster, self._members = cluster, members
         self._worker_proxy, self._client_proxy = worker_proxy, client_proxy
         self._round, self._healing, self._losses = [], [], []
+        self._struck_at = time.monotonic()
 
     @property
     def answers_lost(self):
@@ -55,6 +57,7 @@ class Mischief:
         self._round = self._round or self._random.sample(self.ROUND, len(self.ROUND))
         if getattr(self, self._round[-1])():
             self.struck[self._round.pop()] += 1
+            self._struck_at = time.monotonic()
 
     def heal(self):
         for entry in [entry for entry in self._healing if entry[0] <= time.monotonic()]:
@@ -66,7 +69,15 @@ class Mischief:
         self._healing.append((time.monotonic() + seconds, cure))
 
     def _victim(self, members):
+        """One that is running something, unless none has been for a while."""
+        running = """
+            SELECT DISTINCT pid FROM dbos_workers w
+            JOIN dbos_workflow_status ON executor_id = w.id AND status = 'PENDING'
+        """
+        pids = {pid for (pid,) in query(running)}
         available = [member for member in members if member.available]
+        if time.monotonic() < self._struck_at + _SECONDS_TO_AIM:
+            available = [member for member in available if member.process.pid in pids]
         return self._random.choice(available) if available else None
 
     def _end(self, number):

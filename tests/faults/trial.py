@@ -141,7 +141,7 @@ class Trial:
             "transactions": options.workflows // 10,
             "messages": 1,
             "ticks": options.faults,
-            "recoveries": (struck["kill"] + struck["freeze"]) // 2,
+            "recoveries": struck["kill"],
             "interrupted steps": struck.total() // 4,
             "answers lost": struck["lose_answers"],
             **dict.fromkeys(Operator.ACTIONS, options.faults // 4),

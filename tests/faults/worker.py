@@ -5,7 +5,7 @@ import re
 import sys
 
 import django
-from django.core.management import call_command
+from django.core.management import execute_from_command_line
 
 from dbos_django.store import fence
 from dbos_django.store.db import Statement
@@ -32,4 +32,4 @@ if __name__ == "__main__":
     if "--without-fence" in arguments:
         arguments.remove("--without-fence")
         remove_fence()
-    call_command("runworkflows", *arguments)
+    execute_from_command_line(["manage.py", "runworkflows", *arguments])
