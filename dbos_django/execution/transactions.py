@@ -87,7 +87,8 @@ class Transaction(Generic[T]):
                 ):
                     # A step's own transaction is about to hold the row, so a takeover must find it.
                     db.execute(bounds)
-                result = self._work_and_seal(db)
+                result = self._work(db)
+                self._seal(db, result)
                 if enclosed and self.step is not None:
                     connection.check_constraints()
         if db.news and connection.in_atomic_block:
@@ -168,8 +169,7 @@ class Transaction(Generic[T]):
     def _was_committed(self, connection: BaseDatabaseWrapper) -> bool:
         assert self.committed is not None
         db = self._session(connection)
-        with transaction.atomic(connection.alias):
-            db.begin("READ COMMITTED")
+        with db.own_transaction("READ COMMITTED"):
             return self.committed(db)
 
     def _try(self, connection: BaseDatabaseWrapper) -> None:
@@ -179,14 +179,14 @@ class Transaction(Generic[T]):
             self._committing = True
             self._sent = self.work(db), hooks
             return
-        with transaction.atomic(connection.alias):
-            db.begin(self.isolation)
-            result = self._work_and_seal(db)
+        with db.own_transaction(self.isolation, eager=self.step is not None):
+            result = self._work(db)
             # Left to Django, a hook that raised would look like a commit that failed.
             self._sent = result, hooks + take_hooks(connection, 0)
             self._committing = True
+            self._seal(db, result)
 
-    def _work_and_seal(self, db: Session) -> T:
+    def _work(self, db: Session) -> T:
         if self.step is None:
             result = self.work(db)
         else:
@@ -196,9 +196,11 @@ class Transaction(Generic[T]):
             finally:
                 self.step.transactional = False
             _check_unbroken(db.connection, self.step.name)
+        return result
+
+    def _seal(self, db: Session, result: T) -> None:
         if self.seal is not None:
             self.seal(db, result)
-        return result
 
 
 def run_hooks(hooks: list[Callable[[], object]]) -> None:

@@ -45,8 +45,10 @@ def keyed(value: str) -> str:
 class Statement:
     """Named SQL. Every ``%(parameter)s`` carries a cast; lists and dicts are sent as JSON."""
 
-    def __init__(self, name: str, text: str) -> None:
+    def __init__(self, name: str, text: str, *, one_plan: bool = False) -> None:
         self.name = name
+        #: It reads no table, so its plan can be kept for good, on any session.
+        self.one_plan = one_plan
         self.text = f"/* dbos:{name} */ " + " ".join(re.sub(r"--.*", "", text).split())
         self.parameters = tuple(dict.fromkeys(re.findall(r"%\((\w+)\)s", self.text)))
         numbers = {name: f"${number}" for number, name in enumerate(self.parameters, 1)}
@@ -85,6 +87,10 @@ class Db(ABC):
 
     @abstractmethod
     def transaction(self) -> AbstractContextManager[object]: ...
+
+    def run_last(self, statement: Statement, /, **parameters: object) -> None:
+        """A transaction's last statement, with which COMMIT may travel. It fails by raising."""
+        self.run(statement, **parameters)
 
     def take_news(self) -> News:
         news, self.news = self.news, News()

@@ -4,6 +4,8 @@ from collections import defaultdict
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
+from django.db import DataError
+
 from .db import Db, Statement, each, keyed
 from .fence import Verdict, Write, fenced_batch, owned_by, verdicts
 from .outcomes import Outcome
@@ -60,6 +62,8 @@ def write_steps(db: Db, rows: list[Write]) -> dict[int, Verdict]:
     return verdicts(db.run(_WRITE_STEPS, rows=rows))
 
 
+_FENCED = "the execution has lost its workflow"
+
 _SEAL = Statement(
     "seal",
     f"""
@@ -69,14 +73,24 @@ _SEAL = Statement(
         FOR NO KEY UPDATE
     ),
     saved AS ({_INSERT} FROM owned, json_to_recordset(%(rows)s::json) AS r({_CHECKPOINT}))
-    SELECT true FROM owned
+    -- An error, so that a COMMIT which was sent along with this is not carried out.
+    SELECT coalesce((SELECT 'true' FROM owned), '{_FENCED}')::bool
     """,
 )
 
 
 def seal(db: Db, id: str, owner: str, checkpoints: list[Write]) -> bool:
-    """Adds checkpoints to the open transaction, waiting for the row. False if it is not ours."""
-    return bool(db.run(_SEAL, id=id, owner=owner, rows=checkpoints))
+    """Ends the open transaction's work with checkpoints, waiting for the row.
+
+    False if the workflow is not ours, and the transaction can then only roll back.
+    """
+    try:
+        db.run_last(_SEAL, id=id, owner=owner, rows=checkpoints)
+    except DataError as error:
+        if _FENCED not in str(error):
+            raise
+        return False
+    return True
 
 
 _HAS_STEP = Statement(

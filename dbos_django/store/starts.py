@@ -92,6 +92,7 @@ def _insert(given: tuple[str, ...], many: bool) -> Statement:
         )
         INSERT INTO dbos_workflow_input (workflow_uuid, inputs) {inputs} RETURNING workflow_uuid
         """,
+        one_plan=not many,
     )
 
 

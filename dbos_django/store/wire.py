@@ -10,7 +10,7 @@ from typing import Any
 import orjson
 import psycopg
 from psycopg.adapt import Transformer
-from psycopg.pq import ConnStatus, DiagnosticField, ExecStatus
+from psycopg.pq import ConnStatus, DiagnosticField, Escaping, ExecStatus
 from psycopg.pq.abc import PGresult
 
 from .db import Row, Statement
@@ -22,6 +22,7 @@ class Wire:
     def __init__(self, connection: psycopg.Connection[Any]) -> None:
         self._pgconn = connection.pgconn
         self._transformer = Transformer()
+        self._quote = Escaping(self._pgconn).escape_literal
         self._prepared: set[bytes] = set()
         #: Whether the session is ours alone. A pooler makes up the process id that it reports.
         self.direct = self.script("SELECT pg_backend_pid()") == [(connection.info.backend_pid,)]
@@ -32,15 +33,35 @@ class Wire:
         """Runs statements that have no parameters, in one round trip."""
         return self._rows(self._pgconn.exec_(text.encode()))
 
-    def run(self, statement: Statement, parameters: Mapping[str, object]) -> list[Row]:
+    def run(
+        self,
+        statement: Statement,
+        parameters: Mapping[str, object],
+        before: str = "",
+        after: str = "",
+    ) -> list[Row]:
+        """``before`` and ``after`` share its round trip. The last of the three gives the rows."""
         values: Any = [_encode(parameters[name]) for name in statement.parameters]
         if not self._prepares:
-            return self._rows(self._pgconn.exec_params(statement.numbered, values))
+            if before:
+                self.script(before)
+            rows = self._rows(self._pgconn.exec_params(statement.numbered, values))
+            return self.script(after) if after else rows
         if statement.key not in self._prepared:
             self._rows(self._pgconn.prepare(statement.key, statement.numbered))
             self._prepared.add(statement.key)
         try:
-            return self._rows(self._pgconn.exec_prepared(statement.key, values))
+            if not (before or after):
+                return self._rows(self._pgconn.exec_prepared(statement.key, values))
+            literals = b",".join(b"NULL" if v is None else self._quote(v) for v in values)
+            execute = (
+                b"EXECUTE %b(%b)" % (statement.key, literals)
+                if values
+                else b"EXECUTE " + statement.key
+            )
+            return self._rows(
+                self._pgconn.exec_(b";".join([before.encode(), execute, after.encode()]))
+            )
         except psycopg.errors.InvalidSqlStatementName:
             # Somebody ran DEALLOCATE or DISCARD. The caller's retry prepares again.
             self._prepared.discard(statement.key)
