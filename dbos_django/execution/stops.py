@@ -101,7 +101,7 @@ def failed(error: BaseException, *, step: str | None = None, compensate: bool = 
         "error_type": clean_text(type(error).__name__)[:255],
         "failed_step": step,
     }
-    if not is_printable(error):
+    if not is_printable(error, chain=True):
         error = outcome.decode()  # The log would print it.
     writer = endings.write_failures if compensate else endings.write_endings
     return Stop(writer, row, partial(report.failed, error, step=step))

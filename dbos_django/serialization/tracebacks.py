@@ -18,10 +18,11 @@ class StoredTraceback(Exception):
     """The first cause of a rebuilt exception, so that printing it shows where it was raised."""
 
 
-def is_printable(value: object) -> bool:
+def is_printable(value: object, *, chain: bool = False) -> bool:
     """False if `str(value)` would run a query, or expand shared references almost without end."""
     pending: list[Any] = [value]
     values = characters = 0
+    exceptions: set[int] = set()
     while pending:
         item = pending.pop()
         kind = type(item)
@@ -29,6 +30,9 @@ def is_printable(value: object) -> bool:
             return False
         if issubclass(kind, BaseException):
             pending.append(item.args)
+            if chain and id(item) not in exceptions:
+                exceptions.add(id(item))
+                pending += (item.__cause__, item.__context__)
         elif issubclass(kind, str | bytes):
             characters += len(item)
         elif issubclass(kind, list | tuple | set | frozenset | deque | dict):

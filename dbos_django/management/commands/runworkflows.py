@@ -39,6 +39,10 @@ def _address(text: str) -> tuple[str, int]:
     return host.strip("[]") or "127.0.0.1", int(port)
 
 
+def _unusable(error: Exception) -> CommandError:
+    return CommandError(f"The database cannot be used: {error}")
+
+
 class Command(BaseCommand):
     help = "Runs workflows. Any number of these can run, on any number of hosts."
 
@@ -97,7 +101,10 @@ class Command(BaseCommand):
         before = {
             number: signal.signal(number, on_signal) for number in (signal.SIGTERM, signal.SIGINT)
         }
-        healthy = worker.run()
+        try:
+            healthy = worker.run()
+        except DatabaseError as error:  # Only as it starts. Later its loops ride out outages.
+            raise _unusable(error) from error
         for number, handler in before.items():
             signal.signal(number, handler)
         if not healthy or worker.executor.runs or changed.is_set():
@@ -118,7 +125,7 @@ class Command(BaseCommand):
         except WorkflowError as error:
             raise CommandError(error) from error
         except DatabaseError as error:
-            raise CommandError(f"The database cannot be used: {error}") from error
+            raise _unusable(error) from error
         defaults, concurrency = WorkerOptions(), options["concurrency"]
         return Worker(
             WorkerOptions(
