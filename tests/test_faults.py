@@ -1,5 +1,7 @@
 """The fault suite's short form. It has its own Postgres, and so its own process."""
 
+import re
+import shutil
 import subprocess
 import sys
 from pathlib import Path
@@ -24,8 +26,8 @@ def test_every_guarantee_holds_under_every_fault():
     assert output.endswith("No violations.\n")
 
 
-def test_the_suite_fails_without_the_fence(monkeypatch, tmp_path):
-    monkeypatch.setenv("TMPDIR", str(tmp_path))  # A run that fails keeps its folder.
+def test_the_suite_fails_without_the_fence():
     code, output = run_suite("--workflows=1500", "--faults=13", "--without-fence")
     assert code == 1
     assert "VIOLATION: two owners" in output
+    shutil.rmtree(re.search(r"the database are in (.*/faults-\w+)", output)[1])

@@ -156,6 +156,9 @@ class Operator(Actor):
         recent = self._client.acknowledged[-150:]
         rows = WorkflowStatus.objects.filter(status__in=statuses, parent_workflow_id=None)
         rows = rows.filter(pk__in=recent) if statuses != ["PENDING"] else rows
+        # One that has run for longer may be a dead worker's, and acting on it would hide whether
+        # the engine recovers it.
+        rows = rows.exclude(status="PENDING", updated_at__lt=time.time() * 1000 - 400)
         found = [
             id
             for id, name, status in rows.values_list("pk", "name", "status")
