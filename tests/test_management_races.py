@@ -10,7 +10,7 @@ from django.db import connection, connections, transaction
 import dbos_django as dbos
 from dbos_django.execution import transactions
 from dbos_django.models import WorkflowStatus
-from dbos_django.store import history, lifecycle, reruns
+from dbos_django.store import lifecycle, reruns, starts
 from tests.management_support import (
     all_ids,
     elsewhere,
@@ -24,6 +24,7 @@ from tests.proxy import Proxy
 from tests.support import (
     book,
     gate,
+    mark,
     marks,
     open_gate,
     result,
@@ -75,7 +76,7 @@ def test_a_crash_gives_one_fork(start_worker, settings, moment):
 
     def prepare():
         if moment == "before the commit":
-            hook(history, "seal", after=die)
+            hook(reruns, "fork", after=die)
         else:
             hook(reruns, "fork", after=lambda *args: hook(transactions, "run_hooks", before=die))
 
@@ -141,33 +142,43 @@ def breeder(depth):
     return dbos.recv()
 
 
-def is_childs_start(db, id, owner, rows):
-    return rows[0]["child"] == "child"
+@pytest.fixture
+def hold_commit():
+    """The transaction that inserts "child" stops inside its COMMIT, with all its locks."""
+    with connection.cursor() as cursor:
+        cursor.execute("""
+            CREATE FUNCTION hold_commit() RETURNS trigger LANGUAGE plpgsql SET lock_timeout = 0
+            AS 'BEGIN PERFORM pg_advisory_xact_lock(1); RETURN NULL; END';
+            CREATE CONSTRAINT TRIGGER hold_commit AFTER INSERT ON dbos_workflow_status
+            INITIALLY DEFERRED FOR EACH ROW WHEN (NEW.workflow_uuid = 'child')
+            EXECUTE FUNCTION hold_commit()
+        """)
+    yield held_open(lambda: connection.cursor().execute("SELECT pg_advisory_xact_lock(1)"))
+    with connection.cursor() as cursor:
+        cursor.execute("DROP FUNCTION hold_commit CASCADE")
 
 
 @pytest.mark.parametrize("verb", [dbos.cancel, dbos.delete])
-def test_a_child_that_is_being_inserted_is_caught(start_worker, default_isolation, verb):
-    def hold_the_parent(*args):
-        if is_childs_start(*args):
-            pause("inserted")
-
-    start_worker(prepare=lambda: hook(history, "seal", after=hold_the_parent))
-    breeder.using(id="root").start(1)
-    wait_at_gate("inserted")
-    call = elsewhere(lambda: verb("root", children=True))
-    wait_for_lock()
-    open_gate("inserted")
+def test_a_child_that_is_being_inserted_is_caught(
+    hold_commit, start_worker, default_isolation, verb
+):
+    start_worker()
+    with hold_commit:
+        breeder.using(id="root").start(1)
+        wait_for_lock()
+        call = elsewhere(lambda: verb("root", children=True))
+        wait_for_lock(2)
     assert call.result() == (3 if verb is dbos.delete else ["root", "middle", "child"])
     assert set(statuses().values()) <= {"CANCELLED"}
 
 
 @pytest.mark.parametrize("verb", [dbos.cancel, dbos.delete])
 def test_a_child_that_comes_afterwards_is_never_created(start_worker, default_isolation, verb):
-    def stop_short(*args):
-        if is_childs_start(*args):
+    def stop_short(db, common, rows):
+        if rows[0]["id"] == "child":
             pause("unsealed")
 
-    worker = start_worker(prepare=lambda: hook(history, "seal", before=stop_short))
+    worker = start_worker(prepare=lambda: hook(starts, "insert", after=stop_short))
     breeder.using(id="root").start(1)
     wait_at_gate("unsealed")
     verb("root", children=True)
@@ -198,12 +209,12 @@ def test_two_workflows_that_cancel_each_other_settle(start_worker):
         both, met = threading.Barrier(2), []
 
         def meet(*args):
-            if len(met) < 2:
+            if len(met) < 4:
                 met.append(True)
                 both.wait(30)
 
         # Each holds the other's row and then needs its own, which is a deadlock.
-        hook(lifecycle, "cancel", after=meet)
+        hook(lifecycle, "lock", before=meet, after=meet)
 
     start_worker(prepare=prepare)
     handles = [duellist.using(id="a").start("b"), duellist.using(id="b").start("a")]
@@ -238,22 +249,31 @@ def contender(id):
 def test_a_conflict_that_outlasts_its_retries_is_recorded(start_worker, settings, serializer):
     settings.DBOS = {"SERIALIZER": serializer}
 
-    def be_impatient(db, *args):
-        db.connection.cursor().execute("SET LOCAL lock_timeout = 5")
+    def conflict(db, *args):
+        if not marks("calm"):
+            db.connection.cursor().execute("DO 'BEGIN RAISE serialization_failure; END'")
 
     def prepare():
         transactions.MAX_CONFLICTS = 3
-        hook(lifecycle, "lock", before=be_impatient)
+        hook(lifecycle, "cancel", after=conflict)
 
     start_worker(prepare=prepare)
     plant(["target"], status="DELAYED")
-    with held_open(lambda: dbos.set_attributes("target", {"held": True})):
-        handle = contender.start("target")
-        wait_for_status(handle, "SUSPENDED")
+    handle = contender.start("target")
+    wait_for_status(handle, "SUSPENDED")
+    mark("calm")
     dbos.send(handle.id, None)
     assert result(handle) == "TransactionConflict"
     assert row(handle).claims == 2
     assert row("target").status == "DELAYED"
+
+
+def test_a_body_waits_out_a_view_that_holds_its_target(worker):
+    plant(["target"], status="DELAYED")
+    with held_open(lambda: dbos.set_attributes("target", {"held": True})):
+        handle = contender.start("target")
+        wait_until(lambda: row(handle).reason == "passed_on")
+    assert (result(handle), row("target").status) == ("no conflict", "CANCELLED")
 
 
 @dbos.workflow
