@@ -8,11 +8,12 @@ from abc import ABC, abstractmethod
 import psycopg
 from django.db import InterfaceError, OperationalError
 
+from ..errors import OutcomeUnknown
 from ..execution.scope import start_thread
 
 logger = logging.getLogger("dbos_django")
 
-_OUTAGES = (psycopg.OperationalError, OperationalError, InterfaceError)
+_OUTAGES = (psycopg.OperationalError, OperationalError, InterfaceError, OutcomeUnknown)
 
 
 class Pace:
