@@ -3,6 +3,7 @@
 from collections.abc import Iterable
 from dataclasses import dataclass
 from datetime import datetime
+from functools import partial
 from typing import Any, Generic, Literal, TypeVar, overload
 
 from asgiref.sync import markcoroutinefunction
@@ -109,10 +110,11 @@ class Handle(Generic[R_co]):
         def work(db: Db) -> Progress:
             # The status is read first. If it says ended, what is read after it is complete.
             status = Status(endings.status(db, self.id))
-            page = published.read_stream(db, self.id, key, offset, 1000).values if key else []
+            read = partial(published.read_stream, db, self.id)
+            page = read(key, offset, published.PAGE).values if key else []
             events = published.all_events(db, self.id)
-            following = offset + len(page)
-            more = key and page and published.read_stream(db, self.id, key, following, 1).values
+            following = page[-1][0] + 1 if page else offset
+            more = key and page and read(key, following, 1).values
             return Progress(
                 status=status,
                 events={name: outcome.decode() for name, outcome in events.items()},

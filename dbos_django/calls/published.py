@@ -18,8 +18,6 @@ from ..store.db import Db
 from ..store.outcomes import Outcome
 from .messages import NO_DEFAULT, or_default
 
-_PAGE = 1000
-
 
 def _publisher(call: Call) -> published.Publisher:
     if (run := call.caller) is None:
@@ -102,18 +100,24 @@ async def _close_stream(call: Call, key: str) -> None:
 
 
 class _Stream(Watch):
-    name = StepName.READ_STREAM
+    """Ends with the first value from an offset on."""
 
-    def __init__(self, id: Key, key: str, offset: int, limit: int) -> None:
+    name = StepName.READ_STREAM
+    limit = 1
+
+    def __init__(self, id: Key, key: str, offset: int) -> None:
         self.ids = [arguments.workflow_id(id)]
         self._key = arguments.name(key, "stream key")
-        self._offset, self._limit = arguments.integer(offset, "offset"), limit
+        self._offset = arguments.integer(offset, "offset")
+
+    def take(self, values: list[tuple[int, Outcome]]) -> Outcomes:
+        return {0: values[0][1]}
 
     def probe(self, db: Db) -> Outcomes:
         (id,), key = self.ids, self._key
-        page = published.read_stream(db, id, key, self._offset, self._limit)
+        page = published.read_stream(db, id, key, self._offset, self.limit)
         if page.values:
-            return dict(enumerate(outcome for _, outcome in page.values))
+            return self.take(page.values)
         end: Exception
         if page.closed or page.status == Status.SUCCESS:
             end = StreamClosed(f"The stream {key!r} of {id!r} ends before offset {self._offset}.")
@@ -134,25 +138,46 @@ class _Stream(Watch):
         )
 
 
+class _Page(_Stream):
+    """Ends with values by their offsets, so it is not for a body."""
+
+    limit = published.PAGE
+
+    def take(self, values: list[tuple[int, Outcome]]) -> Outcomes:
+        return dict(values)
+
+
+class _Slot(_Stream):
+    """Ends with no output if the stream skips this offset.
+
+    A checkpoint has no place for an offset. With a step for each one, a replay can count them.
+    """
+
+    def take(self, values: list[tuple[int, Outcome]]) -> Outcomes:
+        return {0: dict(values).get(self._offset, Outcome())}
+
+
 async def _read_stream_value(
     call: Call, id: Key, key: str, offset: int, timeout: When | None = None
 ) -> Any:
     """Waits for the value at one offset. ``StreamClosed`` if the stream ends before it."""
-    stream = _Stream(id, key, offset, 1)
+    stream = _Stream(id, key, offset)
     return call.deliver(stream.name, await watch_one(call, stream, timeout))
 
 
 async def _next_values(
     call: Call, id: Key, key: str, offset: int, timeout: When | None
-) -> list[Any]:
-    """Empty at the end. A body takes one value at a time, since each is a step."""
+) -> tuple[list[Any], int] | None:
+    """Values and the offset after them, or None at the end. A body takes one offset at a time."""
     try:
-        if call.run is not None:
-            return [await _read_stream_value(call, id, key, offset, timeout)]
-        page = await watch(call, _Stream(id, key, offset, _PAGE), timeout)
-        return [outcome.unwrap() for outcome in page.values()]
+        if call.run is None:
+            page = await watch(call, _Page(id, key, offset), timeout)
+            return [outcome.unwrap() for outcome in page.values()], max(page) + 1
+        outcome = await watch_one(call, _Slot(id, key, offset), timeout)
+        skipped = outcome.output is None and outcome.error is None
+        return [] if skipped else [call.deliver(_Slot.name, outcome)], offset + 1
     except StreamClosed:
-        return []
+        return None
 
 
 def read_stream(id: Key, key: str, offset: int = 0, timeout: When | None = None) -> Iterator[Any]:
@@ -161,11 +186,11 @@ def read_stream(id: Key, key: str, offset: int = 0, timeout: When | None = None)
     If the workflow ends in any other way, ``StreamAborted`` follows the last value. The timeout
     bounds the wait for each value.
     """
-    while values := drive(
+    while found := drive(
         _next_values(Call("read_stream", is_async=False), id, key, offset, timeout)
     ):
+        values, offset = found
         yield from values
-        offset += len(values)
 
 
 async def aread_stream(
@@ -173,11 +198,11 @@ async def aread_stream(
 ) -> AsyncIterator[Any]:
     while True:
         call = Call("aread_stream", is_async=True)
-        if not (values := await call.result(_next_values(call, id, key, offset, timeout))):
+        if not (found := await call.result(_next_values(call, id, key, offset, timeout))):
             return
+        values, offset = found
         for value in values:
             yield value
-        offset += len(values)
 
 
 set_event, aset_event = blocking(_set_event), awaitable(_set_event)

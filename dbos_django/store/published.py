@@ -7,6 +7,8 @@ from .db import WATCHED, Db, Statement
 from .outcomes import Outcome
 
 STREAM_CLOSED = Payload('"__DBOS_STREAM_CLOSED__"', PORTABLE)
+#: The most values of a stream that one read takes.
+PAGE = 1000
 
 
 def _publishing(name: str, rest: str) -> dict[bool, Statement]:
@@ -130,6 +132,7 @@ def append(db: Db, by: Publisher, key: str, value: Payload) -> bool:
 class Page(NamedTuple):
     #: The writer's, as of the same moment as the values. None if there is no such workflow.
     status: str | None
+    #: Each with its offset. A stock client's fork can leave gaps between those.
     values: list[tuple[int, Outcome]]
     closed: bool
 
