@@ -5,6 +5,8 @@ from dbos import run_dbos_database_migrations
 from django.core.management import CommandError, call_command
 from django.db import InternalError
 
+from dbos_django.interop import schema
+from dbos_django.store import lifecycle
 from tests.interop_support import add, database_url, sql
 
 pytestmark = pytest.mark.django_db(transaction=True)
@@ -51,6 +53,41 @@ def test_it_refuses_a_real_dbos_schema_and_changes_nothing():
         assert catalog() == before
     finally:
         sql("DROP SCHEMA dbos CASCADE")
+
+
+def test_migrate_carries_a_changed_statement_to_its_function(monkeypatch):
+    def function():
+        return sql("""
+            SELECT oid, proowner, proacl::text, proconfig FROM pg_proc
+            WHERE oid = 'dbos._cancel'::regproc
+        """)
+
+    migrate()
+    try:
+        before, handle = function(), add.start(1)
+        changed = lifecycle.CANCEL.text.replace("owner_xid = NULL", "owner_xid = 'changed'")
+        monkeypatch.setattr(lifecycle.CANCEL, "text", changed)
+        call_command("migrate", verbosity=0)
+        sql("UPDATE dbos.workflow_status SET status = 'CANCELLED'")
+        assert sql("SELECT workflow_uuid, owner_xid FROM dbos_workflow_status") == [
+            (handle.id, "changed")
+        ]
+        assert function() == before
+    finally:
+        migrate("zero")
+
+
+def test_the_statements_keep_the_signatures_that_migrated_triggers_call():
+    """A change here needs a migration that replaces the function and its callers."""
+    assert {s.name: sorted(s.parameters) for s in schema.ENGINE_STATEMENTS} == {
+        "cancel": ["ids", "reason"],
+        "leave_queue": ["ids", "queue"],
+        "requeue": ["ids", "partition", "queue"],
+        "delete": ["ids"],
+        "tell_waiters": ["gone"],
+        "orphan": ["ids"],
+        "enqueue_undo": ["ids", "lease", "unsettled"],
+    }
 
 
 def test_sqlmigrate_prints_it(capsys):

@@ -1,4 +1,8 @@
-"""Cancelling, resuming, deleting and amending workflows from outside their executions."""
+"""Cancelling, resuming, deleting and amending workflows from outside their executions.
+
+``interop`` builds an SQL function from each statement here that has a public name, and ``migrate``
+keeps those up to date. Its triggers call them by the statements' names and parameters.
+"""
 
 from typing import NamedTuple
 
@@ -72,7 +76,7 @@ def sees_new_rows(db: Db) -> bool:
     return db.run(_ISOLATION)[0][0] in ("read committed", "read uncommitted")
 
 
-_CANCEL = Statement(
+CANCEL = Statement(
     "cancel",
     f"""
     WITH cancelled AS (
@@ -90,7 +94,7 @@ _CANCEL = Statement(
 def cancel(db: Db, live: list[Target], *, compensate: bool, reason: Reason | None = None) -> None:
     """Cancels workflows that are live and that this transaction has locked."""
     ids = [target.id for target in live]
-    db.run(_CANCEL, ids=ids, reason=reason)
+    db.run(CANCEL, ids=ids, reason=reason)
     running = _announce(db, live)
     if compensate:
         undo.enqueue(db, ids, unsettled=running)
@@ -128,7 +132,7 @@ _STAYS = """
     AND coalesce(%(partition)s::text, queue_partition_key) IS NOT DISTINCT FROM queue_partition_key
 """
 
-_REQUEUE = Statement(
+REQUEUE = Statement(
     "requeue",
     f"""
     WITH requeued AS (
@@ -146,7 +150,7 @@ _REQUEUE = Statement(
     """,
 )
 
-_LEAVE_QUEUE = Statement(
+LEAVE_QUEUE = Statement(
     "leave_queue",
     f"""
     UPDATE dbos_workflow_status SET deduplication_id = NULL
@@ -160,13 +164,13 @@ def requeue(db: Db, targets: list[Target], queue: str | None, partition: str | N
     ids = [target.id for target in targets]
     if queue is not None:
         # A deduplication key belongs to its queue, and may be taken on the new one.
-        db.run(_LEAVE_QUEUE, ids=ids, queue=queue)
-    db.run(_REQUEUE, ids=ids, queue=queue, partition=partition)
+        db.run(LEAVE_QUEUE, ids=ids, queue=queue)
+    db.run(REQUEUE, ids=ids, queue=queue, partition=partition)
     _announce(db, targets)
 
 
 # Messages, events and streams follow by their foreign keys.
-_DELETE = Statement(
+DELETE = Statement(
     "delete",
     f"""
     WITH gone AS (
@@ -191,7 +195,7 @@ _DELETE = Statement(
 
 # A wake-up is written only where one may be needed, so that an erasure leaves no id behind. A
 # workflow that is parking right now is not yet in the waiters table; its flag or its child is.
-_TELL_WAITERS = Statement(
+TELL_WAITERS = Statement(
     "tell_waiters",
     """
     INSERT INTO dbos_wakeups (workflow_uuid)
@@ -206,7 +210,7 @@ _TELL_WAITERS = Statement(
 
 # Otherwise the next workflow to take the id would adopt them. An undo that is held back is found
 # by its parent when it is released, so it keeps the link.
-_ORPHAN = Statement(
+ORPHAN = Statement(
     "orphan",
     f"""
     UPDATE dbos_workflow_status SET parent_workflow_id = NULL
@@ -218,11 +222,11 @@ _ORPHAN = Statement(
 def delete(db: Db, targets: list[Target], *, whole_trees: bool = False) -> None:
     """Deletes locked workflows, with all that is recorded for them. Children left become roots."""
     ids = [target.id for target in targets]
-    gone = db.run(_DELETE, ids=ids)
+    gone = db.run(DELETE, ids=ids)
     if not whole_trees:
-        db.run(_ORPHAN, ids=ids)
+        db.run(ORPHAN, ids=ids)
     fields = ("id", "live", "awaited", "parent")
-    db.run(_TELL_WAITERS, gone=[dict(zip(fields, row, strict=True)) for row in gone])
+    db.run(TELL_WAITERS, gone=[dict(zip(fields, row, strict=True)) for row in gone])
     _announce(db, targets)
 
 

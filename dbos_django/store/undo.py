@@ -4,7 +4,8 @@ from ..conf import config
 from ..status import UNDO_WORKFLOW, Reason, StepName
 from .db import Db, Statement, among, each, keyed
 
-_ENQUEUE = Statement(
+#: ``interop`` builds an SQL function from this, as it does from ``lifecycle``'s public statements.
+ENQUEUE = Statement(
     "enqueue_undo",
     f"""
     WITH source AS MATERIALIZED (
@@ -59,7 +60,7 @@ def enqueue(db: Db, ids: list[str], unsettled: list[str] | None = None) -> None:
     A step of the ``unsettled`` ones may still be running. A refund that overtook its charge would
     undo nothing, so their undo is held back until ``settle`` releases it or a lease has passed.
     """
-    if ids and db.run(_ENQUEUE, ids=ids, unsettled=unsettled or [], lease=config().lease_ms):
+    if ids and db.run(ENQUEUE, ids=ids, unsettled=unsettled or [], lease=config().lease_ms):
         db.news.work = True
 
 
