@@ -68,7 +68,7 @@ def survey(now: int, only: list[str] | None = None) -> dict[str, Backlog]:
     rows = WorkflowStatus.objects.of_this_app()
     busy = busy_queues()
     infos = {name: _undeclared(name) for name in busy} | {q.name: q for q in queues.list()}
-    workers = [worker for worker in listing.workers(now) if not worker.stopping]
+    workers = listing.claiming_workers(now)
     running = dict(
         rows.filter(status=Status.PENDING).values_list("queue_name").annotate(n=Count("*"))
     )

@@ -5,9 +5,8 @@ from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 from django.db.models import Count, F, QuerySet
-from django.utils import timezone
 
-from ..arguments import from_epoch_ms
+from ..calls.wording import local_time
 from ..status import Status
 from . import words
 from .words import DAY, HOUR, MINUTE
@@ -51,7 +50,7 @@ class Column:
 class Chart:
     def __init__(self, rows: QuerySet[Any], period: Period, now: int) -> None:
         step, count = period.slice, period.length // period.slice
-        zone = timezone.localtime(from_epoch_ms(now)).utcoffset()
+        zone = local_time(now).utcoffset()
         local = now + int(zone.total_seconds() * 1000 if zone else 0)
         self.since = now - local % step - (count - 1) * step
         starts = range(self.since, now + 1, step)

@@ -12,7 +12,7 @@ from django.http import HttpRequest
 
 from ..arguments import epoch_ms
 from ..calls.limits import declared
-from ..execution import registry
+from ..calls.listing import known_names
 from ..models import QueueState, Worker
 from ..serialization.text import is_clean
 from ..status import LIVE, Reason, Status
@@ -73,11 +73,6 @@ class NameFilter(ColumnFilter):
 
     def known(self) -> Iterable[str | None]:
         return known_names()
-
-
-def known_names() -> set[str]:
-    served = Worker.objects.values_list("workflow_names", flat=True)
-    return {*registry.workflows, *(name for names in served for name in names)}
 
 
 class QueueFilter(ColumnFilter):

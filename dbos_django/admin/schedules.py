@@ -11,6 +11,7 @@ from django.utils.html import format_html
 
 from ..arguments import epoch_ms
 from ..calls import plans, schedules, ticks
+from ..calls.wording import counted
 from ..models import Schedule, WorkflowStatus
 from . import links, subjects, words
 from .base import ConsoleAdmin, Summary, action, permission
@@ -126,11 +127,8 @@ class Backfill(Verb[Schedule]):
         }
         period = f"{start:%Y-%m-%d %H:%M} to {end:%Y-%m-%d %H:%M %Z}"
         return Done(
-            f"Started {words.counted(sum(started.values()), 'run')} for {period}.",
-            {
-                name: f"Backfilled {period}: {words.counted(n, 'run')}."
-                for name, n in started.items()
-            },
+            f"Started {counted(sum(started.values()), 'run')} for {period}.",
+            {name: f"Backfilled {period}: {counted(n, 'run')}." for name, n in started.items()},
         )
 
 

@@ -8,8 +8,9 @@ from django.core.exceptions import ValidationError
 from django.db.models import Model, Q
 
 from ..arguments import MAX_NAME_LENGTH
+from ..calls.listing import known_names
 from ..models import WorkflowStatus
-from .filters import has_attribute, known_names
+from .filters import has_attribute
 
 HELP = (
     "An id or its beginning, a subject such as “order 123”, an attribute as key=value, or a name."

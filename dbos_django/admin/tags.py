@@ -5,6 +5,7 @@ from typing import Any
 from django import template
 from django.urls import reverse
 
+from ..calls.wording import counted
 from ..models import WorkflowStatus
 from . import links, words
 
@@ -14,7 +15,7 @@ register.filter("span", words.span)
 register.filter("moment", words.moment)
 register.filter("relative", words.relative)
 register.filter("hint", words.hint)
-register.filter("counted", words.counted)
+register.filter("counted", counted)
 register.filter("quoted", links.quote)
 
 _TABS = ["WorkflowStatus", "QueueState", "Schedule", "Worker"]

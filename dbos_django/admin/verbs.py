@@ -10,6 +10,7 @@ from django.contrib.admin.models import CHANGE, LogEntry
 from django.db.models import Model
 from django.http import HttpRequest, HttpResponse, HttpResponseRedirect
 
+from ..calls.wording import counted
 from ..errors import WorkflowError
 from ..execution import helper
 from . import words
@@ -97,7 +98,7 @@ class Verb(Generic[M]):
 
     def _name(self, ids: list[str]) -> str:
         noun = str(self.admin.opts.verbose_name)
-        return f"the {noun} “{ids[0]}”" if len(ids) == 1 else words.counted(len(ids), noun)
+        return f"the {noun} “{ids[0]}”" if len(ids) == 1 else counted(len(ids), noun)
 
     def respond(self, back: str) -> HttpResponse:
         posted = self.request.POST

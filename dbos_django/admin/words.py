@@ -2,12 +2,11 @@
 
 from typing import NamedTuple
 
-from django.utils import timezone
 from django.utils.html import format_html
 from django.utils.safestring import SafeString
 
-from ..arguments import from_epoch_ms
 from ..calls.explaining import TIMER
+from ..calls.wording import counted, local_time, stamp
 from ..models import WorkflowStatus
 from ..status import Reason, Status
 from ..store import clock
@@ -72,7 +71,7 @@ def now() -> int:
 def moment(epoch_ms: int | None, pattern: str = "%Y-%m-%d %H:%M:%S") -> str:
     if epoch_ms is None:
         return NOTHING
-    return timezone.localtime(from_epoch_ms(epoch_ms)).strftime(pattern)
+    return local_time(epoch_ms).strftime(pattern)
 
 
 def span(ms: int | None) -> str:
@@ -96,12 +95,8 @@ def relative(epoch_ms: int | None, now: int) -> str:
     distance = abs(now - epoch_ms)
     rough = span(distance - distance % (MINUTE if distance >= MINUTE else SECOND))
     text = "now" if distance < SECOND else f"{rough} ago" if epoch_ms < now else f"in {rough}"
-    exact = moment(epoch_ms, "%Y-%m-%d %H:%M:%S %Z")
+    exact = stamp(local_time(epoch_ms))
     return format_html('<span class="dbos-time" title="{}">{}</span>', exact, text)
-
-
-def counted(count: int, noun: str) -> str:
-    return f"{count:,} {noun}{'s' * (count != 1)}"
 
 
 def capped(count: int, cap: int) -> str:

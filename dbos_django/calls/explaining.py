@@ -2,13 +2,11 @@
 
 from typing import TYPE_CHECKING, Any
 
-from django.utils import timezone
-
-from ..arguments import from_epoch_ms
 from ..status import Reason, Status
 from ..store import clock, endings, listing, queues
 from ..store.db import Db
 from .limits import declared
+from .wording import local_time, stamp
 
 if TYPE_CHECKING:
     from ..models import WorkflowStatus
@@ -36,7 +34,7 @@ def why(db: Db, id: str) -> str:
 
 
 def _local(epoch_ms: int | None) -> str:
-    return f"{timezone.localtime(from_epoch_ms(epoch_ms or 0)):%Y-%m-%d %H:%M:%S %Z}"
+    return stamp(local_time(epoch_ms or 0))
 
 
 def _parked(row: "WorkflowStatus") -> str:
@@ -70,13 +68,13 @@ def _queued(db: Db, row: "WorkflowStatus") -> str:
     stored = next(iter(queues.read(db, queue)), None)
     if stored is not None and stored.paused:
         return f"Queued on {queue!r}, which is paused."
-    limits = (stored.declared or {}) | stored.overrides if stored else declared().get(queue, {})
+    limits = stored.limits if stored else declared().get(queue, {})
     obstacle = _unserved(row, now) or _at_limit(row, limits, now)
     return f"Queued on {queue!r}, {obstacle or 'and waiting for its turn'}."
 
 
 def _unserved(row: "WorkflowStatus", now: int) -> str | None:
-    workers = [worker for worker in listing.workers(now) if not worker.stopping]
+    workers = listing.claiming_workers(now)
     if not workers:
         return "but no worker is running: start one with `manage.py runworkflows`"
     if not (workers := [w for w in workers if listing.serves_queue(w.queues, row.queue_name)]):

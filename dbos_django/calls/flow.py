@@ -28,7 +28,6 @@ async def _compensate(
             f"compensate() needs a @step or @transaction function that is defined at the top of a "
             f"module, where another process can find it, not {step!r}."
         )
-    assert definition is not None
     definition.check_arguments(args, kwargs)
     # Even if the write is cut short it may have committed, so a failure must look.
     run.compensates = True

@@ -1,6 +1,5 @@
 """Declaring a queue, and checking that work can go on one."""
 
-import difflib
 from collections.abc import Mapping
 from typing import Any, TypedDict, Unpack
 
@@ -11,6 +10,7 @@ from ..execution import registry
 from ..status import DEFAULT_QUEUE, INTERNAL_QUEUE
 from ..store import queues
 from ..store.db import Db
+from .wording import did_you_mean
 
 
 class Limits(TypedDict, total=False):
@@ -78,8 +78,7 @@ def optional_queue_name(queue: Queue | str | None) -> str | None:
 
 def unknown_queue(db: Db, name: str) -> UnknownQueue:
     names = [*declared(), *(row.name for row in queues.read(db))]
-    near = difflib.get_close_matches(name, names, n=1)
-    advice = f"Did you mean {near[0]!r}?" if near else f"Declare it with dbos.Queue({name!r})."
+    advice = did_you_mean(name, names, f"Declare it with dbos.Queue({name!r}).")
     return UnknownQueue(f"There is no queue {name!r}. {advice}")
 
 
@@ -91,7 +90,7 @@ def check_destination(db: Db, queue: str, partition: str | None) -> None:
             return
         if not (rows := queues.read(db, queue)):
             raise unknown_queue(db, queue)
-        limits = (rows[0].declared or {}) | rows[0].overrides
+        limits = rows[0].limits
     if partition is None and (
         limits.get("partition_concurrency") or limits.get("partition_rate_limit")
     ):

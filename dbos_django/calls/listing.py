@@ -95,6 +95,11 @@ def matching(filters: Mapping[str, Any]) -> "WorkflowQuerySet":
     return found
 
 
+def known_names() -> set[str]:
+    """The workflows that this code or some worker's defines."""
+    return {*registry.workflows, *listing.served_names()}
+
+
 def _words(key: str, value: Any) -> list[str]:
     values = value if isinstance(value, Iterable) and not isinstance(value, str) else [value]
     words = [arguments.name(v.name if isinstance(v, Queue | Workflow) else v, key) for v in values]

@@ -40,7 +40,7 @@ def _infos(db: Db, only: str | None = None) -> builtins.list[QueueInfo]:
 def _info(row: queues.Stored) -> QueueInfo:
     limits: dict[str, Any] = {
         key: (value[0], value[1] / 1000) if isinstance(value, builtins.list) else value
-        for key, value in ((row.declared or {}) | row.overrides).items()
+        for key, value in row.limits.items()
     }
     return QueueInfo(
         name=row.name,

@@ -5,7 +5,6 @@ import os
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from datetime import datetime
-from difflib import get_close_matches
 from itertools import islice, takewhile
 from typing import TYPE_CHECKING, Any, Unpack
 
@@ -21,6 +20,7 @@ from . import plans, ticks
 from .handles import Handle
 from .limits import check_destination
 from .plans import Plan, Policies, schedule_name
+from .wording import did_you_mean
 from .workflows import Workflow
 
 if TYPE_CHECKING:
@@ -89,8 +89,7 @@ def _unstored(db: Db, name: str) -> "Schedule":
     if name in plans.declared:
         return plans.new_row(name, plans.declaration(name), clock.now(db))
     names = [*plans.declared, *schedules.rows().values_list("name", flat=True)[:1000]]
-    near = get_close_matches(name, names, n=1)
-    advice = f"Did you mean {near[0]!r}?" if near else "dbos.schedules.list() shows them all."
+    advice = did_you_mean(name, names, "dbos.schedules.list() shows them all.")
     raise UnknownSchedule(f"There is no schedule {name!r}. {advice}")
 
 

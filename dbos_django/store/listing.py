@@ -62,6 +62,19 @@ def workers(now: int) -> list["Worker"]:
     return [w for w in Worker.objects.all() if w.heartbeat_at + w.lease_ms > now]
 
 
+def claiming_workers(now: int) -> list["Worker"]:
+    """Those that still take new work."""
+    return [worker for worker in workers(now) if not worker.stopping]
+
+
+def served_names() -> set[str]:
+    from ..models import Worker
+
+    return {
+        name for names in Worker.objects.values_list("workflow_names", flat=True) for name in names
+    }
+
+
 def serves_queue(served: list[str] | None, queue: str | None) -> bool:
     return served is None or (DEFAULT_QUEUE if queue == INTERNAL_QUEUE else queue) in served
 

@@ -2,7 +2,7 @@
 
 from typing import Any, NamedTuple
 
-from .db import LIVE, Db, Statement, among
+from .db import LIVE, STATE, Db, Statement, among
 
 _DECLARE = Statement(
     "declare_queues",
@@ -24,6 +24,11 @@ class Stored(NamedTuple):
     declared: dict[str, Any] | None
     overrides: dict[str, Any]
     paused: bool
+
+    @property
+    def limits(self) -> dict[str, Any]:
+        """Those in force."""
+        return (self.declared or {}) | self.overrides
 
 
 _READ = Statement(
@@ -58,14 +63,14 @@ _CHANGE = Statement(
     """
     UPDATE dbos_queues SET paused = coalesce(%(paused)s::bool, paused),
         overrides = CASE WHEN %(reset)s::bool THEN '{}' ELSE overrides || %(limits)s::jsonb END
-    WHERE name = %(name)s::text RETURNING true
+    WHERE name = %(name)s::text
     """,
 )
 
 
-def change(db: Db, name: str, limits: dict[str, Any], paused: bool | None, reset: bool) -> bool:
+def change(db: Db, name: str, limits: dict[str, Any], paused: bool | None, reset: bool) -> None:
     db.news.work = True
-    return bool(db.run(_CHANGE, name=name, limits=limits, paused=paused, reset=reset))
+    db.run(_CHANGE, name=name, limits=limits, paused=paused, reset=reset)
 
 
 _SHORTEN = Statement(
@@ -119,7 +124,7 @@ _HELD_AGAINST = Statement(
         SELECT up.* FROM line, LATERAL (
             SELECT workflow_uuid, parent_workflow_id, queue_name, queue_partition_key
             FROM dbos_workflow_status w
-            WHERE workflow_uuid = line.parent_workflow_id AND (w.status || '') IN {LIVE} LIMIT 1
+            WHERE workflow_uuid = line.parent_workflow_id AND {STATE} IN {LIVE} LIMIT 1
         ) up
     )
     SELECT target.workflow_uuid, line.workflow_uuid, line.queue_name, line.queue_partition_key

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from functools import cache
 from typing import NamedTuple, TypedDict
 
-from .db import Db, Statement
+from .db import STATE, Db, Statement
 
 _BATCH_ROWS = 2000
 _BATCH_BYTES = 16 * 1024 * 1024
@@ -149,7 +149,7 @@ def holder(db: Db, common: Common, id: str) -> Holder | None:
 
 _BOUNCE = Statement(
     "bounce",
-    """
+    f"""
     WITH pushed AS (
         UPDATE dbos_workflow_status w SET
             serialization = %(format)s::text, updated_at = dbos_now(), context = %(context)s::text,
@@ -157,13 +157,13 @@ _BOUNCE = Statement(
                 least(dbos_now() + %(period)s::bigint, debounce_deadline_epoch_ms),
             -- Erasure must find the workflow by the subjects of the arguments that it now holds.
             subjects = coalesce(%(subjects)s::jsonb, subjects)
-        WHERE workflow_uuid = %(id)s::text AND (w.status || '') = 'DELAYED'
+        WHERE workflow_uuid = %(id)s::text AND {STATE} = 'DELAYED'
         RETURNING workflow_uuid
     ),
     -- Only a stock client's resume leaves the key on a workflow that is no longer waiting.
     freed AS (
         UPDATE dbos_workflow_status w SET deduplication_id = NULL
-        WHERE workflow_uuid = %(id)s::text AND (w.status || '') <> 'DELAYED'
+        WHERE workflow_uuid = %(id)s::text AND {STATE} <> 'DELAYED'
     )
     UPDATE dbos_workflow_input SET inputs = %(inputs)s::text
     WHERE workflow_uuid = (SELECT * FROM pushed)

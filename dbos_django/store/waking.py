@@ -2,6 +2,7 @@
 
 from ..status import Reason
 from .db import LIVE, STATE, Db, Statement, among, each
+from .published import STREAM_CLOSED
 
 BATCH = 2000
 
@@ -130,7 +131,7 @@ _SETTLE = Statement(
                 WHERE workflow_uuid = t.target_uuid AND key = t.key AND "offset" >= t.stream_offset
                 OFFSET 0
             ) OR (
-                SELECT value = '"__DBOS_STREAM_CLOSED__"' FROM dbos_streams
+                SELECT value = '{STREAM_CLOSED.text}' FROM dbos_streams
                 WHERE workflow_uuid = t.target_uuid AND key = t.key ORDER BY "offset" DESC LIMIT 1
             )
         END

@@ -6,12 +6,13 @@ from typing import Any
 
 from ...calls import management, reruns
 from ...calls.handles import Handle
+from ...calls.wording import counted
 from ...errors import InvalidArgument
 from ...models import WorkflowQuerySet, WorkflowStatus
 from ...status import Status
 from . import selecting, times, words
 from .base import Answer, Progress, Subcommand
-from .display import counted, table
+from .display import table
 
 _LISTED = 20
 

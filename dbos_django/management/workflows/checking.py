@@ -11,6 +11,7 @@ from django.db.models import Count, Min
 from ... import serialization
 from ...calls import histories, queues
 from ...calls.histories import Recording
+from ...calls.wording import counted
 from ...conf import config
 from ...errors import BadSignature, SerializationError
 from ...execution import registry
@@ -21,7 +22,6 @@ from ...store import clock, listing
 from ...store.session import Session
 from . import selecting
 from .base import Answer, Progress, Subcommand
-from .display import counted
 
 _BATCH = 200
 _EXAMPLES = 3
@@ -118,7 +118,7 @@ def _examine(recording: Recording) -> Finding | None:
 
 
 def _unserved(rows: WorkflowQuerySet) -> Iterator[tuple[Finding, int, str]]:
-    workers = [worker for worker in listing.workers(clock.now(Session())) if not worker.stopping]
+    workers = listing.claiming_workers(clock.now(Session()))
     known_queues = {INTERNAL_QUEUE, *(queue.name for queue in queues.list())}
     groups = rows.values_list("name", "queue_name", "application_name", "application_version")
     for name, queue, app, version, count, example in groups.annotate(Count("pk"), Min("pk")):

@@ -5,9 +5,7 @@ from collections.abc import Iterable, Sequence
 from datetime import datetime
 from typing import Any
 
-from django.utils import timezone
-
-from ...arguments import from_epoch_ms
+from ...calls.wording import local_time, stamp
 from ...errors import SerializationError
 from ...serialization import describe_error, preview
 from ...serialization.formats import unwrap
@@ -43,16 +41,12 @@ def block(text: str, indent: str = "  ") -> list[str]:
     return [indent + line for line in text.rstrip("\n").split("\n")]
 
 
-def counted(count: int, noun: str) -> str:
-    return f"{count:,} {noun}{'' if count == 1 else 's'}"
-
-
 def moment(epoch_ms: int | None) -> datetime | None:
-    return None if epoch_ms is None else timezone.localtime(from_epoch_ms(epoch_ms))
+    return None if epoch_ms is None else local_time(epoch_ms)
 
 
 def local(when: datetime | None) -> str:
-    return "" if when is None else f"{when:%Y-%m-%d %H:%M:%S %Z}"
+    return "" if when is None else stamp(when)
 
 
 def span(ms: float) -> str:

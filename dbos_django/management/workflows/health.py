@@ -5,6 +5,7 @@ from argparse import ArgumentParser, Namespace
 from datetime import timedelta
 from typing import Any
 
+from ...calls.wording import counted
 from ...conf import config
 from ...execution.helper import in_one_transaction
 from ...models import QueueState, Worker, WorkflowStatus
@@ -14,7 +15,7 @@ from ...store.db import Statement
 from ...store.session import Session
 from . import times
 from .base import Answer, Progress, Subcommand
-from .display import counted, span, table
+from .display import span, table
 
 #: Without a limit these are only warnings, since restarting a worker cures neither.
 _LONG_WAIT_MS = 5 * 60_000

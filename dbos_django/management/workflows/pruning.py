@@ -5,13 +5,14 @@ from argparse import ArgumentParser, Namespace
 from contextlib import closing
 
 from ... import arguments
+from ...calls.wording import counted
 from ...conf import config
 from ...errors import InvalidArgument
 from ...store.link import Link
 from ...store.retention import Pass
 from . import times
 from .base import Answer, Progress, Subcommand
-from .display import counted, local, moment
+from .display import local, moment
 
 _PROGRESS_SECONDS = 2
 

@@ -1,8 +1,7 @@
 """Ids, names, statuses and values as people type them."""
 
-import difflib
 import json
-from collections.abc import Callable, Iterable
+from collections.abc import Callable
 from contextlib import suppress
 from typing import Any
 from uuid import UUID
@@ -13,10 +12,11 @@ from django.db.models import Model, Q
 
 from ... import arguments
 from ...calls import queues
+from ...calls.listing import known_names
 from ...calls.reruns import LAST_FAILURE, LAST_STEP, FromStep
+from ...calls.wording import did_you_mean
 from ...errors import InvalidArgument, WorkflowNotFound
-from ...execution import registry
-from ...models import Worker, WorkflowStatus
+from ...models import WorkflowStatus
 from ...status import ENDED, LIVE, Reason, Status
 
 _STATUSES = {status.lower(): Q(status=status) for status in Status} | {
@@ -31,15 +31,10 @@ _STATUSES = {status.lower(): Q(status=status) for status in Status} | {
 }
 
 
-def _advice(word: str, known: Iterable[str], otherwise: str) -> str:
-    near = difflib.get_close_matches(word, list(known), n=1)
-    return f"Did you mean {near[0]!r}?" if near else otherwise
-
-
 def status(text: str) -> Q:
     word = "_".join(text.lower().replace("-", " ").split())
     if word not in _STATUSES:
-        advice = _advice(word, _STATUSES, f"The statuses are {', '.join(_STATUSES)}.")
+        advice = did_you_mean(word, _STATUSES, f"The statuses are {', '.join(_STATUSES)}.")
         raise InvalidArgument(f"There is no status {text!r}. {advice}")
     return _STATUSES[word]
 
@@ -54,16 +49,14 @@ def _known(text: str, what: str, known: set[str], is_stored: Callable[[str], boo
         raise InvalidArgument(f"The {what} {word!r} could be {' or '.join(fitting)}. Say which.")
     if not fitting:
         names = {name.rpartition(".")[2] if "." not in word else name for name in known}
-        advice = _advice(word, names, "Check its spelling.")
+        advice = did_you_mean(word, names, "Check its spelling.")
         raise InvalidArgument(f"There is no {what} {word!r}. {advice}")
     return fitting[0]
 
 
 def workflow_name(text: str, *, stored: bool = False) -> str:
     """One of this code's or of a worker's, or with ``stored`` of any workflow's."""
-    served = Worker.objects.values_list("workflow_names", flat=True)
-    known = {*registry.workflows, *(name for names in served for name in names)}
-    rows = WorkflowStatus.objects
+    known, rows = known_names(), WorkflowStatus.objects
     return _known(text, "workflow name", known, lambda w: stored and rows.filter(name=w).exists())
 
 
