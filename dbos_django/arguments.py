@@ -3,8 +3,9 @@
 import math
 import os
 import time
+from collections.abc import Iterable
 from datetime import UTC, date, datetime, timedelta
-from typing import TypeAlias
+from typing import Any, TypeAlias
 from uuid import UUID
 
 from django.conf import settings
@@ -142,10 +143,20 @@ def subject_key(instance: object) -> str:
     if not isinstance(instance, Model) or instance.pk is None:
         raise InvalidArgument(
             f"A subject must be a saved model instance, not this {type(instance).__name__}. "
-            "Save it first, or use attributes= for plain values."
+            "For one that has been deleted, pass Model(pk=its_key). Plain values are attributes."
         )
     meta = (instance._meta.concrete_model or type(instance))._meta
+    # Under multi-table inheritance, a child's row and its parent's are one subject.
+    while (link := meta.pk.remote_field) and getattr(link, "parent_link", False):
+        meta = (link.model._meta.concrete_model or link.model)._meta
     return name(f"{meta.label_lower}:{meta.pk.to_python(instance.pk)}", "subject's key")
+
+
+def subject_keys(subject: object) -> tuple[str, ...]:
+    """For one instance, several or None."""
+    many = isinstance(subject, Iterable) and not isinstance(subject, Model | str)
+    instances: Any = subject if many else () if subject is None else [subject]
+    return tuple(map(subject_key, instances))
 
 
 def new_id() -> str:

@@ -282,3 +282,19 @@ def test_compensation_survives_a_crash_and_a_stop_sets_off_none(start_worker, se
     wait_for_status(dbos.handle("i-undo"), "SUCCESS")
     assert marks("undone") == ["last", "first"]
     assert step_names(dbos.handle("i-undo")) == ["book", "gate", "note"]
+
+
+def test_resuming_a_paused_tree_resumes_what_was_cancelled_with_it(db):
+    @dbos.workflow
+    def family():
+        child.using(id="earlier").start(3600)
+        return parent()
+
+    handle = family.start()
+    testing.drain()
+    dbos.cancel("earlier")
+    testing.advance(1)
+    assert len(dbos.cancel(handle.id, children=True)) == 3
+    dbos.resume(handle.id)
+    testing.advance(2 * DAY)
+    assert (handle.result(), row("earlier").status) == (86400, "CANCELLED")

@@ -61,14 +61,17 @@ def load(status, prefix, queue="NULL", partition="NULL", wake="NULL"):
             INSERT INTO dbos_workflow_output (workflow_uuid) SELECT id {ids};
             INSERT INTO dbos_operation_outputs (workflow_uuid, function_id, function_name)
             SELECT id, 1, 'step' {ids};
-            INSERT INTO dbos_notifications (destination_uuid, topic, message) SELECT id, 't', '1' {ids};
-            INSERT INTO dbos_streams (workflow_uuid, key, "offset", value) SELECT id, 'k', 0, '1' {ids};
+            INSERT INTO dbos_notifications (destination_uuid, topic, message)
+            SELECT id, 't', '1' {ids};
+            INSERT INTO dbos_streams (workflow_uuid, key, "offset", value)
+            SELECT id, 'k', 0, '1' {ids};
             INSERT INTO dbos_workflow_events (workflow_uuid, key, value) SELECT id, 'k', '1' {ids}
             """
         )
     if status == "SUSPENDED":
         sql(
-            f"INSERT INTO dbos_waiters (workflow_uuid, kind, target_uuid) SELECT id, 'message', id {ids}"
+            f"INSERT INTO dbos_waiters (workflow_uuid, kind, target_uuid) "
+            f"SELECT id, 'message', id {ids}"
         )
 
 
@@ -144,7 +147,7 @@ def test_hot_statements_read_few_rows(transactional_db, statistics):
         sql("ANALYZE")
     heavy = {}
     try:
-        # The second plans afresh with the server's own settings, as everything does behind a pooler.
+        # The second plans afresh with the server's own settings, as behind a pooler.
         for db in (own, Session()):
             read = life_cycle(db)
             assert len(read) > 20

@@ -400,7 +400,7 @@ def test_plain_json():
 @pytest.mark.parametrize(
     "bad",
     ["\0", "\ud800", {"\0": 1}, {1: 1}, float("nan"), 2**70, Decimal(1), {1}, cycle()],
-    ids=id,
+    ids=lambda value: type(value).__name__,
 )
 def test_plain_json_refuses_what_jsonb_would_refuse_or_change(bad):
     with pytest.raises(SerializationError, match=r"Cannot store attributes\['k'\]"):

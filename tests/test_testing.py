@@ -250,3 +250,8 @@ class InAPlainTestCase(TestCase):
 
     def test_zz_the_clock_is_back_for_the_next_test(self):
         assert abs(testing.now() - timezone.now()) < DAY
+
+    async def test_an_async_test_uses_the_twins(self):
+        assert (await testing.arun(overlapping))[1] == (0, "won")
+        handle = await echo.astart(0)
+        assert (await testing.adrain(), await handle.aresult()) == (1, [])

@@ -392,3 +392,27 @@ def test_a_run_has_a_limit_of_steps(monkeypatch):
     with pytest.raises(dbos.LimitExceeded, match="continue_as_new"):
         testing.run(endless)
     assert len(marks("again")) == 3
+
+
+def test_a_body_has_no_idempotency_key():
+    with pytest.raises(dbos.UsageError, match="belongs to one step"):
+        testing.run(dbos.workflow(lambda: dbos.current().idempotency_key, name="keyless"))
+
+
+def test_handles_of_one_workflow_are_equal():
+    assert len({echo.using(id="a", priority=None).start() for _ in range(2)}) == 1
+
+
+def test_a_decorators_timeout_can_be_a_moment():
+    def wait():
+        assert dbos.current().aborted.wait(30)
+        raise OSError
+
+    @dbos.workflow(timeout=timezone.now() + timedelta(hours=1))
+    def bounded():
+        with pytest.raises(dbos.StepTimeout):
+            dbos.step(wait, timeout=dbos.now())()
+        dbos.recv()
+
+    with pytest.raises(dbos.DeadlineExceeded):
+        testing.run(bounded)

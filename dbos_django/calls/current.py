@@ -5,6 +5,7 @@ from collections.abc import Callable
 from typing import Any
 
 from ..arguments import new_id
+from ..errors import UsageError
 from ..execution import scope as scopes
 from ..execution.scope import StepScope
 
@@ -30,7 +31,12 @@ class Current:
         """The same for each attempt of a step, across crashes and resumes too."""
         if self._run is None:
             return f"{new_id()}:0"
-        return f"{self._run.claim.run_key}:{self.step_id or 0}"
+        if self._step is None:
+            raise UsageError(
+                "An idempotency key belongs to one step, and a body has many. Read it inside the "
+                "step, or make a key with dbos.uuid()."
+            )
+        return f"{self._run.claim.run_key}:{self.step_id}"
 
     @property
     def replaying(self) -> bool:

@@ -1,7 +1,7 @@
 """A reference to a workflow, and what it can tell about it."""
 
 from collections.abc import Iterable
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from datetime import datetime
 from functools import partial
 from typing import Any, Generic, Literal, TypeVar, overload
@@ -54,7 +54,7 @@ class Handle(Generic[R_co]):
 
     id: str
     #: False if the start that returned it found an existing workflow.
-    created: bool = True
+    created: bool = field(default=True, compare=False)
 
     def result(self, timeout: When | None = None, wait_for_start: bool = False) -> R_co:
         """Waits for the workflow's value, or raises its exception."""

@@ -65,6 +65,13 @@ async def _resume_many(
                         f"{target.undo_id!r} undoes its steps. Fork it from step 1 instead."
                     )
             check_moves(db, moving, name, key)
+        # Left cancelled, a child would fail the parent that waits for it.
+        paused = [target.id for target in moving if target.status == Status.CANCELLED]
+        with by_index(db, bool(paused) or len(ids) > FEW):
+            if below := set(lifecycle.cancelled_with(db, paused)) - set(ids):
+                locked = lifecycle.lock(db, list(below))
+                still = [t for t in locked if t.status == Status.CANCELLED and not t.undo_id]
+                lifecycle.requeue(db, still, None, None)
             lifecycle.requeue(db, moving, name, key)
         return ids
 
@@ -74,7 +81,10 @@ async def _resume_many(
 async def _resume(
     call: Call, id: Id, queue: Queue | str | None = None, partition: Key | None = None
 ) -> Handle[Any]:
-    """Runs a workflow on from its last checkpoint, unless it has succeeded or failed."""
+    """Runs a workflow on from its last checkpoint, unless it has succeeded or failed.
+
+    The descendants that were cancelled along with it go on too.
+    """
     return (await _resume_many(call, [id], queue, partition))[0]
 
 

@@ -20,6 +20,7 @@ from ..store.reruns import Changes, Cut
 from .handles import Handle
 from .limits import Queue, optional_queue_name
 from .management import cancel_live
+from .steps import Step
 from .targets import Id, Ids, Targets, check_moves, id_list, perform_for_handles
 
 
@@ -62,7 +63,9 @@ def _changes(
     )
 
 
-def _checked(from_step: FromStep) -> FromStep:
+def _checked(from_step: FromStep | Step[..., Any]) -> FromStep:
+    if isinstance(from_step, Step):
+        return from_step.definition.name
     if isinstance(from_step, str):
         return arguments.name(from_step, "step name")
     if isinstance(from_step, Landmark):
@@ -98,7 +101,7 @@ def cut_points(db: Db, sources: list[Target], from_step: FromStep) -> list[int]:
 async def _fork_many(
     call: Call,
     ids: Ids,
-    from_step: FromStep = 1,
+    from_step: FromStep | Step[..., Any] = 1,
     new_ids: Sequence[Key] | None = None,
     **options: Unpack[RerunOptions],
 ) -> list[Handle[Any]]:
@@ -154,7 +157,7 @@ def _check_free(db: Db, ids: list[str], count: int) -> None:
 async def _fork(
     call: Call,
     id: Id,
-    from_step: FromStep = 1,
+    from_step: FromStep | Step[..., Any] = 1,
     new_id: Key | None = None,
     **options: Unpack[RerunOptions],
 ) -> Handle[Any]:
@@ -164,7 +167,7 @@ async def _fork(
 
 
 async def _rewind_many(
-    call: Call, ids: Ids, from_step: FromStep = 1, **options: Unpack[RerunOptions]
+    call: Call, ids: Ids, from_step: FromStep | Step[..., Any] = 1, **options: Unpack[RerunOptions]
 ) -> list[Handle[Any]]:
     """``rewind``, for all of them or for none. ``from_step`` is resolved for each."""
     targets, changes = Targets(call, "rewind", ids), _changes(**options)
@@ -199,7 +202,7 @@ def _check_at_rest(db: Db, targets: list[Target]) -> None:
 
 
 async def _rewind(
-    call: Call, id: Id, from_step: FromStep = 1, **options: Unpack[RerunOptions]
+    call: Call, id: Id, from_step: FromStep | Step[..., Any] = 1, **options: Unpack[RerunOptions]
 ) -> Handle[Any]:
     """Runs a workflow that has ended again from ``from_step``, under the same id."""
     return (await _rewind_many(call, [id], from_step, **options))[0]

@@ -139,7 +139,7 @@ class Launch:
             parent=parent.id if parent and parent.definition.instead is None else None,
         )
         common.delay_ms, common.delay_until = options.delay
-        own_timeout = (definition.timeout_ms if definition else None, None)
+        own_timeout = definition.timeout if definition else (None, None)
         common.timeout_ms, common.deadline = options.timeout or own_timeout
         run = self.call.run
         if run and run.claim.deadline is not None and options.timeout != (None, None):
@@ -198,7 +198,10 @@ class Launch:
                 "cannot use it. Choose another."
             )
         if policy == "reject":
-            raise WorkflowExists(f"{what} is taken, by the workflow {holder.id!r}.")
+            raise WorkflowExists(
+                f"{what} is taken, by the {holder.name} workflow {holder.id!r}. Choose another, "
+                'or leave out "reject" to get a handle to that one.'
+            )
         return Handle(holder.id, created=False)
 
 

@@ -3,6 +3,7 @@
 import inspect
 from collections.abc import Callable, Coroutine
 from dataclasses import replace
+from datetime import datetime
 from functools import partial, update_wrapper
 from types import MethodType
 from typing import Any, Concatenate, Generic, ParamSpec, Self, TypedDict, TypeVar, Unpack, overload
@@ -11,7 +12,7 @@ from asgiref.sync import iscoroutinefunction, markcoroutinefunction, sync_to_asy
 from django.db.transaction import atomic
 
 from .. import arguments
-from ..arguments import Duration
+from ..arguments import Duration, When
 from ..conf import config
 from ..errors import InvalidArgument
 from ..execution import registry
@@ -41,7 +42,7 @@ class StepOptions(TypedDict, total=False):
     #: Exception types, or a predicate.
     retry_on: RetryOn | list[type[BaseException]] | None
     #: For each attempt.
-    timeout: Duration | None
+    timeout: When | None
 
 
 class Step(Generic[P, R]):
@@ -140,6 +141,12 @@ def check_function(fn: object, decorator: str) -> None:
         )
 
 
+def _checked_timeout(timeout: When | None) -> float | datetime | None:
+    if isinstance(timeout, datetime):
+        return arguments.from_epoch_ms(arguments.epoch_ms(timeout, "timeout"))
+    return None if timeout is None else arguments.seconds(timeout, "timeout")
+
+
 def _define(
     isolation: str | None,
     fn: Callable[..., Any],
@@ -150,7 +157,7 @@ def _define(
     backoff: float = 2,
     max_retry_delay: Duration = 3600,
     retry_on: RetryOn | list[type[BaseException]] | None = None,
-    timeout: Duration | None = None,
+    timeout: When | None = None,
 ) -> Step[..., Any]:
     check_function(fn, "step" if isolation is None else "transaction")
     is_async = iscoroutinefunction(fn)
@@ -178,7 +185,7 @@ def _define(
         backoff=backoff,
         max_retry_delay=arguments.seconds(max_retry_delay, "max_retry_delay"),
         retry_on=Exception if rule is None else rule,
-        timeout=None if timeout is None else arguments.seconds(timeout, "timeout"),
+        timeout=_checked_timeout(timeout),
         isolation=isolation,
     )
     # One that a workflow makes in place lives only as long as that execution.

@@ -45,7 +45,7 @@ class StartOptions(TypedDict, total=False):
     queue: Queue | str | None
     partition: Key | None
     #: Lower runs first.
-    priority: int
+    priority: int | None
     delay: When | None
     #: A duration counts from the first run. None detaches a child from its parent's deadline.
     timeout: When | None
@@ -65,24 +65,18 @@ def stored_attributes(attributes: object) -> str | None:
     return serialization.plain_json(dict(attributes), "attributes")
 
 
-def _subjects(subject: object) -> tuple[str, ...]:
-    many = isinstance(subject, Iterable) and not isinstance(subject, Model | str)
-    instances: Any = subject if many else () if subject is None else [subject]
-    return tuple(map(arguments.subject_key, instances))
-
-
 _CHECKS: dict[str, Callable[[Any], Any]] = {
     "id": lambda v: arguments.optional_name(v, "workflow id"),
     "id_reuse": lambda v: arguments.choice(v, "id_reuse", "return", "reject"),
     "queue": optional_queue_name,
     "partition": lambda v: arguments.optional_name(v, "partition key"),
-    "priority": lambda v: arguments.integer(v, "priority", -(2**31)),
+    "priority": lambda v: None if v is None else arguments.integer(v, "priority", -(2**31)),
     "delay": lambda v: arguments.span_or_moment(v, "delay"),
     "timeout": lambda v: arguments.span_or_moment(v, "timeout"),
     "dedup_key": lambda v: arguments.optional_name(v, "dedup_key"),
     "on_duplicate": lambda v: arguments.choice(v, "on_duplicate", "return", "reject"),
     "attributes": stored_attributes,
-    "subject": _subjects,
+    "subject": arguments.subject_keys,
 }
 
 
@@ -187,7 +181,7 @@ class WorkflowOptions(TypedDict, total=False):
     #: Former names, under which workflows may still be stored.
     aliases: Iterable[str]
     queue: Queue | str | None
-    timeout: Duration | None
+    timeout: When | None
     #: How many crashes in a row it is recovered from.
     max_recoveries: int
 
@@ -218,7 +212,7 @@ def _define(
     name: str | None = None,
     aliases: Iterable[str] = (),
     queue: Queue | str | None = None,
-    timeout: Duration | None = None,
+    timeout: When | None = None,
     max_recoveries: int = WorkflowDefinition.max_recoveries,
 ) -> Workflow[..., Any]:
     check_function(fn, "workflow")
@@ -230,7 +224,7 @@ def _define(
         is_async=iscoroutinefunction(fn),
         aliases=tuple(arguments.name(alias, "alias") for alias in former),
         queue=optional_queue_name(queue),
-        timeout_ms=None if timeout is None else arguments.milliseconds(timeout, "timeout"),
+        timeout=arguments.span_or_moment(timeout, "timeout"),
         max_recoveries=arguments.integer(max_recoveries, "max_recoveries"),
     )
     registry.add_workflow(definition)

@@ -6,6 +6,7 @@ import types
 from collections.abc import Awaitable, Generator
 from contextlib import ExitStack, suppress
 from contextvars import Context, copy_context
+from datetime import datetime
 from functools import partial
 from typing import Any
 
@@ -77,8 +78,10 @@ class Attempt(StepScope):
                 manners.before_work()
         with run.lock:
             run.attempts.add(self)
-        if step.timeout is not None:
-            alarms.set(self, step.timeout)
+        if isinstance(timeout := step.timeout, datetime):
+            timeout = timeout.timestamp() - run.now() / 1000
+        if timeout is not None:
+            alarms.set(self, timeout)
         try:
             if run.lost or self.is_aborted:
                 raise Interrupt

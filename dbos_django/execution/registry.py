@@ -3,6 +3,7 @@
 import inspect
 from collections.abc import Awaitable, Callable
 from dataclasses import dataclass, field
+from datetime import datetime
 from functools import cached_property
 from typing import TYPE_CHECKING, Any, TypeAlias
 
@@ -47,7 +48,8 @@ class Function:
 class WorkflowDefinition(Function):
     aliases: tuple[str, ...] = ()
     queue: str | None = None
-    timeout_ms: int | None = None
+    #: Milliseconds from the first run, or else since the epoch.
+    timeout: tuple[int | None, int | None] = (None, None)
     max_recoveries: int = 10
     #: For a task: takes the run and its arguments in place of a body, and says how it has ended.
     instead: "Callable[[Run, Any, dict[str, Any]], Awaitable[Stop]] | None" = None
@@ -60,7 +62,7 @@ class StepDefinition(Function):
     backoff: float = 2
     max_retry_delay: float = 3600
     retry_on: RetryOn = Exception
-    timeout: float | None = None
+    timeout: float | datetime | None = None
     #: The isolation level of a ``@transaction`` step. None for any other step.
     isolation: str | None = None
 

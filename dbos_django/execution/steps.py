@@ -1,5 +1,6 @@
 """Running a step: replay, attempts, retries and the checkpoint."""
 
+from datetime import datetime
 from functools import partial
 from typing import Any
 
@@ -57,7 +58,8 @@ async def run_step(
 
 
 def _timeout(step: StepDefinition, cause: BaseException) -> StepTimeout:
-    error = StepTimeout(f"The step {step.name} ran past its timeout of {step.timeout:g} s.")
+    limit = step.timeout if isinstance(step.timeout, datetime) else f"{step.timeout:g} s"
+    error = StepTimeout(f"The step {step.name} ran past its timeout of {limit}.")
     error.__cause__ = cause
     return error
 

@@ -2,7 +2,7 @@
 
 from typing import Any, TypeVar
 
-from django.db import models
+from django.db import connections, models
 
 from ..conf import config
 
@@ -24,6 +24,16 @@ class EngineManager(models.Manager[M]):
         return super().get_queryset().using(self._db or config().database)
 
 
+def keep_order(instance: Any, raw: bool, using: str, **kwargs: Any) -> None:
+    """After ``loaddata``, new rows must come behind the loaded ones. Django resets only its own."""
+    if raw and isinstance(instance.position, int):
+        with connections[using].cursor() as cursor:
+            cursor.execute(
+                "SELECT setval('dbos_position', greatest(%s, nextval('dbos_position')))",
+                [instance.position],
+            )
+
+
 def id_field(**options: Any) -> "models.TextField[str, str]":
     """A workflow id. The C collation compares fastest, and lets its index serve prefixes."""
     return models.TextField(db_collation="C", **options)
@@ -37,4 +47,5 @@ def workflow_relation(related_name: str, column: str = "workflow_uuid") -> Any:
         from_fields=[column],
         to_fields=["workflow_uuid"],
         related_name=related_name,
+        serialize=False,
     )

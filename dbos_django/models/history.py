@@ -1,9 +1,30 @@
 """What a workflow has done: its checkpoints, and the attempts that came before them."""
 
+from typing import Any, NoReturn
+
 from django.db import models
 from django.db.models import Q
 
+from ..errors import UsageError
 from .base import NOW, EngineManager, id_field, workflow_relation
+
+
+def _refuse_deletion() -> NoReturn:
+    raise UsageError(
+        "A step whose checkpoint is deleted would run again. Delete the whole workflow, or use "
+        "dbos.rewind() or dbos.fork() to run steps again."
+    )
+
+
+class StepQuerySet(models.QuerySet["OperationOutput"]):
+    def delete(self) -> NoReturn:
+        _refuse_deletion()
+
+    delete.alters_data = True  # type: ignore[attr-defined]
+    delete.queryset_only = True  # type: ignore[attr-defined]
+
+
+StepManager = EngineManager.from_queryset(StepQuerySet)
 
 
 class OperationOutput(models.Model):
@@ -23,7 +44,7 @@ class OperationOutput(models.Model):
     application_name = models.TextField(null=True)
     retention_timestamp = models.BigIntegerField(db_default=NOW)
 
-    objects = EngineManager["OperationOutput"]()
+    objects = StepManager()
 
     class Meta:
         db_table = "dbos_operation_outputs"
@@ -41,6 +62,9 @@ class OperationOutput(models.Model):
 
     def __str__(self) -> str:
         return f"{self.workflow_uuid} step {self.function_id}: {self.function_name}"
+
+    def delete(self, *args: Any, **kwargs: Any) -> NoReturn:
+        _refuse_deletion()
 
 
 class StepAttempt(models.Model):

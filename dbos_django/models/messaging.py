@@ -6,8 +6,17 @@ is deferred and does not cascade, which would break a stock DBOS client's send a
 
 from django.db import models
 from django.db.models import Q
+from django.db.models.signals import post_save
 
-from .base import NEXT_POSITION, NOW, RANDOM_UUID, EngineManager, id_field, workflow_relation
+from .base import (
+    NEXT_POSITION,
+    NOW,
+    RANDOM_UUID,
+    EngineManager,
+    id_field,
+    keep_order,
+    workflow_relation,
+)
 
 
 class Notification(models.Model):
@@ -90,3 +99,6 @@ class StreamValue(KeyedValue):
 
     class Meta(KeyedValue.Meta):
         db_table = "dbos_streams"
+
+
+post_save.connect(keep_order, Notification)

@@ -1,23 +1,34 @@
 """A workflow's row, its arguments and its outcome."""
 
+from collections.abc import Iterable
 from typing import Any, Self
 
 from django.db import models
 from django.db.models import F, Q, Value
 from django.db.models.functions import Coalesce
+from django.db.models.signals import post_save
 
-from ..arguments import subject_key
+from ..arguments import subject_keys
 from ..conf import config
 from ..status import LIVE, Status
-from .base import NEXT_POSITION, NOW, RANDOM_UUID, EngineManager, id_field, workflow_relation
+from .base import (
+    NEXT_POSITION,
+    NOW,
+    RANDOM_UUID,
+    EngineManager,
+    id_field,
+    keep_order,
+    workflow_relation,
+)
 
 _LIVE = Q(status__in=[status.value for status in LIVE])
 
 
 class WorkflowQuerySet(models.QuerySet["WorkflowStatus"]):
-    def about(self, instance: models.Model) -> Self:
-        """The workflows started with this subject, and their descendants, which inherit it."""
-        return self.filter(subjects__contains=[subject_key(instance)])
+    def about(self, subject: models.Model | Iterable[models.Model]) -> Self:
+        """The workflows started with this subject, or any of these, and their descendants."""
+        matches = [Q(subjects__contains=[key]) for key in subject_keys(subject)]
+        return self.filter(Q(*matches, _connector=Q.OR)) if matches else self.none()
 
     def live(self) -> Self:
         return self.filter(_LIVE)
@@ -224,3 +235,6 @@ class WorkflowOutput(models.Model):
 
     def __str__(self) -> str:
         return f"outcome of {self.workflow_uuid}"
+
+
+post_save.connect(keep_order, WorkflowStatus)

@@ -1,6 +1,7 @@
 """Why a value cannot be stored, and where in it the trouble lies."""
 
 import reprlib
+from types import CoroutineType
 
 from django.db.models import Manager, Model, QuerySet
 from django.db.models.query import RawQuerySet
@@ -69,6 +70,8 @@ def unsupported(kind: type) -> Refusal:
         )
     if issubclass(kind, LazyObject):
         return Refusal("it is a lazy object. Pass a plain value or a key, such as request.user.pk.")
+    if issubclass(kind, CoroutineType):
+        return Refusal("it is a coroutine. Await it, and make any wrapper around it an async def.")
     for base in (str, int, float, bytes, list, tuple, dict, set):
         if issubclass(kind, base):
             return Refusal(

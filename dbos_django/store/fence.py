@@ -12,7 +12,8 @@ from .db import STATE, WATCHED, Db, Row, Statement, keyed
 
 
 class Verdict(Enum):
-    WRITTEN = "written"
+    """Why a row of a batch was not written."""
+
     #: The execution no longer owns the workflow.
     FENCED = "fenced"
     #: Somebody holds the row. Try again later.

@@ -109,6 +109,30 @@ def _announce(db: Db, targets: list[Target]) -> list[str]:
     return running
 
 
+# One statement cancels a whole tree, so its rows have the same time of ending.
+_CANCELLED_WITH = Statement(
+    "cancelled_with",
+    f"""
+    WITH RECURSIVE tree AS (
+        SELECT workflow_uuid, status, completed_at, completed_at AS cancelled_at
+        FROM dbos_workflow_status WHERE workflow_uuid = {among("ids")}
+        UNION
+        SELECT child.*, tree.cancelled_at FROM tree, LATERAL (
+            SELECT workflow_uuid, status, completed_at FROM dbos_workflow_status
+            WHERE parent_workflow_id = tree.workflow_uuid AND undo_id IS NULL OFFSET 0
+        ) child
+    )
+    SELECT DISTINCT workflow_uuid FROM tree
+    WHERE status = 'CANCELLED' AND completed_at = cancelled_at
+    """,
+)
+
+
+def cancelled_with(db: Db, ids: list[str]) -> list[str]:
+    """The descendants that one call cancelled along with these, and that nothing has undone."""
+    return sorted({id for (id,) in db.run(_CANCELLED_WITH, ids=ids)} - set(ids)) if ids else []
+
+
 _OVERDUE = Statement(
     "overdue",
     f"""

@@ -125,6 +125,8 @@ def assert_replays(
         document = histories.export(history.id)
     elif not isinstance(history, Mapping):
         is_json = isinstance(history, bytes) or (isinstance(history, str) and "{" in history[:10])
+        if not is_json and not Path(history).is_file():  # type: ignore[arg-type]
+            raise InvalidArgument(f"There is no file {history!r}. For an id, pass dbos.handle(id).")
         data = history if is_json else Path(history).read_bytes()  # type: ignore[arg-type]
         try:
             document = json.loads(data.removeprefix("\ufeff") if isinstance(data, str) else data)  # type: ignore[arg-type]

@@ -13,3 +13,7 @@ class Account(models.Model):
     name = models.TextField(unique=True)
     balance = models.IntegerField(default=0)
     parent = models.ForeignKey("self", null=True, on_delete=models.CASCADE)
+
+
+class SavingsAccount(Account):
+    pass

@@ -115,10 +115,16 @@ class Command(BaseCommand):
             os._exit(reloading.RESTART if changed.is_set() else int(not healthy))
 
     def _worker(self, options: dict[str, Any]) -> Worker:
-        served = options["queues"] and [
-            n.strip() for n in options["queues"].split(",") if n.strip()
+        given = options["queues"] or []
+        served = [
+            n.strip() for n in (given.split(",") if isinstance(given, str) else given) if n.strip()
         ]
         try:
+            if engine_connection().in_atomic_block:
+                raise CommandError(
+                    "A worker cannot see what an open transaction has written. In a TestCase, "
+                    "call dbos_django.testing.drain() instead."
+                )
             self._check_migrated()
             for name in served or ():
                 queues.get(name)

@@ -1,6 +1,7 @@
 import argparse
 import json
 from contextlib import suppress
+from datetime import timedelta
 from typing import Any
 
 import psycopg
@@ -16,6 +17,16 @@ from ..workflows.base import Answer
 from ..workflows.display import printable
 
 
+def _as_typed(action: argparse.Action, value: Any) -> Any:
+    """``call_command`` passes its keywords on unparsed, so they get the form of a command line."""
+    if action.nargs == 0 or action.type is not None or isinstance(value, bool):
+        return value
+    values = value if isinstance(value, list | tuple) else [value]
+    words = [f"{v.total_seconds():f}s" if isinstance(v, timedelta) else str(v) for v in values]
+    repeats = action.nargs == "*" or isinstance(action, argparse._AppendAction)
+    return words if repeats else ",".join(words)
+
+
 class Command(BaseCommand):
     help = "Inspects and manages workflows."
     # A probe runs this every few seconds, and the project's other checks are not its concern.
@@ -23,10 +34,11 @@ class Command(BaseCommand):
 
     def add_arguments(self, parser: CommandParser) -> None:
         subparsers = parser.add_subparsers(dest="subcommand", required=True, metavar="SUBCOMMAND")
+        self._parsers: dict[str, argparse.ArgumentParser] = {}
         for subcommand in SUBCOMMANDS:
             text = subcommand.__doc__
             # With abbreviations, "resume --to x" would change its meaning as options are added.
-            own = subparsers.add_parser(
+            own = self._parsers[subcommand.name] = subparsers.add_parser(
                 subcommand.name, help=text, description=text, allow_abbrev=False
             )
             own.add_argument("--json", action="store_true", help="Print JSON.")
@@ -40,6 +52,9 @@ class Command(BaseCommand):
                 own.add_argument(flag, action="store_true", **hidden)
 
     def handle(self, *args: Any, **options: Any) -> None:
+        for action in self._parsers[options["subcommand"]]._actions:
+            if options.get(action.dest) is not None:
+                options[action.dest] = _as_typed(action, options[action.dest])
         answer = self._answer(argparse.Namespace(**options))
         if options["json"]:
             lines = [json.dumps(answer.data, cls=DjangoJSONEncoder, indent=2)]

@@ -177,11 +177,11 @@ class SetDelay(Subcommand):
     name = "set-delay"
 
     def add_arguments(self, parser: ArgumentParser) -> None:
-        parser.add_argument("id")
+        parser.add_argument("target", metavar="ID")
         parser.add_argument("when", help="A duration, a date or now.")
 
     def run(self, options: Namespace, progress: Progress) -> Answer:
-        (id,) = words.ids([options.id])
+        (id,) = words.ids([options.target])
         moved = management.set_delay(id, times.future(options.when, "when"))
         data, why = {"id": id, "moved": moved}, Handle(id).why()
         return Answer(data, [why]) if moved else Answer(data, [], f"{id} is not DELAYED. {why}")
@@ -193,12 +193,12 @@ class SetAttributes(Subcommand):
     name = "set-attributes"
 
     def add_arguments(self, parser: ArgumentParser) -> None:
-        parser.add_argument("id")
+        parser.add_argument("target", metavar="ID")
         parser.add_argument("pairs", nargs="*", metavar="KEY=VALUE")
         parser.add_argument("--replace", action="store_true", help="Drop the others.")
 
     def run(self, options: Namespace, progress: Progress) -> Answer:
-        (id,) = words.ids([options.id])
+        (id,) = words.ids([options.target])
         if not (options.pairs or options.replace):
             raise InvalidArgument("Give KEY=VALUE pairs, or --replace alone to clear them all.")
         attributes = words.attributes(options.pairs, self.name)

@@ -10,6 +10,7 @@ from ...conf import config
 from ...errors import InvalidArgument
 from ...store.link import Link
 from ...store.retention import Pass
+from ...store.session import Session, engine_connection
 from . import times
 from .base import Answer, Progress, Subcommand
 from .display import local, moment
@@ -35,7 +36,9 @@ class Prune(Subcommand):
         cutoff = self._cutoff(options.older_than)
         verb = "Would delete" if options.dry_run else "Deleted"
         with closing(Link("prune")) as link:
-            walk = Pass(link, dry_run=options.dry_run)
+            # Only the caller's own connection sees the rows of a TestCase.
+            db = Session() if engine_connection().in_atomic_block else link
+            walk = Pass(db, dry_run=options.dry_run)
             told_at = -float("inf")
             while walk.advance(cutoff):
                 if time.monotonic() > told_at + _PROGRESS_SECONDS:

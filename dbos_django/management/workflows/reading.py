@@ -85,14 +85,14 @@ class Show(Subcommand):
     name = "show"
 
     def add_arguments(self, parser: ArgumentParser) -> None:
-        parser.add_argument("id", help="An id, or enough of its start.")
+        parser.add_argument("target", metavar="ID", help="An id, or enough of its start.")
         parser.add_argument(
             "--steps", type=int, default=100, help="How many of the last steps. Default: 100."
         )
 
     def run(self, options: Namespace, progress: Progress) -> Answer:
         limit = arguments.integer(options.steps, "--steps")
-        (id,) = words.ids([options.id], prefix=True)
+        (id,) = words.ids([options.target], prefix=True)
         if (row := WorkflowStatus.objects.filter(pk=id).first()) is None:
             raise endings.not_found(id)
         recorded = OperationOutput.objects.filter(workflow_uuid=id)
@@ -199,8 +199,8 @@ class Export(Subcommand):
     name = "export"
 
     def add_arguments(self, parser: ArgumentParser) -> None:
-        parser.add_argument("id", help="An id, or enough of its start.")
+        parser.add_argument("target", metavar="ID", help="An id, or enough of its start.")
 
     def run(self, options: Namespace, progress: Progress) -> Answer:
-        document = histories.export(words.ids([options.id], prefix=True)[0])
+        document = histories.export(words.ids([options.target], prefix=True)[0])
         return Answer(document, json.dumps(document, indent=2).split("\n"))

@@ -67,7 +67,7 @@ class Start(Subcommand):
 
     def add_arguments(self, parser: ArgumentParser) -> None:
         add = parser.add_argument
-        add("name", help="The workflow's name, or the last part of it.")
+        add("workflow", metavar="NAME", help="The workflow's name, or the last part of it.")
         add("values", nargs="*", metavar="ARGUMENT", help="JSON, or else plain text.")
         add("--kwarg", action="append", metavar="KEY=VALUE", help="A keyword argument.")
         add("--id", help="If this workflow exists, nothing new starts.")
@@ -82,7 +82,7 @@ class Start(Subcommand):
         add("--wait", nargs="?", const=True, metavar="DURATION", help="Wait for the result.")
 
     def run(self, options: Namespace, progress: Progress) -> Answer:
-        name = words.workflow_name(options.name)
+        name = words.workflow_name(options.workflow)
         args, kwargs = _arguments(name, options.values, words.pairs(options.kwarg, "--kwarg"))
         patience = times.duration(options.wait, "--wait") if isinstance(options.wait, str) else None
         workflow = named(name).using(
@@ -125,14 +125,14 @@ class Send(Subcommand):
     name = "send"
 
     def add_arguments(self, parser: ArgumentParser) -> None:
-        parser.add_argument("id")
+        parser.add_argument("target", metavar="ID")
         parser.add_argument("message", help="JSON, or else plain text.")
         parser.add_argument("--topic")
         parser.add_argument("--idempotency-key", metavar="KEY")
         parser.add_argument("--to-forks", action="store_true", help="To its forks as well.")
 
     def run(self, options: Namespace, progress: Progress) -> Answer:
-        (id,) = words.ids([options.id])
+        (id,) = words.ids([options.target])
         message = words.value(options.message)
         if send(id, message, options.topic, options.idempotency_key, options.to_forks):
             return Answer({"id": id, "sent": True}, [f"Sent to {id}."])
