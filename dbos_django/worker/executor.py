@@ -1,7 +1,6 @@
 """The workflows that a worker is running, and its room for more."""
 
 import asyncio
-import threading
 import time
 from collections import deque
 from collections.abc import Callable, Coroutine, Mapping
@@ -20,11 +19,11 @@ from ..store import parking, workers
 from ..store.claims import Claim
 from ..store.fence import BatchWriter, Write
 from ..store.history import History
+from .checkpoints import Checkpoints
 from .outbox import Outbox, Reporter
 from .pools import LoopThread, Pool
 from .recovery import judge
 from .service import logger
-from .writer import Writer
 
 T = TypeVar("T")
 
@@ -55,7 +54,7 @@ class Executor(Host):
         self.lease_until = 0
         #: By workflow id and token: a resumed workflow may be here twice.
         self.runs: dict[tuple[str, str], Run] = {}
-        self.checkpoints = Writer("checkpoint writer")
+        self.checkpoints = Checkpoints()
         self.outbox = Outbox(lambda: self.is_busy)
         self.reporter = Reporter()
         #: The dispatcher's: there is room for more; something else may be claimable, urgently.
@@ -237,15 +236,11 @@ class Executor(Host):
     # What a run asks.
 
     def save(self, writer: BatchWriter, row: Write) -> bool:
-        ticket = _Ticket()
-        self.checkpoints.submit((writer, _release), row, ticket, now=self._pool.load <= 2)
-        ticket.lock.acquire()
-        return ticket.written
+        # Alone, it has nobody to share a commit with, and spares itself the change of thread.
+        return self.checkpoints.save(writer, row, alone=self._pool.load <= 2)
 
     def asave(self, writer: BatchWriter, row: Write) -> asyncio.Future[bool]:
-        future = asyncio.get_running_loop().create_future()
-        self.checkpoints.submit((writer, _resolve), row, future)
-        return future
+        return self.checkpoints.asave(writer, row)
 
     def in_thread(self, fn: Callable[[], T]) -> Future[T]:
         future = self._pool.submit(fn)
@@ -280,31 +275,6 @@ class Executor(Host):
             f"SET LOCAL lock_timeout = {lease if in_step else _BODY_LOCK_MS};"
             f"SET LOCAL idle_in_transaction_session_timeout = {lease * (10 if in_step else 1)}"
         )
-
-
-class _Ticket:
-    __slots__ = ("lock", "written")
-
-    def __init__(self) -> None:
-        self.written = False
-        self.lock = threading.Lock()
-        self.lock.acquire()
-
-
-def _release(settled: list[tuple[_Ticket, bool]]) -> None:
-    for ticket, written in settled:
-        ticket.written = written
-        ticket.lock.release()
-
-
-def _resolve(settled: list[tuple[asyncio.Future[bool], bool]]) -> None:
-    def on_loop() -> None:
-        for future, written in settled:
-            if not future.done():
-                future.set_result(written)
-
-    if settled:
-        settled[0][0].get_loop().call_soon_threadsafe(on_loop)
 
 
 def _ignore(settled: object) -> None:

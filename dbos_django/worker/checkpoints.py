@@ -1,0 +1,57 @@
+"""The writes that a running workflow waits for."""
+
+import asyncio
+import threading
+
+from ..store.fence import BatchWriter, Write
+from .writer import Writer
+
+_CHAINS = 2
+
+
+class Checkpoints(Writer):
+    def __init__(self) -> None:
+        super().__init__("checkpoint writer")
+
+    def save(self, writer: BatchWriter, row: Write, *, alone: bool) -> bool:
+        ticket = _Ticket()
+        self.submit((writer, _release), row, ticket, now=alone)
+        ticket.lock.acquire()
+        if ticket.next is not None:
+            ticket.next.lock.release()
+        return ticket.written
+
+    def asave(self, writer: BatchWriter, row: Write) -> asyncio.Future[bool]:
+        future = asyncio.get_running_loop().create_future()
+        self.submit((writer, _resolve), row, future)
+        return future
+
+
+class _Ticket:
+    __slots__ = ("lock", "next", "written")
+
+    def __init__(self) -> None:
+        self.written = False
+        self.next: _Ticket | None = None
+        self.lock = threading.Lock()
+        self.lock.acquire()
+
+
+def _release(settled: list[tuple[_Ticket, bool]]) -> None:
+    """Each thread wakes the next. Woken all at once, they would only sleep again, for the GIL."""
+    for index, (ticket, written) in enumerate(settled):
+        ticket.written = written
+        if index >= _CHAINS:
+            settled[index - _CHAINS][0].next = ticket
+    for ticket, _ in settled[:_CHAINS]:
+        ticket.lock.release()
+
+
+def _resolve(settled: list[tuple[asyncio.Future[bool], bool]]) -> None:
+    def on_loop() -> None:
+        for future, written in settled:
+            if not future.done():
+                future.set_result(written)
+
+    if settled:
+        settled[0][0].get_loop().call_soon_threadsafe(on_loop)
