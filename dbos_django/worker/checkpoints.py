@@ -1,17 +1,41 @@
 """The writes that a running workflow waits for."""
 
 import asyncio
+import math
 import threading
+import time
 
 from ..store.fence import BatchWriter, Write
 from .writer import Writer
 
 _CHAINS = 2
+#: A batch this small takes about one round trip and one fsync, whatever it holds.
+_SMALL_BATCH = 64
+_SLOW_SECONDS = 0.0015
 
 
 class Checkpoints(Writer):
     def __init__(self) -> None:
         super().__init__("checkpoint writer")
+        self._quickest = math.inf
+
+    def turn(self) -> float:
+        """Left alone, threads split into two groups, and each waits out the other's commit too.
+
+        With a near database that keeps both sides busy. With a far or a slow one it halves the
+        rate, so then the group that has just been released is given a moment to rejoin.
+        """
+        began, size = time.monotonic(), len(self._queue)
+        pause = super().turn()
+        if 1 < size <= _SMALL_BATCH:
+            ended = time.monotonic()
+            self._quickest = min(ended - began, self._quickest * 1.01)
+            if self._quickest > _SLOW_SECONDS:
+                everybody, until = len(self._queue) + size, ended + self._quickest / 3
+                while len(self._queue) < everybody and time.monotonic() < until:
+                    time.sleep(0.0001)
+                return 0 if self._queue else pause
+        return pause
 
     def save(self, writer: BatchWriter, row: Write, *, alone: bool) -> bool:
         ticket = _Ticket()
