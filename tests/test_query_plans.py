@@ -100,6 +100,8 @@ def life_cycle(db):
         published.set_event(db, published.Publisher(id, 3), "k", dump(1))
         published.get_event(db, id, "k")
         published.append(db, published.Publisher(id, 4), "k", dump(1))
+        by = published.Publisher(id, 6)
+        assert published.append_and_seal(db, by, first["owner"], "write", 0, "k", dump(2))
         published.read_stream(db, id, "k", 0, 10)
         message = {
             "to": id,

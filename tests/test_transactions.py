@@ -49,6 +49,7 @@ def pay():
 def one_of_each(target):
     receipt = pay()
     note("noted")
+    dbos.write_stream("log", "once")
     dbos.send(target, "once")
     inbox.start()
     return receipt
@@ -61,6 +62,7 @@ def one_of_each(target):
         (b"COMMIT", b"app_effect"),
         (b"COMMIT", b"dbos_send"),
         (b"COMMIT", b"dbos_start"),
+        (b"dbos_append_and_seal", b""),
         (b"dbos_write_steps", b""),
         (b"dbos_write_endings", b""),
         (b"dbos_claim", b""),
@@ -77,7 +79,7 @@ def test_a_lost_answer_is_replayed_and_not_repeated(
     assert loss.happened == 1
     assert [len(marks(key)) for key in ("paid", "hook", "noted")] == [1, 1, 1]
     assert (Notification.objects.count(), WorkflowStatus.objects.count()) == (1, 3)
-    assert row(handle).recovery_attempts == 0
+    assert (row(handle).recovery_attempts, row(handle).stream_values.count()) == (0, 1)
     wait_until(lambda: f"{handle.id!r} succeeded" in worker.log)
 
 

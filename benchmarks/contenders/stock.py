@@ -1,4 +1,4 @@
-"""DBOS Transact from PyPI, as a client sees it. Its worker is in ``stock_worker``."""
+"""DBOS Transact, as a client sees it. Its worker is in ``stock_worker``."""
 
 import os
 import sys

@@ -11,6 +11,8 @@ from collections.abc import Callable
 from functools import partial
 from typing import TypeAlias, TypeVar
 
+from django.db import DatabaseError
+
 from ..store import fence, history
 from ..store.db import Db
 from ..store.outcomes import Outcome
@@ -42,6 +44,22 @@ async def perform(
         outcome = (await record(call, name, lambda db: {0: Outcome.of(work(db))}))[0]
     result: T = call.deliver(name, outcome)
     return result
+
+
+async def shortcut(call: Call, statement: Callable[[Db], bool]) -> bool:
+    """Tries a body's call as one statement that holds its own fence and checkpoint.
+
+    False means that nothing happened, and ``perform`` must follow. After a lost answer the
+    execution stops, and its replay finds out.
+    """
+    run = call.run
+    if run is None or call.id <= run.frontier or not run.may_work():
+        return False
+    transaction = Transaction(work=statement, run=run, single=True)
+    try:
+        return await call.offload(partial(_off_the_body, transaction.commit))
+    except DatabaseError:
+        return False
 
 
 async def read(call: Call, name: str, work: Callable[[Db], T]) -> T:

@@ -4,11 +4,14 @@ from typing import NamedTuple
 
 from ..serialization import PORTABLE, Payload
 from .db import WATCHED, Db, Statement
+from .fence import owned_by
 from .outcomes import Outcome
 
 STREAM_CLOSED = Payload('"__DBOS_STREAM_CLOSED__"', PORTABLE)
 #: The most values of a stream that one read takes.
 PAGE = 1000
+
+_WOKEN = "woken AS (INSERT INTO dbos_wakeups (workflow_uuid) SELECT id FROM writer WHERE watched)"
 
 
 def _publishing(name: str, rest: str) -> dict[bool, Statement]:
@@ -26,7 +29,7 @@ def _publishing(name: str, rest: str) -> dict[bool, Statement]:
                 FROM dbos_workflow_status w WHERE workflow_uuid = %(id)s::text
                 FOR {"NO KEY UPDATE" if brief else "KEY SHARE"}
             ),
-            woken AS (INSERT INTO dbos_wakeups (workflow_uuid) SELECT id FROM writer WHERE watched),
+            {_WOKEN},
             {rest}
             """,
         )
@@ -100,9 +103,7 @@ _LAST = f"""
     WHERE workflow_uuid = %(id)s::text AND key = %(key)s::text ORDER BY "offset" DESC LIMIT 1
 """
 
-_APPEND = _publishing(
-    "append_to_stream",
-    f"""
+_APPENDED = f"""
     last AS MATERIALIZED ({_LAST}),
     appended AS (
         INSERT INTO dbos_streams (workflow_uuid, key, "offset", function_id, value, serialization)
@@ -111,9 +112,46 @@ _APPEND = _publishing(
         FROM writer WHERE (SELECT closed FROM last) IS NOT TRUE
         ON CONFLICT DO NOTHING RETURNING true
     )
+"""
+
+_APPEND = _publishing(
+    "append_to_stream",
+    f"""{_APPENDED}
     SELECT watched, (SELECT closed FROM last), EXISTS (SELECT FROM appended) FROM writer
     """,
 )
+
+_APPEND_AND_SEAL = Statement(
+    "append_and_seal",
+    f"""
+    WITH writer AS MATERIALIZED (
+        SELECT workflow_uuid AS id, {WATCHED} AS watched FROM dbos_workflow_status w
+        WHERE {owned_by("%(id)s::text", "%(owner)s::text")} FOR NO KEY UPDATE SKIP LOCKED
+    ),
+    {_WOKEN},
+    {_APPENDED},
+    recorded AS (
+        INSERT INTO dbos_operation_outputs (
+            workflow_uuid, function_id, function_name, started_at_epoch_ms, completed_at_epoch_ms,
+            retention_timestamp
+        )
+        SELECT id, %(step)s::int, %(name)s::text, at, at, at
+        FROM writer, appended, (SELECT %(now)s::bigint AS at) clock
+    )
+    SELECT watched FROM writer, appended
+    """,
+)
+
+
+def append_and_seal(
+    db: Db, by: Publisher, owner: str, name: str, now: int, key: str, value: Payload
+) -> bool:
+    """The fence, the value and its checkpoint in one statement. False if it wrote neither."""
+    step = {"id": by.id, "owner": owner, "step": by.step, "name": name, "now": now}
+    rows = db.run(_APPEND_AND_SEAL, key=key, **step, **value._asdict())
+    db.news.changed.append(by.id)
+    db.news.work |= any(watched for (watched,) in rows)
+    return bool(rows)
 
 
 def append(db: Db, by: Publisher, key: str, value: Payload) -> bool:

@@ -155,9 +155,6 @@ class PreparedSession(Session):
     def own_transaction(self, isolation: str, *, eager: bool = False) -> Iterator[None]:
         # psycopg sends a BEGIN or a COMMIT of its own only if the connection still needs one.
         self._opening = f"BEGIN ISOLATION LEVEL {isolation}; {self._settings}"
-        if (now := time.monotonic()) > self._state.planned_at + _PLAN_SECONDS:
-            self._state.planned_at = now
-            self._opening += "; DISCARD PLANS"
         with self.transaction():
             if eager:
                 self._open()
@@ -178,5 +175,8 @@ class PreparedSession(Session):
 
     def _send(self, statement: Statement, parameters: dict[str, object], after: str) -> list[Row]:
         before, self._opening = self._opening, ""
+        if (now := time.monotonic()) > self._state.planned_at + _PLAN_SECONDS:
+            self._state.planned_at = now
+            before += "; DISCARD PLANS"
         with self.connection.wrap_database_errors:
             return self._wire.run(statement, parameters, before, after)
