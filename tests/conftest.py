@@ -5,7 +5,7 @@ from tests.support import WorkerProcess
 
 
 @pytest.fixture
-def start_worker(transactional_db, tmp_path):
+def start_worker(request, transactional_db, tmp_path):
     """Starts real worker processes. ``prepare`` runs in the process, before the command."""
     started = []
 
@@ -15,8 +15,11 @@ def start_worker(transactional_db, tmp_path):
         )
         return started[-1].ready()
 
+    failures = request.session.testsfailed
     yield start
     for process in started:
+        if request.session.testsfailed > failures:
+            process.log_stacks()
         process.kill()
         print(f"--- worker {process.pid}\n{process.log[-20_000:]}")
     for process in started:

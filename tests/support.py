@@ -1,5 +1,6 @@
 """What tests share: real workers, conditions to wait on, and effects that cross processes."""
 
+import faulthandler
 import itertools
 import logging
 import os
@@ -8,6 +9,7 @@ import sys
 import time
 import traceback
 import warnings
+from contextlib import suppress
 
 from django.core.management import call_command
 from django.db import connections
@@ -39,7 +41,11 @@ def wait_for_status(handle, status):
 
 
 def result(handle):
-    return handle.result(timeout=PATIENCE)
+    try:
+        return handle.result(timeout=PATIENCE)
+    except dbos.WaitTimeout as error:
+        error.add_note(handle.why())
+        raise
 
 
 def step_names(handle):
@@ -103,6 +109,7 @@ class WorkerProcess:
         code = 1
         try:
             sys.stdout = sys.stderr = self.log_path.open("a", buffering=1)
+            faulthandler.register(signal.SIGQUIT, sys.stdout)
             logging.root.handlers.clear()
             logging.getLogger("dbos_django").handlers.clear()
             if prepare:
@@ -137,6 +144,12 @@ class WorkerProcess:
     def signal(self, number):
         if self.poll() is None:
             os.kill(self.pid, number)
+
+    def log_stacks(self):
+        """After a failure, to show where its threads were."""
+        self.signal(signal.SIGQUIT)
+        with suppress(AssertionError):
+            wait_until(lambda: "most recent call first" in self.log, seconds=1)
 
     def kill(self):
         self.signal(signal.SIGKILL)

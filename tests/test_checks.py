@@ -12,8 +12,8 @@ from dbos_django.execution import registry
 from tests.deployments.site import Site, database
 
 
-def findings(**options):
-    messages = checks.run_checks(tags=["dbos"], **options)
+def findings(databases=()):
+    messages = checks.run_checks(tags=["dbos"], databases=databases)
     assert all(message.hint for message in messages)
     return {m.id.removeprefix("dbos_django."): f"{m.msg} {m.hint}" for m in messages}
 

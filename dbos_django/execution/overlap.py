@@ -40,6 +40,8 @@ class BodyTask(asyncio.Task[Any]):
         super().add_done_callback(overlap.forget)
 
     def add_done_callback(self, fn: Callable[..., object], /, **options: Any) -> None:
+        # Even if it is refused: a TaskGroup that never hears of its task's end waits for ever.
+        super().add_done_callback(fn, **options)
         if (getattr(fn, "__module__", None) or "").startswith("asyncio."):
             if not fn.__qualname__.startswith("gather."):
                 self.cancel()
@@ -49,7 +51,6 @@ class BodyTask(asyncio.Task[Any]):
             if self.has_begun_call:
                 raise UsageError(timing_error("Gathering a task that is already running"))
             self.gathering, self.round = fn, self._overlap.calls_begun
-        super().add_done_callback(fn, **options)
 
 
 class Overlap:

@@ -47,6 +47,7 @@ async def pause(call: Call, need: Need, latch: Latch, lingers_until: float) -> N
                     return
                 if run.attempts:
                     return
+        _check_wanted(run)
         if _seconds_left(run, need) > 0:
             raise run.halt(stops.parked(_needs(run)))
     finally:
