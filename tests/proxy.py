@@ -103,7 +103,7 @@ class Proxy:
             end.close()
 
     def _relay(self, client, server):
-        transaction = b""
+        transaction, loss = b"", None
         with selectors.DefaultSelector() as selector:
             selector.register(client, selectors.EVENT_READ, server)
             selector.register(server, selectors.EVENT_READ, client)
@@ -111,12 +111,13 @@ class Proxy:
                 for key, _ in selector.select():
                     if not (data := key.fileobj.recv(1 << 16)):
                         return
-                    if key.fileobj is client and self._losses:
+                    if loss and key.fileobj is server:
+                        return
+                    # A long request comes in pieces, and the server answers only the whole.
+                    if key.fileobj is client and self._losses and not loss:
                         transaction = (b"" if b"BEGIN" in data else transaction[-100_000:]) + data
-                        if loss := self._due_loss(data, transaction):
-                            if loss.delivered:
-                                server.sendall(data)
-                                server.recv(1 << 16)
+                        loss = self._due_loss(data, transaction)
+                        if loss and not loss.delivered:
                             return
                     key.data.sendall(data)
 
