@@ -108,7 +108,7 @@ def test_a_rate_limit_is_a_sliding_window():
     limited.start_many([()] * 6)
     began = []
     for _ in range(4):
-        testing.advance(15)
+        testing.advance(16)  # Never at the very moment that a start expires.
         began.append(len(marks("began")))
     assert began == [3, 4, 4, 6]
 
