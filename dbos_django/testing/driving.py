@@ -1,6 +1,5 @@
 """Running what is due, and moving the engine's clock."""
 
-from collections.abc import Callable
 from datetime import datetime
 from typing import ParamSpec, TypeVar
 
@@ -34,8 +33,8 @@ class Driver:
         self._ticker = Ticker(self.host) if ticking else None
         queues.declare(self.db, declared())
 
-    def drain(self, until: Callable[[], bool] = lambda: False) -> None:
-        while self._turn() and not until():
+    def drain(self) -> None:
+        while self._turn():
             if self.runs > _MAX_RUNS:
                 raise AssertionError(
                     f"Workflows have run {_MAX_RUNS:,} times and there is still more to do. Does "
