@@ -81,6 +81,8 @@ def test_descendants_are_cancelled_and_logged_only_if_asked(admin_client):
     for id in "pq":
         ran(parent, id)
     assert "1 live child workflow will go on" in text(admin_client.get(url("p", "cancel")))
+    for action in ("cancel", "delete_selected"):
+        assert "child workflow" not in text(ask(admin_client, action, ["p", "p-child"]))
     act(admin_client, "cancel", ["p"])
     act(admin_client, "cancel", ["q"], children="on")
     assert [id for id, _ in log()] == ["p", "q", "q-child"]
@@ -107,7 +109,7 @@ def test_a_fork_previews_its_cut_and_goes_on_from_the_failure(admin_client):
     assert (dbos.handle("t").result(), len(marks("reserve a"))) == ("paid a", 1)
     assert "reused" in text(admin_client.get(url("t")), "step-1")
     assert "reused" not in text(admin_client.get(url("t")), "step-2")
-    assert "Forked before" in text(admin_client.get(url("s", "fork")))
+    assert "1 workflow has been forked before" in text(admin_client.get(url("s", "fork")))
 
 
 def test_a_bulk_fork_cuts_each_where_it_may(admin_client):
@@ -118,8 +120,9 @@ def test_a_bulk_fork_cuts_each_where_it_may(admin_client):
     testing.drain()
     assert row("blocked").reason == "blocked"
     page = ask(admin_client, "fork", ["plain", "undone", "blocked"])
-    assert "undone Failed Steps 1 to 2 Step 3 book Already" in text(page)
-    assert "blocked Blocked Step 1 Step 2 old name No" in text(page)
+    assert "undone Failed Reuses 2 steps, and runs from step 3 book · Already" in text(page)
+    assert "blocked Blocked Reuses 1 step, and runs from step 2 old name" in text(page)
+    assert "New id" not in text(page)
     mark("mended")
     confirm(admin_client, page, LIST)
     testing.drain()
@@ -180,8 +183,17 @@ def test_a_message_is_json_is_sent_once_and_stays_out_of_the_log(admin_client):
     assert log()[0] == ("w", "Sent a message on the topic “other”.")
 
 
+def test_a_topic_is_filled_in_only_if_no_other_is_awaited(admin_client):
+    ran(waiter, "a"), ran(waiter, "b"), waiter.using(id="queued").start()
+    assert b'value="go"' in ask(admin_client, "send", ["a", "b", "queued"]).content
+    WorkflowStatus.objects.filter(pk="a").update(suspend_key="stop")
+    assert b'name="topic" value' not in ask(admin_client, "send", ["a", "b"]).content
+
+
 def test_a_delayed_workflow_is_released(admin_client):
     handle = ran(waiter, "w", delay=timedelta(days=1))
+    assert "console.waiter · Until " in text(admin_client.get(url("w", "release")))
+    assert "1 delayed workflow will start now" in text(ask(admin_client, "resume", ["w"]))
     press(admin_client, url("w", "release"))
     testing.drain()
     assert (handle.status(), log()) == (Status.SUSPENDED, [("w", "Released.")])
@@ -287,11 +299,22 @@ def test_only_the_limits_that_are_changed_stop_following_the_code(admin_client):
     assert log()[0] == ("shipping", "Set rate_limit to 5/1.5.")
 
 
+def test_queues_keep_the_limits_in_which_they_differ(admin_client):
+    dbos.queues.create("a", concurrency=1, worker_concurrency=1)
+    dbos.queues.create("b", concurrency=2, worker_concurrency=1)
+    form = {"concurrency": "", "worker_concurrency": "", "rate_limit": "5/1"}
+    act(admin_client, "limits", ["a", "b"], QUEUES, **form)
+    limits = [
+        (q.concurrency, q.worker_concurrency, q.rate_limit) for q in map(dbos.queues.get, "ab")
+    ]
+    assert limits == [(1, None, (5, 1)), (2, None, (5, 1))]
+
+
 def test_a_schedule_is_paused_triggered_and_backfilled(admin_client):
     name = "daily/1"
     dbos.schedules.create(name, dbos.named("elsewhere"), "0 6 * * *", timezone="UTC")
     page = text(admin_client.get(url(name, model=Schedule)))
-    assert f"{dbos.schedules.get(name).next_run:%Y-%m-%d} 06:00:00 UTC" in page
+    assert f"{testing.now() + timedelta(days=3):%Y-%m-%d} 06:00:00 UTC" in page
     act(admin_client, "pause", [name], SCHEDULES)
     assert dbos.schedules.get(name).paused
     act(admin_client, "resume", [name], SCHEDULES)

@@ -35,7 +35,7 @@ from tests.support import mark, note
 pytestmark = pytest.mark.django_db
 
 
-@dbos.step(name="console.shaky", retries=2, retry_delay=10, backoff=1)
+@dbos.step(name="console.shaky", retries=2, retry_delay=1000, backoff=1)
 def shaky():
     if (attempt := dbos.current().attempt) < 3:
         raise ConnectionError(f"try {attempt}")
@@ -44,7 +44,7 @@ def shaky():
 @dbos.workflow(name="console.slow")
 def slow():
     shaky()
-    dbos.sleep(20)
+    dbos.sleep(2000)
 
 
 @dbos.workflow(name="console.long")
@@ -61,7 +61,7 @@ def order():
 
 
 def add_worker(id="one", **fields):
-    defaults = {"workflow_names": ["console.sale"], "concurrency": 8, "lease_ms": 30_000}
+    defaults = {"workflow_names": ["console.sale"], "concurrency": 8, "lease_ms": words.HOUR}
     return Worker.objects.create(id=id, host="box", pid=7, **defaults | fields)
 
 
@@ -75,7 +75,7 @@ def bars(page, step):
 def test_the_timeline_has_bars_for_attempts_back_offs_and_waits(admin_client):
     ran(slow, "s")
     assert "attempt 2 is due at" in text(admin_client.get(url("s")), "step-1")
-    testing.advance(60)
+    testing.advance(6000)
     page = admin_client.get(url("s"))
     assert bars(page, 1) == [
         ("bad", 0, 0), ("bad", 5, 0), ("good", 10, 0), ("idle", 0, 5), ("idle", 5, 5),
@@ -320,9 +320,9 @@ def test_the_overview_says_why_a_queue_does_not_move(admin_client, monkeypatch):
 
 
 def test_workers_show_their_heartbeats_versions_and_load(admin_client):
-    add_worker("well", running=3, application_version="v2")
+    add_worker("well", running=3, application_version="v2", heartbeat_at=words.now() + words.HOUR)
     add_worker("late", heartbeat_at=words.now() - 10_000)
-    add_worker("lost", heartbeat_at=words.now() - 60_000)
+    add_worker("lost", heartbeat_at=words.now() - 2 * words.HOUR)
     page = text(admin_client.get("/admin/dbos_django/worker/"))
     assert "well box, process 7 Alive 3 of 8 All v2" in page
     assert "late box, process 7 Silent" in page

@@ -6,6 +6,7 @@ from decimal import Decimal
 from uuid import uuid4
 
 import pytest
+from django.core.servers.basehttp import ThreadedWSGIServer
 from django.db import connections
 from django.test.testcases import LiveServerThread
 from playwright.sync_api import expect, sync_playwright
@@ -25,6 +26,10 @@ QUIET = [
     "--disable-quic",
     "--no-first-run",
 ]
+SUBMITS_AGAIN = """button => {
+    button.click();
+    return button.form.dispatchEvent(new Event("submit", {cancelable: true}));
+}"""
 
 
 def strict_policy(get_response):
@@ -36,6 +41,12 @@ def strict_policy(get_response):
     return middleware
 
 
+class Server(LiveServerThread):
+    class server_class(ThreadedWSGIServer):  # noqa: N801
+        # Closing then waits for a page's last refresh, which could deadlock with the tables' flush.
+        daemon_threads = False
+
+
 @pytest.fixture
 def page(worker, admin_client, settings, monkeypatch):
     """The worker is forked first, so that it inherits neither the server nor the browser."""
@@ -45,7 +56,7 @@ def page(worker, admin_client, settings, monkeypatch):
     monkeypatch.setenv("DJANGO_ALLOW_ASYNC_UNSAFE", "1")
     chromium = shutil.which("chromium")
     assert chromium, "The browser tests need `chromium` on PATH."
-    server = LiveServerThread("127.0.0.1", lambda application: application)
+    server = Server("127.0.0.1", lambda application: application)
     server.daemon = True
     server.start()
     server.is_ready.wait()
@@ -68,6 +79,7 @@ def page(worker, admin_client, settings, monkeypatch):
 
 def click(page, name, role="link"):
     page.locator("#content").get_by_role(role, name=name, exact=True).first.click()
+    page.wait_for_load_state()  # The next page's scripts have to be listening.
 
 
 def test_from_order_123_is_stuck_to_shipped(page):
@@ -96,8 +108,12 @@ def test_from_order_123_is_stuck_to_shipped(page):
     page.locator("#step-3").get_by_role("link", name="Fork from here").click()
     expect(page.locator("#dbos-again")).to_contain_text("reserve_stock")
     expect(page.locator("#dbos-compensations")).to_contain_text("refund")
+    page.get_by_label("From step").fill("1")
+    page.keyboard.press("Enter")
+    expect(page.locator("#dbos-again")).to_contain_text("from step 1")
+    page.wait_for_load_state()
     page.get_by_label("Reason").fill("The customer has a new card.")
-    page.get_by_role("button", name="Yes, fork").dblclick()
+    assert not page.get_by_role("button", name="Yes, fork").evaluate(SUBMITS_AGAIN)
     expect(why).to_contain_text("Waiting for a message on the topic 'confirmation'")
     assert WorkflowStatus.objects.filter(forked_from="order-123").count() == 1
 
@@ -140,7 +156,8 @@ def test_all_the_failures_of_an_outage_are_forked_at_once(page):
     page.locator("button[name=index]").click()
     click(page, "Yes, fork", "button")
     expect(page.locator(".messagelist")).to_contain_text("Forked 55 workflows.")
-    wait_until(lambda: WorkflowStatus.objects.filter(status=Status.SUCCESS).count() == 55)
+    mended = WorkflowStatus.objects.filter(name="console.sale", status=Status.SUCCESS)
+    wait_until(lambda: mended.count() == 55)
 
 
 def test_every_page_fits_a_phone_and_obeys_the_policy(page):

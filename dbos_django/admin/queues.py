@@ -1,5 +1,6 @@
 """Queues: their load, pausing them, and changing their limits."""
 
+from functools import cached_property
 from typing import Any
 
 from django import forms
@@ -15,7 +16,7 @@ from ..models import QueueState, WorkflowStatus
 from ..status import Status
 from . import backlogs, links, subjects, words
 from .base import ConsoleAdmin, Summary, action, permission
-from .verbs import Done, ReasonForm, Verb
+from .verbs import Done, Pausing, ReasonForm, Resuming, Verb
 
 _LABELS = {
     "concurrency": "Concurrency",
@@ -41,34 +42,14 @@ def _limits(queue: QueueInfo) -> list[tuple[str, str]]:
     return found
 
 
-class Pause(Verb[QueueState]):
-    name, label, codename = "pause", "Pause", "pause_queue"
-    effect = "Workers take nothing more from it. What is running goes on until it ends or waits."
-    exclusion = "It is paused already."
-
-    @classmethod
-    def applies(cls, obj: QueueState) -> bool:
-        return not obj.paused
-
-    def apply(self, data: dict[str, Any]) -> Done:
-        for name in self.ids:
-            queues.pause(name)
-        return self.done("Paused")
+class Pause(Pausing):
+    codename, call = "pause_queue", queues.pause
+    effect = "Workers take nothing more from the queue. What runs goes on until it ends or waits."
 
 
-class Resume(Verb[QueueState]):
-    name, label, codename = "resume", "Resume", "pause_queue"
-    effect = "Workers take from it again, within its limits."
-    exclusion = "It is not paused."
-
-    @classmethod
-    def applies(cls, obj: QueueState) -> bool:
-        return obj.paused
-
-    def apply(self, data: dict[str, Any]) -> Done:
-        for name in self.ids:
-            queues.resume(name)
-        return self.done("Resumed")
+class Resume(Resuming):
+    codename, call = "pause_queue", queues.resume
+    effect = "Workers take from the queue again, within its limits."
 
 
 class RateField(forms.RegexField):
@@ -102,23 +83,32 @@ class LimitsForm(ReasonForm):
 class ChangeLimits(Verb[QueueState]):
     name, label, codename = "limits", "Change the limits of", "change_queue"
     button = "Change limits"
-    effect = "An empty field means no limit. A change outlasts restarts and deploys."
+    effect = "A change outlasts restarts and deploys."
     form_class = LimitsForm
 
-    def initial(self) -> dict[str, Any]:
+    @cached_property
+    def shared(self) -> dict[str, str]:
+        """The limits on which the chosen queues agree."""
         known = [queue for queue in queues.list() if queue.name in self.ids]
         values = {key: {_written(getattr(queue, key)) for queue in known} for key in _LABELS}
-        return {key: shared.pop() for key, shared in values.items() if len(shared) == 1}
+        return {key: "".join(found) for key, found in values.items() if len(found) <= 1}
+
+    def initial(self) -> dict[str, Any]:
+        return self.shared
+
+    def form(self, data: Any = None, initial: Any = None) -> ReasonForm:
+        form = super().form(data, initial)
+        for key in _LABELS:
+            empty = "No limit" if key in self.shared else "Each keeps its own"
+            form.fields[key].widget.attrs["placeholder"] = empty
+        return form
 
     def apply(self, data: dict[str, Any]) -> Done:
         entries = {}
+        given = [k for k in _LABELS if k in self.request.POST and (data[k] or k in self.shared)]
         for queue in map(queues.get, self.ids):
             # A limit that is left alone goes on following the code.
-            changes: Any = {
-                key: data[key]
-                for key in _LABELS
-                if key in self.request.POST and data[key] != getattr(queue, key)
-            }
+            changes: Any = {key: data[key] for key in given if data[key] != getattr(queue, key)}
             if changes:
                 queues.update(queue.name, **changes)
                 told = ", ".join(f"{key} to {_written(v) or 'none'}" for key, v in changes.items())
@@ -130,7 +120,7 @@ class ResetLimits(Verb[QueueState]):
     name, label, codename = "reset", "Reset the limits of", "change_queue"
     button = "Reset limits"
     effect = "The limits in the code hold again."
-    exclusion = "It has no limits in the code that were changed here."
+    exclusion = "Only one whose limits in the code were changed here can be reset."
 
     @classmethod
     def applies(cls, obj: QueueState) -> bool:

@@ -5,6 +5,7 @@ from typing import Any
 
 from django import forms
 from django.contrib.admin.models import DELETION
+from django.db.models import QuerySet
 
 from .. import arguments
 from ..calls import management, messages, queues
@@ -21,13 +22,20 @@ def queue_choices() -> list[tuple[str, str]]:
     return [("", "The same as before"), *((queue.name, queue.name) for queue in queues.list())]
 
 
+def _other_children(ids: list[str], rows: QuerySet[Any]) -> int:
+    children = rows.filter(parent_workflow_id__in=ids)
+    return children.exclude(pk__in=ids).count()
+
+
 class MoveForm(ReasonForm):
     queue = forms.ChoiceField(required=False, choices=queue_choices)
     partition = forms.CharField(required=False, help_text="Empty keeps the key that it has.")
 
 
 class CancelForm(ReasonForm):
-    children = forms.BooleanField(required=False, label="Cancel its descendants too")
+    children = forms.BooleanField(
+        required=False, label="Cancel the descendants too", help_text="Their compensations run too."
+    )
     skip_compensation = forms.BooleanField(
         required=False,
         label="Run no compensations",
@@ -48,10 +56,10 @@ class Cancel(WorkflowVerb):
         return obj.status in LIVE
 
     def preview(self, data: dict[str, Any]) -> dict[str, Any]:
-        children = WorkflowStatus.objects.live().filter(parent_workflow_id__in=self.ids)
+        live = WorkflowStatus.objects.live().exclude(name=UNDO_WORKFLOW)
         return {
             "compensations": payloads.compensations(self.ids),
-            "children": children.exclude(name=UNDO_WORKFLOW).count(),
+            "children": _other_children(self.ids, live),
         }
 
     def apply(self, data: dict[str, Any]) -> Done:
@@ -62,7 +70,7 @@ class Cancel(WorkflowVerb):
 
 class Resume(WorkflowVerb):
     name, label, codename = "resume", "Resume", "resume_workflow"
-    effect = "It goes on from its last checkpoint, with its crash count and its deadline reset."
+    effect = "A workflow goes on from its last checkpoint, with its crash count and deadline reset."
     exclusion = "One that has succeeded, failed or been compensated can only be forked or rewound."
     form_class = MoveForm
     preview_template = "admin/dbos_django/previews/resume.html"
@@ -81,6 +89,7 @@ class Resume(WorkflowVerb):
         return {
             "kept": OperationOutput.objects.filter(workflow_uuid__in=self.ids).count(),
             "running": sum(row.status == Status.PENDING for row in self.targets),
+            "delayed": sum(row.status == Status.DELAYED for row in self.targets),
             "blocked": sum(row.reason == Reason.BLOCKED for row in self.targets),
         }
 
@@ -92,7 +101,7 @@ class Resume(WorkflowVerb):
 
 class Release(WorkflowVerb):
     name, label, codename = "release", "Release", "release_workflow"
-    effect = "It joins its queue now, and does not wait out its delay."
+    effect = "A delayed workflow joins its queue now."
     exclusion = "Only one that was started with a delay can be released."
 
     @classmethod
@@ -133,7 +142,8 @@ class Send(WorkflowVerb):
         return obj.status in LIVE
 
     def initial(self) -> dict[str, Any]:
-        topic = self.targets[0].suspend_key if self.targets else None
+        awaited = {row.suspend_key for row in self.targets if row.suspend_key}
+        topic = awaited.pop() if len(awaited) == 1 else None
         return {"topic": None if topic == NO_TOPIC else topic, "key": arguments.new_id()}
 
     def apply(self, data: dict[str, Any]) -> Done:
@@ -146,12 +156,12 @@ class Send(WorkflowVerb):
 
 
 class DeleteForm(ReasonForm):
-    children = forms.BooleanField(required=False, label="Delete its descendants too")
+    children = forms.BooleanField(required=False, label="Delete the descendants too")
 
 
 class Delete(WorkflowVerb):
     name, label, codename = "delete", "Delete", "delete_workflow"
-    effect = "Its steps, payloads and messages go with it, for good. Nothing is compensated."
+    effect = "Steps, payloads and messages are erased too, for good. Nothing is compensated."
     dangerous = True
     form_class = DeleteForm
     preview_template = "admin/dbos_django/previews/delete.html"
@@ -160,7 +170,7 @@ class Delete(WorkflowVerb):
     def preview(self, data: dict[str, Any]) -> dict[str, Any]:
         return {
             "live": sum(row.status in LIVE for row in self.targets),
-            "children": WorkflowStatus.objects.filter(parent_workflow_id__in=self.ids).count(),
+            "children": _other_children(self.ids, WorkflowStatus.objects.all()),
         }
 
     def apply(self, data: dict[str, Any]) -> Done:

@@ -31,7 +31,7 @@ class RerunForm(MoveForm):
         required=False,
         label="From step",
         max_length=arguments.MAX_NAME_LENGTH,
-        help_text="A step's number or name, or “last step”. Empty means from the failure.",
+        help_text="A number, a name or “last step”. Empty: where it went wrong, or the last step.",
     )
     version = forms.CharField(required=False, help_text="Empty keeps the version that it has.")
     keep_keys = forms.BooleanField(
@@ -48,11 +48,11 @@ class RerunForm(MoveForm):
                 return arguments.integer(int(text), "from_step", 1)
         except InvalidArgument as error:
             raise forms.ValidationError(str(error)) from error
-        return next((mark for mark in Landmark if mark.value == text), text or None)
+        return next((mark for mark in Landmark if mark.value == text.lower()), text or None)
 
 
 class ForkForm(RerunForm):
-    new_id = forms.CharField(required=False, help_text="For one fork only. Empty makes one up.")
+    new_id = forms.CharField(required=False, help_text="Empty makes one up.")
 
 
 @dataclass
@@ -149,8 +149,10 @@ class Rerun(WorkflowVerb):
 
 class Fork(Rerun):
     name, label, codename = "fork", "Fork", "fork_workflow"
-    effect = "A new workflow reuses the steps before the cut and runs the rest. The original stays."
-    form_class = ForkForm
+    effect = "A new workflow reuses the earlier steps and runs the rest. The original stays."
+
+    def form(self, data: Any = None, initial: Any = None) -> ReasonForm:
+        return (ForkForm if len(self.ids) == 1 else RerunForm)(data, initial=initial)
 
     def preview(self, data: dict[str, Any]) -> dict[str, Any]:
         return super().preview(data) | {
@@ -159,9 +161,7 @@ class Fork(Rerun):
         }
 
     def apply(self, data: dict[str, Any]) -> Done:
-        if data["new_id"] and len(self.ids) > 1:
-            raise InvalidArgument("Several forks cannot share an id. Leave the new id empty.")
-        new_ids, done = [data["new_id"]] if data["new_id"] else None, self.done("Forked")
+        new_ids, done = [data["new_id"]] if data.get("new_id") else None, self.done("Forked")
         for point, ids in self.groups(data).items():
             forks = reruns.fork_many(ids, point, new_ids, **self.options(data))
             for id, fork in zip(ids, forks, strict=True):
@@ -173,7 +173,7 @@ class Fork(Rerun):
 
 class Rewind(Rerun):
     name, label, codename = "rewind", "Rewind", "rewind_workflow"
-    effect = "Its history from the cut on is erased, and it runs again under the same id."
+    effect = "A workflow runs again under its own id. The steps that run again lose their history."
     exclusion = "Only one that has ended can be rewound. Cancel it first, or fork it."
     dangerous = True
 

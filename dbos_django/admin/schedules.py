@@ -7,7 +7,10 @@ from django import forms
 from django.contrib import admin
 from django.db.models import QuerySet
 from django.http import HttpRequest
+from django.utils.functional import lazy
 from django.utils.html import format_html
+from django.utils.text import format_lazy
+from django.utils.timezone import get_current_timezone_name
 
 from ..arguments import epoch_ms
 from ..calls import plans, schedules, ticks
@@ -17,10 +20,11 @@ from . import links, subjects, words
 from .base import ConsoleAdmin, Summary, action, permission
 from .filters import MomentInput
 from .listing import newest_first
-from .verbs import SAMPLE, Done, ReasonForm, Verb
+from .verbs import SAMPLE, Done, Pausing, ReasonForm, Resuming, Verb
 from .words import MINUTE, Badge
 
 _RUNS = 10
+_ZONE = format_lazy("In {}.", lazy(get_current_timezone_name, str)())
 _PATTERN = "%a %Y-%m-%d %H:%M:%S %Z"
 
 
@@ -40,39 +44,19 @@ def _standing(row: Schedule, now: int) -> tuple[Badge, str]:
     return Badge("Active", "good"), ""
 
 
-class Pause(Verb[Schedule]):
-    name, label, codename = "pause", "Pause", "pause_schedule"
-    effect = "It starts nothing more, whatever restarts and deploys come. Its live runs go on."
-    exclusion = "It is paused already."
-
-    @classmethod
-    def applies(cls, obj: Schedule) -> bool:
-        return not obj.paused
-
-    def apply(self, data: dict[str, Any]) -> Done:
-        for name in self.ids:
-            schedules.pause(name)
-        return self.done("Paused")
+class Pause(Pausing):
+    codename, call = "pause_schedule", schedules.pause
+    effect = "The schedule starts nothing more, even after a deploy. Its live runs go on."
 
 
-class Resume(Verb[Schedule]):
-    name, label, codename = "resume", "Resume", "pause_schedule"
-    effect = "It goes on from now. Backfill runs the ticks that fell in the pause."
-    exclusion = "It is not paused."
-
-    @classmethod
-    def applies(cls, obj: Schedule) -> bool:
-        return obj.paused
-
-    def apply(self, data: dict[str, Any]) -> Done:
-        for name in self.ids:
-            schedules.resume(name)
-        return self.done("Resumed")
+class Resume(Resuming):
+    codename, call = "pause_schedule", schedules.resume
+    effect = "The schedule goes on from now. Backfill runs the ticks that fell in the pause."
 
 
 class Trigger(Verb[Schedule]):
     name, label, codename = "trigger", "Trigger", "trigger_schedule"
-    effect = "Its workflow starts once, now. The next tick stays as it is."
+    effect = "The schedule's workflow starts once, now. The next tick stays as it is."
 
     def apply(self, data: dict[str, Any]) -> Done:
         handles = {name: schedules.trigger(name) for name in self.ids}
@@ -90,13 +74,13 @@ class Trigger(Verb[Schedule]):
 
 
 class BackfillForm(ReasonForm):
-    start = forms.DateTimeField(label="From", widget=MomentInput)
-    end = forms.DateTimeField(label="Up to, and not including", widget=MomentInput)
+    start = forms.DateTimeField(label="From", widget=MomentInput, help_text=_ZONE)
+    end = forms.DateTimeField(label="To", widget=MomentInput, help_text="Not included.")
 
 
 class Backfill(Verb[Schedule]):
     name, label, codename = "backfill", "Backfill", "backfill_schedule"
-    effect = "Its workflow starts for each past tick in the period, unless that tick has run."
+    effect = "The workflow starts for each past tick in the period, unless that tick has run."
     form_class = BackfillForm
     preview_template = "admin/dbos_django/previews/backfill.html"
     previews_form = True

@@ -1,5 +1,6 @@
 """What every change has: a permission, a confirmation page, and a log entry in its transaction."""
 
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any, ClassVar, Generic, TypeVar
 
@@ -85,6 +86,9 @@ class Verb(Generic[M]):
     def initial(self) -> dict[str, Any]:
         return {}
 
+    def form(self, data: Any = None, initial: Any = None) -> ReasonForm:
+        return self.form_class(data, initial=initial)
+
     def preview(self, data: dict[str, Any]) -> dict[str, Any]:
         return {}
 
@@ -103,8 +107,8 @@ class Verb(Generic[M]):
     def respond(self, back: str) -> HttpResponse:
         posted = self.request.POST
         if posted.get("post") != "yes":
-            return self._ask(self.form_class(self.initial()), back, True)
-        form = self.form_class(posted)
+            return self._ask(self.form(self.initial()), back, first=True)
+        form = self.form(posted)
         if not form.is_valid() or "_preview" in posted or not self.targets:
             return self._ask(form, back)
         if (shown := form.cleaned_data["shown"]) is not None and len(self.targets) > shown:
@@ -147,7 +151,7 @@ class Verb(Generic[M]):
         data, problems = form.cleaned_data, list(form.non_field_errors())
         if first:
             # Nothing has been typed yet, so nothing is wrong yet.
-            form = self.form_class(initial={key: form.data.get(key) for key in form.fields})
+            form = self.form(initial={key: form.data.get(key) for key in form.fields})
         try:
             preview = self.preview(data) if self.targets else {}
         except WorkflowError as error:
@@ -160,9 +164,8 @@ class Verb(Generic[M]):
         carried += [("as_of", str(data.get("as_of") or words.now()))]
         carried += [("shown", str(len(self.targets))), ("post", "yes")]
         fields = sorted(form.visible_fields(), key=_place)
-        what = self._name(self.ids or [str(obj.pk) for obj in self.chosen])
         context = {
-            "title": f"{self.label} {what}?",
+            "title": f"{self.label} {self._name(self.ids)}?" if self.ids else "Nothing to do",
             "verb": self,
             "fields": fields,
             "hidden": [f for f in form.hidden_fields() if f.name not in ("as_of", "shown")],
@@ -175,3 +178,30 @@ class Verb(Generic[M]):
             "back": back,
         }
         return self.admin.page(self.request, "confirm.html", context)
+
+
+class Switch(Verb[Any]):
+    """Pauses or resumes a queue or a schedule."""
+
+    call: ClassVar[Callable[[str], object]]
+
+    def apply(self, data: dict[str, Any]) -> Done:
+        for name in self.ids:
+            type(self).call(name)
+        return self.done(f"{self.label}d")
+
+
+class Pausing(Switch):
+    name, label, exclusion = "pause", "Pause", "Only one that is not paused can be paused."
+
+    @classmethod
+    def applies(cls, obj: Any) -> bool:
+        return not obj.paused
+
+
+class Resuming(Switch):
+    name, label, exclusion = "resume", "Resume", "Only one that is paused can be resumed."
+
+    @classmethod
+    def applies(cls, obj: Any) -> bool:
+        return bool(obj.paused)

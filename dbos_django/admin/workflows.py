@@ -106,7 +106,8 @@ class WorkflowAdmin(ConsoleAdmin):
         return details.context(self, request, obj)
 
     def summary(self, obj: WorkflowStatus) -> Summary:
-        return Summary(obj.pk, self.url("change", obj.pk), words.badge(obj), obj.name or "")
+        note = " · ".join(filter(None, [obj.name, words.hint(obj)]))
+        return Summary(obj.pk, self.url("change", obj.pk), words.badge(obj), note)
 
     @admin.display(description="Workflow")
     def workflow(self, row: WorkflowStatus) -> str:
