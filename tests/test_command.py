@@ -1,72 +1,30 @@
-"""``manage.py workflows``."""
+"""``manage.py workflows``: reading, starting, changing and pruning."""
 
-import io
-import json
-import shlex
-import socket
 from datetime import timedelta
 from decimal import Decimal
-from typing import NamedTuple
 
 import pytest
-from django.core.management import CommandError, call_command
 from django.db.models import F
 
 import dbos_django as dbos
 from dbos_django import testing
-from dbos_django.execution import registry
-from dbos_django.models import OperationOutput, Worker, WorkflowStatus
+from dbos_django.models import WorkflowStatus
 from tests.app.models import Account
+from tests.command_support import purchase, run, slow
 from tests.management_support import (
     all_ids,
     deploy,
-    held_open,
     own_registry,  # noqa: F401
     plant,
     statuses,
 )
-from tests.proxy import Proxy
-from tests.support import book, mark, marks, note, row
+from tests.support import row
 
 pytestmark = [pytest.mark.django_db, pytest.mark.usefixtures("own_registry")]
-
-slow = dbos.Queue("command-slow")
-
-
-class Ran(NamedTuple):
-    code: int
-    out: str
-    error: str
-
-    @property
-    def data(self):
-        return json.loads(self.out)
-
-
-def run(line, *more):
-    out, err = io.StringIO(), io.StringIO()
-    try:
-        call_command("workflows", *shlex.split(line), *more, stdout=out, stderr=err)
-    except CommandError as error:
-        return Ran(error.returncode, out.getvalue(), str(error))
-    return Ran(0, out.getvalue(), err.getvalue())
 
 
 def listed(filters):
     return " ".join(item["id"] for item in run(f"list --json --oldest-first {filters}").data)
-
-
-@dbos.step(name="charge", retries=1, retry_delay=600)
-def charge(fails):
-    if fails:
-        raise ConnectionError(fails)
-    return Decimal("9.50")
-
-
-@dbos.workflow(name="command.purchase")
-def purchase(fails=None):
-    charge(fails)
-    return dbos.recv("address")
 
 
 @dbos.workflow(name="command.typed")
@@ -74,11 +32,16 @@ def typed(code: str, price: Decimal, count, note=None):
     return repr((code, price, count, note))
 
 
+@dbos.workflow(name="command.counted")
+def counted(count: int, urgent: bool):
+    return count, urgent
+
+
 @pytest.fixture
 def some():
     account = Account.objects.create(pk=7, name="a")
     purchase.using(id="order-1", subject=account, attributes={"n": 1}).start()
-    purchase.using(id="order-2", queue=slow).start("gateway down")
+    purchase.using(id="order-2", queue=slow, attributes={"n": "1"}).start("gateway down")
     testing.advance(3600)
     typed.using(id="other").start("", 0, 0)
     testing.drain()
@@ -104,13 +67,18 @@ def test_filters(some):
         "--status Failed": "order-2",
         "--status success,SUSPENDED": "order-1 other",
         "--status live --status error": "order-1 order-2",
-        "--status canceled": "",
+        "--status canceled,crashed": "",
+        "--status Waiting": "order-1",
         "--name Purchase": "order-1 order-2",
         "--queue COMMAND-slow": "order-2",
         "--id-prefix ot": "other",
         "--about app.account:7": "order-1",
         "--about Account:07": "order-1",
-        "--attribute n=1": "order-1",
+        "--about 'account 7'": "order-1",
+        "--attribute n=1": "order-1 order-2",
+        "--attribute 'n = 1' --status live": "order-1",
+        """--attribute 'n="1"'""": "order-2",
+        "--until 30min": "order-1 order-2",
         "--since 30min": "other",
         "--before '30 minutes ago'": "order-1 order-2",
         "--ended-before 30min": "order-2",
@@ -136,9 +104,14 @@ def test_filters(some):
         ("list --status sucess", 2, "Did you mean 'success'?"),
         ("list --name purchse", 2, "Did you mean 'purchase'?"),
         ("list --queue defualt", 2, "Did you mean 'default'?"),
-        ("list --since 01/02/2026", 2, "could be 2026-02-01 or 2026-01-02"),
+        ("list --since 01/02/2026", 2, "could be 2026-01-02 or 2026-02-01"),
         ("list --about Account:x", 2, "no primary key"),
         ("list --about Acount:1", 2, "Did you mean 'account'?"),
+        ("list --schedule nonesuch", 2, "no schedule 'nonesuch'"),
+        ("fork order-1 --to-queue defualt --dry-run", 2, "Did you mean 'default'?"),
+        ("send order-1 FALSE", 2, "not valid JSON"),
+        ("start counted many true", 2, "'many' is no int"),
+        ("start counted 1 no", 2, "'no' is no bool"),
         ("list --limit 0", 2, "whole number"),
         ("start nothing_like_it", 2, "no workflow name"),
         ("start typed a", 2, "missing a required argument"),
@@ -225,6 +198,21 @@ def test_start_reads_arguments_by_their_annotations():
     assert run("start typed a 1 -1 --id t --json").data == {"id": "t", "created": False}
 
 
+def test_start_reads_numbers_and_truth_values():
+    id = run("start counted 007 False").out.strip()
+    testing.drain()
+    assert dbos.handle(id).result() == (7, False)
+
+
+def test_a_message_on_another_topic_than_the_awaited_one_gets_a_note(some):
+    assert run("send order-1 1") == (
+        0,
+        "Sent to order-1.\n",
+        "Note: it was waiting for a message with --topic 'address'.\n",
+    )
+    assert run("send order-1 1 --topic address").error == ""
+
+
 def test_start_with_a_delay_and_then_release_and_label():
     run("start purchase --id p --delay 2h --timeout 90 --attribute a=1 --about Account:3")
     assert (row("p").status, row("p").workflow_timeout_ms) == ("DELAYED", 90_000)
@@ -250,9 +238,11 @@ def test_the_life_of_a_workflow(some):
     ]
     resumed = run("resume order-1 other --to-queue command-slow --json").data
     assert resumed == {"resumed": ["order-1"], "unchanged": ["other"]}
+    assert run("resume other")[::2] == (1, "Nothing was resumed.")
     assert run("fork order-1 --from-step 2 --new-id copy --json").data["forks"] == {
         "order-1": "copy"
     }
+    assert listed("--forked-from ' order-1 '") == "copy"
     assert run("""send order-1 '{"city": "Oslo"}' --topic address --to-forks""").code == 0
     testing.drain()
     assert dbos.handle("copy").result() == dbos.handle("order-1").result() == {"city": "Oslo"}
@@ -261,6 +251,7 @@ def test_the_life_of_a_workflow(some):
         "rewound": ["order-2"]
     }
     assert run("delete --about Account:7 --dry-run --json").data == {"targets": ["order-1", "copy"]}
+    assert "not counting descendants" in run("delete order-1 --children --dry-run").out
     assert run("delete --about Account:7 --children --yes").out == "Deleted 2 workflows.\n"
     assert statuses() == {"order-2": "ENQUEUED", "other": "SUCCESS"}
 
@@ -279,161 +270,3 @@ def test_prune(settings):
     settings.DBOS = {"RETENTION": timedelta(days=30)}
     assert run("prune --json").data["deleted"] == 1199
     assert all_ids() == ["0", "live", "young"]
-
-
-@dbos.step(name="fraud_check")
-def fraud_check():
-    mark("checked")
-
-
-def checkout():
-    note("reserve")
-    charge(None)
-    dbos.recv()
-
-
-def test_check_sums_up_what_diverges_and_touches_nothing():
-    def changed():
-        note("reserve")
-        fraud_check()
-
-    deploy("shop.checkout", checkout).start_many([()] * 41)
-    testing.drain()
-    dbos.named("shop.checkout").start()
-    assert run("check") == (0, "Replayed 42 workflows. All fit.\n", "")
-    deploy("shop.checkout", changed)
-    before = list(WorkflowStatus.objects.values()), OperationOutput.objects.count()
-    ran = run("check")
-    assert ran.code == 1
-    assert ran.out.startswith(
-        "41 shop.checkout runs diverge at step 2: recorded charge, now fraud_check\n"
-    )
-    assert run("check --json").data["findings"][0]["count"] == 41
-    assert (list(WorkflowStatus.objects.values()), OperationOutput.objects.count()) == before
-    assert (len(marks("reserve")), marks("checked")) == (41, [])
-
-
-async def async_step():
-    await note("effect")
-
-
-FIRST_CALLS = {
-    "step": lambda: note("effect"),
-    "transaction": lambda: book("effect"),
-    "async": async_step,
-    "child": purchase.start,
-    "call": lambda: purchase(),  # noqa: PLW0108
-    "cancel": lambda: dbos.cancel("bystander"),
-    "fork": lambda: dbos.fork("bystander"),
-    "send": lambda: dbos.send("bystander", 1),
-    "recv": dbos.recv,
-    "result": lambda: dbos.handle("bystander").result(),
-    "sleep": lambda: dbos.sleep(1000),
-    "event": lambda: dbos.set_event("a", 1),
-    "stream": lambda: dbos.write_stream("a", 1),
-    "select": lambda: dbos.select(dbos.message(), dbos.timer(5)),
-    "patch": lambda: dbos.patch("a"),
-    "continue": dbos.continue_as_new,
-}
-
-
-def test_check_makes_no_call_of_any_kind():
-    plant(["bystander"])
-    for name, code in FIRST_CALLS.items():
-        body = code if name == "async" else lambda code=code: code()
-        dbos.send(deploy(name, body).start().id, "unread")
-    models = WorkflowStatus._meta.app_config.get_models
-    before = [list(model.objects.values()) for model in models()]
-    assert run("check").out == f"Replayed {len(FIRST_CALLS) + 1} workflows. All fit.\n"
-    assert [list(model.objects.values()) for model in models()] == before
-    assert marks("effect") == []
-
-
-def findings(line="check"):
-    return [finding["summary"] for finding in run(f"{line} --json").data["findings"]]
-
-
-def test_check_finds_changed_signatures_and_lost_compensations(monkeypatch):
-    def saga(order):
-        dbos.compensate(fraud_check)
-        dbos.recv()
-
-    deploy("saga", saga).start(1)
-    testing.drain()
-    deploy("saga", lambda order, coupon: saga(order))
-    assert "missing a required argument: 'coupon'" in findings()[0]
-    deploy("saga", saga)
-    monkeypatch.delitem(registry.steps, "fraud_check")
-    assert findings() == ["1 saga run needs the missing step fraud_check to compensate"]
-
-
-def test_check_only_notes_a_body_that_would_raise():
-    deploy("picky", lambda: 1 / 0).start()
-    ran = run("check")
-    assert ran.code == 0
-    assert ran.out.startswith("Note: 1 picky run would fail with ZeroDivisionError")
-
-
-def add_worker(id="w", **fields):
-    defaults = {"host": socket.gethostname(), "pid": 1, "concurrency": 1, "lease_ms": 30_000}
-    Worker.objects.create(id=id, **defaults | {"workflow_names": ["planted"]} | fields)
-
-
-def test_check_lists_what_nothing_serves(settings):
-    settings.DBOS = {"APP_VERSION": "v2"}
-    plant(["a", "b"], name="renamed")
-    plant(["c"], queue_name="gone")
-    plant(["d"], application_version="v1")
-    plant(["e"], queue_name=slow.name)
-    plant(["ended"], name="retired", status="SUCCESS")
-    assert [summary.split(". ")[0] for summary in findings()] == [
-        "2 renamed runs have a name that this code does not define",
-        "1 planted run is bound to the version 'v1', which no worker runs",
-        "1 planted run waits on the queue 'gone', which nothing serves",
-    ]
-    add_worker(queues=["default", "gone"], application_version="v1")
-    add_worker("crm", queues=["default"], workflow_names=["renamed"], application_name="crm")
-    assert findings() == [f"1 planted run waits on the queue '{slow.name}', which nothing serves"]
-    assert run("check --queue default").code == 0
-
-
-def test_health_needs_a_live_worker_whose_loops_turn():
-    assert run("health")[::2] == (1, "No worker is alive.")
-    add_worker("silent", heartbeat_at=0)
-    add_worker("far", host="elsewhere")
-    assert run("health").code == 0
-    assert run("health --local")[::2] == (1, "No worker is alive on this host.")
-    add_worker("stuck", stalled_ms=45_000)
-    assert run("health").error == "A loop of the worker stuck has stalled for 45 s."
-    assert run("health --local --max-stall 1min").code == 0
-
-
-def test_health_reports_the_oldest_wait():
-    add_worker()
-    plant(["old", "new"], queue_name=slow.name)
-    WorkflowStatus.objects.filter(pk="old").update(updated_at=F("updated_at") - 600_000)
-    ran = run("health")
-    assert ran.code == 0
-    assert "Warning: 'old' has waited 10 min on the queue 'command-slow'." in ran.out
-    assert run("health --max-wait 5min").code == 1
-    dbos.queues.pause(slow)
-    assert run("health --max-wait 5min --json").data["waiting"] is None
-    plant(["overdue"], status="SUSPENDED", delay_until_epoch_ms=0)
-    assert run("health --json").data["waiting"]["id"] == "overdue"
-
-
-def test_health_with_a_real_worker_and_an_old_transaction(worker):
-    assert [w["pid"] for w in run("health --local --json").data["workers"]] == [worker.pid]
-    with held_open(lambda: mark("held")):
-        assert "has held back vacuum" in run("health --max-transaction 0").error
-    worker.stop()
-    assert run("health").code == 1
-
-
-@pytest.mark.django_db(transaction=True)
-def test_a_database_that_is_down_gets_one_line():
-    with Proxy() as proxy, proxy.routed():
-        proxy.down = True
-        ran = run("health")
-    assert ran.code == 1
-    assert ran.error.startswith("The database cannot be used")

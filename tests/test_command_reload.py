@@ -13,6 +13,7 @@ from django.core.management import CommandError, call_command
 from django.db import connection
 
 import dbos_django as dbos
+from dbos_django.management.commands.runworkflows import Command
 from dbos_django.models import Worker
 from tests.support import marks, open_gate, result, wait_at_gate, wait_until
 
@@ -68,7 +69,10 @@ def test_an_edit_restarts_the_worker_and_loses_nothing(tmp_path):
         wait_until(lambda: "starts again at the next change" in log.read_text())
         assert "SyntaxError" in log.read_text()
 
-        source.write_text(WORKFLOWS.format(edition="second"))
+        # In one move, or the next worker could import the file while it is empty.
+        draft = tmp_path / "draft"
+        draft.write_text(WORKFLOWS.format(edition="second"))
+        draft.replace(source)
         assert result(handle) == "second"
         assert len(marks("reached one")) == 1
 
@@ -90,3 +94,9 @@ def test_an_edit_restarts_the_worker_and_loses_nothing(tmp_path):
 def test_reload_does_not_go_with_burst():
     with pytest.raises(CommandError, match="--burst"):
         call_command("runworkflows", "--reload", "--burst")
+
+
+@pytest.mark.parametrize(("text", "seconds"), [("0", 0), ("1.5", 1.5), ("30s", 30), ("2min", 120)])
+def test_the_grace_is_a_duration(text, seconds):
+    parser = Command().create_parser("manage.py", "runworkflows")
+    assert parser.parse_args(["--grace", text]).grace == seconds

@@ -32,12 +32,14 @@ def in_berlin(settings, monkeypatch):
             *("2026-03-14T15:05", "2026-03-14 15:05:00 CET", "2026-03-14t14:05:00.000z"),
             *("2026-03-14 14:05 UTC", "2026-03-14T09:05-05:00", "2026-03-14 15:05:00+01"),
             *("14 march 2026, 3:05 PM", "Mar 14 2026 at 3:05pm", "today 15:05", "15:05"),
+            *("Sat Mar 14 15:05:00 CET 2026", "Sat, 14 Mar 2026 14:05:00 GMT"),
+            *("March 14, 2026, 3:05 p.m.", "Saturday 14 March 2026 15:05"),
         ],
         "2026-09-01T00:00+02:00": ["1 Sept 2026", "Sep. 1st 2026", "2026-9-1 12am"],
         "2026-08-02T00:00+02:00": ["2nd August 2026"],
         "2026-05-05T00:00+02:00": ["5/5/2026"],
         "2026-10-25T02:30+01:00": ["2026-10-25 02:30 CET"],
-        "2026-03-13T22:00Z": ["90min", "1.5 Hours ago", "1h30m", "1 h 30 min", "5400s"],
+        "2026-03-13T22:00Z": ["90min", "1.5 Hours ago", "1h30m", "1 hour, 30 min", "5400s"],
         "2026-03-13T00:00+01:00": ["yesterday"],
     }.items(),
 )
@@ -49,9 +51,10 @@ def test_spellings_of_a_moment(meant, spellings):
 @pytest.mark.parametrize(
     ("text", "message"),
     [
-        ("03/04/2026", "could be 2026-04-03 or 2026-03-04"),
+        ("03/04/2026", "could be 2026-03-04 or 2026-04-03"),
         ("14/03/26", "four digits"),
         ("14 Mar 26", "four digits"),
+        ("Mar 14", "four digits"),
         ("2026-10-25 02:30", "change of the clocks"),
         ("2026-03-29 02:30", "change of the clocks"),
         ("2026-03-14 12:00 IST", "Give an offset"),

@@ -18,18 +18,20 @@ from ...observability import logs
 from ...store.session import engine_connection, migrate_command
 from ...worker.worker import Worker, WorkerOptions
 from .. import reloading
+from ..workflows import times
 
 
 def _positive(text: str) -> int:
-    if not text.isdigit() or int(text) < 1:
+    if not text.isdecimal() or int(text) < 1:
         raise argparse.ArgumentTypeError(f"{text!r} is not a whole number of at least 1")
     return int(text)
 
 
 def _seconds(text: str) -> float:
-    if not text.replace(".", "", 1).isdigit():
-        raise argparse.ArgumentTypeError(f"{text!r} is not a number of seconds")
-    return float(text)
+    try:
+        return times.duration(text, "the grace").total_seconds()
+    except WorkflowError as error:
+        raise argparse.ArgumentTypeError(error) from error
 
 
 def _address(text: str) -> tuple[str, int]:
@@ -64,8 +66,8 @@ class Command(BaseCommand):
             "--grace",
             type=_seconds,
             default=defaults.grace,
-            metavar="SECONDS",
-            help="How long running steps may take to finish at a stop. Default: %(default)s.",
+            metavar="DURATION",
+            help="How long running steps may take to finish at a stop. Default: %(default)gs.",
         )
         parser.add_argument(
             "--burst", action="store_true", help="Exit once nothing is running or due."
@@ -126,7 +128,7 @@ class Command(BaseCommand):
                     "call dbos_django.testing.drain() instead."
                 )
             self._check_migrated()
-            for name in served or ():
+            for name in served:
                 queues.get(name)
         except WorkflowError as error:
             raise CommandError(error) from error

@@ -2,7 +2,7 @@
 
 from abc import abstractmethod
 from argparse import ArgumentParser, Namespace
-from typing import Any
+from typing import Any, TypeAlias
 
 from ...calls import management, reruns
 from ...calls.handles import Handle
@@ -13,6 +13,8 @@ from ...status import Status
 from . import selecting, times, words
 from .base import Answer, Progress, Subcommand
 from .display import table
+
+Targets: TypeAlias = list[str] | WorkflowQuerySet
 
 _LISTED = 20
 
@@ -30,25 +32,31 @@ class _Bulk(Subcommand):
         selecting.add_filters(parser)
 
     @abstractmethod
-    def apply(self, targets: list[str] | WorkflowQuerySet, options: Namespace) -> Answer: ...
+    def changes(self, options: Namespace) -> dict[str, Any]:
+        """The keywords for ``apply``. A dry run reads them too, and so refuses the same typos."""
+
+    @abstractmethod
+    def apply(self, targets: Targets, **changes: Any) -> Answer: ...
 
     def run(self, options: Namespace, progress: Progress) -> Answer:
         if bool(options.ids) == selecting.has_filters(options):
             raise InvalidArgument(f"Say what to {self.name}: give either ids or filters.")
         targets = words.ids(options.ids) if options.ids else selecting.selected(options)
+        changes = self.changes(options)
         if options.dry_run:
             ids = _ids(targets)
-            title = f"{counted(len(ids), 'workflow')} to {self.name}. Nothing was changed."
+            more = ", not counting descendants" * changes.get("children", False)
+            title = f"Selected {counted(len(ids), 'workflow')}{more}. Nothing was changed."
             return Answer({"targets": ids}, [title, *_listed(ids)])
         if not (isinstance(targets, list) or options.yes):
             raise InvalidArgument(
                 f"The filters match {counted(targets.count(), 'workflow')}. Add --yes to "
                 f"{self.name} them, or --dry-run to list them."
             )
-        return self.apply(targets, options)
+        return self.apply(targets, **changes)
 
 
-def _ids(targets: list[str] | WorkflowQuerySet) -> list[str]:
+def _ids(targets: Targets) -> list[str]:
     if isinstance(targets, list):
         return list(dict.fromkeys(targets))
     return list(targets.order_by("created_at", "position").values_list("pk", flat=True))
@@ -66,8 +74,11 @@ class Cancel(_Bulk):
             "--no-compensate", action="store_true", help="Undo nothing, so that resume can go on."
         )
 
-    def apply(self, targets: list[str] | WorkflowQuerySet, options: Namespace) -> Answer:
-        moved = management.cancel_many(targets, options.children, not options.no_compensate)
+    def changes(self, options: Namespace) -> dict[str, Any]:
+        return {"children": options.children, "compensate": not options.no_compensate}
+
+    def apply(self, targets: Targets, **changes: Any) -> Answer:
+        moved = management.cancel_many(targets, **changes)
         lines = [f"Cancelled {counted(len(moved), 'workflow')}.", *_listed(moved)]
         if isinstance(targets, list) and (ended := sorted(set(targets) - set(moved))):
             lines += ["Already ended:", *_listed(ended)]
@@ -83,8 +94,11 @@ class Delete(_Bulk):
         super().add_arguments(parser)
         parser.add_argument("--children", action="store_true", help="Their descendants too.")
 
-    def apply(self, targets: list[str] | WorkflowQuerySet, options: Namespace) -> Answer:
-        count = management.delete_many(targets, options.children)
+    def changes(self, options: Namespace) -> dict[str, Any]:
+        return {"children": options.children}
+
+    def apply(self, targets: Targets, **changes: Any) -> Answer:
+        count = management.delete_many(targets, **changes)
         return Answer({"deleted": count}, [f"Deleted {counted(count, 'workflow')}."])
 
 
@@ -94,7 +108,7 @@ class _Requeuing(_Bulk):
         parser.add_argument("--to-queue", metavar="QUEUE", help="Run on this queue instead.")
         parser.add_argument("--to-partition", metavar="KEY", help="Run in this partition instead.")
 
-    def destination(self, options: Namespace) -> dict[str, Any]:
+    def changes(self, options: Namespace) -> dict[str, Any]:
         queue = None if options.to_queue is None else words.queue(options.to_queue)
         return {"queue": queue, "partition": options.to_partition}
 
@@ -104,18 +118,19 @@ class Resume(_Requeuing):
 
     name = "resume"
 
-    def apply(self, targets: list[str] | WorkflowQuerySet, options: Namespace) -> Answer:
+    def apply(self, targets: Targets, **changes: Any) -> Answer:
         ids = _ids(targets)
         # Read first: a resumed workflow may have succeeded a moment later.
         done = WorkflowStatus.objects.filter(pk__in=ids, status__in=[Status.SUCCESS, Status.ERROR])
         left = set(done.values_list("pk", flat=True))
-        management.resume_many(ids, **self.destination(options))
+        management.resume_many(ids, **changes)
         moved = [id for id in ids if id not in left]
         lines = [f"Resumed {counted(len(moved), 'workflow')}.", *_listed(moved)]
         if left:
             lines += ["Succeeded or failed, so only fork or rewind can run them again:"]
             lines += _listed(sorted(left))
-        return Answer({"resumed": moved, "unchanged": sorted(left)}, lines)
+        failure = "Nothing was resumed." if left and not moved else None
+        return Answer({"resumed": moved, "unchanged": sorted(left)}, lines, failure)
 
 
 class _Rerunning(_Requeuing):
@@ -129,7 +144,7 @@ class _Rerunning(_Requeuing):
 
     def changes(self, options: Namespace) -> dict[str, Any]:
         timeout = None if options.timeout is None else times.future(options.timeout, "--timeout")
-        return self.destination(options) | {
+        return super().changes(options) | {
             "from_step": words.from_step(options.from_step),
             "version": options.to_version,
             "timeout": timeout,
@@ -146,12 +161,15 @@ class Fork(_Rerunning):
         super().add_arguments(parser)
         parser.add_argument("--new-id", help="The id of the fork, if there is only one.")
 
-    def apply(self, targets: list[str] | WorkflowQuerySet, options: Namespace) -> Answer:
-        ids = _ids(targets)
-        if options.new_id is not None and len(ids) != 1:
-            raise InvalidArgument(f"--new-id names one fork, not {len(ids):,}. Leave it out.")
+    def changes(self, options: Namespace) -> dict[str, Any]:
         new_ids = None if options.new_id is None else [options.new_id]
-        handles = reruns.fork_many(ids, new_ids=new_ids, **self.changes(options))
+        return super().changes(options) | {"new_ids": new_ids}
+
+    def apply(self, targets: Targets, **changes: Any) -> Answer:
+        ids = _ids(targets)
+        if changes["new_ids"] and len(ids) != 1:
+            raise InvalidArgument(f"--new-id names one fork, not {len(ids):,}. Leave it out.")
+        handles = reruns.fork_many(ids, **changes)
         forks = {source: handle.id for source, handle in zip(ids, handles, strict=True)}
         pairs = table((source, "->", fork) for source, fork in forks.items())
         return Answer(
@@ -164,8 +182,8 @@ class Rewind(_Rerunning):
 
     name = "rewind"
 
-    def apply(self, targets: list[str] | WorkflowQuerySet, options: Namespace) -> Answer:
-        ids = [handle.id for handle in reruns.rewind_many(targets, **self.changes(options))]
+    def apply(self, targets: Targets, **changes: Any) -> Answer:
+        ids = [handle.id for handle in reruns.rewind_many(targets, **changes)]
         return Answer(
             {"rewound": ids}, [f"Rewound {counted(len(ids), 'workflow')}.", *_listed(ids)]
         )

@@ -44,7 +44,8 @@ def add_filters(parser: ArgumentParser) -> None:
     for key, text in _MANY.items():
         group.add_argument(_flag(key), action="append", metavar="A,B", help=text)
     for key, (metavar, text) in _ONE.items():
-        group.add_argument(_flag(key), metavar=metavar, help=text)
+        also = ["--until"] if key == "before" else []
+        group.add_argument(_flag(key), *also, metavar=metavar, help=text)
     group.add_argument("--attribute", action="append", metavar="KEY=VALUE", help="An attribute.")
 
 
@@ -60,20 +61,24 @@ def selected(options: Namespace) -> WorkflowQuerySet:
         for key in _MANY
     }
     filters: dict[str, Any] = {
-        "name": [words.workflow_name(word, stored=True) for word in many["name"]] or None,
-        "queue": [words.queue(word, stored=True) for word in many["queue"]] or None,
+        "name": [words.workflow_name(word, "name") for word in many["name"]] or None,
+        "queue": [words.queue(word, "queue_name") for word in many["queue"]] or None,
         "id_prefix": one["id_prefix"],
         "parent": one["parent"] and words.ids([one["parent"]]),
-        "forked_from": one["forked_from"],
-        "schedule": one["schedule"],
+        # The source may have been deleted since.
+        "forked_from": one["forked_from"] and words.spellings(one["forked_from"]),
+        "schedule": one["schedule"] and words.schedule(one["schedule"]),
         "version": one["app_version"],
         "subject": one["about"] and words.subject(one["about"]),
-        "attributes": words.attributes(options.attribute),
     }
     for key, name in _TIMES.items():
         if text := one[key]:
             filters[name] = times.past(text, _flag(key))
     found = matching(filters)
+    for key, text in words.pairs(options.attribute, "--attribute").items():
+        # As in the admin, tenant=7 finds both the number and the string.
+        as_json, as_text = (matching({"attributes": {key: v}}) for v in (words.value(text), text))
+        found &= as_json | as_text
     if many["status"]:
         return found.filter(reduce(operator.or_, map(words.status, many["status"])))
     return found

@@ -13,9 +13,11 @@ from ...calls.messages import send
 from ...calls.workflows import named
 from ...errors import InvalidArgument
 from ...execution import registry
+from ...models import WorkflowStatus
 from ...serialization import preview
 from ...status import Status
 from ...store import endings
+from ...store.messages import NO_TOPIC
 from ...store.session import Session
 from . import times, words
 from .base import Answer, Progress, Subcommand
@@ -24,6 +26,9 @@ from .display import stored_json
 #: For parameters whose annotations JSON cannot satisfy, or would misread.
 _READERS: dict[str, Callable[[str], object]] = {
     "str": str,
+    "int": int,
+    "float": float,
+    "bool": lambda text: {"true": True, "false": False}[text.strip().lower()],
     "Decimal": Decimal,
     "UUID": UUID,
     "date": lambda text: times.past(text, "The argument").date(),
@@ -41,7 +46,7 @@ def _argument(text: str, annotation: object) -> Any:
         return _READERS.get(kind, words.value)(text)
     except InvalidArgument:
         raise
-    except (ValueError, ArithmeticError):
+    except (ValueError, ArithmeticError, KeyError):
         raise InvalidArgument(f"The argument {text!r} is no {kind}.") from None
 
 
@@ -134,6 +139,10 @@ class Send(Subcommand):
     def run(self, options: Namespace, progress: Progress) -> Answer:
         (id,) = words.ids([options.target])
         message = words.value(options.message)
+        awaited = WorkflowStatus.objects.filter(pk=id).values_list("suspend_key", flat=True).first()
         if send(id, message, options.topic, options.idempotency_key, options.to_forks):
+            if awaited not in (None, options.topic or NO_TOPIC):
+                advice = "no --topic" if awaited == NO_TOPIC else f"--topic {awaited!r}"
+                progress(f"Note: it was waiting for a message with {advice}.")
             return Answer({"id": id, "sent": True}, [f"Sent to {id}."])
         return Answer({"id": id, "sent": False}, [], f"{id} has ended, so nothing was sent.")

@@ -1,6 +1,7 @@
 """Dates and durations as people type them. What could mean two things is refused."""
 
 import re
+from contextlib import suppress
 from datetime import UTC, date, datetime, time, timedelta
 
 from django.utils.timezone import get_current_timezone, localtime
@@ -23,17 +24,19 @@ _UNITS = {
     for word in words.split()
 }
 _NUMBER = r"\d{1,15}(?:\.\d{1,9})?"
-_PART = re.compile(rf"({_NUMBER}) ?([a-z]+) ?", re.ASCII)
+_PART = re.compile(rf"({_NUMBER}) ?([a-z]+),? ?", re.ASCII)
 _CLOCK = re.compile(
     r"(?:^|,? (?:at )?|(?<=\d)t)(?P<hour>\d\d?)(?=:| ?[ap]m)"
     r"(?::(?P<minute>\d\d)(?::(?P<second>\d\d)(?:[.,](?P<fraction>\d+))?)?)?"
-    r"(?: ?(?P<half>[ap]m))?(?: ?(?P<zone>[a-z]{1,5}|[+-]\d\d(?::?\d\d)?))?$",
+    r"(?: ?(?P<half>[ap]m))?(?: ?(?P<zone>[a-z]{1,5}|[+-]\d\d(?::?\d\d)?))?(?P<year> \d{4})?$",
     re.ASCII,
 )
-_MONTHS = (
-    "january", "february", "march", "april", "may", "june", "july", "august", "september",
-    "october", "november", "december",
-)  # fmt: skip
+_WEEKDAY_OR_ORDINAL = re.compile(r"^(mon|tue|wed|thu|fri|sat|sun)[a-z]*|(?<=\d)(st|nd|rd|th)\b")
+_DAY_FORMATS = [
+    order.format(month)
+    for order in ("%Y {} %d", "%d {} %Y", "{} %d %Y")
+    for month in ("%m", "%b", "%B")
+]
 _DAYS = {"yesterday": -1, "today": 0, "tomorrow": 1}
 
 
@@ -84,12 +87,12 @@ def future(text: str, option: str) -> datetime | timedelta:
 
 
 def _moment(text: str, option: str) -> datetime:
-    tidy = _tidy(text)
+    tidy = re.sub(r"([ap])\.m\.", r"\1m", _tidy(text))
     if tidy == "now":
         return now()
     try:
         found = _CLOCK.search(tidy)
-        day = _day((tidy[: found.start()] or "today") if found else tidy)
+        day = _day((tidy[: found.start()] + (found["year"] or "") or "today") if found else tidy)
         if not 1000 <= day.year <= 9000:
             raise ValueError(day)
         if found is None:
@@ -109,24 +112,18 @@ def _day(text: str) -> date:
         return localtime(now()).date() + timedelta(days=_DAYS[text])
     if re.fullmatch(r"\d{8}", text):
         return date.fromisoformat(text)
-    words = re.findall(r"[^\s,./-]+", re.sub(r"(?<=\d)(st|nd|rd|th)\b", "", text))
-    if len(words) != 3:
-        raise ValueError(text)
-    months = [n for n, name in enumerate(_MONTHS, 1) for w in words if name.startswith(w) and w[2:]]
-    numbers = [word for word in words if word.isdecimal()]
-    if len(months) + len(numbers) != 3 or len(months) > 1:
-        raise ValueError(text)
-    if len(numbers[0]) == 4:
-        return date(int(numbers[0]), *months, *map(int, numbers[1:]))
-    if len(numbers[-1]) != 4:
+    words = re.findall(r"[^\s,./-]+", _WEEKDAY_OR_ORDINAL.sub("", text))
+    spelled, readings = " ".join("sep" if word == "sept" else word for word in words), set()
+    for format in _DAY_FORMATS:
+        with suppress(ValueError):
+            readings.add(datetime.strptime(spelled, format).date())  # noqa: DTZ007
+    if len(readings) > 1:
+        raise InvalidArgument(f"could be {min(readings)} or {max(readings)}. Write one of those.")
+    if readings:
+        return readings.pop()
+    if re.fullmatch(r"(\w+ )?\w+ \d\d?", spelled) and not re.search(r"\d{4}", spelled):
         raise InvalidArgument("needs a year of four digits, as in 2026-03-31.")
-    year, first, second = int(numbers[-1]), int(numbers[0]), int(numbers[1])
-    if months:
-        return date(year, months[0], first)
-    if first != second and max(first, second) <= 12:
-        one, other = date(year, second, first), date(year, first, second)
-        raise InvalidArgument(f"could be {one} or {other}. Write one of those.")
-    return date(year, min(first, second), max(first, second))
+    raise ValueError(text)
 
 
 def _time(found: re.Match[str]) -> time:

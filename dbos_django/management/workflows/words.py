@@ -1,7 +1,6 @@
 """Ids, names, statuses and values as people type them."""
 
 import json
-from collections.abc import Callable
 from contextlib import suppress
 from typing import Any
 from uuid import UUID
@@ -11,17 +10,19 @@ from django.core.exceptions import ValidationError
 from django.db.models import Model, Q
 
 from ... import arguments
-from ...calls import queues
+from ...calls import plans, queues
 from ...calls.listing import known_names
 from ...calls.reruns import LAST_FAILURE, LAST_STEP, FromStep
 from ...calls.wording import did_you_mean
 from ...errors import InvalidArgument, WorkflowNotFound
-from ...models import WorkflowStatus
+from ...models import Schedule, WorkflowStatus
 from ...status import ENDED, LIVE, Reason, Status
 
 _STATUSES = {status.lower(): Q(status=status) for status in Status} | {
     "queued": Q(status=Status.ENQUEUED),
     "running": Q(status=Status.PENDING),
+    "waiting": Q(status=Status.SUSPENDED),
+    "crashed": Q(status=Status.MAX_RECOVERY_ATTEMPTS_EXCEEDED),
     "succeeded": Q(status=Status.SUCCESS),
     "failed": Q(status=Status.ERROR),
     "canceled": Q(status=Status.CANCELLED),
@@ -39,10 +40,13 @@ def status(text: str) -> Q:
     return _STATUSES[word]
 
 
-def _known(text: str, what: str, known: set[str], is_stored: Callable[[str], bool]) -> str:
-    """Letter case and a dotted prefix may be left out, if only one name then fits."""
+def _known(text: str, what: str, known: set[str], column: str | None = None) -> str:
+    """Letter case and a dotted prefix may be left out, if only one name then fits.
+
+    What some workflow has in ``column`` is known too, though the code may have dropped it.
+    """
     word = arguments.name(text, what).strip()
-    if word in known or is_stored(word):
+    if word in known or (column and WorkflowStatus.objects.filter(**{column: word}).exists()):
         return word
     fitting = sorted(name for name in known if f".{name.lower()}".endswith(f".{word.lower()}"))
     if len(fitting) > 1:
@@ -54,20 +58,22 @@ def _known(text: str, what: str, known: set[str], is_stored: Callable[[str], boo
     return fitting[0]
 
 
-def workflow_name(text: str, *, stored: bool = False) -> str:
-    """One of this code's or of a worker's, or with ``stored`` of any workflow's."""
-    known, rows = known_names(), WorkflowStatus.objects
-    return _known(text, "workflow name", known, lambda w: stored and rows.filter(name=w).exists())
+def workflow_name(text: str, column: str | None = None) -> str:
+    return _known(text, "workflow name", known_names(), column)
 
 
-def queue(text: str, *, stored: bool = False) -> str:
-    known, rows = {queue.name for queue in queues.list()}, WorkflowStatus.objects
-    return _known(text, "queue", known, lambda w: stored and rows.filter(queue_name=w).exists())
+def queue(text: str, column: str | None = None) -> str:
+    return _known(text, "queue", {queue.name for queue in queues.list()}, column)
 
 
-def _spellings(text: str) -> list[str]:
+def schedule(text: str) -> str:
+    known = {*plans.declared, *Schedule.objects.values_list("name", flat=True)}
+    return _known(text, "schedule", known, "schedule_name")
+
+
+def spellings(text: str) -> list[str]:
     """As typed, as copied from a log line, and a UUID's usual form."""
-    bare = text.strip().strip("'\"")
+    bare = text.strip().strip("'\"“”`")
     with suppress(ValueError):
         return [text, bare, str(UUID(bare))]
     return [text, bare]
@@ -75,11 +81,11 @@ def _spellings(text: str) -> list[str]:
 
 def ids(texts: list[str], *, prefix: bool = False) -> list[str]:
     """Ids of workflows that exist. Only reading takes a prefix: a change must name its target."""
-    spellings = [_spellings(arguments.workflow_id(text)) for text in texts]
+    typed = [spellings(arguments.workflow_id(text)) for text in texts]
     rows = WorkflowStatus.objects.values_list("pk", flat=True)
-    existing = set(rows.filter(pk__in=[id for some in spellings for id in some]))
+    existing = set(rows.filter(pk__in=[id for some in typed for id in some]))
     found = []
-    for text, bare, *more in spellings:
+    for text, bare, *more in typed:
         if exact := [id for id in (text, bare, *more) if id in existing]:
             found.append(exact[0])
             continue
@@ -95,13 +101,13 @@ def ids(texts: list[str], *, prefix: bool = False) -> list[str]:
 
 def subject(text: str) -> Model:
     """It need not exist any more: an erasure may come after the customer's own row has gone."""
-    label, _, key = text.strip().partition(":")
+    label, _, key = text.strip().partition(":" if ":" in text else " ")
     models = {model._meta.label_lower: model for model in apps.get_models()}
     if not key:
         raise InvalidArgument(f"{text!r} is no subject. Write app.Model:key, as in shop.Order:42.")
-    model = models[_known(label, "model", set(models), lambda word: False)]
+    model = models[_known(label, "model", set(models))]
     try:
-        return model(pk=model._meta.pk.to_python(key))
+        return model(pk=model._meta.pk.to_python(key.strip()))
     except ValidationError:
         raise InvalidArgument(f"{key!r} is no primary key of {model._meta.label}.") from None
 
@@ -123,7 +129,8 @@ def value(text: str) -> Any:
     try:
         return json.loads(text, parse_constant=_no_constant)
     except (ValueError, RecursionError) as error:
-        if text.lstrip().startswith(("{", "[", '"')) or text in ("True", "False", "None"):
+        word = text.strip().lower()
+        if word.startswith(("{", "[", '"')) or word in ("true", "false", "null") or text == "None":
             raise InvalidArgument(
                 f"{text[:60]!r} is not valid JSON ({error}). JSON has double quotes, and true, "
                 "false and null."
@@ -135,6 +142,8 @@ def pairs(texts: list[str] | None, option: str) -> dict[str, str]:
     found = {}
     for text in texts or ():
         key, equals, rest = text.partition("=")
+        # Spaces belong to the value, unless they are on both sides: "a = 1".
+        key, rest = key.strip(), rest.strip() if key.endswith(" ") else rest
         if not (key and equals):
             raise InvalidArgument(f"{option} takes KEY=VALUE, not {text!r}.")
         if key in found:
