@@ -92,6 +92,8 @@ class Proxy:
 
     def _serve(self, client):
         ends = {client}
+        # Before the look at ``down``, so that no connection slips past the start of an outage.
+        self._sockets.add(client)
         with suppress(OSError):
             if not self.down:
                 ends.add(server := self._connect())

@@ -3,7 +3,6 @@
 import asyncio
 import signal
 import threading
-import time
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
@@ -12,7 +11,11 @@ from django.db import connection, connections
 
 import dbos_django as dbos
 from dbos_django import testing
+from dbos_django.execution import scope
+from dbos_django.models import WorkflowStatus
+from tests.management_support import elsewhere
 from tests.support import mark, marks, note, result, row, step_names, wait_at_gate, wait_until
+from tests.worker_support import freeze, set_lease
 
 
 def long_query():
@@ -45,16 +48,20 @@ def abortable():
     note("went on")
 
 
+def pass_deadline(id):
+    WorkflowStatus.objects.filter(pk=id).update(workflow_deadline_epoch_ms=1)
+
+
 @pytest.mark.parametrize(
     ("abort", "error"),
     [
         (dbos.cancel, dbos.WorkflowCancelled),
         (dbos.delete, dbos.WorkflowNotFound),
-        (None, dbos.DeadlineExceeded),
+        (pass_deadline, dbos.DeadlineExceeded),
     ],
 )
 def test_an_abort_reaches_the_step_and_every_waiter(worker, abort, error):
-    handle = abortable.using(timeout=None if abort else 1.5).start()
+    handle = abortable.using(timeout=3600).start()
     wait_at_gate("step")
     stream = dbos.read_stream(handle.id, "log", timeout=30)
     assert next(stream) == "begun"
@@ -72,8 +79,7 @@ def test_an_abort_reaches_the_step_and_every_waiter(worker, abort, error):
     ]
     with ThreadPoolExecutor() as threads:
         waiters = [threads.submit(waiter, wait) for wait in waits]
-        if abort:
-            abort(handle.id)
+        abort(handle.id)
     assert [type(w.exception()) for w in waiters] == [error, error, dbos.StreamAborted]
     assert wait_until(lambda: marks("told")) == [["callback"]]
     assert worker.stop() == 0
@@ -89,12 +95,12 @@ def test_a_cancel_is_announced_and_not_left_to_the_poll(start_worker, monkeypatc
     assert wait_until(lambda: marks("told"))
 
 
-def test_a_takeover_aborts_the_old_owners_step(start_worker, settings):
-    settings.DBOS = {"LEASE_SECONDS": 1}
+def test_a_takeover_aborts_the_old_owners_step(start_worker):
     frozen = start_worker()
     abortable.start()
     wait_at_gate("step")
-    frozen.signal(signal.SIGSTOP)
+    freeze(frozen)
+    set_lease(frozen, 0)
     start_worker()
     wait_at_gate("step", times=2)
     frozen.signal(signal.SIGCONT)
@@ -127,8 +133,21 @@ def wait_for_event():
 
 
 @pytest.mark.parametrize("fn", [long_query, async_query, async_sleep, wait_for_event])
-def test_each_attempt_has_its_own_timeout(start_worker, fn):
+def test_each_attempt_has_its_own_timeout(start_worker, monkeypatch, fn):
     step = dbos.step(fn, timeout=0.2, retries=1, retry_delay=0)
+    set_alarm = scope.alarms.set
+
+    def set_once_the_query_runs(attempt, seconds):
+        """A plain step's query that began after the timeout would be left to run."""
+
+        def watch():
+            wait_until(queries_asleep)
+            set_alarm(attempt, seconds)
+
+        elsewhere(watch)
+
+    if fn in (long_query, async_query):
+        monkeypatch.setattr(scope.alarms, "set", set_once_the_query_runs)
 
     @dbos.workflow
     def timed():
@@ -142,17 +161,24 @@ def test_each_attempt_has_its_own_timeout(start_worker, fn):
     assert row(handle).attempts.count() == 1
 
 
-def test_a_sync_step_is_retried_only_after_it_returns_and_a_late_success_counts(db):
-    @dbos.step(timeout=0.05, retries=3, retry_delay=0)
-    def late():
-        here = dbos.current()
-        assert here.aborted.wait(30)
-        mark("returned", here.attempt)
-        if here.attempt == 1:
-            raise OSError
-        return time.monotonic() > 0
+def run_out_of_time():
+    """Rings the step's alarm now. Returns once the engine has cancelled what it will cancel."""
+    told = threading.Event()
+    dbos.current().on_abort(told.set)
+    scope.alarms.set(scope.current.get(), 0)
+    assert told.wait(30)
 
-    assert testing.run(dbos.workflow(lambda: late(), name="late success"))  # noqa: PLW0108
+
+def test_a_sync_step_is_retried_only_after_it_returns_and_a_late_success_counts(db):
+    @dbos.step(timeout=3600, retries=3, retry_delay=0)
+    def late():
+        run_out_of_time()
+        mark("returned", attempt := dbos.current().attempt)
+        if attempt == 1:
+            raise OSError
+        return "late"
+
+    assert testing.run(dbos.workflow(lambda: late(), name="late success")) == "late"  # noqa: PLW0108
     assert marks("returned") == [1, 2]
 
 
@@ -160,11 +186,11 @@ def test_a_retry_does_not_overtake_the_thread_of_an_async_step(start_worker):
     def blocking():
         here = dbos.current()
         mark("order", f"in {here.attempt}")
-        assert here.aborted.wait(30)
+        run_out_of_time()
         wait_until(lambda: marks(f"cancelled {here.attempt}"))
         mark("order", f"out {here.attempt}")
 
-    @dbos.step(timeout=0.3, retries=1, retry_delay=0)
+    @dbos.step(timeout=3600, retries=1, retry_delay=0)
     async def threaded():
         try:
             await asyncio.to_thread(blocking)
@@ -179,11 +205,9 @@ def test_a_retry_does_not_overtake_the_thread_of_an_async_step(start_worker):
 
 
 def test_a_query_that_a_transaction_begins_after_its_timeout_is_cancelled_too(start_worker):
-    @dbos.transaction(timeout=0.1)
+    @dbos.transaction(timeout=3600)
     def late_query():
-        told = threading.Event()
-        dbos.current().on_abort(told.set)
-        assert told.wait(30)
+        run_out_of_time()
         long_query()
 
     handle = dbos.workflow(lambda: late_query(), name="late query").start()  # noqa: PLW0108

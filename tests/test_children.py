@@ -122,7 +122,7 @@ def test_a_child_inherits_the_deadline_unless_it_is_detached(db):
         dbos.recv()
 
     handle = hurried.start()
-    testing.advance(61)
+    testing.advance(120)
     assert [row(id).status for id in (handle.id, "bound", "free")] == [
         "CANCELLED",
         "CANCELLED",
@@ -232,9 +232,7 @@ def test_a_compensation_that_could_not_run_is_refused_at_once(db, register, mess
         testing.run(dbos.workflow(register, name=f"compensate {message}"))
 
 
-def test_an_undo_waits_for_the_step_that_was_running(start_worker, settings):
-    settings.DBOS = {"LEASE_SECONDS": 1.5}
-
+def test_an_undo_waits_for_the_step_that_was_running(start_worker):
     @dbos.step
     def slow_charge():
         gate("charge")

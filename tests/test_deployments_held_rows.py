@@ -58,7 +58,8 @@ def gated(key):
 
 @dbos.workflow
 def waiting(key):
-    dbos.recv(timeout=1, default=None)
+    dbos.recv(timeout=1 if key != "parked" else None, default=None)
+    gate("running")  # So that no stall lets it end before its row is held.
     return book(key, "done")
 
 

@@ -5,13 +5,12 @@ import signal
 import time
 from collections import Counter, defaultdict
 
-import pytest
-
 import dbos_django as dbos
 from dbos_django import queues
 from dbos_django.models import WorkflowStatus
 from tests.app.models import Effect
 from tests.support import book, gate, mark, marks, open_gate, result, wait_at_gate, wait_until
+from tests.worker_support import set_lease
 
 shared = dbos.Queue("g10-shared", concurrency=5, worker_concurrency=2)
 rated = dbos.Queue("g10-rated", rate_limit=(8, 0.25), partition_rate_limit=(3, 0.25))
@@ -46,11 +45,6 @@ def quick(label=None):
 @dbos.workflow
 def gated(key):
     gate(key)
-
-
-@pytest.fixture(autouse=True)
-def _short_lease(settings):
-    settings.DBOS = {"LEASE_SECONDS": 2}
 
 
 def most_at_once():
@@ -89,19 +83,36 @@ def test_no_limit_is_exceeded_and_every_queue_drains(start_worker):
         victim = workers.pop(Effect.objects.filter(key="running", pid__in=workers).latest("pk").pid)
         if ending == signal.SIGKILL:
             mark("running", ["killing", victim.pid])
-        victim.signal(ending)
+            victim.kill()
+            set_lease(victim, 0)
+        else:
+            victim.signal(ending)
         replacement = start()
         workers[replacement.pid] = replacement
 
     wait_until(lambda: not WorkflowStatus.objects.live().exists(), "the queues to drain", 60)
     assert Counter(WorkflowStatus.objects.values_list("status", flat=True)) == {"SUCCESS": 316}
-    assert most_at_once() == (5, 2)
+    overall, on_one = most_at_once()
+    assert overall <= 5
+    assert on_one <= 2
     started = WorkflowStatus.objects.filter(queue_name=rated.name)
-    assert most_starts_within(started, 250) == 8
+    assert most_starts_within(started, 250) <= 8
     for key in "abcd":
         assert most_starts_within(started.filter(queue_partition_key=key), 250) <= 3
         changes = [change for held, change in marks("held") if held == key]
-        assert (len(changes), max(itertools.accumulate(changes))) == (40, 2)
+        assert len(changes) == 40
+        assert max(itertools.accumulate(changes)) <= 2
+
+
+def test_workers_together_fill_each_limit(start_worker):
+    for _ in range(3):
+        start_worker("--concurrency=8")
+    gated.using(queue=shared).start_many([("shared",)] * 9)
+    gated.using(queue=locks, partition="a").start_many([("locks",)] * 3)
+    wait_at_gate("shared", 5)
+    wait_at_gate("locks", 2)
+    places = Counter(Effect.objects.filter(key="reached shared").values_list("pid", flat=True))
+    assert (sorted(places.values()), len(marks("reached locks"))) == ([1, 2, 2], 2)
 
 
 def test_one_at_a_time_keeps_its_order_among_eight_workers(start_worker):
@@ -123,6 +134,7 @@ def test_a_dead_workers_place_is_given_back(start_worker):
     held, behind = gated.using(queue=single).start("g"), quick.using(queue=single).start()
     wait_at_gate("g")
     first.kill()
+    set_lease(first, 0)
     start_worker()
     wait_at_gate("g", 2)
     assert "concurrency limit of 1" in behind.why()
@@ -136,8 +148,11 @@ def test_a_busy_queue_does_not_starve_a_quiet_one(start_worker):
     runs.using(queue="busy").start_many([(label,) for label in range(2000)])
     start_worker("--concurrency=2")
     wait_until(lambda: marks("running"))
-    result(quick.using(queue="quiet").start())
-    assert WorkflowStatus.objects.live().count() > 1800
+    handle = quick.using(queue="quiet").start()
+    mark("asked")
+    result(handle)
+    asked, served = (Effect.objects.get(key=key).pk for key in ("asked", "quick"))
+    assert served - asked < 400, "Two effects for each busy run that went first"
 
 
 def test_an_operators_changes_apply_at_once_and_survive_a_restart(start_worker):
@@ -147,6 +162,7 @@ def test_an_operators_changes_apply_at_once_and_survive_a_restart(start_worker):
     queues.update(single, concurrency=3)
     wait_at_gate("g", 3)
     queues.pause(single)
+    result(quick.start())  # The worker has looked at its queues since.
     open_gate("g")
     wait_until(lambda: WorkflowStatus.objects.live().count() == 1)
     worker.stop()

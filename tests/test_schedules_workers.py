@@ -3,7 +3,6 @@
 import signal
 from itertools import pairwise
 
-import psutil
 import pytest
 from django.conf import settings
 from django.db.models import F
@@ -19,6 +18,7 @@ from dbos_django.store.session import Session
 from dbos_django.worker.executor import Executor
 from dbos_django.worker.scheduler import Scheduler
 from tests.support import book, marks, wait_until
+from tests.worker_support import set_lease, wait_until_frozen
 
 EVERY_SECOND = "* * * * * *"
 dbos.Queue("schedules-elsewhere")
@@ -30,8 +30,13 @@ def beat(tick, key="beat"):
 
 
 @pytest.fixture(autouse=True)
-def _only_this_tests_schedules(monkeypatch, settings):
+def _only_this_tests_schedules(monkeypatch):
     monkeypatch.setattr(plans, "declared", {})
+
+
+@pytest.fixture
+def short_lease(settings):
+    """Only where it does no harm if a worker that stalls is taken for dead."""
     settings.DBOS = {"LEASE_SECONDS": 2}
 
 
@@ -54,7 +59,7 @@ def owe(hours):
     Schedule.objects.update(next_tick_at=F("next_tick_at") - hours * 3_600_000)
 
 
-def test_each_tick_fires_once_among_eight_workers_that_get_killed(start_worker):
+def test_each_tick_fires_once_among_eight_workers_that_get_killed(start_worker, short_lease):
     schedules.create("made", beat, EVERY_SECOND, ("made",), catch_up="all")
     code = declaring(EVERY_SECOND, catch_up="all")
     workers = [start_worker("--concurrency=2", prepare=code) for _ in range(8)]
@@ -80,14 +85,13 @@ def test_the_row_lock_alone_lets_one_worker_have_a_due_schedule(transactional_db
     other.close()
 
 
-def test_a_worker_frozen_while_it_fires_does_not_stop_the_schedule(start_worker):
+def test_a_worker_frozen_while_it_fires_does_not_stop_the_schedule(start_worker, short_lease):
     def freeze_with_the_lock():
         ticks.start = lambda *args, **kwargs: signal.raise_signal(signal.SIGSTOP)
 
     schedules.create("s", beat, EVERY_SECOND, catch_up="all")
     first = stored().next_tick_at / 1000
-    frozen = start_worker(prepare=freeze_with_the_lock)
-    wait_until(lambda: psutil.Process(frozen.pid).status() == psutil.STATUS_STOPPED, "the freeze")
+    wait_until_frozen(start_worker(prepare=freeze_with_the_lock))
     start_worker()
     wait_until(lambda: first in marks("beat"), "the tick that was held")
 
@@ -116,7 +120,7 @@ def test_a_removed_schedule_stops_with_the_last_old_worker(start_worker):
     schedules.create("clock", beat, EVERY_SECOND, ("clock",))
     wait_for_beats(2, "clock")
     assert stored().last_tick_at == last
-    assert new.log.count("no longer in the code") == 1
+    assert wait_until(lambda: new.log.count("no longer in the code")) == 1
     assert schedules.delete("s")
 
 
@@ -130,6 +134,7 @@ def test_a_changed_schedule_switches_once_though_an_old_worker_restarts(start_wo
     wait_for_beats(2)
     assert stored().cron == EVERY_SECOND
     old[1].kill()
+    set_lease(old[1], 0)
     wait_until(lambda: stored().cron == "@yearly", "the new declaration")
     assert start_worker("--burst", prepare=declaring(EVERY_SECOND)).wait() == 0
     assert (stored().cron, stored().removed_at) == ("@yearly", None)

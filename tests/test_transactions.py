@@ -52,6 +52,7 @@ def one_of_each(target):
     dbos.write_stream("log", "once")
     dbos.send(target, "once")
     inbox.start()
+    inbox.using(id="named").start()
     return receipt
 
 
@@ -61,7 +62,8 @@ def one_of_each(target):
     [
         (b"COMMIT", b"app_effect"),
         (b"COMMIT", b"dbos_send"),
-        (b"COMMIT", b"dbos_start"),
+        (b"COMMIT", b"dbos_start_one"),
+        (b"dbos_start_child", b""),
         (b"dbos_append_and_seal", b""),
         (b"dbos_write_steps", b""),
         (b"dbos_write_endings", b""),
@@ -78,7 +80,7 @@ def test_a_lost_answer_is_replayed_and_not_repeated(
     assert result(handle) == "receipt"
     assert loss.happened == 1
     assert [len(marks(key)) for key in ("paid", "hook", "noted")] == [1, 1, 1]
-    assert (Notification.objects.count(), WorkflowStatus.objects.count()) == (1, 3)
+    assert (Notification.objects.count(), WorkflowStatus.objects.count()) == (1, 4)
     assert (row(handle).recovery_attempts, row(handle).stream_values.count()) == (0, 1)
     wait_until(lambda: f"{handle.id!r} succeeded" in worker.log)
 
@@ -138,8 +140,9 @@ def test_a_connection_that_died_between_steps_fails_neither(start_worker, tmp_pa
     flag = tmp_path / "killed"
     start_worker()
     handle = twice.start()
-    (pid,) = wait_until(lambda: marks("backend"))
-    assert sql(f"SELECT pg_terminate_backend({pid}, 5000)")
+    wait_until(lambda: len(handle.steps()) == 2)
+    (pid,) = marks("backend")
+    assert sql(f"SELECT pg_terminate_backend({pid}, 30000)")
     flag.touch()
     assert result(handle) == 1
 

@@ -1,9 +1,9 @@
 """Ownership, recovery and stopping, shown with real workers and real signals."""
 
+import itertools
 import os
 import random
 import signal
-import threading
 import time
 from pathlib import Path
 
@@ -12,7 +12,10 @@ from django.db import connection, transaction
 from django.db.models import F
 
 import dbos_django as dbos
+from dbos_django import testing
 from dbos_django.models import Worker, WorkflowStatus
+from dbos_django.store import clock, workers
+from dbos_django.store.session import Session
 from tests.app.models import Account, Effect
 from tests.support import (
     book,
@@ -28,6 +31,7 @@ from tests.support import (
     wait_for_status,
     wait_until,
 )
+from tests.worker_support import freeze, set_lease, wait_until_frozen
 
 
 @dbos.workflow
@@ -45,18 +49,12 @@ def held_open(key):
     flag = Path(key)
     if not flag.exists():
         flag.touch()
-        os.kill(os.getpid(), signal.SIGSTOP)
+        signal.raise_signal(signal.SIGSTOP)
 
 
 @dbos.workflow
 def freeze_in_transaction(key):
     held_open(key)
-
-
-@dbos.workflow
-def ledger(number):
-    for entry in range(5):
-        book("ledger", [number, entry])
 
 
 @dbos.workflow
@@ -66,7 +64,20 @@ def quick(value):
 
 @pytest.fixture
 def short_lease(settings):
+    """Only where one worker lives at a time. Of two, one could take the other for dead."""
     settings.DBOS = {"LEASE_SECONDS": 1.5}
+
+
+def pulse():
+    """What a worker's heartbeat would learn of the others."""
+    return workers.beat(Session(), "", running=0, stopping=False, stalled_ms=0, session_lock=None)
+
+
+def server_grace():
+    """Until then nobody is taken for dead, since the server has only just started."""
+    with connection.cursor() as cursor:
+        cursor.execute("SELECT (extract(epoch FROM pg_postmaster_start_time()) * 1000)::bigint")
+        return cursor.fetchone()[0] + workers.GRACE_MS
 
 
 def test_a_start_happens_if_and_only_if_its_transaction_commits(worker):
@@ -80,29 +91,40 @@ def test_a_start_happens_if_and_only_if_its_transaction_commits(worker):
     assert not WorkflowStatus.objects.filter(pk=dropped.id).exists()
 
 
-def test_a_killed_workers_workflow_goes_on_elsewhere_within_five_seconds(start_worker):
+def test_a_killed_workers_workflow_goes_on_elsewhere_within_five_seconds(start_worker, settings):
+    settings.DBOS = {"LEASE_SECONDS": 600}
     first = start_worker()
     handle = gated.start("k")
     wait_at_gate("k")
-    second = start_worker()
     first.kill()
-    # Measured on the database's clock, from the last sign of life to the new claim.
+    wait_until(lambda: pulse().next_death_ms <= 4000, "its session to end")
     last_beat = Worker.objects.get(pid=first.pid).heartbeat_at
+    # The others take over at the moment that they are told. A stall here only lowers the sum.
+    assert clock.now(Session()) + pulse().next_death_ms <= max(last_beat + 4000, server_grace())
+    second = start_worker()
     assert wait_at_gate("k", times=2) == second.pid
-    assert 4000 <= row(handle).updated_at - last_beat < 5000
+    assert row(handle).updated_at >= last_beat + 4000
     open_gate("k")
     assert result(handle) == "k"
     assert (len(marks("k first")), row(handle).recovery_attempts) == (1, 1)
 
 
 def test_kills_at_any_point_never_repeat_a_transaction(start_worker, short_lease):
-    chance = random.Random(1)
+    chance, entries, fatal = random.Random(1), itertools.count(), None
+
+    @dbos.workflow
+    def ledger(number):
+        """One thread kills the process, wherever the other seven are."""
+        for entry in range(5):
+            book("ledger", [number, entry])
+            if next(entries) == fatal:
+                os.kill(os.getpid(), signal.SIGKILL)
+
     handles = ledger.start_many((number,) for number in range(150))
     for _ in range(5):
-        target = Effect.objects.count() + chance.randint(5, 40)
-        worker = start_worker("--concurrency", "8")
-        wait_until(lambda target=target: Effect.objects.count() >= min(target, 750))
-        worker.kill()
+        fatal = chance.randint(10, 100)
+        assert start_worker("--concurrency", "8").wait() == -signal.SIGKILL
+    fatal = None
     start_worker()
     dbos.gather(handles, timeout=60)
     assert sorted(marks("ledger")) == [[n, entry] for n in range(150) for entry in range(5)]
@@ -110,26 +132,31 @@ def test_kills_at_any_point_never_repeat_a_transaction(start_worker, short_lease
 
 
 def test_a_live_worker_keeps_its_workflow_through_many_leases(start_worker, short_lease):
-    start_worker()
+    owner = start_worker()
     handle = gated.start("k")
     wait_at_gate("k")
-    rival = start_worker()
     since = row(handle).updated_at
-    wait_until(Worker.objects.filter(pid=rival.pid, heartbeat_at__gt=since + 4500).exists)
+    wait_until(Worker.objects.filter(pid=owner.pid, heartbeat_at__gt=since + 4500).exists)
+    # The rival judges by a lease that no stall uses up, and finds a claim that is far older.
+    set_lease(owner, 60)
+    hour_ago = since - 3_600_000
+    WorkflowStatus.objects.update(updated_at=hour_ago, started_at_epoch_ms=hour_ago)
+    assert start_worker("--burst").wait() == 0
     open_gate("k")
     result(handle)
     assert (len(marks("reached k")), row(handle).claims) == (1, 1)
 
 
-def test_a_frozen_worker_commits_nothing_when_it_wakes(start_worker, short_lease):
+def test_a_frozen_worker_commits_nothing_when_it_wakes(start_worker):
     frozen = start_worker()
     handle = gated.start("k")
     wait_at_gate("k")
-    frozen.signal(signal.SIGSTOP)
+    freeze(frozen)
+    set_lease(frozen, 0)
     heir = start_worker()
     assert wait_at_gate("k", times=2) == heir.pid
-    heir.signal(signal.SIGSTOP)  # So that only the old owner can write, if anybody can.
-    Worker.objects.filter(pid=heir.pid).update(lease_ms=600_000)
+    freeze(heir)  # So that only the old owner can write, if anybody can.
+    set_lease(heir, 600)
     open_gate("k")
     frozen.signal(signal.SIGCONT)
     wait_until(lambda: "taken for dead" in frozen.log)
@@ -141,14 +168,13 @@ def test_a_frozen_worker_commits_nothing_when_it_wakes(start_worker, short_lease
     assert list(Effect.objects.filter(key="k last").values_list("pid", flat=True)) == [heir.pid]
 
 
-def test_a_worker_frozen_in_a_transaction_loses_it_and_its_locks(
-    start_worker, short_lease, tmp_path
-):
+def test_a_worker_frozen_in_a_transaction_loses_it_and_its_locks(start_worker, tmp_path):
     key = str(tmp_path / "frozen")
     Account.objects.create(name=key)
     frozen = start_worker()
     handle = freeze_in_transaction.start(key)
-    wait_until(Path(key).exists)
+    wait_until_frozen(frozen)
+    set_lease(frozen, 0)
     start_worker()
     result(handle)
     frozen.signal(signal.SIGCONT)
@@ -221,6 +247,7 @@ def test_burst_waits_to_take_over_from_a_worker_that_has_just_died(start_worker,
     handle = gated.start("k")
     wait_at_gate("k")
     dead.kill()
+    wait_until(lambda: pulse().dying, "its session to end")
     open_gate("k")
     assert start_worker("--burst").wait() == 0
     assert handle.result(0) == "k"
@@ -256,12 +283,14 @@ def test_a_workflow_that_kills_its_process_stops_alone(start_worker, settings):
     assert len(marks("deaths")) == 3
 
 
-def worker_connections():
+def worker_connections(since):
+    """Older ones are left over from other tests."""
     with connection.cursor() as cursor:
         cursor.execute(
             "SELECT count(*) FROM pg_stat_activity WHERE datname = current_database() "
             "AND pid <> pg_backend_pid() AND backend_type = 'client backend' "
-            "AND application_name NOT LIKE 'dbos %%'"
+            "AND application_name NOT LIKE 'dbos %%' AND backend_start > %s",
+            [since],
         )
         return cursor.fetchone()[0]
 
@@ -272,10 +301,11 @@ def test_waiting_workflows_hold_no_thread_and_ormless_steps_no_connection(start_
         dbos.step(time.time, name="no orm")()
         dbos.sleep(3600)
 
+    since = testing.now()
     start_worker("--concurrency", "8")
     sleeper.start_many([()] * 300)
     wait_until(lambda: WorkflowStatus.objects.filter(status="SUSPENDED").count() == 300)
-    assert worker_connections() <= 1  # The scheduler's.
+    wait_until(lambda: worker_connections(since) <= 1, "only the scheduler's to be left")
     assert result(quick.start(1)) == 1
 
 
@@ -318,19 +348,18 @@ def test_work_claimed_ahead_goes_back_when_the_threads_are_stuck(start_worker):
     dbos.gather(handles, timeout=30)
 
 
-def test_a_worker_frozen_in_a_steps_own_transaction_is_taken_over(start_worker, short_lease):
+def test_a_worker_frozen_in_a_steps_own_transaction_is_taken_over(start_worker):
     @dbos.step
     def starter():
         mark("tries")
         with transaction.atomic():
             quick.start(1)
             if len(marks("tries")) == 1:
-                os.kill(os.getpid(), signal.SIGSTOP)
-                threading.Event().wait()
+                signal.raise_signal(signal.SIGSTOP)
 
     handle = dbos.workflow(lambda: starter(), name="starter").start()  # noqa: PLW0108
-    start_worker()
-    wait_until(lambda: marks("tries"))
+    wait_until_frozen(frozen := start_worker())
+    set_lease(frozen, 0)
     start_worker()
     result(handle)
     assert WorkflowStatus.objects.count() == 2

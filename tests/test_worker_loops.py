@@ -7,7 +7,7 @@ import pytest
 
 import dbos_django as dbos
 from dbos_django.worker.service import Service
-from tests.support import note, result, row, wait_until
+from tests.support import note, result, wait_until
 
 VITAL = ["dispatcher", "checkpoint writer", "outcome writer", "heartbeat"]
 
@@ -62,6 +62,7 @@ _blocks = []
 @dbos.step
 async def block():
     if _blocks:
+        print("Blocking the loop")
         threading.Event().wait()
 
 
@@ -78,7 +79,7 @@ def test_a_loop_that_hangs_makes_its_worker_exit_and_another_takes_over(start_wo
     workers = {name: hanging(name) for name in VITAL}
     workers["event loop"] = start_worker("--queues=blocking", prepare=lambda: _blocks.append(True))
     handle = blocking.start()
-    wait_until(lambda: row(handle).status == "PENDING")
+    wait_until(lambda: "Blocking the loop" in workers["event loop"].log)
     start_worker()
     for name, worker in workers.items():
         wait_until(lambda worker=worker: worker.poll() is not None, f"the {name}'s worker to exit")
