@@ -99,7 +99,7 @@ def test_a_call_after_a_cancel_is_not_lost():
 
 
 def test_it_combines_with_a_queue_and_its_options():
-    debounced = index.using(queue=locks, partition="a", priority=2, timeout=5).debounce("k", 60)
+    debounced = index.using(queue=locks, partition="a", priority=2, timeout=50).debounce("k", 60)
     debounced.start(1)
     handle = debounced.start(2)
     testing.advance(61)

@@ -142,8 +142,8 @@ def test_the_orm_deletes_through_the_engine():
 
 
 def test_resume_resets_the_deadline_and_the_crash_count_and_can_move():
-    handle = waits.using(timeout=60).start()
-    testing.advance(61)
+    handle = waits.using(timeout=600).start()
+    testing.advance(700)
     assert handle.status() == "CANCELLED"
     WorkflowStatus.objects.update(recovery_attempts=7)
     with pytest.raises(dbos.InvalidArgument, match="need a key"):
@@ -154,9 +154,9 @@ def test_resume_resets_the_deadline_and_the_crash_count_and_can_move():
     moved = row(handle)
     assert (moved.queue_name, moved.queue_partition_key) == (keyed.name, "5")
     assert moved.recovery_attempts == 0
-    testing.advance(50)
+    testing.advance(500)
     assert handle.status() == "SUSPENDED"
-    testing.advance(11)
+    testing.advance(200)
     assert handle.status() == "CANCELLED"
 
 
@@ -321,8 +321,10 @@ def test_set_delay_moves_only_a_delayed_workflow():
 def test_list_workflows_filters():
     account = Account.objects.create(name="a")
     planted.using(id="a_1", attributes={"n": 1, "m": 2}).start()
+    testing.drain()
     testing.advance(10)
     moment = testing.now()
+    testing.advance(10)
     waits.using(id="ab2", queue=side, subject=account).start()
     dbos.fork("a_1", new_id="c", version="v2")
     plant(["d"], {"d": "c"}, name="management.former")

@@ -120,7 +120,7 @@ def failing():
 @pytest.mark.django_db
 def test_attempts_failures_and_the_undo_share_a_trace_that_no_view_began(spans):
     failing.start()
-    testing.advance(61)
+    testing.advance(120)
     assert len(spans.traces()) == 1
     attempts = spans.named("flaky")
     assert [span["attributes"]["dbos.step.attempt"] for span in attempts] == [1, 2]
@@ -147,9 +147,10 @@ def triggering():
 
 @pytest.mark.django_db
 def test_a_tick_is_no_part_of_the_trace_that_made_its_schedule(spans):
+    minute = (testing.now().minute + 30) % 60  # So that no tick is near either end of the time.
     with spans.span("view"):
-        dbos.schedules.create("traced", tick, "* * * * *")
-    testing.advance(120)
+        dbos.schedules.create("traced", tick, f"{minute} * * * *")
+    testing.advance(7200)
     ticks = spans.named("traced.tick")
     assert len({span["context"]["trace_id"] for span in ticks + spans.named("view")}) == 3
     testing.run(triggering)

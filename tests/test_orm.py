@@ -7,6 +7,7 @@ from datetime import timedelta
 import pytest
 from django.core.management import CommandError, call_command
 from django.db import connection
+from django.db.models import F
 
 import dbos_django as dbos
 from dbos_django import testing
@@ -75,7 +76,7 @@ def test_call_command_takes_keywords_inside_a_test_case():
     workflows("fork", "x", from_step=2, new_id="y")
     assert len(dbos.handle("y").steps()) == 1
     dbos.cancel_many(["x", "y"])
-    testing.advance(timedelta(hours=3))
+    WorkflowStatus.objects.update(completed_at=F("completed_at") - 3 * 3_600_000)
     assert workflows("prune", older_than=timedelta(hours=1))["deleted"] == 2
     with pytest.raises(CommandError, match=r"testing\.drain"):
         call_command("runworkflows", burst=True, queues=["default"])

@@ -42,7 +42,7 @@ def test_polling_with_the_offset_shows_each_entry_once(client):
     assert (waiting["stage"], waiting["offset"], waiting["done"]) == ("confirm", 3, False)
     assert poll(client, order, offset=3).json()["journal"] == []
     dbos.send(order.workflow_id, True, CONFIRMATION)
-    testing.advance(2)
+    testing.advance(60)
     response = poll(client, order, offset=3)
     assert "no-store" in response["Cache-Control"]
     assert response.json()["done"]

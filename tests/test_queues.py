@@ -102,13 +102,13 @@ def test_worker_concurrency_counts_this_workers_runs():
 
 
 def test_a_rate_limit_is_a_sliding_window():
-    limited = on(rate_limit=(3, 60))
+    limited = on(rate_limit=(3, 6000))
     limited.start()
-    testing.advance(40)
+    testing.advance(4000)
     limited.start_many([()] * 6)
     began = []
     for _ in range(4):
-        testing.advance(16)  # Never at the very moment that a start expires.
+        testing.advance(1600)  # Never at the very moment that a start expires.
         began.append(len(marks("began")))
     assert began == [3, 4, 4, 6]
 
@@ -116,7 +116,7 @@ def test_a_rate_limit_is_a_sliding_window():
 def test_a_wake_up_uses_no_rate_and_a_deletion_refunds_none():
     limited = on(rate_limit=(1, 3600))
     first, _ = limited.start("first", 60), limited.start("second")
-    testing.advance(61)
+    testing.advance(120)
     assert marks("ended") == ["first"]
     dbos.delete(first.id)
     assert testing.drain() == 0
@@ -127,7 +127,7 @@ def test_a_shorter_period_frees_what_was_spent_under_the_longer(limit):
     on(**{limit: (1, timedelta(days=1))}).using(partition="a").start_many([()] * 3)
     testing.drain()
     queues.update("q", **{limit: (1, 10)})
-    testing.advance(21)
+    testing.advance(120)
     assert len(marks("began")) == 3
 
 
@@ -164,7 +164,7 @@ def test_a_partitions_rate_and_the_queues_both_hold():
         limited.using(partition=key).start_many([(key,)] * 4)
     testing.drain()
     assert sorted(Counter(marks("began")).values()) == [1, 2, 2]
-    testing.advance(121)
+    testing.advance(240)
     assert Counter(marks("began")) == dict.fromkeys("abc", 4)
 
 
@@ -244,6 +244,8 @@ def rows_read():
 
 
 def test_a_claim_among_10_000_partitions_reads_few_rows():
+    # Rows that other tests have rolled back stay in the indexes, and would count.
+    connection.cursor().execute("TRUNCATE dbos_workflow_status CASCADE")
     on(partition_concurrency=1)
     for _ in range(2):
         fill(10_000, NUMBERED)

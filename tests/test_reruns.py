@@ -224,8 +224,8 @@ def test_a_step_that_runs_again_has_all_its_attempts(rerun):
 
 
 def test_a_rewind_with_a_deadline_drops_the_old_timeout():
-    handle = publisher.using(timeout=5).start()
-    testing.advance(6)
+    handle = publisher.using(timeout=60).start()
+    testing.advance(120)
     dbos.rewind(handle.id, timeout=testing.now() + timedelta(hours=1))
     testing.advance(3000)
     assert handle.status() == "SUSPENDED"

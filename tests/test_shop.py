@@ -162,7 +162,15 @@ def test_dunning_stops_when_the_invoice_is_paid():
     assert (handle.result(), Charge.objects.count()) == (True, 1)
 
 
-def test_the_report_runs_each_night():
+@pytest.fixture
+def shop_schedules(db):
+    """They run, and it is noon, far from a tick."""
+    now = testing.now()
+    testing.advance(now.replace(hour=12) + DAY - now)
+    SalesReport.objects.all().delete()
+
+
+def test_the_report_runs_each_night(shop_schedules):
     testing.advance(3 * DAY)
     assert [f"{report.until:%H:%M}" for report in SalesReport.objects.all()] == ["02:30"] * 3
 

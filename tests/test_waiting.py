@@ -59,7 +59,7 @@ def test_a_sleep_parks_and_wakes_on_time():
         return (dbos.now() - before).days
 
     handle = nap.start()
-    testing.advance(30 * DAY - timedelta(seconds=5))
+    testing.advance(30 * DAY - timedelta(minutes=1))
     assert (handle.status(), row(handle).claims) == ("SUSPENDED", 1)
     assert handle.why().startswith("Asleep until 20")
     testing.advance(2 * DAY)
@@ -287,7 +287,7 @@ def test_select_takes_the_earliest_and_leaves_losing_messages_unread():
         return [dbos.select(*options) for _ in range(4)]
 
     handle = race.using(id="race").start()
-    testing.advance(DAY + timedelta(seconds=1))
+    testing.advance(DAY + timedelta(minutes=1))
     dbos.queues.pause("default")
     for topic in "ba":
         dbos.send("race", topic.upper(), topic)

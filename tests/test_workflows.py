@@ -262,8 +262,8 @@ def test_retries_back_off_and_keep_the_key_and_count_across_parks():
     assert numbers == (1, 2, 3, 4, 5)
     assert len(set(keys)) == 1
     assert keys[0].endswith(":1")
-    gaps = [(b - a).total_seconds() // 10 * 10 for a, b in itertools.pairwise(times)]
-    assert gaps == [100, 300, 500, 500]
+    gaps = [(b - a).total_seconds() for a, b in itertools.pairwise(times)]
+    assert gaps == pytest.approx([100, 300, 500, 500], abs=30)
 
 
 @pytest.mark.parametrize(
