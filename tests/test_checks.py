@@ -150,7 +150,7 @@ def test_an_encoding_that_cannot_hold_all_text_stops_migrate(transactional_db):
     name = f"{connection.settings_dict['NAME']}_latin"
     with connection.cursor() as cursor, Site() as site:
         cursor.execute(f"CREATE DATABASE {name} ENCODING LATIN1 LOCALE 'C' TEMPLATE template0")
-        site.callback(cursor.execute, f"DROP DATABASE {name}")
+        site.callback(cursor.execute, f"DROP DATABASE {name} WITH (FORCE)")
         site.configure(DATABASES={"default": database(NAME=name)})
         assert "(dbos_django.E007)" in site.manage("migrate", expect=1)
 

@@ -10,7 +10,7 @@ import pytest
 import dbos_django as dbos
 from dbos_django.models import Worker, WorkflowStatus
 from tests.deployments import workflows
-from tests.deployments.site import Site, database, sessions
+from tests.deployments.site import Site, database
 from tests.support import marks, open_gate, result, wait_at_gate, wait_until
 
 SQLITE = {"ENGINE": "django.db.backends.sqlite3", "NAME": "other.sqlite3"}
@@ -42,7 +42,8 @@ def test_transaction_mode_pgbouncer(site, listen_database):
     )
     workers = {worker.pid: worker for worker in site.workers(2)}
     site.call("tour")
-    assert sessions(LISTENING) == (2 if listen_database else 0)
+    # The tour's own sessions outlast its process by a moment.
+    wait_until(lambda: site.sessions(LISTENING) == (2 if listen_database else 0))
     assert not Worker.objects.exclude(session_lock=None)
 
     handle = workflows.held.start("crash")
@@ -64,7 +65,7 @@ def test_gunicorn_with_preload(site):
         assert [answer["result"] for answer in batch] == list(range(0, 16, 2))
         answers.extend(batch)
         # The worker's listener, and one for each fork, which inherited none of its parent's.
-        listeners = sessions(LISTENING)
+        listeners = site.sessions(LISTENING)
         return len({answer["pid"] for answer in answers}) == 2 and listeners >= 3
 
     wait_until(both_have_answered)
@@ -77,7 +78,7 @@ def test_djangos_pool_bounds_a_workers_connections(site):
     site.call("tour")
     handles = [*workflows.heavy.start_many([()] * 40), *workflows.heavy_async.start_many([()] * 20)]
     dbos.gather(handles, timeout=60)
-    assert sessions("application_name !~ '^dbos [a-z ]+$'") <= 4
+    assert site.sessions("application_name !~ '^dbos [a-z ]+$'") <= 4
 
 
 @pytest.mark.parametrize("prepare_threshold", [None, 0])
@@ -190,18 +191,22 @@ def test_two_busy_default_workers_and_a_web_server_fit_in_100_connections(site):
     dbos.schedules.create("busy", workflows.clock, "* * * * * *")
     site.workers(2)
     web = site.gunicorn("--workers=2", "--threads=2")
+    filling = workflows.held.start_many([("full",)] * 64)
+    wait_at_gate("full", 64)
+    peak = site.sessions()
+    open_gate("full")
+    dbos.gather(filling, timeout=60)
     handles = [
         *workflows.heavy.start_many([()] * 200),
         *workflows.heavy_async.using(priority=-1).start_many([()] * 20),
         *workflows.heavy_async.using(priority=1).start_many([()] * 100),
     ]
-    peak = 0
     with ThreadPoolExecutor(5) as pool:
         pages = [pool.submit(get, web, f"/double/{n}") for n in range(8)]
 
         def sample():
             nonlocal peak
-            peak = max(peak, sessions())
+            peak = max(peak, site.sessions())
             return not WorkflowStatus.objects.live().filter(schedule_name=None).exists()
 
         wait_until(sample, seconds=90)

@@ -83,11 +83,15 @@ class Reader:
 
     def serve(self, command):
         """The one departure from the text: a free port in place of 8000."""
-        with socket.create_server(("127.0.0.1", 0)) as free:
-            port = free.getsockname()[1]
+        # A port that is bound and not listened on is free for the server, and is offered to nobody.
+        reserved = socket.socket()
+        reserved.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
+        reserved.bind(("127.0.0.1", 0))
+        port = reserved.getsockname()[1]
         (url,) = (link for link in links(TUTORIAL) if ":8000/" in link)
         arguments = [*command.split(), str(port)]
-        with subprocess.Popen(arguments, cwd=self.folder, env=self.env, process_group=0) as server:
+        server = subprocess.Popen(arguments, cwd=self.folder, env=self.env, process_group=0)
+        with reserved, server:
             try:
                 wait_until(lambda: is_open(port), "the development server", 120)
                 visit_the_admin(url.replace(":8000/", f":{port}/"))

@@ -3,6 +3,7 @@
 import getpass
 import os
 import shutil
+import socket
 import subprocess
 import sys
 import tempfile
@@ -10,9 +11,10 @@ from contextlib import ExitStack
 from pathlib import Path
 
 from django.db import connection
+from django.utils import timezone
 
 from dbos_django.models import Worker
-from tests.support import wait_until
+from tests.support import PATIENCE, wait_until
 
 ROOT = Path(__file__).parents[2]
 _ALARMS = ("Traceback", "failed and will try again", "has a database error", "Handing")
@@ -24,13 +26,10 @@ def database(**changes):
     return {key: connection.settings_dict[key] for key in keys} | changes
 
 
-def sessions(condition="true"):
-    with connection.cursor() as cursor:
-        cursor.execute(
-            f"""SELECT count(*) FROM pg_stat_activity WHERE datname = current_database()
-            AND backend_type = 'client backend' AND pid <> pg_backend_pid() AND {condition}"""
-        )
-        return cursor.fetchone()[0]
+def accepts(path):
+    """A server's socket is there a moment before it listens."""
+    with socket.socket(socket.AF_UNIX) as probe:
+        return probe.connect_ex(str(path)) == 0
 
 
 class Site(ExitStack):
@@ -39,7 +38,7 @@ class Site(ExitStack):
         # Short enough for a socket's path, and within reach of PgBouncer's account.
         self.directory = Path(tempfile.mkdtemp(prefix="site-", dir="/tmp"))
         self.callback(shutil.rmtree, self.directory)
-        self._logs = []
+        self._logs, self._began = [], timezone.now()
         self.configure()
 
     def configure(self, **settings):
@@ -83,7 +82,7 @@ class Site(ExitStack):
     def _end(process, log):
         process.terminate()
         try:
-            process.wait(10)
+            process.wait(PATIENCE)
         finally:
             process.kill()
             print(f"--- {process.args}\n{log.read_text()[-5000:]}")
@@ -96,11 +95,11 @@ class Site(ExitStack):
         return processes
 
     def gunicorn(self, *args):
-        socket = self.directory / "web.sock"
+        path = self.directory / "web.sock"
         application = "tests.deployments.wsgi"
-        self.spawn(sys.executable, "-m", "gunicorn", f"--bind=unix:{socket}", *args, application)
-        wait_until(socket.exists, "gunicorn to start")
-        return socket
+        self.spawn(sys.executable, "-m", "gunicorn", f"--bind=unix:{path}", *args, application)
+        wait_until(lambda: accepts(path), "gunicorn to start")
+        return path
 
     def pgbouncer(self, *, size, on_connect="SELECT 1"):
         """Returns the settings of a database alias that goes through it, in transaction mode."""
@@ -125,8 +124,18 @@ class Site(ExitStack):
         program = shutil.which("pgbouncer", path=f"{os.environ['PATH']}:/usr/sbin")
         assert program, "Install PgBouncer: apt-get install pgbouncer."
         self.spawn(program, "pgbouncer.ini", user=account)
-        wait_until((sockets / ".s.PGSQL.6432").exists, "PgBouncer to start")
+        wait_until(lambda: accepts(sockets / ".s.PGSQL.6432"), "PgBouncer to start")
         return database(NAME="pooled", HOST=str(sockets), PORT=6432)
+
+    def sessions(self, condition="true"):
+        """Older ones are left over from other tests."""
+        with connection.cursor() as cursor:
+            cursor.execute(
+                f"""SELECT count(*) FROM pg_stat_activity WHERE datname = current_database()
+                AND backend_type = 'client backend' AND pid <> pg_backend_pid()
+                AND backend_start > '{self._began}' AND {condition}"""
+            )
+            return cursor.fetchone()[0]
 
     def alarms(self):
         lines = [line for log in self._logs for line in log.read_text().splitlines()]

@@ -19,7 +19,7 @@ WORKERS = 3
 #: Workers need about this long to feel one fault before the next comes.
 SECONDS_PER_FAULT = 1.2
 #: With nothing moving for this long, what is left is stuck.
-PATIENCE = 25
+PATIENCE = 60
 
 
 class Trial:
@@ -66,6 +66,8 @@ class Trial:
         )
         while not all(member.available for member in self._members) and self._tick():
             pass
+        # However long the start took, it is neither a standstill nor a worker's growth.
+        self._moved_at, self.samples = time.monotonic(), []
         for actor in (self.client, self.operator):
             actor.start()
             stack.callback(setattr, actor, "stopping", True)
