@@ -101,8 +101,8 @@ def test_a_bulk_action_leaves_out_what_it_does_not_apply_to(admin_client):
 def test_a_fork_previews_its_cut_and_goes_on_from_the_failure(admin_client):
     ran(sale, "s")
     page = admin_client.get(url("s", "fork"))
-    assert text(page, "dbos-reused") == "Reused 1 1 book"
-    assert text(page, "dbos-again").startswith("Run again, from step 2 1 2 console.pay failed")
+    assert text(page, "dbos-reused") == "Reused 1 step 1 book"
+    assert text(page, "dbos-again").startswith("Run again from step 2 2 console.pay failed")
     mark("mended")
     assert confirm(admin_client, page, url("s", "fork"), new_id="t").url == url("t")
     testing.drain()
@@ -159,7 +159,7 @@ def test_a_refusal_is_explained_and_changes_nothing(admin_client, verb, fields, 
 def test_updating_the_preview_changes_nothing(admin_client):
     ran(sale, "s")
     page = press(admin_client, url("s", "rewind"), from_step="book", _preview="")
-    assert "Run again, from step 1" in text(page)
+    assert "Run again from step 1" in text(page)
     assert row("s").status == Status.ERROR
 
 
