@@ -3,6 +3,7 @@
 import asyncio
 import itertools
 import json
+import time
 from datetime import timedelta
 
 import pytest
@@ -14,10 +15,11 @@ import dbos_django as dbos
 from dbos_django import testing
 from dbos_django.calls.histories import export
 from dbos_django.models import Notification, WorkflowStatus
-from tests.app.models import Account
+from tests.app.models import Account, Effect
 from tests.support import book, mark, marks, note
 
 DAY = timedelta(days=1)
+SENT = []
 
 
 @dbos.step(retries=2, retry_delay=DAY)
@@ -30,6 +32,27 @@ def flaky():
 @dbos.step
 async def instant(value):
     return value
+
+
+class Mailer:
+    @dbos.step
+    def send(self):
+        SENT.append("mail")
+        mark("sent")
+
+    @classmethod
+    @dbos.transaction
+    def count(cls):
+        return "real"
+
+
+class BulkMailer(Mailer):
+    pass
+
+
+@dbos.workflow
+def sending():
+    return Mailer().send(), Mailer.count()
 
 
 @dbos.workflow
@@ -144,6 +167,21 @@ def test_a_step_that_is_not_idempotent_is_found(db):
         testing.assert_crash_safe(sign_up)
 
 
+@pytest.mark.parametrize(
+    "observe",
+    [Effect.objects.all, lambda: {"keys": Effect.objects.values_list("key")}, lambda: SENT],
+    ids=["instances", "nested queryset", "a fake's list"],
+)
+def test_an_observation_is_taken_as_it_is_at_the_end_of_each_run(db, observe):
+    with pytest.raises(AssertionError, match=r"observation of .* differs after a crash between"):
+        testing.assert_crash_safe(sending, after_start=lambda _: SENT.clear(), observe=observe)
+
+
+def test_an_observation_that_could_show_nothing_fails(db):
+    with pytest.raises(AssertionError, match="with no crash at all"):
+        testing.assert_crash_safe(sending, observe=lambda: len(SENT))
+
+
 def test_a_body_that_is_not_deterministic_is_found(db):
     counter = itertools.count()
 
@@ -191,6 +229,40 @@ def test_advance_fires_timers_in_order(db):
     assert marks("rang") == [[1, 2], [2], [1, 2]]
 
 
+def test_the_time_that_steps_take_does_not_count_against_an_advance(db):
+    @dbos.workflow
+    def slow():
+        for _ in range(2):
+            dbos.step(time.sleep, name="work")(0.02)
+            dbos.sleep(DAY)
+        book("woke")
+        dbos.sleep(DAY)
+
+    handle = slow.start()
+    testing.advance(2 * DAY)
+    assert (len(marks("woke")), handle.status()) == (1, "SUSPENDED")
+
+
+@pytest.mark.parametrize("owner", [Mailer(), BulkMailer, BulkMailer()], ids=["own", "class", "sub"])
+def test_a_method_is_mocked_however_it_is_looked_up(db, owner):
+    with (
+        testing.mock_step(owner.send, return_value="mocked"),
+        testing.mock_step(owner.count, wraps=lambda cls: cls.__name__),
+    ):
+        assert testing.run(sending) == ("mocked", "Mailer")
+    assert marks("sent") == []
+    assert testing.run(sending) == (None, "real")
+
+
+def test_the_helpers_refuse_the_wrong_kind_of_function():
+    for wrong in (echo, "tests.support.note", mark):
+        with pytest.raises(dbos.InvalidArgument, match="takes a @step"), testing.mock_step(wrong):
+            pass
+    for helper in (testing.run, testing.assert_crash_safe):
+        with pytest.raises(dbos.InvalidArgument, match="takes a @workflow"):
+            helper(flaky)
+
+
 def test_a_mocked_step_is_still_recorded_and_retried(db):
     with (
         testing.mock_step(flaky, side_effect=[OSError(), "mocked"]) as double,
@@ -220,14 +292,20 @@ def test_a_history_is_checked_against_todays_code(db, tmp_path):
     ):
         path.write_bytes(data)
         testing.assert_replays(path)
-    for form in (handle, text, json.loads(text), str(path)):
+    for form in (handle, text, "\ufeff" + text, json.loads(text), str(path)):
         testing.assert_replays(form)
     assert len(marks("second")) == 1
 
     define(book)
     with pytest.raises(AssertionError, match="diverges at step 2: recorded note, now book"):
         testing.assert_replays(path)
-    for junk, message in (("{", "not JSON"), ("{}", "no workflow history")):
+    for junk, message in (
+        ("{", "not JSON"),
+        ("{}", "no workflow history"),
+        (None, "no workflow history"),
+        (handle.id, "pass dbos.handle"),
+        (tmp_path, "cannot be read"),
+    ):
         with pytest.raises(ValueError, match=message):
             testing.assert_replays(junk)
 
@@ -248,7 +326,11 @@ class InAPlainTestCase(TestCase):
         assert testing.run(month) == 30
         assert len(marks("hook")) == 1
 
-    def test_zz_the_clock_is_back_for_the_next_test(self):
+    def test_a_rollback_moves_the_clock_back(self):
+        with transaction.atomic():
+            testing.advance(2 * DAY)
+            assert testing.now() - timezone.now() > DAY
+            transaction.set_rollback(True)
         assert abs(testing.now() - timezone.now()) < DAY
 
     async def test_an_async_test_uses_the_twins(self):

@@ -2,11 +2,14 @@
 
 import json
 import os
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping
+from copy import copy
+from dataclasses import is_dataclass
 from pathlib import Path
 from typing import Any
 
 from django.db import transaction
+from django.db.models import Model, QuerySet
 
 from .. import serialization
 from ..calls import histories
@@ -20,7 +23,7 @@ from ..execution.stops import Stop
 from ..status import Status
 from ..store import endings
 from ..store.fence import BatchWriter, Write
-from .driving import Driver
+from .driving import Driver, check_workflow
 from .host import InlineHost
 
 
@@ -66,6 +69,7 @@ def assert_crash_safe(
     Each run is rolled back. ``after_start`` can send the messages that it needs. ``observe`` is
     called after each run and its answer is compared too: a count of the rows written, say.
     """
+    check_workflow(workflow, "assert_crash_safe")
 
     def trial(crash_at: int) -> tuple[dict[str, object], _CrashingHost]:
         with transaction.atomic(config().database):
@@ -77,11 +81,17 @@ def assert_crash_safe(
                 Driver(host).finish(handle)
             except AssertionError as stuck:
                 raise AssertionError(f"{workflow.name} is stuck {host.place}. {stuck}") from None
-            seen = _summary(host, handle) | {"observation": observe() if observe else None}
+            seen = _summary(host, handle) | {"observation": observe and _snapshot(observe())}
             transaction.set_rollback(True, config().database)
         return seen, host
 
     (expected, quiet), (again, _) = trial(0), trial(0)
+    if expected["observation"] != again["observation"]:
+        raise AssertionError(
+            f"observe() gave {expected['observation']!r} and then {again['observation']!r} with no "
+            "crash at all, so it could show nothing. Leave out new keys and times, and reset "
+            "whatever is outside the database in after_start."
+        )
     # A result that holds a new row's key, say, differs from run to run with no crash at all.
     compared = [aspect for aspect in expected if expected[aspect] == again[aspect]]
     for crash_at in range(1, quiet.boundaries + 1):
@@ -92,6 +102,20 @@ def assert_crash_safe(
                     f"The {aspect} of {workflow.name} differs {host.place}: "
                     f"{seen[aspect]!r} instead of {expected[aspect]!r}."
                 )
+
+
+def _snapshot(value: object) -> object:
+    """A queryset would be read after the rollback, and a fake's list changed by the next run."""
+    if isinstance(value, Model):  # Instances compare by their keys alone.
+        fields = (field for field in value._meta.concrete_fields if not field.primary_key)
+        return {field.attname: field.value_from_object(value) for field in fields}
+    if isinstance(value, dict):
+        return {key: _snapshot(item) for key, item in value.items()}
+    if isinstance(value, tuple):
+        return tuple(map(_snapshot, value))
+    if isinstance(value, list | QuerySet | Iterator):
+        return list(map(_snapshot, value))
+    return copy(value) if isinstance(value, set) or is_dataclass(value) else value
 
 
 def _summary(host: InlineHost, handle: Handle[Any]) -> dict[str, object]:
@@ -120,21 +144,28 @@ def assert_replays(
 
     It takes what the admin downloads, as a path, as JSON or parsed, or else a handle.
     """
-    document: Any = history
-    if isinstance(history, Handle):
-        document = histories.export(history.id)
-    elif not isinstance(history, Mapping):
-        is_json = isinstance(history, bytes) or (isinstance(history, str) and "{" in history[:10])
-        if not is_json and not Path(history).is_file():  # type: ignore[arg-type]
-            raise InvalidArgument(f"There is no file {history!r}. For an id, pass dbos.handle(id).")
-        data = history if is_json else Path(history).read_bytes()  # type: ignore[arg-type]
-        try:
-            document = json.loads(data.removeprefix("\ufeff") if isinstance(data, str) else data)  # type: ignore[arg-type]
-        except ValueError as error:
-            raise InvalidArgument(f"The history is not JSON: {error}.") from error
+    document = _read(history)
     stop = histories.replay_exported(document)
     if stop.blocks:
         raise AssertionError(f"{document['name']} {stop.row['detail']}.")
     if stop.row.get("status") == Status.ERROR and document.get("status") != Status.ERROR:
         cause = serialization.load_error(stop.row["error"], stop.row["format"])
         raise AssertionError(f"{document['name']} now raises {cause!r} on this history.") from cause
+
+
+def _read(history: object) -> Any:
+    if isinstance(history, Handle):
+        return histories.export(history.id)
+    if isinstance(history, str) and "{" in history[:10]:
+        history = history.encode(errors="surrogatepass")
+    elif isinstance(history, str | os.PathLike):
+        try:
+            history = Path(history).read_bytes()
+        except OSError as error:
+            raise InvalidArgument(
+                f"The history's file cannot be read: {error}. For an id, pass dbos.handle(id)."
+            ) from error
+    try:
+        return json.loads(history) if isinstance(history, bytes) else history
+    except ValueError as error:
+        raise InvalidArgument(f"The history is not JSON: {error}.") from error

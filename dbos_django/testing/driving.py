@@ -1,5 +1,7 @@
 """Running what is due, and moving the engine's clock."""
 
+import math
+import time
 from datetime import datetime
 from typing import ParamSpec, TypeVar
 
@@ -9,8 +11,10 @@ from ..calls import plans
 from ..calls.handles import Handle
 from ..calls.limits import declared
 from ..calls.workflows import Workflow
+from ..errors import InvalidArgument
 from ..execution import registry
 from ..store import clock, listing, queues, schedules
+from ..store.session import Session
 from ..worker.claiming import Claimer
 from ..worker.scheduler import Ticker
 from ..worker.sweeping import sweep
@@ -29,6 +33,7 @@ class Driver:
         self.runs = 0
         #: When something is next due, as of the last drain.
         self.next_due: int | None = None
+        self._next_timer: int | None = None
         self._claimers: dict[str, Claimer] = {}
         self._ticker = Ticker(self.host) if ticking else None
         queues.declare(self.db, declared())
@@ -44,7 +49,8 @@ class Driver:
     def _turn(self) -> bool:
         survey, moved = sweep(self.db)
         self.host.flush()
-        dues = [survey.next_timer, survey.next_deadline]
+        self._next_timer = _earliest([survey.next_timer, survey.next_deadline])
+        dues = [self._next_timer]
         for backlog in survey.backlogs:
             claimer = self._claimers.setdefault(backlog.queue, Claimer(self.host.id))
             haul = claimer.claim(self.db, backlog, list(registry.workflows), 1, 0)
@@ -59,10 +65,11 @@ class Driver:
             if due is not None and due <= survey.now:
                 with self.db.transaction():
                     moved = self._ticker.fire(self.db, survey.now)
-        self.next_due = min((due for due in dues if due is not None), default=None)
+        self.next_due = _earliest(dues)
         return moved or survey.wakeups
 
-    def advance_to(self, moment: int) -> None:
+    def advance(self, milliseconds: int) -> None:
+        began, moment = time.monotonic(), clock.now(self.db) + milliseconds
         if self._ticker and (found := self._ticker.survey(self.db)).unsettled:
             with self.db.transaction():
                 self._ticker.settle(self.db, found.unsettled, found.now)
@@ -70,8 +77,14 @@ class Driver:
         while self.next_due is not None and self.next_due < moment:
             clock.move_to(self.db, self.next_due)
             self.drain()
+        # The clock also runs while workflows do, so a timer that was set on the way is late by up
+        # to that long. Without this, whether advance(60) ends a sleep(60) would depend on the load.
+        latest = moment + math.ceil((time.monotonic() - began) * 1000) + 1
         clock.move_to(self.db, moment)
         self.drain()
+        while self._next_timer is not None and self._next_timer <= latest:
+            clock.move_to(self.db, self._next_timer)
+            self.drain()
 
     def finish(self, handle: Handle[object]) -> None:
         """Skips time until the workflow has ended, and then runs what that has made due."""
@@ -96,6 +109,18 @@ class Driver:
             schedules.rows().filter(pk=row.pk).update(next_tick_at=row.ticks.next(now))
 
 
+def _earliest(moments: list[int | None]) -> int | None:
+    return min((moment for moment in moments if moment is not None), default=None)
+
+
+def check_workflow(workflow: object, helper: str) -> None:
+    if not isinstance(workflow, Workflow):
+        raise InvalidArgument(
+            f"{helper}() takes a @workflow function and its arguments, not {workflow!r}. To test "
+            "a step, call it. For a task or a started workflow, call drain() or advance()."
+        )
+
+
 def drain() -> int:
     """Runs workflows until none is due. Returns how many executions that took."""
     driver = Driver(ticking=True)
@@ -105,13 +130,12 @@ def drain() -> int:
 
 def advance(duration: Duration) -> None:
     """Moves the engine's clock, firing timers, retries and schedules in order on the way."""
-    driver = Driver(ticking=True)
-    driver.advance_to(clock.now(driver.db) + arguments.milliseconds(duration, "duration"))
+    Driver(ticking=True).advance(arguments.milliseconds(duration, "duration"))
 
 
 def now() -> datetime:
     """The engine's time, which ``advance`` and ``run`` move."""
-    return arguments.from_epoch_ms(clock.now(InlineHost().db))
+    return arguments.from_epoch_ms(clock.now(Session()))
 
 
 def run(workflow: Workflow[P, R], /, *args: P.args, **kwargs: P.kwargs) -> R:
@@ -119,6 +143,7 @@ def run(workflow: Workflow[P, R], /, *args: P.args, **kwargs: P.kwargs) -> R:
 
     No schedule fires in the time that it skips.
     """
+    check_workflow(workflow, "run")
     handle = workflow.start(*args, **kwargs)
     Driver().finish(handle)
     return handle.result()
