@@ -1,130 +1,35 @@
-import base64
-import dataclasses
-import enum
+"""Values and arguments to stored text, and back."""
+
 import json
 import subprocess
 import sys
-import threading
-import zlib
 from collections import Counter, OrderedDict, defaultdict
-from contextlib import suppress
 from datetime import UTC, date, datetime, time, timedelta, timezone
 from decimal import Decimal
 from fractions import Fraction
 from pathlib import PurePosixPath
-from typing import Any, Generic, NamedTuple, TypeVar
 from uuid import UUID
 from zoneinfo import ZoneInfo
 
-import pydantic
 import pytest
 from django.contrib.auth.models import User
-from django.db import models
-from django.utils.functional import SimpleLazyObject
 from django.utils.safestring import SafeString
 from django.utils.translation import gettext_lazy
-from hypothesis import given, settings
-from hypothesis import strategies as st
 
 from dbos_django import serialization as s
 from dbos_django.errors import InvalidArgument, SerializationError
-
-T = TypeVar("T")
-quick = settings(derandomize=True, database=None, deadline=None, max_examples=150)
-
-
-class Size(models.TextChoices):
-    SMALL = "s"
-
-
-class Level(enum.IntEnum):
-    HIGH = 3
-
-
-class Access(enum.Flag):
-    READ = 1
-    WRITE = 2
-
-
-class Point(NamedTuple):
-    x: Any
-    y: Any = 0
-
-
-@dataclasses.dataclass(frozen=True, slots=True)
-class Line:
-    sku: Any
-    count: int = 1
-    notes: tuple = dataclasses.field(default_factory=tuple)
-
-
-@dataclasses.dataclass
-class Price:
-    cents: Any
-
-    def __post_init__(self):
-        self.cents *= 100
-        self.label = f"{self.cents} cents"
-
-
-class Customer(pydantic.BaseModel, extra="allow"):
-    name: str = pydantic.Field(alias="fullName")
-    site: pydantic.HttpUrl | None = None
-    anything: Any = None
-
-    @pydantic.field_validator("name")
-    @classmethod
-    def greet(cls, name):
-        return "Dear " + name
-
-
-class Page(pydantic.BaseModel, Generic[T]):
-    items: list[T]
-
-
-class Name(str):
-    pass
-
-
-class Zipped:
-    name = "zipped"
-
-    def encode(self, text):
-        return base64.b64encode(zlib.compress(text.encode())).decode()
-
-    def decode(self, text):
-        return zlib.decompress(base64.b64decode(text)).decode()
-
-
-class Binary(Zipped):
-    def encode(self, text):
-        return "\0" + text
-
-
-class Impostor(Zipped):
-    name = s.PORTABLE
-
-
-class OneWay(Zipped):
-    def decode(self, text):
-        raise KeyError("no key")
-
-
-def nested(depth, wrap):
-    value = 1
-    for _ in range(depth):
-        value = wrap(value)
-    return value
-
-
-def assert_round_trips(value):
-    payload, first = s.round_trip(value)
-    assert payload == s.dump(value)
-    assert s.clean_text(payload.text) == payload.text
-    for loaded in (first, s.load(*payload), s.load(payload.text, s.TAGGED)):
-        assert repr(loaded) == repr(value)
-        assert type(loaded) is type(value)
-    return payload
+from dbos_django.serialization import classes
+from tests.serialization_support import (
+    Access,
+    Customer,
+    Level,
+    Line,
+    Page,
+    Point,
+    Price,
+    Size,
+    assert_round_trips,
+)
 
 
 @pytest.mark.parametrize(
@@ -222,17 +127,20 @@ def stored(tag, cls, value):
 
 
 def test_classes_may_gain_defaulted_fields_and_lose_fields():
-    assert s.load(*stored("dataclass", f"{__name__}:Line", {"sku": 1, "old": 2})) == Line(1)
-    assert s.load(*stored("namedtuple", f"{__name__}:Point", {"x": 1, "old": 2})) == Point(1)
-    page = s.load(*stored("pydantic", f"{__name__}:Page", {"items": [], "old": 2}))
+    assert s.load(*stored("dataclass", f"{Line.__module__}:Line", {"sku": 1, "old": 2})) == Line(1)
+    assert s.load(*stored("namedtuple", f"{Line.__module__}:Point", {"x": 1, "old": 2})) == Point(1)
+    page = s.load(*stored("pydantic", f"{Line.__module__}:Page", {"items": [], "old": 2}))
     assert page == Page(items=[])
 
 
 @pytest.mark.parametrize(
     ("payload", "message"),
     [
-        (stored("dataclass", f"{__name__}:Line", {}), "no field 'sku'. Give the new field a"),
-        (stored("enum", f"{__name__}:Level", "LOW"), "Level.LOW no longer exists"),
+        (
+            stored("dataclass", f"{Line.__module__}:Line", {}),
+            "no field 'sku'. Give the new field a",
+        ),
+        (stored("enum", f"{Line.__module__}:Level", "LOW"), "Level.LOW no longer exists"),
         (stored("dataclass", "this:Thing", {}), "not loaded"),
         (stored("enum", "builtins:print", "x"), "not loaded"),
         (stored("namedtuple", "subprocess:Popen", {}), "not loaded"),
@@ -257,79 +165,6 @@ def test_other_clients_json_is_read_exactly(value):
     assert repr(s.load(json.dumps(value), s.PORTABLE)) == repr(value)
 
 
-def local_instance():
-    @dataclasses.dataclass
-    class Local:
-        pass
-
-    return Local()
-
-
-def cycle():
-    value = {"a": []}
-    value["a"].append(value)
-    return value
-
-
-REFUSED = {
-    r"value\['a'\]\[1\].sku: the type lock": lambda: {"a": [0, Line(threading.Lock())]},
-    r"model instance \(User\).*primary key": User,
-    "queryset": User.objects.all,
-    "lazy object": lambda: SimpleLazyObject(pytest.fail),
-    "subclass of str": lambda: Name("x"),
-    "top level of a module": local_instance,
-    "factory": lambda: defaultdict(lambda: 1),
-    r"value\['a'\]\[0\]: .* cycle": cycle,
-    "100 levels": lambda: nested(10_000, lambda v: [v]),
-}
-
-
-@pytest.mark.parametrize("message", REFUSED)
-def test_refusals_name_the_place_and_the_fix(message):
-    with pytest.raises(SerializationError, match=message):
-        s.dump(REFUSED[message]())
-
-
-@pytest.mark.parametrize(
-    "wrap", [lambda v: [v], lambda v: (v,), lambda v: {1: v}, lambda v: {"a": v}, Line]
-)
-def test_the_nesting_limit_is_exact(wrap):
-    depth = 99 if wrap is Line else 100
-    value = nested(depth, wrap)
-    assert s.round_trip(value)[1] == value
-    assert s.load_arguments(*s.dump_arguments([value], {})) == ((value,), {})
-    with pytest.raises(SerializationError, match="100 levels"):
-        s.dump(wrap(value))
-
-
-@pytest.mark.parametrize(
-    "make",
-    [
-        lambda: nested(90, lambda v: [v, v]),
-        lambda: nested(90, lambda v: (v, v)),
-        lambda: nested(90, lambda v: {"a": v, "b": v}),
-        lambda: nested(90, lambda v: Point(v, v)),
-        lambda: ["x" * 10**6] * 10**6,
-        lambda: [{"x" * 10**6: 1}] * 10**6,
-        lambda: [b"x" * 10**6] * 10**6,
-        lambda: [1 << 10**6] * 10**6,
-    ],
-)
-def test_shared_references_cannot_explode(make):
-    with pytest.raises(SerializationError, match="MAX_PAYLOAD_BYTES"):
-        s.dump(make())
-
-
-@pytest.mark.parametrize("value", ["é" * 1000, [[1]] * 999, ({"a": ()},) * 99, {1: b"x" * 2000}])
-def test_the_size_limit_is_exact(settings, value):
-    size = len(s.dump(value).text.encode())
-    settings.DBOS = {"MAX_PAYLOAD_BYTES": size}
-    assert s.round_trip(value)[1] == value
-    settings.DBOS = {"MAX_PAYLOAD_BYTES": size - 1}
-    with pytest.raises(SerializationError, match="over the limit"):
-        s.dump(value)
-
-
 def test_arguments():
     payload = s.dump_arguments((1,), {"a": "b"})
     assert payload == ('{"positionalArgs":[1],"namedArgs":{"a":"b"}}', s.PORTABLE)
@@ -342,7 +177,9 @@ def test_arguments():
             s.load_arguments(text, s.PORTABLE)
 
 
-def test_registered_types():
+def test_registered_types(monkeypatch):
+    monkeypatch.setattr(classes, "CODECS_BY_TYPE", {})
+    monkeypatch.setattr(classes, "CODECS_BY_NAME", {})
     s.register_type(
         Fraction, "fraction", encode=Fraction.as_integer_ratio, decode=lambda v: Fraction(*v)
     )
@@ -354,102 +191,9 @@ def test_registered_types():
         s.dump(PurePosixPath("a"))
 
 
-def test_a_custom_serializer_wraps_values_and_errors(settings):
-    before = s.dump((1,))
-    settings.DBOS = {"SERIALIZER": f"{__name__}.Zipped"}
-    payload, loaded = s.round_trip({"secret": Decimal(1), "__dbos__": 1})
-    assert (payload.format, loaded) == ("zipped", {"secret": Decimal(1), "__dbos__": 1})
-    assert "secret" not in payload.text
-    assert "secret" in s.preview(*payload, 100)
-    assert s.load(*before) == (1,)
-    error = s.dump_error(KeyError("secret"))
-    assert (error.format, s.load_error(*error).args) == ("zipped", ("secret",))
-    assert s.dump_error(KeyError(), builtin=True).format == s.PORTABLE
-
-
-@pytest.mark.parametrize(
-    ("name", "message"),
-    [("Binary", "base64"), ("Impostor", "name of its own"), ("OneWay", "would not load again")],
-)
-def test_a_faulty_serializer_is_refused(settings, name, message):
-    settings.DBOS = {"SERIALIZER": f"{__name__}.{name}"}
-    with pytest.raises(SerializationError, match=message):
-        s.dump(1)
-
-
-def test_a_failed_serializer_records_the_class_but_no_secret(settings):
-    settings.DBOS = {"SERIALIZER": f"{__name__}.Binary"}
-    payload = s.dump_error(KeyError("secret"))
-    assert "secret" not in payload.text
-    assert isinstance(s.load_error(*payload), KeyError)
-
-
 def test_preview():
     value = {"a": [1, {}], "b": 'x,"{'}
     assert s.preview(*s.dump(value), 100) == json.dumps(value, indent=2)
     assert s.preview(*s.dump([Decimal("1.5")]), 100) == '[\n  decimal("1.5")\n]'
     assert s.preview(*s.dump("x" * 10**6), 5) == '"xxx…'
     assert "pickle" in s.preview("gASV", "py_pickle", 100)
-
-
-def test_plain_json():
-    value = {Size.SMALL: (Level.HIGH, gettext_lazy("Hi")), "__dbos__": SafeString("a")}
-    assert s.plain_json(value, "attributes") == '{"s":[3,"Hi"],"__dbos__":"a"}'
-
-
-@pytest.mark.parametrize(
-    "bad",
-    ["\0", "\ud800", {"\0": 1}, {1: 1}, float("nan"), 2**70, Decimal(1), {1}, cycle()],
-    ids=lambda value: type(value).__name__,
-)
-def test_plain_json_refuses_what_jsonb_would_refuse_or_change(bad):
-    with pytest.raises(SerializationError, match=r"Cannot store attributes\['k'\]"):
-        s.plain_json({"k": bad}, "attributes")
-
-
-texts = st.text(st.characters(exclude_categories=[]) | st.sampled_from('\0\ud83d\ude00\\"'))
-keys = st.one_of(
-    st.none(),
-    st.booleans(),
-    st.integers() | st.integers(-(2**70), 2**70),
-    st.floats(),
-    texts,
-    st.sampled_from(["__dbos__", "value", Size.SMALL, Access.READ]),
-    st.binary(),
-    st.decimals(allow_nan=False),
-    st.uuids(),
-    st.dates(),
-    st.timedeltas(),
-    st.datetimes(timezones=st.sampled_from([None, UTC, ZoneInfo("America/New_York")])),
-)
-values = st.recursive(
-    keys,
-    lambda inner: st.one_of(
-        st.lists(inner),
-        st.tuples(inner, inner),
-        st.dictionaries(keys, inner),
-        st.dictionaries(texts, inner),
-        st.builds(Line, inner),
-        st.builds(Point, inner, inner),
-    ),
-    max_leaves=12,
-)
-
-
-@quick
-@given(values)
-def test_any_supported_value_round_trips(value):
-    assert_round_trips(value)
-
-
-@quick
-@given(values, st.data())
-def test_a_damaged_row_fails_cleanly(value, data):
-    text = s.dump(value).text
-    start = data.draw(st.integers(0, len(text)))
-    text = text[:start] + data.draw(texts) + text[start + data.draw(st.integers(0, 5)) :]
-    with suppress(SerializationError):
-        s.load(text, s.TAGGED)
-    shown = s.preview(text, s.TAGGED, 50)
-    assert len(shown) <= 50
-    assert b"\0" not in shown.encode()

@@ -12,11 +12,12 @@ from django.contrib.auth.models import Permission, User
 from django.core.exceptions import ValidationError
 from django.db import IntegrityError
 from django.utils.translation import gettext_lazy
-from hypothesis import given, settings
+from hypothesis import given
 from hypothesis import strategies as st
 
 from dbos_django import serialization as s
 from dbos_django.errors import RemoteError, SerializationError, WaitTimeout
+from tests.serialization_support import QUICK
 
 
 class Declined(Exception):
@@ -259,7 +260,7 @@ json_values = st.recursive(
 KEYS = ["name", "message", "classes", "args", "attributes", "causes", "members", "traceback"]
 
 
-@settings(derandomize=True, database=None, deadline=None, max_examples=150)
+@QUICK
 @given(st.dictionaries(st.sampled_from(KEYS), json_values))
 def test_any_damaged_record_loads_as_an_exception(damage):
     text = json.dumps(json.loads(s.dump_error(KeyError("k")).text) | damage)

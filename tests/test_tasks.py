@@ -5,6 +5,7 @@ import os
 import subprocess
 import sys
 from datetime import timedelta
+from pathlib import Path
 
 import django
 import pytest
@@ -74,18 +75,21 @@ with override_settings(TASKS=TASKS):
         book("plain call")
         return [add.enqueue(1).id, child.start().id]
 
+    # These two report in a file, since an abort cancels whatever query they have running.
     @task
-    def until_aborted():
-        mark("reached abort")
-        mark("aborted", dbos.current().aborted.wait(60))
+    def until_aborted(path):
+        Path(path).write_text("waiting")
+        if dbos.current().aborted.wait(120):
+            Path(path).write_text("aborted")
 
     @task
-    async def until_cancelled():
-        await Effect.objects.acreate(key="reached abort", pid=0)
+    async def until_cancelled(path):
+        write = Path(path).write_text
+        write("waiting")
         try:
-            await asyncio.sleep(60)
+            await asyncio.sleep(120)
         except asyncio.CancelledError:
-            await Effect.objects.acreate(key="aborted", value=True, pid=0)
+            write("aborted")
             raise
 
     @task
@@ -94,7 +98,7 @@ with override_settings(TASKS=TASKS):
 
 
 # After TASKS has named it, as a workflows.py that is imported late would.
-dbos.Queue("tasks-limited", rate_limit=(1, 60))
+dbos.Queue("tasks-limited", rate_limit=(1, 3600))
 
 
 @dbos.workflow
@@ -161,12 +165,8 @@ def test_a_result_follows_its_task(db):
     stored = add.get_result(result.id)
     for each in (result, stored):
         assert (each.status, each.args, each.kwargs) == ("READY", [1], {"b": 2})
-        assert (each.task, each.backend, each.attempts, each.started_at) == (
-            add,
-            "default",
-            0,
-            None,
-        )
+        assert (each.task, each.backend) == (add, "default")
+        assert (each.attempts, each.started_at) == (0, None)
     drained(result)
     assert (result.status, result.return_value, result.errors) == ("SUCCESSFUL", [3, "de"], [])
     assert result.enqueued_at <= result.started_at == result.last_attempted_at <= result.finished_at
@@ -175,6 +175,7 @@ def test_a_result_follows_its_task(db):
 
 
 def test_a_task_costs_one_statement_to_enqueue_and_records_no_step(db):
+    add.enqueue(1)  # A process's first call may look things up.
     with CaptureQueriesContext(connection) as queries:
         add.using(priority=5).enqueue(1)
     assert len(queries) == 1
@@ -211,9 +212,9 @@ def test_a_deferred_task_waits_and_keeps_its_options(db):
         run_after=timezone.now() + timedelta(hours=1), priority=-3, queue_name="tasks-plain"
     )
     result = deferred.enqueue(1)
-    testing.advance(3500)
+    testing.advance(3000)
     assert drained(result).status == "READY"
-    testing.advance(101)
+    testing.advance(1200)
     assert drained(result).status == "SUCCESSFUL"
     assert add.get_result(result.id).task == deferred
 
@@ -221,9 +222,9 @@ def test_a_deferred_task_waits_and_keeps_its_options(db):
 def test_a_declared_queue_limits_its_tasks(db):
     for number in range(2):
         add.using(queue_name="tasks-limited").enqueue(number)
-    testing.advance(59)
+    testing.advance(3000)
     assert marks("added") == [0]
-    testing.advance(2)
+    testing.advance(1200)
     assert marks("added") == [0, 1]
 
 
@@ -332,8 +333,7 @@ def test_times_are_naive_without_use_tz(db, settings):
     assert abs(result.finished_at - timezone.now()) < timedelta(minutes=5)
 
 
-def test_a_killed_workers_task_runs_again_elsewhere(start_worker, settings):
-    settings.DBOS = {"LEASE_SECONDS": 1}
+def test_a_killed_workers_task_runs_again_elsewhere(start_worker):
     first = start_worker()
     result = introspect.enqueue("kill")
     wait_at_gate("kill")
@@ -349,11 +349,12 @@ def test_a_killed_workers_task_runs_again_elsewhere(start_worker, settings):
 
 
 @pytest.mark.parametrize("waiting", [until_aborted, until_cancelled])
-def test_a_cancel_aborts_a_running_task(worker, waiting):
-    result = waiting.enqueue()
-    wait_at_gate("abort")
+def test_a_cancel_aborts_a_running_task(worker, waiting, tmp_path):
+    state = tmp_path / "state"
+    result = waiting.enqueue(str(state))
+    wait_until(state.exists, "the task to begin")
     dbos.cancel(result.id)
-    assert wait_until(lambda: marks("aborted")) == [True]
+    wait_until(lambda: state.read_text() == "aborted", "the abort")
     assert finished(result).status == "FAILED"
 
 

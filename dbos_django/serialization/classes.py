@@ -6,7 +6,7 @@ import sys
 from collections.abc import Callable
 from typing import Any, TypeVar
 
-from django.utils.functional import cached_property
+from django.utils.functional import Promise, cached_property
 
 from ..errors import CodeChanged, InvalidArgument, SerializationError
 from .refusal import Refusal
@@ -50,6 +50,8 @@ def find(name: str) -> type | None:
 
 def findable_name(cls: type) -> str:
     name = name_of(cls)
+    if name == "django.db.models.utils:Row":
+        raise Refusal("it is a row of values_list(named=True). Use values(), or leave out named.")
     if find(name) is not cls:
         raise Refusal(
             f"its class could not be found again as {name}. "
@@ -66,6 +68,11 @@ def require(name: str, kind: str, is_kind: Callable[[type], bool]) -> Any:
             "module at start-up. If it was moved or renamed, keep the old name as an alias."
         )
     return cls
+
+
+def is_lazy_text(cls: type) -> bool:
+    """A lazy value has the methods of the type that it promises."""
+    return issubclass(cls, Promise) and hasattr(cls, "casefold")
 
 
 def is_namedtuple(cls: type) -> bool:

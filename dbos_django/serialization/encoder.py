@@ -8,7 +8,6 @@ from enum import Enum, Flag
 from typing import Any
 from zoneinfo import ZoneInfo
 
-from django.utils.functional import Promise
 from django.utils.safestring import SafeString
 
 from . import classes
@@ -185,8 +184,7 @@ class Encoder:
             return self.default_dict(value, depth)
         if kind is SafeString:
             return self.tagged("safestring", self.encode(str.__str__(value)))
-        # A lazy value has the methods of the type that it promises.
-        if issubclass(kind, Promise) and hasattr(kind, "casefold"):
+        if classes.is_lazy_text(kind):
             return self.encode(str(value), depth - 1)
         return self.unknown(value, depth)
 

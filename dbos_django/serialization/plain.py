@@ -6,9 +6,9 @@ from typing import Any
 
 import orjson
 from django.db.models import Model
-from django.utils.functional import Promise
 
 from .. import conf
+from .classes import is_lazy_text
 from .encoder import WORTH_REMEMBERING, Encoder, Node
 from .formats import MAX_DEPTH, TAG
 from .refusal import QUERIES, Refusal, too_large, unsupported
@@ -95,7 +95,7 @@ class _JsonbEncoder(Encoder):
             return self.items(value, depth)
         if issubclass(kind, Enum) and issubclass(kind, str | int):
             return self.encode(value.value, depth)
-        if issubclass(kind, str) or (issubclass(kind, Promise) and hasattr(kind, "casefold")):
+        if issubclass(kind, str) or is_lazy_text(kind):
             return self.encode(str.__str__(str(value)))
         if issubclass(kind, (Model, *QUERIES)):
             raise unsupported(kind)

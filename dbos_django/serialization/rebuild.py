@@ -23,14 +23,19 @@ class ErrorRecord:
     name: str
     message: str
     traceback: str
+    #: The class with its module, or only the name for another client's error.
+    path: str = ""
 
 
 def describe_error(text: str | None, format: str | None) -> ErrorRecord:
     try:
         record = _read(text, format)
     except SerializationError as exc:
-        return ErrorRecord("SerializationError", clean_text(str(exc)), "")
-    return ErrorRecord(*(clean_text(record[key]) for key in ("name", "message", "traceback")))
+        record = {"name": type(exc).__name__, "message": str(exc), "traceback": ""}
+    chain = record.get("classes")
+    path = text_of(chain[0]).replace(":", ".") if chain and type(chain) is list else record["name"]
+    texts = record["name"], record["message"], record["traceback"], path
+    return ErrorRecord(*map(clean_text, texts))
 
 
 def load_error(text: str | None, format: str | None) -> Exception:

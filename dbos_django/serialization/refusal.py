@@ -72,6 +72,8 @@ def unsupported(kind: type) -> Refusal:
         return Refusal("it is a lazy object. Pass a plain value or a key, such as request.user.pk.")
     if issubclass(kind, CoroutineType):
         return Refusal("it is a coroutine. Await it, and make any wrapper around it an async def.")
+    if issubclass(kind, BaseException):
+        return Refusal(f"it is an exception ({name}). Raise it, or store str() of it.")
     for base in (str, int, float, bytes, list, tuple, dict, set):
         if issubclass(kind, base):
             return Refusal(

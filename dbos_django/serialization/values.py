@@ -23,10 +23,7 @@ _DECODER = Decoder()
 
 
 def dump(value: object) -> Payload:
-    payload, may_not_load = _write(value, "value", 0)
-    if may_not_load:
-        _read_back(payload, "value")
-    return payload
+    return _dump(value, "value", 0)
 
 
 def round_trip(value: object) -> tuple[Payload, Any]:
@@ -56,10 +53,7 @@ def load(text: str | None, format: str | None) -> Any:
 def dump_arguments(args: Sequence[Any], kwargs: Mapping[str, Any]) -> Payload:
     envelope = {"positionalArgs": list(args), "namedArgs": dict(kwargs)}
     # The envelope's two levels do not count as the arguments' nesting.
-    payload, may_not_load = _write(envelope, "arguments", -2)
-    if may_not_load:
-        _read_back(payload, "arguments")
-    return payload
+    return _dump(envelope, "arguments", -2)
 
 
 def load_arguments(text: str | None, format: str | None) -> tuple[tuple[Any, ...], dict[str, Any]]:
@@ -76,6 +70,13 @@ def load_arguments(text: str | None, format: str | None) -> tuple[tuple[Any, ...
     raise SerializationError(
         'The stored arguments must have the form {"positionalArgs": [...], "namedArgs": {...}}.'
     )
+
+
+def _dump(value: object, what: str, depth: int) -> Payload:
+    payload, may_not_load = _write(value, what, depth)
+    if may_not_load:
+        _read_back(payload, what)
+    return payload
 
 
 def _write(value: object, what: str, depth: int) -> tuple[Payload, bool]:

@@ -49,9 +49,8 @@ class DurableBackend(BaseTaskBackend):
         autodiscover_modules("tasks")
         for app in apps.get_app_configs():
             # Those of other backends too: using(backend=...) can send any of them here.
-            for value in list(
-                getattr(sys.modules.get(f"{app.name}.tasks"), "__dict__", {}).values()
-            ):
+            module = sys.modules.get(f"{app.name}.tasks")
+            for value in list(vars(module).values()) if module else ():
                 if issubclass(type(value), Task):
                     register(value, cls)
 

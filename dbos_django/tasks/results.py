@@ -11,10 +11,8 @@ from django.conf import settings
 from django.utils import timezone
 
 from .. import arguments, serialization
-from ..errors import RemoteError, SerializationError
+from ..errors import RemoteError
 from ..serialization import classes
-from ..serialization.formats import unwrap
-from ..serialization.text import parse
 from ..status import LIVE, Status
 from ..store.endings import Standing
 from ..store.outcomes import Outcome
@@ -45,12 +43,8 @@ class StoredError(TaskError):
 
 def error_of(text: str | None, format: str | None) -> TaskError:
     record = serialization.describe_error(text, format)
-    try:
-        path = str(parse(unwrap(text or "", format).text)["classes"][0]).replace(":", ".")
-    except (SerializationError, ValueError, LookupError, TypeError):
-        path = record.name
     traceback = record.traceback or f"{record.name}: {record.message}\n"
-    return StoredError(exception_class_path=path, traceback=traceback)
+    return StoredError(exception_class_path=record.path, traceback=traceback)
 
 
 def moment(epoch_ms: int | None) -> datetime | None:
