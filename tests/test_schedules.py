@@ -56,8 +56,7 @@ def at(text):
 
 
 @pytest.fixture(autouse=True)
-def _only_this_tests_schedules(db, monkeypatch, settings):
-    monkeypatch.setattr(plans, "declared", {})
+def _a_known_time(db, settings):
     settings.TIME_ZONE = "UTC"
     jump("01-01T00:10")
 

@@ -9,7 +9,7 @@ from django.db.models import F
 
 import dbos_django as dbos
 from dbos_django import schedules, testing
-from dbos_django.calls import plans, ticks
+from dbos_django.calls import ticks
 from dbos_django.conf import config
 from dbos_django.models import Schedule, Worker, WorkflowStatus
 from dbos_django.store import schedules as store
@@ -27,11 +27,6 @@ dbos.Queue("schedules-elsewhere")
 @dbos.workflow
 def beat(tick, key="beat"):
     book(key, tick.timestamp())
-
-
-@pytest.fixture(autouse=True)
-def _only_this_tests_schedules(monkeypatch):
-    monkeypatch.setattr(plans, "declared", {})
 
 
 @pytest.fixture
