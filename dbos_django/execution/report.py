@@ -1,6 +1,7 @@
 """Log lines and signals. Each is called after the commit that it tells of."""
 
 import logging
+import os
 import time
 from collections import Counter
 
@@ -43,6 +44,7 @@ class _Routine:
 
 
 routine = _Routine()
+os.register_at_fork(after_in_child=lambda: _Routine.__init__(routine))
 
 
 def _log(
