@@ -71,17 +71,16 @@ def forker(id):
 def test_a_crash_gives_one_fork(start_worker, settings, moment):
     settings.DBOS = {"LEASE_SECONDS": 1}
 
-    def die(*args):
+    def die():
         os.kill(os.getpid(), signal.SIGKILL)
 
-    def prepare():
+    def doom(db, *args):
         if moment == "before the commit":
-            hook(reruns, "fork", after=die)
-        else:
-            hook(reruns, "fork", after=lambda *args: hook(transactions, "run_hooks", before=die))
+            die()
+        db.connection.on_commit(die)
 
     plant(["source"], status="SUCCESS")
-    doomed = start_worker(prepare=prepare)
+    doomed = start_worker(prepare=lambda: hook(reruns, "fork", after=doom))
     handle = forker.start("source")
     assert doomed.wait() == -signal.SIGKILL
     assert len(forks_of("source")) == (moment == "after the commit")
@@ -135,22 +134,23 @@ def idle():
 
 
 @dbos.workflow
-def breeder(depth):
+def breeder(depth, child):
     if depth:
-        return breeder.using(id="middle").start(depth - 1).result()
-    idle.using(id="child").start()
+        return breeder.using(id="middle").start(depth - 1, child).result()
+    # A child with a derived id is started by one statement, and any other by a transaction.
+    (idle.using(id=child) if child == "child" else idle).start()
     return dbos.recv()
 
 
 @pytest.fixture
 def hold_commit():
-    """The transaction that inserts "child" stops inside its COMMIT, with all its locks."""
+    """The transaction that inserts the child stops inside its COMMIT, with all its locks."""
     with connection.cursor() as cursor:
         cursor.execute("""
             CREATE FUNCTION hold_commit() RETURNS trigger LANGUAGE plpgsql SET lock_timeout = 0
             AS 'BEGIN PERFORM pg_advisory_xact_lock(1); RETURN NULL; END';
             CREATE CONSTRAINT TRIGGER hold_commit AFTER INSERT ON dbos_workflow_status
-            INITIALLY DEFERRED FOR EACH ROW WHEN (NEW.workflow_uuid = 'child')
+            INITIALLY DEFERRED FOR EACH ROW WHEN (NEW.parent_workflow_id = 'middle')
             EXECUTE FUNCTION hold_commit()
         """)
     yield held_open(lambda: connection.cursor().execute("SELECT pg_advisory_xact_lock(1)"))
@@ -158,28 +158,32 @@ def hold_commit():
         cursor.execute("DROP FUNCTION hold_commit CASCADE")
 
 
+@pytest.mark.parametrize("child", ["child", "middle-1"])
 @pytest.mark.parametrize("verb", [dbos.cancel, dbos.delete])
 def test_a_child_that_is_being_inserted_is_caught(
-    hold_commit, start_worker, default_isolation, verb
+    hold_commit, start_worker, default_isolation, verb, child
 ):
     start_worker()
     with hold_commit:
-        breeder.using(id="root").start(1)
+        breeder.using(id="root").start(1, child)
         wait_for_lock()
         call = elsewhere(lambda: verb("root", children=True))
         wait_for_lock(2)
-    assert call.result() == (3 if verb is dbos.delete else ["root", "middle", "child"])
+    assert call.result() == (3 if verb is dbos.delete else ["root", "middle", child])
     assert set(statuses().values()) <= {"CANCELLED"}
 
 
+@pytest.mark.parametrize(("child", "when"), [("child", "after"), ("middle-1", "before")])
 @pytest.mark.parametrize("verb", [dbos.cancel, dbos.delete])
-def test_a_child_that_comes_afterwards_is_never_created(start_worker, default_isolation, verb):
-    def stop_short(db, common, rows):
-        if rows[0]["id"] == "child":
+def test_a_child_that_comes_afterwards_is_never_created(
+    start_worker, default_isolation, verb, child, when
+):
+    def stop_short(db, common, rows, *seal):
+        if rows[0]["id"] == child:
             pause("unsealed")
 
-    worker = start_worker(prepare=lambda: hook(starts, "insert", after=stop_short))
-    breeder.using(id="root").start(1)
+    worker = start_worker(prepare=lambda: hook(starts, "insert", **{when: stop_short}))
+    breeder.using(id="root").start(1, child)
     wait_at_gate("unsealed")
     verb("root", children=True)
     open_gate("unsealed")

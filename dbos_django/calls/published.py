@@ -86,12 +86,10 @@ async def _append(call: Call, name: str, key: str, value: Payload) -> None:
         if not published.append(db, by, key, value) and name == StepName.WRITE_STREAM:
             raise StreamClosed(f"The stream {key!r} is closed, and takes no more values.")
 
-    def at_once(db: Db) -> bool:
-        run = call.body
-        return published.append_and_seal(db, by, run.claim.owner, name, run.now(), key, value)
-
     # Streams are written in tight loops, a token at a time say.
-    if not await helper.shortcut(call, at_once):
+    if not await helper.shortcut(
+        call, name, lambda db, seal: published.append_and_seal(db, seal, key, value)
+    ):
         await helper.perform(call, name, work)
 
 

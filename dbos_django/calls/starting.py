@@ -16,6 +16,7 @@ from ..execution.registry import WorkflowDefinition
 from ..status import DEFAULT_QUEUE
 from ..store import starts
 from ..store.db import Db, as_json
+from ..store.history import Seal
 from ..store.outcomes import Outcome
 from ..store.starts import Common, New
 from .handles import Handle
@@ -65,6 +66,8 @@ class Launch:
         outcome = call.run.recorded(call.id, self.name)
         if outcome is None:
             new, common = self._new(0, args, kwargs), self._common()
+            if await self._at_once(common, new):
+                return Handle(new["id"])
             recorded = await helper.record(
                 call, self.name, lambda db: {0: _outcome(self._create(db, common, new))}
             )
@@ -102,6 +105,18 @@ class Launch:
         if rows:
             known |= await helper.record(call, self.name, work)
         return [self._handle(known[index]) for index in sorted(known)]
+
+    async def _at_once(self, common: Common, new: New) -> bool:
+        """Starts a child in one round trip."""
+        # An insert waits for whoever is taking the same key, and only a transaction bounds that.
+        if self.options.id or common.dedup_key:
+            return False
+
+        def insert(db: Db, seal: Seal) -> bool:
+            self._prepare(db, common)
+            return bool(starts.insert(db, common, [new], seal))
+
+        return await helper.shortcut(self.call, self.name, insert)
 
     def _handle(self, outcome: Outcome) -> Handle[Any]:
         if outcome.child is None and outcome.error is None:

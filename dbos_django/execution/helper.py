@@ -11,8 +11,6 @@ from collections.abc import Callable
 from functools import partial
 from typing import TypeAlias, TypeVar
 
-from django.db import DatabaseError
-
 from ..store import fence, history
 from ..store.db import Db
 from ..store.outcomes import Outcome
@@ -46,19 +44,22 @@ async def perform(
     return result
 
 
-async def shortcut(call: Call, statement: Callable[[Db], bool]) -> bool:
+async def shortcut(call: Call, name: str, statement: Callable[[Db, history.Seal], bool]) -> bool:
     """Tries a body's call as one statement that holds its own fence and checkpoint.
 
-    False means that nothing happened, and ``perform`` must follow. After a lost answer the
-    execution stops, and its replay finds out.
+    False means that nothing happened. ``perform`` must follow, which also records any refusal.
+    After a lost answer the execution stops, and its replay finds out.
     """
     run = call.run
     if run is None or call.id <= run.frontier or not run.may_work():
         return False
-    transaction = Transaction(work=statement, run=run, single=True)
+    seal = history.Seal(
+        caller=run.id, owner=run.claim.owner, step=call.id, step_name=name, now=run.now()
+    )
+    transaction = Transaction(work=lambda db: statement(db, seal), run=run, single=True)
     try:
         return await call.offload(partial(_off_the_body, transaction.commit))
-    except DatabaseError:
+    except Exception:
         return False
 
 

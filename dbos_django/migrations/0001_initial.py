@@ -12,6 +12,14 @@ CLOCK = """
     CREATE SEQUENCE dbos_position
 """
 
+# Plain SQL cannot raise. Class 55 is for an object that is not in the state that is needed.
+FENCE = """
+    CREATE FUNCTION dbos_fenced(id text) RETURNS boolean LANGUAGE plpgsql AS $$ BEGIN
+        RAISE SQLSTATE '55D01' USING MESSAGE =
+            'an execution rolls back, since it no longer owns the workflow ' || quote_literal(id);
+    END $$
+"""
+
 FOREIGN_KEYS = [
     f"ALTER TABLE {table} ADD FOREIGN KEY ({column}) REFERENCES dbos_workflow_status "
     "ON DELETE CASCADE"
@@ -42,6 +50,7 @@ class Migration(migrations.Migration):
     initial = True
 
     operations = [
+        migrations.RunSQL([FENCE], "DROP FUNCTION dbos_fenced"),
         migrations.RunSQL(CLOCK, "DROP FUNCTION dbos_now; DROP SEQUENCE dbos_position"),
         migrations.CreateModel(
             name="QueueState",

@@ -2,11 +2,11 @@
 
 from collections import defaultdict
 from dataclasses import dataclass, field
-from typing import NamedTuple
+from typing import NamedTuple, TypedDict
 
-from django.db import DataError
+from django.db import DatabaseError
 
-from .db import Db, Statement, each, keyed
+from .db import WATCHED, Db, Statement, each, keyed
 from .fence import Verdict, Write, fenced_batch, owned_by, verdicts
 from .outcomes import Outcome
 
@@ -44,12 +44,14 @@ _CHECKPOINT = """
     step int, name text, output text, error text, format text, child text,
     started bigint, completed bigint
 """
-_INSERT = """
+_INTO = """
     INSERT INTO dbos_operation_outputs (
         workflow_uuid, function_id, function_name, output, error, serialization,
         child_workflow_id, started_at_epoch_ms, completed_at_epoch_ms, retention_timestamp
     )
-    SELECT id, step, name, output, error, format, child, started, completed, completed
+"""
+_INSERT = f"""
+    {_INTO} SELECT id, step, name, output, error, format, child, started, completed, completed
 """
 
 # Under the fence, a conflict can only be this same write, sent again after a lost answer.
@@ -62,8 +64,6 @@ def write_steps(db: Db, rows: list[Write]) -> dict[int, Verdict]:
     return verdicts(db.run(_WRITE_STEPS, rows=rows))
 
 
-_FENCED = "the execution has lost its workflow"
-
 _SEAL = Statement(
     "seal",
     f"""
@@ -74,7 +74,7 @@ _SEAL = Statement(
     ),
     saved AS ({_INSERT} FROM owned, json_to_recordset(%(rows)s::json) AS r({_CHECKPOINT}))
     -- An error, so that a COMMIT which was sent along with this is not carried out.
-    SELECT coalesce((SELECT 'true' FROM owned), '{_FENCED}')::bool
+    SELECT coalesce((SELECT true FROM owned), dbos_fenced(%(id)s::text))
     """,
 )
 
@@ -86,11 +86,41 @@ def seal(db: Db, id: str, owner: str, checkpoints: list[Write]) -> bool:
     """
     try:
         db.run_last(_SEAL, id=id, owner=owner, rows=checkpoints)
-    except DataError as error:
-        if _FENCED not in str(error):
+    except DatabaseError as error:
+        if getattr(error.__cause__, "sqlstate", None) != "55D01":
             raise
         return False
     return True
+
+
+class Seal(TypedDict):
+    """The parameters of ``OWNED`` and ``sealing``, with which one statement is a whole call."""
+
+    caller: str
+    owner: str
+    step: int
+    step_name: str
+    now: int
+
+
+#: The caller's row, if it is still the execution's and nobody holds it.
+OWNED = f"""
+    owned AS MATERIALIZED (
+        SELECT workflow_uuid AS id, {WATCHED} AS watched FROM dbos_workflow_status w
+        WHERE {owned_by("%(caller)s::text", "%(owner)s::text")} FOR NO KEY UPDATE SKIP LOCKED
+    )
+"""
+
+
+def sealing(effect: str, *, child: str = "NULL") -> str:
+    """The call's checkpoint, written if the CTE ``effect`` has a row."""
+    return f"""
+    sealed AS (
+        {_INTO} SELECT %(caller)s::text, %(step)s::int, %(step_name)s::text, NULL, NULL, NULL,
+            {child}, at, at, at
+        FROM {effect}, (SELECT %(now)s::bigint AS at) clock
+    )
+    """
 
 
 _HAS_STEP = Statement(

@@ -4,7 +4,7 @@ from typing import NamedTuple
 
 from ..serialization import PORTABLE, Payload
 from .db import WATCHED, Db, Statement
-from .fence import owned_by
+from .history import OWNED, Seal, sealing
 from .outcomes import Outcome
 
 STREAM_CLOSED = Payload('"__DBOS_STREAM_CLOSED__"', PORTABLE)
@@ -124,32 +124,16 @@ _APPEND = _publishing(
 _APPEND_AND_SEAL = Statement(
     "append_and_seal",
     f"""
-    WITH writer AS MATERIALIZED (
-        SELECT workflow_uuid AS id, {WATCHED} AS watched FROM dbos_workflow_status w
-        WHERE {owned_by("%(id)s::text", "%(owner)s::text")} FOR NO KEY UPDATE SKIP LOCKED
-    ),
-    {_WOKEN},
-    {_APPENDED},
-    recorded AS (
-        INSERT INTO dbos_operation_outputs (
-            workflow_uuid, function_id, function_name, started_at_epoch_ms, completed_at_epoch_ms,
-            retention_timestamp
-        )
-        SELECT id, %(step)s::int, %(name)s::text, at, at, at
-        FROM writer, appended, (SELECT %(now)s::bigint AS at) clock
-    )
+    WITH {OWNED}, writer AS (SELECT * FROM owned), {_WOKEN}, {_APPENDED}, {sealing("appended")}
     SELECT watched FROM writer, appended
     """,
 )
 
 
-def append_and_seal(
-    db: Db, by: Publisher, owner: str, name: str, now: int, key: str, value: Payload
-) -> bool:
+def append_and_seal(db: Db, seal: Seal, key: str, value: Payload) -> bool:
     """The fence, the value and its checkpoint in one statement. False if it wrote neither."""
-    step = {"id": by.id, "owner": owner, "step": by.step, "name": name, "now": now}
-    rows = db.run(_APPEND_AND_SEAL, key=key, **step, **value._asdict())
-    db.news.changed.append(by.id)
+    rows = db.run(_APPEND_AND_SEAL, id=seal["caller"], key=key, **seal, **value._asdict())
+    db.news.changed.append(seal["caller"])
     db.news.work |= any(watched for (watched,) in rows)
     return bool(rows)
 

@@ -3,9 +3,10 @@
 from collections.abc import Iterator
 from dataclasses import dataclass
 from functools import cache
-from typing import NamedTuple, TypedDict
+from typing import Literal, NamedTuple, TypedDict
 
 from .db import STATE, Db, Statement
+from .history import OWNED, Seal, sealing
 
 _BATCH_ROWS = 2000
 _BATCH_BYTES = 16 * 1024 * 1024
@@ -65,43 +66,49 @@ _OPTIONAL = {
 
 
 @cache
-def _insert(given: tuple[str, ...], many: bool) -> Statement:
+def _insert(given: tuple[str, ...], form: Literal["one", "many", "child"]) -> Statement:
     """As short as it can be, because a view's connection parses and plans it for each start."""
     delayed = "delay_ms" in given or "delay_until" in given
     shape = sum(1 << index for index, field in enumerate(_OPTIONAL) if field in given)
     columns = "".join(f", {_OPTIONAL[field][0]}" for field in given)
     common = f"%(name)s::text, %(queue)s::text, '{'DELAYED' if delayed else 'ENQUEUED'}'"
     common += "".join(f", {_OPTIONAL[field][1]}" for field in given)
-    if many:
-        source = """given AS (
+    before = after = ""
+    rows = f"SELECT %(id)s::text, %(format)s::text, {common}"
+    inputs = "SELECT workflow_uuid, %(inputs)s::text FROM created"
+    if form == "many":
+        before = """given AS (
             SELECT * FROM json_to_recordset(%(rows)s::json) AS r(id text, inputs text, format text)
         ),"""
         rows = f"SELECT id, format, {common} FROM given"
         inputs = "SELECT id, inputs FROM given WHERE id IN (SELECT * FROM created) IS TRUE"
-    else:
-        source, rows = "", f"VALUES (%(id)s::text, %(format)s::text, {common})"
-        inputs = "SELECT workflow_uuid, %(inputs)s::text FROM created"
+    elif form == "child":
+        before, after = f"{OWNED},", f", {sealing('created', child='workflow_uuid')}"
+        rows += " FROM owned"
     return Statement(
-        f"start_{'many_' * many}{shape:x}",
+        f"start_{form}_{shape:x}",
         f"""
-        WITH {source} created AS (
+        WITH {before} created AS (
             INSERT INTO dbos_workflow_status (
                 workflow_uuid, serialization, name, queue_name, status {columns}
             )
             {rows} ON CONFLICT DO NOTHING RETURNING workflow_uuid
-        )
+        ){after}
         INSERT INTO dbos_workflow_input (workflow_uuid, inputs) {inputs} RETURNING workflow_uuid
         """,
-        one_plan=not many,
+        one_plan=form == "one",
     )
 
 
-def insert(db: Db, common: Common, rows: list[New]) -> set[str]:
-    """Returns the ids that it created. A taken id or deduplication key is no error."""
+def insert(db: Db, common: Common, rows: list[New], seal: Seal | None = None) -> set[str]:
+    """Returns the ids that it created. A taken id or deduplication key is no error.
+
+    With ``seal``, it creates one child and its parent's checkpoint, or neither.
+    """
     given = {field: value for field in _OPTIONAL if (value := getattr(common, field)) is not None}
     many = len(rows) > 1
-    statement = _insert(tuple(given), many)
-    given |= {"name": common.name, "queue": common.queue}
+    statement = _insert(tuple(given), "many" if many else "child" if seal else "one")
+    given |= {"name": common.name, "queue": common.queue, **(seal or {})}
     db.news.work = True
     if not many:
         return {id for (id,) in db.run(statement, **rows[0], **given)}

@@ -19,6 +19,7 @@ _WORKERS_COMMITS = [
     (b"COMMIT", b"dbos_claim"),
     (b"COMMIT", b"dbos_take_wakeups"),
     (b"dbos_claim", b""),
+    (b"dbos_start_child", b""),
     (b"dbos_write_steps", b""),
     (b"dbos_write_endings", b""),
     (b"dbos_write_parks", b""),
