@@ -69,6 +69,9 @@ def _workers() -> Iterator[Row]:
     title = "Idle queries with 50 more queues and 50 schedules / with 1 queue"
     # Each of the worker's loops may turn once more in one window than in the other.
     yield Row("idle", title, at_most(1.1), many["queries"], one["queries"])
+    many, one = (Trial(OURS, partial(workers.waiters, count=n), 10, once=True) for n in (500, 1))
+    title = "Idle queries of a process with 500 result waiters / with 1"
+    yield Row("waiters", title, at_most(1.1), many["queries"], one["queries"])
 
 
 def _tenants() -> Iterator[Row]:

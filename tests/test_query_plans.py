@@ -14,6 +14,7 @@ from dbos_django.store import (
     lifecycle,
     messages,
     published,
+    starts,
     waking,
     workers,
 )
@@ -100,8 +101,11 @@ def life_cycle(db):
         published.set_event(db, published.Publisher(id, 3), "k", dump(1))
         published.get_event(db, id, "k")
         published.append(db, published.Publisher(id, 4), "k", dump(1))
-        by = published.Publisher(id, 6)
-        assert published.append_and_seal(db, by, first["owner"], "write", 0, "k", dump(2))
+        seal = history.Seal(caller=id, owner=first["owner"], step=6, step_name="call", now=0)
+        assert published.append_and_seal(db, seal, "k", dump(2))
+        child = starts.New(id=f"{id}-7", inputs="{}", format="")
+        common = starts.Common(name="unplanned", queue="other", parent=id)
+        assert starts.insert(db, common, [child], seal | {"step": 7})
         published.read_stream(db, id, "k", 0, 10)
         message = {
             "to": id,
@@ -121,6 +125,8 @@ def life_cycle(db):
         ]:
             assert not stop.writer(db, [row | stop.row])
         assert waking.deliver(db) == 1
+        waits = [{"kind": kind, "target": id, "key": "k"} for kind in ("result", "event", "stream")]
+        assert waking.which_are_over(db, [wait | {"stream_offset": 9} for wait in waits]) == [1]
         endings.standings(db, [id])
         lifecycle.cancel(db, lifecycle.lock(db, [id]), compensate=True)
         waking.fire_timers(db)

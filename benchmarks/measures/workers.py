@@ -1,7 +1,12 @@
 """What workers cost at rest, how they add up, and how they share themselves out."""
 
+import asyncio
 import time
 from statistics import median
+
+from asgiref.sync import async_to_sync
+from django.db import connections
+from django.test.utils import CaptureQueriesContext
 
 import dbos_django as dbos
 
@@ -58,6 +63,24 @@ def idle(ours: Ours, size: int, extra: int) -> Figures:
         rate = (counter.round_trips - before) / (time.perf_counter() - began)
         ours.warm_up()
     return {"queries": rate}
+
+
+def waiters(ours: Ours, size: int, count: int) -> Figures:
+    """A web process's queries in ``size`` seconds, while ``count`` of its tasks await results."""
+    handles = map(dbos.handle, ours.start_many("three_steps", numbers(count)))
+
+    async def wait() -> float:
+        results = asyncio.gather(*[handle.aresult() for handle in handles])
+        await asyncio.sleep(2)
+        before = len(queries)
+        await asyncio.sleep(size)
+        made = len(queries) - before
+        expect("a wait ended", results.done(), False)
+        results.cancel()
+        return made / size
+
+    with CaptureQueriesContext(connections["default"]) as queries:
+        return {"queries": async_to_sync(wait)()}
 
 
 def neighbour(ours: Ours, size: int) -> Figures:

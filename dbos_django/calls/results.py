@@ -68,10 +68,12 @@ class Results(Watch):
     def need(self) -> Need:
         ids = list(dict.fromkeys(self._pending.values()))
         if self._unborn:
+            detail = f"the workflow {ids[0]!r} to be started"
+            if (run := self._call.run) is None:
+                return Need(detail=detail, waits=[{"kind": "start", "target": ids[0]}])
             # There is no row yet whose change could wake us, so look again, less and less often.
-            now = self._call.run.now() if self._call.run else 0
-            wake_at = now + min(max((now - self.began) // 10, 500), 60_000)
-            return Need(detail=f"the workflow {ids[0]!r} to be started", wake_at=wake_at)
+            pause = min(max((run.now() - self.began) // 10, 500), 60_000)
+            return Need(detail=detail, wake_at=run.now() + pause)
         batch, fail_fast = self._call.id, self._fail_fast
         return Need(
             detail=f"the result of {ids[0]!r}" if len(ids) == 1 else f"{len(ids):,} workflows",

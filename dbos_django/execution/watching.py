@@ -14,6 +14,7 @@ from .call import Call
 from .helper import Outcomes
 from .hub import hub
 from .latches import Latch
+from .lookout import POLL_SECONDS_UNAIDED, lookout
 from .stops import Need
 
 
@@ -126,8 +127,12 @@ async def _in_memory(call: Call, watched: Watch, latch: Latch, seconds: float) -
         hub.listen()
         await _pace(call, watched, probed_at, due)
         now = time.monotonic()
-        poll = 0.9 if hub.listening else min(0.002 + (now - began) / 4, 0.25)
-        await latch.wait(min(poll, due - now))
+        # Most waits are short, so with no notifications a young one polls faster, on its own.
+        own_poll = 0.002 + (now - began) / 4
+        if hub.listening or own_poll >= POLL_SECONDS_UNAIDED:
+            await lookout.wait(call, latch, watched.need().waits, due)
+        else:
+            await latch.wait(min(own_poll, due - now))
         if scope is not None and scope.is_aborted:
             if scope.run.lost:
                 raise scope.run.lose()

@@ -11,7 +11,8 @@ from .history import REPLACE_ATTEMPT
 class Wait(TypedDict, total=False):
     """A row of the waiters table."""
 
-    kind: Literal["message", "result", "event", "stream"]
+    #: Only a waiter in memory waits for a "start".
+    kind: Literal["message", "result", "event", "stream", "start"]
     target: str
     key: str
     stream_offset: int

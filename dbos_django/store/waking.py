@@ -2,6 +2,7 @@
 
 from ..status import Reason
 from .db import LIVE, STATE, Db, Statement, among, each
+from .parking import Wait
 from .published import STREAM_CLOSED
 
 BATCH = 2000
@@ -96,7 +97,28 @@ _TAKE = Statement(
     """,
 )
 
-# An ended or missing target settles every kind of wait for it.
+# For the wait ``t``, with its target's status. An ended or missing target ends every kind of wait.
+_IS_OVER = f"""
+    coalesce(t.status NOT IN {LIVE}, true) OR CASE t.kind
+        WHEN 'message' THEN EXISTS (
+            SELECT FROM dbos_notifications
+            WHERE destination_uuid = t.target_uuid AND topic = t.key AND NOT consumed OFFSET 0
+        )
+        WHEN 'event' THEN EXISTS (
+            SELECT FROM dbos_workflow_events
+            WHERE workflow_uuid = t.target_uuid AND key = t.key OFFSET 0
+        )
+        WHEN 'stream' THEN EXISTS (
+            SELECT FROM dbos_streams
+            WHERE workflow_uuid = t.target_uuid AND key = t.key AND "offset" >= t.stream_offset
+            OFFSET 0
+        ) OR (
+            SELECT value = '{STREAM_CLOSED.text}' FROM dbos_streams
+            WHERE workflow_uuid = t.target_uuid AND key = t.key ORDER BY "offset" DESC LIMIT 1
+        )
+    END
+"""
+
 _SETTLE = Statement(
     "settle_waits",
     f"""
@@ -117,24 +139,7 @@ _SETTLE = Statement(
     ),
     settled AS MATERIALIZED (
         SELECT * FROM target t
-        WHERE replaced OR coalesce(t.status NOT IN {LIVE}, true) OR CASE t.kind
-            WHEN 'message' THEN EXISTS (
-                SELECT FROM dbos_notifications
-                WHERE destination_uuid = t.target_uuid AND topic = t.key AND NOT consumed OFFSET 0
-            )
-            WHEN 'event' THEN EXISTS (
-                SELECT FROM dbos_workflow_events
-                WHERE workflow_uuid = t.target_uuid AND key = t.key OFFSET 0
-            )
-            WHEN 'stream' THEN EXISTS (
-                SELECT FROM dbos_streams
-                WHERE workflow_uuid = t.target_uuid AND key = t.key AND "offset" >= t.stream_offset
-                OFFSET 0
-            ) OR (
-                SELECT value = '{STREAM_CLOSED.text}' FROM dbos_streams
-                WHERE workflow_uuid = t.target_uuid AND key = t.key ORDER BY "offset" DESC LIMIT 1
-            )
-        END
+        WHERE replaced OR {_IS_OVER}
     ),
     forgotten AS (DELETE FROM dbos_waiters WHERE id = ANY(ARRAY(SELECT id FROM settled)))
     SELECT DISTINCT workflow_uuid,
@@ -178,3 +183,24 @@ def deliver(db: Db) -> int:
         if not settled:
             return 0
         return _wake(db, _WAKE, settled=[{"id": id, "batch": batch} for id, batch in settled])
+
+
+_WHICH_ARE_OVER = Statement(
+    "waits_over",
+    f"""
+    WITH given AS MATERIALIZED (
+        SELECT r.*, (SELECT status FROM dbos_workflow_status WHERE workflow_uuid = r.target_uuid)
+        FROM ROWS FROM (
+            json_to_recordset(%(waits)s::json)
+            AS (kind text, target text, key text, stream_offset int)
+        ) WITH ORDINALITY AS r(kind, target_uuid, key, stream_offset, n)
+    )
+    SELECT n - 1 FROM given t
+    WHERE CASE WHEN kind = 'start' THEN status IS NOT NULL ELSE {_IS_OVER} END
+    """,
+)
+
+
+def which_are_over(db: Db, waits: list[Wait]) -> list[int]:
+    """For waiters in memory, which have no rows. Returns indexes."""
+    return [index for (index,) in db.run(_WHICH_ARE_OVER, waits=waits)]

@@ -1,0 +1,61 @@
+"""The poll that all of a process's waiters share, for news that no notification brings."""
+
+import os
+import threading
+import time
+
+from ..store import waking
+from ..store.db import Db
+from ..store.parking import Wait
+from . import helper
+from .call import Call
+from .hub import hub
+from .latches import Latch
+
+_POLL_SECONDS = 0.9
+POLL_SECONDS_UNAIDED = 0.25
+
+
+class Lookout:
+    """It has no thread and no connection: whichever waiter finds the poll due makes it for all."""
+
+    def __init__(self) -> None:
+        self._lock = threading.Lock()
+        self._waits: dict[Latch, list[Wait]] = {}
+        self._polled_at = 0.0
+
+    async def wait(self, call: Call, latch: Latch, waits: list[Wait], until: float) -> None:
+        """Returns when one of the waits may be over, or at a moment on the monotonic clock."""
+        with self._lock:
+            if not self._waits:
+                self._polled_at = time.monotonic()  # The caller has just looked for itself.
+            self._waits[latch] = waits
+        try:
+            while (now := time.monotonic()) < until:
+                if await latch.wait(min(until, self._due) - now):
+                    return
+                if self._take_turn():
+                    await helper.look(call, self._poll)
+        finally:
+            with self._lock:
+                del self._waits[latch]
+
+    @property
+    def _due(self) -> float:
+        return self._polled_at + (_POLL_SECONDS if hub.listening else POLL_SECONDS_UNAIDED)
+
+    def _take_turn(self) -> bool:
+        with self._lock:
+            if is_due := time.monotonic() >= self._due:
+                self._polled_at = time.monotonic()
+            return is_due
+
+    def _poll(self, db: Db) -> None:
+        with self._lock:
+            waiting = [(latch, wait) for latch, waits in self._waits.items() for wait in waits]
+        for index in waking.which_are_over(db, [wait for _, wait in waiting]):
+            waiting[index][0].set()
+
+
+lookout = Lookout()
+os.register_at_fork(after_in_child=lambda: Lookout.__init__(lookout))
