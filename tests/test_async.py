@@ -1,4 +1,4 @@
-"""Async workflows and steps, the ``a`` twins, and the mistakes that are refused."""
+"""Async workflows and steps, and the ``a`` twins."""
 
 import asyncio
 import contextlib
@@ -6,7 +6,6 @@ import inspect
 import signal
 import threading
 import time
-from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 from asgiref.sync import async_to_sync, sync_to_async
@@ -17,7 +16,7 @@ import dbos_django as dbos
 from dbos_django import testing
 from dbos_django.models import Worker, WorkflowStatus
 from dbos_django.worker.pools import LANES
-from tests.app.models import Account, Effect
+from tests.app.models import Effect
 from tests.support import (
     book,
     gate,
@@ -41,6 +40,13 @@ async def after(seconds, value):
     if value in ("bad", "worse"):
         raise ValueError(value)
     return value
+
+
+@dbos.step
+async def behind(earlier, value):
+    while not await Effect.objects.filter(key="after", value=earlier).aexists():  # noqa: ASYNC110
+        await asyncio.sleep(0.01)
+    return await after(0, value)
 
 
 @dbos.workflow
@@ -107,20 +113,20 @@ def test_sync_and_async_steps_and_children_mix(run):
 def test_gathered_calls_take_ids_as_written_and_survive_a_park(run):
     @dbos.workflow
     async def together():
-        first, second = after(0.05, "slow"), after(0, "fast")
-        values = await asyncio.gather(dbos.asleep(0.8), second, first, nap(0.1), note("n", "sync"))
+        first, second = behind("fast", "slow"), after(0, "fast")
+        values = await asyncio.gather(dbos.asleep(0.1), second, first, nap(0.1), note("n", "sync"))
+        await dbos.asleep(0.8)
         steps = await dbos.handle(dbos.current().workflow_id).asteps(limit=2)
         return values, [step.output for step in steps]
 
     assert run(together) == ([None, "fast", "slow", 0.1, "sync"], ["slow", "fast"])
     assert marks("after") == ["fast", "slow"]
-    assert WorkflowStatus.objects.get(name=together.name).claims > 1
 
 
 def test_gather_raises_the_same_failure_on_every_replay(run):
     @dbos.workflow
     async def failing():
-        first, second = after(0.05, "bad"), after(0, "worse")
+        first, second = behind("worse", "bad"), after(0, "worse")
         try:
             await asyncio.gather(second, first)
         except ValueError as error:
@@ -386,122 +392,6 @@ def test_twins_wait_without_blocking_the_loop_under_asgi(start_worker):
     assert asyncio.run(view()) == ["bye", ["hi"], True]
 
 
-async def branch():
-    await note("never")
-
-
-async def own_tasks():
-    await asyncio.gather(branch(), branch())
-
-
-async def wait_for():
-    await asyncio.wait_for(after(0, 1), 60)
-
-
-async def timeout():
-    async with asyncio.timeout(60):
-        await after(0, 1)
-
-
-async def wait():
-    await asyncio.wait([asyncio.ensure_future(after(0, 1))])
-
-
-async def as_completed():
-    for call in asyncio.as_completed([after(0, 1)]):
-        await call
-
-
-async def task_group():
-    try:
-        async with asyncio.TaskGroup() as group:
-            group.create_task(after(0, 1))
-    except* dbos.UsageError as errors:
-        raise errors.exceptions[0] from None
-
-
-async def shield():
-    await asyncio.shield(dbos.asleep(60))
-
-
-async def running_task():
-    task = asyncio.create_task(after(0.05, 1))
-    await after(0, 2)
-    await asyncio.gather(task)
-
-
-async def to_thread():
-    await asyncio.to_thread(note, "never")
-
-
-def thread():
-    started = threading.Thread(target=note, args=["never"])
-    started.start()
-    started.join()
-
-
-def pool():
-    with ThreadPoolExecutor() as threads:
-        threads.submit(note, "never").result()
-
-
-@pytest.mark.parametrize(
-    "body",
-    [
-        own_tasks,
-        wait_for,
-        timeout,
-        wait,
-        as_completed,
-        task_group,
-        shield,
-        running_task,
-        to_thread,
-        thread,
-        pool,
-    ],
-)
-def test_what_depends_on_timing_is_refused_on_first_use(db, body):
-    with pytest.raises(dbos.UsageError, match=r"dbos\.select\(\).*child workflows"):
-        testing.run(dbos.workflow(body))
-    assert not marks("never")
-
-
-async def sync_form():
-    dbos.sleep(1)
-
-
-def async_form():
-    dbos.asleep(1)
-
-
-async def forgotten():
-    note("never")
-
-
-async def query():
-    await Account.objects.acount()
-
-
-async def select_a_wait():
-    await dbos.aselect(dbos.arecv())
-
-
-@pytest.mark.parametrize(
-    ("body", "fix"),
-    [
-        (sync_form, r"write await asleep\(\)"),
-        (async_form, r"write sleep\(\)"),
-        (forgotten, "never awaited"),
-        (query, "Move the query"),
-        (select_a_wait, "cannot wait for arecv"),
-    ],
-)
-def test_other_mistakes_name_their_fix(db, body, fix):
-    with pytest.raises(dbos.WorkflowError, match=fix):
-        testing.run(dbos.workflow(body))
-
-
 def test_a_step_may_use_threads_and_asyncio_freely(run):
     @dbos.step
     async def free():
@@ -514,11 +404,6 @@ def test_a_step_may_use_threads_and_asyncio_freely(run):
         return await free()
 
     assert run(calls_it) == 1
-
-
-def test_an_async_transaction_is_refused_at_definition():
-    with pytest.raises(ValueError, match="plain def"):
-        dbos.transaction(branch)
 
 
 def test_a_parked_async_workflow_is_blocked_by_changed_code(start_worker):

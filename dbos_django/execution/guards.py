@@ -1,5 +1,6 @@
-"""Refusing what would make a replay differ: queries in a body, and its own threads."""
+"""Refusing what would make a replay differ: queries in a body, its own threads and races."""
 
+import asyncio
 import re
 import threading
 from collections.abc import Callable
@@ -14,6 +15,7 @@ from django.db.backends.signals import connection_created
 from ..conf import config
 from ..errors import UsageError
 from . import manners
+from .overlap import is_gathered
 from .run import Run
 from .scope import StepScope, current
 
@@ -68,10 +70,20 @@ def _marked_thread(run: Run, target: Callable[[], None]) -> None:
         run.mistake = error
 
 
+def _add_done_callback(
+    gather: asyncio.Future[Any], fn: Callable[..., object], /, **options: Any
+) -> None:
+    asyncio.Future.add_done_callback(gather, fn, **options)
+    if isinstance(current.get(), Run):
+        is_gathered(gather, fn)
+
+
 @cache
 def install() -> None:
     """Called by whatever runs workflows. A web process is left as it is."""
     connection_created.connect(adopt)
+    # A gather's future can be raced like a task, but the loop has no say in its class.
+    asyncio.tasks._GatheringFuture.add_done_callback = _add_done_callback  # type: ignore[attr-defined]
 
     # A new thread inherits no context, so a step called on one would pass for a plain call and
     # silently lose its checkpoint. These two make a body's threads known as the body's.

@@ -24,6 +24,16 @@ def timing_error(what: str) -> str:
     )
 
 
+def is_gathered(future: asyncio.Future[Any], callback: Callable[..., object]) -> bool:
+    """Whether a callback that a future has got is a gather's. Refuses the rest of asyncio's."""
+    if not (getattr(callback, "__module__", None) or "").startswith("asyncio."):
+        return False
+    if not callback.__qualname__.startswith("gather."):
+        future.cancel()
+        raise UsageError(timing_error("asyncio.wait(), as_completed(), shield() or TaskGroup"))
+    return True
+
+
 class BodyTask(asyncio.Task[Any]):
     """A task that a workflow's body made. How it is awaited shows in the callbacks that it gets."""
 
@@ -42,12 +52,7 @@ class BodyTask(asyncio.Task[Any]):
     def add_done_callback(self, fn: Callable[..., object], /, **options: Any) -> None:
         # Even if it is refused: a TaskGroup that never hears of its task's end waits for ever.
         super().add_done_callback(fn, **options)
-        if (getattr(fn, "__module__", None) or "").startswith("asyncio."):
-            if not fn.__qualname__.startswith("gather."):
-                self.cancel()
-                raise UsageError(
-                    timing_error("asyncio.wait(), as_completed(), shield() or TaskGroup")
-                )
+        if is_gathered(self, fn):
             if self.has_begun_call:
                 raise UsageError(timing_error("Gathering a task that is already running"))
             self.gathering, self.round = fn, self._overlap.calls_begun
