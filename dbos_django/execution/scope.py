@@ -57,13 +57,11 @@ class StepScope:
         with self.run.lock:
             if self._event is None:
                 self._event = threading.Event()
-                if self.is_aborted:
-                    self._event.set()
             return self._event
 
     def on_abort(self, callback: Callable[[], object]) -> None:
         with self.run.lock:
-            if not self.is_aborted:
+            if not self.aborted.is_set():
                 self._callbacks += (callback,)
                 return
         callback()
@@ -78,13 +76,14 @@ class StepScope:
             if self.is_aborted or self.over:
                 return
             self.is_aborted, self.timed_out = True, timed_out
-            if self._event is not None:
-                self._event.set()
             # Callbacks are users' code, and a query is cancelled over a new connection.
             start_thread("abort", self._interrupt)
 
     def _interrupt(self) -> None:
-        self._cancel_queries()
+        with self.run.lock:
+            # In this order, so that a step which cleans up on the event keeps that query.
+            self._cancel_queries()
+            self.aborted.set()
         for callback in self._callbacks:
             try:
                 callback()

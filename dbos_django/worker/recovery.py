@@ -17,7 +17,12 @@ def judge(run: Run, others: Iterable[Run]) -> Stop | None:
     claim, allowed = run.claim, run.definition.max_recoveries
     if claim.on_trial or allowed == 0:
         return stops.crashed_too_often()
-    suspects = [other for other in others if other.claim.crashes and not other.concluding]
+    # A trial lasts until its last write has committed, since a crash before that would stop it.
+    suspects = [
+        other
+        for other in others
+        if other.on_trial or (other.claim.crashes and not other.concluding)
+    ]
     needs_trial = claim.crashes >= allowed
     if any(other.on_trial for other in suspects) or (needs_trial and suspects):
         return stops.passed_on(

@@ -148,15 +148,23 @@ class Worker:
         # A claim that was under way when the flag was set has landed once the loop has turned.
         turns = self._dispatcher.turns + 1
         self._wait(lambda: self._dispatcher.turns >= turns, 2)
-        self._wait(lambda: not executor.runs or time.monotonic() >= (self._stop_by or 0))
+        self._wait(
+            lambda: (
+                (not executor.runs and self._has_told_all())
+                or time.monotonic() >= (self._stop_by or 0)
+            )
+        )
         if executor.runs:
             logger.warning("Handing back %d workflows whose steps still run", len(executor.runs))
             executor.give_up(hand_back=True)
-        self._wait(lambda: executor.outbox.is_empty and not executor.reporter.backlog, 3)
+        self._wait(self._has_told_all, 3)
         for service in self._services:
             service.finish()
         hub.relay = hub.on_notice = None
         logger.info("Worker %s has stopped", self.id)
+
+    def _has_told_all(self) -> bool:
+        return self.executor.outbox.is_empty and not self.executor.reporter.backlog
 
     @staticmethod
     def _wait(condition: Callable[[], bool], seconds: float = threading.TIMEOUT_MAX) -> None:
