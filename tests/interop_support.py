@@ -1,10 +1,13 @@
 """The dbos schema for one test module, and workflows for its clients."""
 
+from concurrent.futures import ThreadPoolExecutor
 from decimal import Decimal
 
 import pytest
-from django.db import connection
+from dbos import DBOSClient, DBOSPortableJSONSerializer
+from django.db import connection, transaction
 from sqlalchemy import URL
+from sqlalchemy.exc import DBAPIError
 
 import dbos_django as dbos
 from dbos_django.interop import schema as interop
@@ -47,6 +50,50 @@ def wait_until_parked(id):
         lambda: row(id).status == "SUSPENDED" and not sql("SELECT 1 FROM dbos_wakeups"),
         f"{id} to park",
     )
+
+
+@pytest.fixture
+def connect():
+    clients = []
+
+    def connect(url=None, **options):
+        clients.append(DBOSClient(system_database_url=url or database_url(), **options))
+        return clients[-1]
+
+    yield connect
+    for client in clients:
+        client.destroy()
+
+
+@pytest.fixture
+def client(connect):
+    return connect(serializer=DBOSPortableJSONSerializer())
+
+
+def enqueue(client, name, *args, **options):
+    return client.enqueue({"workflow_name": name, "queue_name": "default"} | options, *args)
+
+
+def answer(handle):
+    """The client's wait has no timeout."""
+    wait_until(lambda: dbos.handle(handle.workflow_id).status().ended)
+    return handle.get_result()
+
+
+def refused(text):
+    return pytest.raises(DBAPIError, match=text)
+
+
+def behind_a_lock(call, change):
+    """Has the call read the rows before ``change`` commits, and write them after."""
+    blocked = "SELECT 1 FROM pg_locks WHERE pg_backend_pid() = ANY(pg_blocking_pids(pid))"
+    with ThreadPoolExecutor(1) as thread:
+        with transaction.atomic():
+            change()
+            pending = thread.submit(call)
+            wait_until(lambda: pending.done() or sql(blocked), "the client to wait for the row")
+            assert not pending.done(), pending.result()
+        return pending.result()
 
 
 @dbos.workflow(name="interop.add")

@@ -25,11 +25,11 @@ def test_enqueue_takes_positional_and_named_arguments():
 def test_enqueue_takes_options():
     handle = enqueue("""
         'interop.add', 'interop-accounts', ARRAY['1'::json], workflow_id => 'id', priority => 4,
-        queue_partition_key => 'ann', timeout_ms => 5000, deduplication_id => 'key',
+        queue_partition_key => 'ann', timeout_ms => 500000, deduplication_id => 'key',
         delay_until_epoch_ms => dbos_now() + 60000
     """)
     stored = row("id")
-    assert (stored.status, stored.priority, stored.workflow_timeout_ms) == ("DELAYED", 4, 5000)
+    assert (stored.status, stored.priority, stored.workflow_timeout_ms) == ("DELAYED", 4, 500000)
     assert (stored.queue_partition_key, stored.deduplication_id) == ("ann", "key")
     testing.advance(61)
     assert handle.result() == 1

@@ -151,6 +151,9 @@ def expire(db: Db) -> list[Target]:
     return overdue
 
 
+# A bulk call can hit an undo that waits for a running step, and must not let it overtake that step.
+_MAY_MOVE = f"reason IS DISTINCT FROM '{Reason.SETTLING}'"
+
 _STAYS = """
     coalesce(%(queue)s::text, queue_name) IS NOT DISTINCT FROM queue_name
     AND coalesce(%(partition)s::text, queue_partition_key) IS NOT DISTINCT FROM queue_partition_key
@@ -168,7 +171,7 @@ REQUEUE = Statement(
                 CASE WHEN {STATE} IN {LIVE} AND {_STAYS} THEN started_at_epoch_ms END,
             queue_name = coalesce(%(queue)s::text, queue_name),
             queue_partition_key = coalesce(%(partition)s::text, queue_partition_key)
-        WHERE workflow_uuid = {among("ids")}
+        WHERE workflow_uuid = {among("ids")} AND {_MAY_MOVE}
     )
     DELETE FROM dbos_waiters WHERE workflow_uuid = {among("ids")}
     """,
@@ -259,7 +262,7 @@ _SET_DELAY = Statement(
     f"""
     UPDATE dbos_workflow_status w SET updated_at = dbos_now(),
         delay_until_epoch_ms = coalesce(%(until)s::bigint, dbos_now() + %(delay)s::bigint)
-    WHERE workflow_uuid = %(id)s::text AND {STATE} = 'DELAYED' RETURNING true
+    WHERE workflow_uuid = %(id)s::text AND {STATE} = 'DELAYED' AND {_MAY_MOVE} RETURNING true
     """,
 )
 

@@ -5,7 +5,7 @@ DROP TRIGGER dbos_client_send ON dbos_notifications;
 
 DROP VIEW dbos.workflow_status, dbos.workflow_input, dbos.workflow_output, dbos.operation_outputs,
     dbos.notifications, dbos.workflow_events, dbos.workflow_events_history, dbos.streams;
-DROP TABLE dbos._deleted;
+DROP TABLE dbos._deleted, dbos._copied;
 
 DO $$
 BEGIN

@@ -57,14 +57,31 @@ END $$;
 CREATE TRIGGER on_insert INSTEAD OF INSERT ON dbos.workflow_events
 FOR EACH ROW EXECUTE FUNCTION dbos._copy_event();
 
-CREATE FUNCTION dbos._copy_stream_value() RETURNS trigger LANGUAGE plpgsql AS $$
+-- Steps that overlapped, or ran again after a rewind, wrote their values out of step order, so a cut
+-- can leave gaps between offsets. The values that a statement names wait here, to be renumbered.
+CREATE TABLE dbos._copied (fork text, key text, "offset" int);
+
+CREATE FUNCTION dbos._note_stream_value() RETURNS trigger LANGUAGE plpgsql AS $$
 BEGIN
-    INSERT INTO dbos_streams (workflow_uuid, key, "offset", function_id, value, serialization)
-    SELECT NEW.workflow_uuid, key, "offset", function_id, value, serialization FROM dbos_streams
-    WHERE workflow_uuid = dbos._source_of(NEW.workflow_uuid)
-        AND key = NEW.key AND "offset" = NEW."offset";
-    RETURN CASE WHEN FOUND THEN NEW END;
+    INSERT INTO dbos._copied VALUES (NEW.workflow_uuid, NEW.key, NEW."offset");
+    RETURN NEW;
 END $$;
 
 CREATE TRIGGER on_insert INSTEAD OF INSERT ON dbos.streams
-FOR EACH ROW EXECUTE FUNCTION dbos._copy_stream_value();
+FOR EACH ROW EXECUTE FUNCTION dbos._note_stream_value();
+
+CREATE FUNCTION dbos._copy_stream_values() RETURNS trigger LANGUAGE plpgsql AS $$
+BEGIN
+    WITH noted AS (DELETE FROM dbos._copied RETURNING *)
+    INSERT INTO dbos_streams (workflow_uuid, key, "offset", function_id, value, serialization)
+    SELECT fork, key, row_number() OVER (PARTITION BY fork, key ORDER BY "offset") - 1, source.*
+    FROM noted, LATERAL (
+        SELECT function_id, value, serialization FROM dbos_streams
+        WHERE workflow_uuid = dbos._source_of(fork) AND key = noted.key AND "offset" = noted."offset"
+        LIMIT 1
+    ) source;
+    RETURN NULL;
+END $$;
+
+CREATE TRIGGER after_insert AFTER INSERT ON dbos.streams
+FOR EACH STATEMENT EXECUTE FUNCTION dbos._copy_stream_values();

@@ -87,7 +87,7 @@ BEGIN
         AND changed <@ '{delay_until_epoch_ms,serialization,application_name}'
     THEN
         -- A debouncer starts a new workflow if this one has left.
-        IF w.status <> 'DELAYED' THEN
+        IF w.status <> 'DELAYED' OR w.reason = 'settling' THEN
             RETURN NULL;
         END IF;
         UPDATE dbos_workflow_status SET updated_at = dbos_now(),
