@@ -2,6 +2,7 @@
 
 DATABASE_URL              A Postgres to use. Unset, an embedded one runs while it is needed.
 POSTGRES_DIR              The embedded server's folder (.data/postgres).
+POSTGRES_BIN              Another version's programs to run it with, and with another folder.
 POSTGRES_MAX_CONNECTIONS  Its connection limit (100), set by whichever process starts it.
 SECRET_KEY                Unset, a random one is kept in .data/.
 DEBUG, ALLOWED_HOSTS      As in Django.
@@ -30,6 +31,7 @@ if not DATABASE_URL:
     DATABASE_URL = Cluster(
         env.str("POSTGRES_DIR", default=str(DATA_DIR / "postgres")),
         {"max_connections": env.int("POSTGRES_MAX_CONNECTIONS", default=100)},
+        env.str("POSTGRES_BIN", default=""),
     ).join()
 
 database = env.db_url_config(DATABASE_URL)
