@@ -64,7 +64,7 @@ def main() -> None:
     if sys.argv[1:2] == ["test"]:
         # Parallel tests each run several workers, so they get a roomier server of their own.
         os.environ.setdefault("POSTGRES_DIR", str(ROOT / ".data" / "postgres-tests"))
-        os.environ.setdefault("POSTGRES_MAX_CONNECTIONS", "300")
+        os.environ.setdefault("POSTGRES_MAX_CONNECTIONS", "500")
         become("-m", "pytest", *(sys.argv[2:] or ["--numprocesses=auto", "--maxprocesses=3"]))
     options = parser.parse_args()
     if options.command == "demo":

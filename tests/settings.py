@@ -2,7 +2,7 @@ import os
 from pathlib import Path
 
 os.environ.setdefault("POSTGRES_DIR", str(Path(__file__).parent.parent / ".data/postgres-tests"))
-os.environ.setdefault("POSTGRES_MAX_CONNECTIONS", "300")
+os.environ.setdefault("POSTGRES_MAX_CONNECTIONS", "500")
 os.environ.setdefault("GATEWAY_FAILURE_RATE", "0")
 
 from project.settings import *  # noqa: F403

@@ -12,7 +12,7 @@ import warnings
 from contextlib import suppress
 
 from django.core.management import call_command
-from django.db import connections
+from django.db import OperationalError, connections
 
 import dbos_django as dbos
 from dbos_django.models import Worker, WorkflowStatus
@@ -77,8 +77,13 @@ def book(key, value=None):
 @dbos.step(name="gate")
 def gate(key):
     """Holds its workflow until ``open_gate``. It ignores aborts, as a careless step would."""
+
+    def is_open():
+        with suppress(OperationalError):  # An abort cancels the running query.
+            return marks(f"open {key}")
+
     mark(f"reached {key}")
-    wait_until(lambda: marks(f"open {key}"), f"the gate {key}", 120)
+    wait_until(is_open, f"the gate {key}", 120)
 
 
 def wait_at_gate(key, times=1):
