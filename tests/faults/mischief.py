@@ -70,15 +70,16 @@ class Mischief:
         self._healing.append((time.monotonic() + seconds, cure))
 
     def _victim(self, members):
-        """One that is running something, unless none has been for a while."""
+        """One that is running something, unless none has been for a while. A long step is best."""
         running = """
-            SELECT DISTINCT pid FROM dbos_workers w
-            JOIN dbos_workflow_status ON executor_id = w.id AND status = 'PENDING'
+            SELECT pid, bool_or(name ~ '(slow|marathon)$') FROM dbos_workers w
+            JOIN dbos_workflow_status ON executor_id = w.id AND status = 'PENDING' GROUP BY pid
         """
-        pids = {pid for (pid,) in query(running)}
+        is_slow = dict(query(running))
         available = [member for member in members if member.available]
         if time.monotonic() < self._struck_at + _SECONDS_TO_AIM:
-            available = [member for member in available if member.process.pid in pids]
+            available = [member for member in available if member.process.pid in is_slow]
+        available = [member for member in available if is_slow.get(member.process.pid)] or available
         return self._random.choice(available) if available else None
 
     def _end(self, number):
