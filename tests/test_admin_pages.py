@@ -15,6 +15,7 @@ from django.utils import timezone, translation
 import dbos_django as dbos
 from dbos_django import testing
 from dbos_django.admin import backlogs, chart, listing, timeline, words
+from dbos_django.calls.wording import DAY, HOUR, MINUTE
 from dbos_django.models import QueueState, Worker, WorkflowStatus
 from project.models import Order, Product
 from tests.admin_support import (
@@ -61,7 +62,7 @@ def order():
 
 
 def add_worker(id="one", **fields):
-    defaults = {"workflow_names": ["console.sale"], "concurrency": 8, "lease_ms": words.HOUR}
+    defaults = {"workflow_names": ["console.sale"], "concurrency": 8, "lease_ms": HOUR}
     return Worker.objects.create(id=id, host="box", pid=7, **defaults | fields)
 
 
@@ -163,9 +164,7 @@ def test_queries_do_not_grow_with_rows(admin_client, page):
 @pytest.fixture
 def mixed(order):
     ran(sale, "old", attributes={"tenant": "7"})
-    WorkflowStatus.objects.update(
-        created_at=F("created_at") - 2 * words.DAY, application_version="v1"
-    )
+    WorkflowStatus.objects.update(created_at=F("created_at") - 2 * DAY, application_version="v1")
     ran(waiter, "wait-1", subject=order, attributes={"tenant": 7, "vip": True})
     ran(waiter, "wait-10", queue="mail")
     WorkflowStatus.objects.filter(pk="wait-10").update(reason="blocked")
@@ -209,7 +208,7 @@ def test_filters_and_searches(admin_client, mixed):
 @pytest.mark.parametrize("aware", [True, False])
 def test_times_are_read_and_shown_in_the_projects_zone(admin_client, settings, aware):
     settings.USE_TZ, settings.TIME_ZONE = aware, "Asia/Kolkata"
-    WorkflowStatus.objects.create(pk="w", status="SUCCESS", created_at=words.DAY)
+    WorkflowStatus.objects.create(pk="w", status="SUCCESS", created_at=DAY)
     assert "Created 1970-01-02 05:30:00" in text(admin_client.get(url("w")))
     assert listed(admin_client, since="1970-01-02T05:30", until="1970-01-02T05:31") == ["w"]
     assert admin_client.get(OVERVIEW).context["chart"].labels[0].endswith(":00")
@@ -278,7 +277,7 @@ def test_the_overview_counts_groups_and_links(admin_client, mixed):
 
 
 def test_the_chart_puts_each_ending_in_its_slice_and_stops_at_its_budget(monkeypatch):
-    now = 100 * words.DAY + 30 * words.MINUTE
+    now = 100 * DAY + 30 * MINUTE
     for hours, status in [
         (0, "SUCCESS"),
         (0, "ERROR"),
@@ -286,7 +285,7 @@ def test_the_chart_puts_each_ending_in_its_slice_and_stops_at_its_budget(monkeyp
         (23, "ERROR"),
         (24, "ERROR"),
     ]:
-        at = now - hours * words.HOUR
+        at = now - hours * HOUR
         WorkflowStatus.objects.create(pk=uuid4(), status=status, completed_at=at)
 
     def drawn():
@@ -304,7 +303,7 @@ def test_the_overview_says_why_a_queue_does_not_move(admin_client, monkeypatch):
 
     monkeypatch.setattr(backlogs, "DEPTH_CAP", 2)
     waiter.using(queue="mail").start_many([()] * 3)
-    WorkflowStatus.objects.update(updated_at=F("updated_at") - words.HOUR)
+    WorkflowStatus.objects.update(updated_at=F("updated_at") - HOUR)
     assert "No worker is running" in alerts()
     add_worker(queues=["default"])
     assert alerts() == "The queue mail holds 2+ workflows , for up to 1 h. No worker serves it."
@@ -320,9 +319,9 @@ def test_the_overview_says_why_a_queue_does_not_move(admin_client, monkeypatch):
 
 
 def test_workers_show_their_heartbeats_versions_and_load(admin_client):
-    add_worker("well", running=3, application_version="v2", heartbeat_at=words.now() + words.HOUR)
+    add_worker("well", running=3, application_version="v2", heartbeat_at=words.now() + HOUR)
     add_worker("late", heartbeat_at=words.now() - 10_000)
-    add_worker("lost", heartbeat_at=words.now() - 2 * words.HOUR)
+    add_worker("lost", heartbeat_at=words.now() - 2 * HOUR)
     page = text(admin_client.get("/admin/dbos_django/worker/"))
     assert "well box, process 7 Alive 3 of 8 All v2" in page
     assert "late box, process 7 Silent" in page

@@ -1,5 +1,6 @@
 """``manage.py workflows``: reading, starting, changing and pruning."""
 
+import json
 from datetime import timedelta
 from decimal import Decimal
 
@@ -196,6 +197,16 @@ def test_start_reads_arguments_by_their_annotations():
     assert ran.out == "t\n"
     assert dbos.handle("t").result() == repr(("123", Decimal("1.10"), {"a": [1]}, "007"))
     assert run("start typed a 1 -1 --id t --json").data == {"id": "t", "created": False}
+
+
+def test_arguments_may_follow_options():
+    run("start command.purchase --id late declined")
+    run("start --id=-dashed -- command.purchase -1x")
+    inputs = [row(id).input_rows.get().inputs for id in ("late", "-dashed")]
+    assert [json.loads(text)["positionalArgs"] for text in inputs] == [["declined"], ["-1x"]]
+    assert run("show -- -dashed").code == run("show --json -- -dashed").code == 0
+    assert run("cancel --children -- late -dashed").code == 0
+    assert {row(id).status for id in ("late", "-dashed")} == {"CANCELLED"}
 
 
 def test_start_reads_numbers_and_truth_values():

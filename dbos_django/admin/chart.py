@@ -6,10 +6,9 @@ from typing import Any, NamedTuple
 
 from django.db.models import Count, F, QuerySet
 
-from ..calls.wording import local_time
+from ..calls.wording import DAY, HOUR, MINUTE, local_time
 from ..status import Status
 from . import words
-from .words import DAY, HOUR, MINUTE
 
 FAILED = (Status.ERROR, Status.MAX_RECOVERY_ATTEMPTS_EXCEEDED)
 #: Counting goes from the newest slice back, and stops once it has passed this many.

@@ -13,11 +13,11 @@ from django.http import HttpRequest
 from ..arguments import epoch_ms
 from ..calls.limits import declared
 from ..calls.listing import known_names
+from ..calls.wording import DAY, HOUR, MINUTE
 from ..models import QueueState, Worker
 from ..serialization.text import is_clean
 from ..status import LIVE, Reason, Status
 from . import words
-from .words import DAY, HOUR, MINUTE
 
 #: Live, and taken over from a dead worker more than once.
 CRASHING = Q(status__in=[Status.ENQUEUED, Status.PENDING], recovery_attempts__gte=2)

@@ -14,14 +14,14 @@ from django.utils.timezone import get_current_timezone_name
 
 from ..arguments import epoch_ms
 from ..calls import plans, schedules, ticks
-from ..calls.wording import counted
+from ..calls.wording import MINUTE, counted
 from ..models import Schedule, WorkflowStatus
 from . import links, subjects, words
 from .base import ConsoleAdmin, Summary, action, permission
 from .filters import MomentInput
 from .listing import newest_first
 from .verbs import SAMPLE, Done, Pausing, ReasonForm, Resuming, Verb
-from .words import MINUTE, Badge
+from .words import Badge
 
 _RUNS = 10
 _ZONE = format_lazy("In {}.", lazy(get_current_timezone_name, str)())

@@ -6,13 +6,12 @@ from django.utils.html import format_html
 from django.utils.safestring import SafeString
 
 from ..calls.explaining import TIMER
-from ..calls.wording import counted, local_time, stamp
+from ..calls.wording import MINUTE, SECOND, counted, duration, local_time, stamp
 from ..models import WorkflowStatus
 from ..status import Reason, Status
 from ..store import clock
 from ..store.session import Session
 
-SECOND, MINUTE, HOUR, DAY = 1000, 60_000, 3_600_000, 86_400_000
 NOTHING = "\N{EN DASH}"
 
 
@@ -75,17 +74,7 @@ def moment(epoch_ms: int | None, pattern: str = "%Y-%m-%d %H:%M:%S") -> str:
 
 
 def span(ms: int | None) -> str:
-    if ms is None:
-        return NOTHING
-    for unit, word, part, part_word in [
-        (DAY, "d", HOUR, "h"),
-        (HOUR, "h", MINUTE, "min"),
-        (MINUTE, "min", SECOND, "s"),
-    ]:
-        if ms >= unit:
-            rest = ms % unit // part
-            return f"{ms // unit:,} {word}" + (f" {rest} {part_word}" if rest else "")
-    return f"{ms // 100 / 10:g} s" if ms >= SECOND else f"{max(ms, 0)} ms"
+    return NOTHING if ms is None else duration(ms)
 
 
 def relative(epoch_ms: int | None, now: int) -> str:

@@ -1,7 +1,9 @@
 import argparse
 import json
 from contextlib import suppress
+from copy import copy
 from datetime import timedelta
+from functools import partial
 from typing import Any
 
 import psycopg
@@ -27,6 +29,12 @@ def _as_typed(action: argparse.Action, value: Any) -> Any:
     return words if repeats else ",".join(words)
 
 
+def _parse_mixed(plain: argparse.ArgumentParser, args: list[str], namespace: Any) -> Any:
+    """Lets arguments follow options. That mode of argparse would lose a leading ``--``."""
+    parse = plain.parse_known_args if "--" in args else plain.parse_known_intermixed_args
+    return parse(args, namespace)
+
+
 class Command(BaseCommand):
     help = "Inspects and manages workflows."
     # A probe runs this every few seconds, and the project's other checks are not its concern.
@@ -50,6 +58,7 @@ class Command(BaseCommand):
                 own.add_argument(flag, **hidden)
             for flag in ("--traceback", "--no-color", "--skip-checks"):
                 own.add_argument(flag, action="store_true", **hidden)
+            own.parse_known_args = partial(_parse_mixed, copy(own))  # type: ignore[method-assign]
 
     def handle(self, *args: Any, **options: Any) -> None:
         for action in self._parsers[options["subcommand"]]._actions:

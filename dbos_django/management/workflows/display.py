@@ -49,13 +49,6 @@ def local(when: datetime | None) -> str:
     return "" if when is None else stamp(when)
 
 
-def span(ms: float) -> str:
-    for size, unit in ((86_400_000, "d"), (3_600_000, "h"), (60_000, "min"), (1000, "s")):
-        if ms >= size:
-            return f"{ms / size:.1f}".removesuffix(".0") + f" {unit}"
-    return f"{max(ms, 0):.0f} ms"
-
-
 def one_line(text: str | None, format: str | None, limit: int = 60) -> str:
     line = "".join(
         piece.lstrip(" ") + " " * piece.endswith(",")

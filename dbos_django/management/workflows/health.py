@@ -5,7 +5,7 @@ from argparse import ArgumentParser, Namespace
 from datetime import timedelta
 from typing import Any
 
-from ...calls.wording import counted
+from ...calls.wording import counted, duration
 from ...conf import config
 from ...execution.helper import in_one_transaction
 from ...models import QueueState, Worker, WorkflowStatus
@@ -15,7 +15,7 @@ from ...store.db import Statement
 from ...store.session import Session
 from . import times
 from .base import Answer, Progress, Subcommand
-from .display import span, table
+from .display import table
 
 #: Without a limit these are only warnings, since restarting a worker cures neither.
 _LONG_WAIT_MS = 5 * 60_000
@@ -68,7 +68,7 @@ class Health(Subcommand):
         if not workers:
             problems.append(f"No worker is alive{' on this host' * options.local}.")
         problems += [
-            f"A loop of the worker {worker['id']} has stalled for {span(worker['stalled_ms'])}."
+            f"A loop of the worker {worker['id']} has stalled for {duration(worker['stalled_ms'])}."
             for worker in workers
             if worker["stalled_ms"] > (config().lease_ms if max_stall is None else max_stall)
         ]
@@ -137,8 +137,8 @@ def _worker_table(workers: list[dict[str, Any]]) -> list[str]:
             worker["id"] + " (stopping)" * worker["stopping"],
             ",".join(worker["queues"] or ["all"]),
             worker["running"],
-            f"{span(worker['heartbeat_age_ms'])} ago",
-            span(worker["stalled_ms"]),
+            f"{duration(worker['heartbeat_age_ms'])} ago",
+            duration(worker["stalled_ms"]),
         )
         for worker in workers
     ]
@@ -147,9 +147,11 @@ def _worker_table(workers: list[dict[str, Any]]) -> list[str]:
 
 
 def _wait(found: dict[str, Any]) -> str:
-    return f"{found['id']!r} has waited {span(found['age_ms'])} on the queue {found['queue']!r}."
+    return (
+        f"{found['id']!r} has waited {duration(found['age_ms'])} on the queue {found['queue']!r}."
+    )
 
 
 def _open(found: dict[str, Any]) -> str:
     who = ", ".join(str(found[key]) for key in ("pid", "application", "state") if found[key])
-    return f"A transaction ({who}) has held back vacuum for {span(found['age_ms'])}."
+    return f"A transaction ({who}) has held back vacuum for {duration(found['age_ms'])}."

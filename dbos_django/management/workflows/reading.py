@@ -7,13 +7,14 @@ from typing import Any
 from ... import arguments
 from ...calls import histories
 from ...calls.handles import Handle
+from ...calls.wording import duration
 from ...models import OperationOutput, StepAttempt, WorkflowOutput, WorkflowStatus
 from ...serialization import preview
 from ...status import Reason
 from ...store import endings, listing
 from . import selecting, words
 from .base import Answer, Progress, Subcommand
-from .display import block, local, moment, one_line, span, stored_error, stored_json, table
+from .display import block, local, moment, one_line, stored_error, stored_json, table
 
 _SHOWN_CHARACTERS = 2000
 _SHOWN_TRACEBACKS = 5
@@ -70,7 +71,7 @@ class List(Subcommand):
                 _status(row),
                 row.queue_name,
                 local(moment(row.created_at)),
-                row.completed_at and span(row.completed_at - row.created_at),
+                row.completed_at and duration(row.completed_at - row.created_at),
             )
             for row in rows
         ]
@@ -169,7 +170,7 @@ def _steps(steps: list[OperationOutput], count: int) -> list[str]:
             outcome = one_line(step.output, step.serialization)
         if step.child_workflow_id is not None:
             outcome = f"[{step.child_workflow_id}] {outcome}"
-        took = span(ended - started) if started and ended else ""
+        took = duration(ended - started) if started and ended else ""
         rows.append((step.function_id, step.function_name, local(moment(started)), took, outcome))
     title = "Steps" if len(steps) == count else f"The last {len(steps):,} of {count:,} steps"
     return ["", title, *table(rows, "  ")] if steps else []
