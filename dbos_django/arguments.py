@@ -19,6 +19,16 @@ Duration: TypeAlias = float | timedelta
 When: TypeAlias = Duration | datetime
 Key: TypeAlias = str | int | UUID
 
+
+class Reference:
+    """Stands for a workflow wherever an id is taken."""
+
+    __slots__ = ()
+    id: str
+
+
+Id: TypeAlias = Key | Reference
+
 #: Two names of four-byte characters still fit one entry of a Postgres index.
 MAX_NAME_LENGTH = 255
 _MAX_SECONDS = timedelta(days=365 * 1000).total_seconds()
@@ -63,7 +73,7 @@ def optional_name(value: object, what: str) -> str | None:
 
 
 def workflow_id(value: object) -> str:
-    return name(value, "workflow id")
+    return name(value.id if isinstance(value, Reference) else value, "workflow id")
 
 
 def integer(value: object, what: str, least: int = 0, most: int = 2**31 - 1) -> int:

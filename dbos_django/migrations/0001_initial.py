@@ -312,6 +312,7 @@ class Migration(migrations.Migration):
                 ("detail", models.TextField(null=True)),
                 ("error_type", models.TextField(null=True)),
                 ("failed_step", models.TextField(null=True)),
+                ("former_deduplication_id", models.TextField(null=True)),
                 ("undo_id", models.TextField(db_collation="C", null=True)),
                 ("context", models.TextField(null=True)),
                 ("subjects", models.JSONField(null=True)),

@@ -8,8 +8,9 @@ from django.db.models import F, Q, Value
 from django.db.models.functions import Coalesce
 from django.db.models.signals import post_save
 
-from ..arguments import subject_keys
+from ..arguments import Reference, subject_keys
 from ..conf import config
+from ..errors import UsageError
 from ..status import LIVE, Status
 from .base import (
     NEXT_POSITION,
@@ -53,7 +54,7 @@ class WorkflowQuerySet(models.QuerySet["WorkflowStatus"]):
 WorkflowManager = EngineManager.from_queryset(WorkflowQuerySet)
 
 
-class WorkflowStatus(models.Model):
+class WorkflowStatus(Reference, models.Model):
     """One workflow. Times are epoch milliseconds on the database's clock."""
 
     workflow_uuid = id_field(primary_key=True, verbose_name="id")
@@ -114,6 +115,8 @@ class WorkflowStatus(models.Model):
     detail = models.TextField(null=True)
     error_type = models.TextField(null=True)
     failed_step = models.TextField(null=True)
+    # The key that it held when it ended, which a resume takes back if it is free.
+    former_deduplication_id = models.TextField(null=True)
     undo_id = models.TextField(null=True, db_collation="C")
     context = models.TextField(null=True)
     subjects = models.JSONField(null=True)
@@ -196,6 +199,18 @@ class WorkflowStatus(models.Model):
         ]
 
     def __str__(self) -> str:
+        return self.workflow_uuid
+
+    def save(self, *args: Any, **kwargs: Any) -> None:
+        if not self._state.adding and kwargs.get("update_fields") is None:
+            raise UsageError(
+                "save() would write an old status and owner over the workflow's row. Use "
+                "dbos.set_attributes(), cancel(), resume() and the like."
+            )
+        super().save(*args, **kwargs)
+
+    @property
+    def id(self) -> str:  # type: ignore[override]
         return self.workflow_uuid
 
     def delete(self, *args: Any, **kwargs: Any) -> tuple[int, dict[str, int]]:

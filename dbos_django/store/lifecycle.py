@@ -4,7 +4,10 @@
 keeps those up to date. Its triggers call them by the statements' names and parameters.
 """
 
+from contextlib import suppress
 from typing import NamedTuple
+
+from django.db import IntegrityError
 
 from ..status import LIVE as LIVE_WORDS
 from ..status import Reason, Status
@@ -21,13 +24,18 @@ class Target(NamedTuple):
     queue: str | None
     partition: str | None
     undo_id: str | None
+    #: It held a deduplication key when it last ended.
+    had_key: bool = False
 
     @property
     def live(self) -> bool:
         return self.status in LIVE_WORDS
 
 
-_TARGET = "workflow_uuid, name, status, queue_name, queue_partition_key, undo_id"
+_TARGET = """
+    workflow_uuid, name, status, queue_name, queue_partition_key, undo_id,
+    former_deduplication_id IS NOT NULL
+"""
 
 #: The mode for deleting without waiting: rows that anybody holds are left out.
 IF_FREE = "update skip locked"
@@ -180,10 +188,37 @@ REQUEUE = Statement(
 LEAVE_QUEUE = Statement(
     "leave_queue",
     f"""
-    UPDATE dbos_workflow_status SET deduplication_id = NULL
+    UPDATE dbos_workflow_status SET deduplication_id = NULL, former_deduplication_id = NULL
     WHERE workflow_uuid = {among("ids")} AND queue_name <> %(queue)s::text
     """,
 )
+
+
+_RETAKE_KEYS = Statement(
+    "retake_keys",
+    f"""
+    UPDATE dbos_workflow_status SET deduplication_id = former_deduplication_id
+    WHERE workflow_uuid = ANY(ARRAY(
+        SELECT DISTINCT ON (queue_name, former_deduplication_id) workflow_uuid
+        FROM dbos_workflow_status w
+        WHERE workflow_uuid = {among("ids")} AND former_deduplication_id IS NOT NULL
+            AND NOT EXISTS (
+                SELECT FROM dbos_workflow_status
+                WHERE queue_name = w.queue_name AND deduplication_id = w.former_deduplication_id
+                OFFSET 0
+            )
+    ))
+    """,
+)
+
+
+def _retake_keys(db: Db, ids: list[str]) -> None:
+    # A start that commits meanwhile has won its key. The next try sees that, unless the caller's
+    # transaction has one snapshot.
+    for _ in range(3):
+        with suppress(IntegrityError), db.transaction():
+            db.run(_RETAKE_KEYS, ids=ids)
+            return
 
 
 def requeue(db: Db, targets: list[Target], queue: str | None, partition: str | None) -> None:
@@ -193,6 +228,8 @@ def requeue(db: Db, targets: list[Target], queue: str | None, partition: str | N
         # A deduplication key belongs to its queue, and may be taken on the new one.
         db.run(LEAVE_QUEUE, ids=ids, queue=queue)
     db.run(REQUEUE, ids=ids, queue=queue, partition=partition)
+    if keyed := [target.id for target in targets if target.had_key and not target.live]:
+        _retake_keys(db, keyed)
     _announce(db, targets)
 
 
