@@ -9,7 +9,7 @@ from typing import Any, Generic, Literal, TypeVar, overload
 from asgiref.sync import markcoroutinefunction
 
 from .. import arguments
-from ..arguments import Key, When
+from ..arguments import Id, When
 from ..errors import InvalidArgument
 from ..execution import helper
 from ..execution.call import Call, Work, awaitable_method, blocking_method, drive
@@ -49,7 +49,7 @@ class Progress:
 
 
 @dataclass(frozen=True, slots=True)
-class Handle(Generic[R_co]):
+class Handle(arguments.Reference, Generic[R_co]):
     """It holds only an id, so it can be stored, sent and passed to other workflows."""
 
     id: str
@@ -131,21 +131,24 @@ class Handle(Generic[R_co]):
     progress, aprogress = blocking_method(_progress), awaitable_method(_progress)
 
 
-def handle(id: Key) -> Handle[Any]:
+def handle(id: Id) -> Handle[Any]:
     """A handle for an id. It does no I/O, so the workflow need not exist."""
     return Handle(arguments.workflow_id(id))
 
 
 def _gather(
-    call: Call, handles: Iterable[Handle[Any]], return_exceptions: bool, timeout: When | None
+    what: str, handles: Iterable[Handle[Any]], return_exceptions: bool, timeout: When | None
 ) -> Work[list[Any]]:
+    if not isinstance(handles, Iterable):
+        raise InvalidArgument(f"{what}() takes one list of handles: {what}([first, second]).")
     ids = []
-    for item in handles:
+    for item in handles:  # A generator may start children, and they take their ids first.
         if not isinstance(item, Handle):
             raise InvalidArgument(
-                f"gather() takes handles, not {type(item).__name__}. Get one from .start()."
+                f"{what}() takes handles, not {type(item).__name__}. Get one from .start()."
             )
         ids.append(item.id)
+    call = Call(what, is_async=what == "agather")
     call.take(len(ids))
     return call.result(results_of(call, ids, timeout, return_exceptions=return_exceptions))
 
@@ -164,8 +167,7 @@ def gather(
     handles: Iterable[Handle[Any]], return_exceptions: bool = False, timeout: When | None = None
 ) -> list[Any]:
     """All the results, in order. The first failure is raised without waiting for the rest."""
-    handles = list(handles)  # A generator may start children, and they take their ids first.
-    return drive(_gather(Call("gather", is_async=False), handles, return_exceptions, timeout))
+    return drive(_gather("gather", handles, return_exceptions, timeout))
 
 
 @overload
@@ -182,5 +184,4 @@ def agather(
 def agather(
     handles: Iterable[Handle[Any]], return_exceptions: bool = False, timeout: When | None = None
 ) -> Work[list[Any]]:
-    handles = list(handles)
-    return _gather(Call("agather", is_async=True), handles, return_exceptions, timeout)
+    return _gather("agather", handles, return_exceptions, timeout)

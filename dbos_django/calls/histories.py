@@ -78,6 +78,9 @@ def replay_exported(document: Mapping[str, Any]) -> Stop:
             },
             {a["id"]: Attempt(*map(a.get, Attempt._fields)) for a in document["unfinished"]},
         )
+        names = [entry[0] for entry in (*past.steps.values(), *past.unfinished.values())]
+        if {*map(type, [*past.steps, *past.unfinished])} - {int} or {*map(type, names)} - {str}:
+            raise TypeError("a step needs a number as its id and text as its name")
         id, name, inputs, format = (document[k] for k in ("id", "name", "inputs", "serialization"))
     except (KeyError, TypeError) as error:
         raise InvalidArgument(f"The history is damaged: {error!r}. Download it again.") from error

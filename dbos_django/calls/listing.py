@@ -9,6 +9,7 @@ import orjson
 from django.db.models import Model
 
 from .. import arguments
+from ..arguments import Id
 from ..errors import InvalidArgument
 from ..execution import helper, registry
 from ..execution.call import Call, awaitable, blocking
@@ -24,14 +25,14 @@ OneOrMore: TypeAlias = str | Iterable[str] | None
 
 
 class Filters(TypedDict, total=False):
-    ids: OneOrMore
+    ids: Id | Iterable[Id] | None
     id_prefix: str | None
     status: OneOrMore
     name: OneOrMore | Workflow[..., Any]
     queue: OneOrMore | Queue
     version: OneOrMore
-    parent: OneOrMore
-    forked_from: OneOrMore
+    parent: Id | Iterable[Id] | None
+    forked_from: Id | Iterable[Id] | None
     schedule: OneOrMore
     #: Matches workflows whose attributes contain these.
     attributes: Mapping[str, Any] | None
@@ -44,7 +45,7 @@ class Filters(TypedDict, total=False):
 
 
 @dataclass(frozen=True, kw_only=True)
-class WorkflowInfo:
+class WorkflowInfo(arguments.Reference):
     id: str
     name: str | None
     status: Status
@@ -102,6 +103,8 @@ def known_names() -> set[str]:
 
 def _words(key: str, value: Any) -> list[str]:
     values = value if isinstance(value, Iterable) and not isinstance(value, str) else [value]
+    if key in ("ids", "parent", "forked_from"):
+        return list(map(arguments.workflow_id, values))
     words = [arguments.name(v.name if isinstance(v, Queue | Workflow) else v, key) for v in values]
     if key == "name":
         known = [registry.workflows[word] for word in words if word in registry.workflows]

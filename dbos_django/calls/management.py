@@ -5,7 +5,7 @@ from functools import partial
 from typing import Any
 
 from .. import arguments
-from ..arguments import Key, When
+from ..arguments import Id, Key, When
 from ..errors import InvalidArgument, WrongState
 from ..execution import helper, report
 from ..execution.call import Call, awaitable, blocking
@@ -16,7 +16,7 @@ from ..store.lifecycle import Target
 from ..store.planning import FEW, by_index
 from .handles import Handle
 from .limits import Queue, optional_queue_name
-from .targets import Id, Ids, Targets, check_moves, id_of, perform_for_handles
+from .targets import Ids, Targets, check_moves, perform_for_handles
 from .workflows import stored_attributes
 
 
@@ -109,7 +109,7 @@ async def _delete(call: Call, id: Id, children: bool = False) -> int:
 
 async def _set_delay(call: Call, id: Id, delay: When) -> bool:
     """Changes when a ``DELAYED`` workflow starts. False for any other."""
-    id = id_of(id)
+    id = arguments.workflow_id(id)
     if delay is None:
         raise InvalidArgument("set_delay() needs a duration or a datetime. Zero starts it now.")
     span, moment = arguments.span_or_moment(delay, "delay")
@@ -122,7 +122,7 @@ async def _set_attributes(
     call: Call, id: Id, attributes: Mapping[str, Any] | None, merge: bool = False
 ) -> None:
     """Replaces a workflow's attributes, or with ``merge`` their top-level keys. None clears."""
-    target, stored = id_of(id), stored_attributes(attributes)
+    target, stored = arguments.workflow_id(id), stored_attributes(attributes)
 
     def work(db: Db) -> None:
         if not lifecycle.set_attributes(db, target, stored, merge):

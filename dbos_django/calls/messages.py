@@ -6,8 +6,10 @@ from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any, Generic, Never, TypeVar
 
+from django.db.models import QuerySet
+
 from .. import arguments, serialization
-from ..arguments import Key, When
+from ..arguments import Id, Key, When
 from ..errors import InvalidArgument, WaitTimeout
 from ..execution import helper
 from ..execution.call import Call, awaitable, blocking
@@ -54,7 +56,7 @@ def topic_name(topic: Topic[Any] | str | None) -> str:
 class Message:
     """One entry for ``send_many``, with the arguments of ``send``."""
 
-    id: Key
+    id: Id
     message: Any
     topic: Topic[Any] | str | None = None
     idempotency_key: Key | None = None
@@ -104,7 +106,7 @@ def _deliver(db: Db, batch: list[messages.Message], to_forks: bool) -> list[bool
 
 async def _send(
     call: Call,
-    id: Key,
+    id: Id,
     message: M,
     topic: Topic[M] | str | None = None,
     idempotency_key: Key | None = None,
@@ -127,6 +129,8 @@ async def _send_many(
     to_forks: bool = False,
 ) -> list[bool]:
     """Sends all the messages in order or, if a workflow is missing, none."""
+    if call.is_async and isinstance(entries, QuerySet):
+        entries = [row async for row in entries]
     batch = [_stored(_as_message(entry)) for entry in entries]
     return await helper.perform(
         call,

@@ -4,7 +4,7 @@ from collections.abc import AsyncIterator, Iterator
 from typing import Any
 
 from .. import arguments, serialization
-from ..arguments import Key, When
+from ..arguments import Id, When
 from ..errors import StreamAborted, StreamClosed, UsageError, WaitTimeout
 from ..execution import helper
 from ..execution.call import Call, awaitable, blocking, drive
@@ -67,7 +67,7 @@ class _Event(Watch):
 
 
 async def _get_event(
-    call: Call, id: Key, key: str, timeout: When | None = None, default: Any = NO_DEFAULT
+    call: Call, id: Id, key: str, timeout: When | None = None, default: Any = NO_DEFAULT
 ) -> Any:
     """Waits for an event. If its workflow fails first, this raises what ``result()`` would.
 
@@ -109,7 +109,7 @@ class _Stream(Watch):
     name = StepName.READ_STREAM
     limit = 1
 
-    def __init__(self, id: Key, key: str, offset: int) -> None:
+    def __init__(self, id: Id, key: str, offset: int) -> None:
         self.ids = [arguments.workflow_id(id)]
         self._key = arguments.name(key, "stream key")
         self._offset = arguments.integer(offset, "offset")
@@ -162,7 +162,7 @@ class _Slot(_Stream):
 
 
 async def _read_stream_value(
-    call: Call, id: Key, key: str, offset: int, timeout: When | None = None
+    call: Call, id: Id, key: str, offset: int, timeout: When | None = None
 ) -> Any:
     """Waits for the value at one offset. ``StreamClosed`` if the stream ends before it."""
     stream = _Stream(id, key, offset)
@@ -170,7 +170,7 @@ async def _read_stream_value(
 
 
 async def _next_values(
-    call: Call, id: Key, key: str, offset: int, timeout: When | None
+    call: Call, id: Id, key: str, offset: int, timeout: When | None
 ) -> tuple[list[Any], int] | None:
     """Values and the offset after them, or None at the end. A body takes one offset at a time."""
     try:
@@ -184,7 +184,7 @@ async def _next_values(
         return None
 
 
-def read_stream(id: Key, key: str, offset: int = 0, timeout: When | None = None) -> Iterator[Any]:
+def read_stream(id: Id, key: str, offset: int = 0, timeout: When | None = None) -> Iterator[Any]:
     """Yields values as they come, until the stream is closed or its workflow succeeds.
 
     If the workflow ends in any other way, ``StreamAborted`` follows the last value. The timeout
@@ -198,7 +198,7 @@ def read_stream(id: Key, key: str, offset: int = 0, timeout: When | None = None)
 
 
 async def aread_stream(
-    id: Key, key: str, offset: int = 0, timeout: When | None = None
+    id: Id, key: str, offset: int = 0, timeout: When | None = None
 ) -> AsyncIterator[Any]:
     while True:
         call = Call("aread_stream", is_async=True)

@@ -15,8 +15,8 @@ from .limits import Limits, Queue, declared, queue_name, stored_limits, unknown_
 
 
 @dataclass(frozen=True, kw_only=True)
-class QueueInfo:
-    """A queue with the limits that are in force. Periods are seconds."""
+class QueueInfo(Queue):
+    """A queue with the limits that are in force. Periods are seconds. It declares nothing."""
 
     name: str
     paused: bool

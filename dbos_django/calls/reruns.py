@@ -8,7 +8,7 @@ from typing import Any, TypeAlias, TypedDict, Unpack
 from django.db import IntegrityError
 
 from .. import arguments
-from ..arguments import Key, When
+from ..arguments import Id, Key, When
 from ..errors import InvalidArgument, WorkflowExists, WrongState
 from ..execution.call import Call, awaitable, blocking
 from ..status import StepName
@@ -21,7 +21,7 @@ from .handles import Handle
 from .limits import Queue, optional_queue_name
 from .management import cancel_live
 from .steps import Step
-from .targets import Id, Ids, Targets, check_moves, id_list, perform_for_handles
+from .targets import Ids, Targets, check_moves, id_list, perform_for_handles
 
 
 class Landmark(Enum):

@@ -231,7 +231,7 @@ def _suffixed(id: str) -> str:
 def _as_tuple(args: object) -> tuple[Any, ...]:
     if not isinstance(args, tuple | list):
         raise InvalidArgument(
-            f"start_many() takes a tuple of arguments for each workflow, not a "
-            f"{type(args).__name__}. For one argument, write [(x,) for x in items]."
+            f"start_many() takes a tuple of arguments for each workflow, not "
+            f"{arguments.shown(args)}. For one argument, write [(x,) for x in items]."
         )
     return tuple(args)

@@ -57,7 +57,7 @@ class Step(Generic[P, R]):
     def __repr__(self) -> str:
         return f"<step {self.definition.name}>"
 
-    def __call__(self, *args: P.args, **kwargs: P.kwargs) -> R:
+    def __call__(self, /, *args: P.args, **kwargs: P.kwargs) -> R:
         step, run = self.definition, current.get()
         result: Any
         if not isinstance(run, Run):
@@ -76,16 +76,16 @@ class Step(Generic[P, R]):
 
     @overload
     def acall(
-        self: "Step[P, Coroutine[Any, Any, T]]", *args: P.args, **kwargs: P.kwargs
+        self: "Step[P, Coroutine[Any, Any, T]]", /, *args: P.args, **kwargs: P.kwargs
     ) -> Coroutine[Any, Any, T]: ...
     @overload
-    def acall(self, *args: P.args, **kwargs: P.kwargs) -> Coroutine[Any, Any, R]: ...
+    def acall(self, /, *args: P.args, **kwargs: P.kwargs) -> Coroutine[Any, Any, R]: ...
     @markcoroutinefunction
-    def acall(self, *args: P.args, **kwargs: P.kwargs) -> Coroutine[Any, Any, Any]:
+    def acall(self, /, *args: P.args, **kwargs: P.kwargs) -> Coroutine[Any, Any, Any]:
         """Calls a sync step from async code, with a type that can be awaited."""
         if self.definition.is_async or isinstance(current.get(), Run):
             return self(*args, **kwargs)  # type: ignore[return-value]
-        return sync_to_async(self)(*args, **kwargs)
+        return sync_to_async(partial(self, *args, **kwargs))()
 
     @overload
     def __get__(self, instance: None, owner: type) -> Self: ...
@@ -129,6 +129,8 @@ def transaction(
 
 
 def check_function(fn: object, decorator: str) -> None:
+    if isinstance(fn, staticmethod | classmethod):
+        raise InvalidArgument(f"Put @{type(fn).__name__} above @{decorator}, not below it.")
     if not callable(fn):
         raise InvalidArgument(
             f"@{decorator} needs a function, not {arguments.shown(fn)}. Options are keywords: "

@@ -6,7 +6,7 @@ from typing import Any, TypeAlias
 from django.db.models import QuerySet
 
 from .. import arguments
-from ..arguments import Key
+from ..arguments import Id
 from ..errors import InvalidArgument, SelfTarget, UsageError
 from ..execution import helper
 from ..execution.call import Call
@@ -18,7 +18,6 @@ from ..store.outcomes import Outcome
 from .handles import Handle
 from .limits import check_destination
 
-Id: TypeAlias = Key | Handle[Any]
 Ids: TypeAlias = Iterable[Id] | QuerySet[Any]
 
 #: Picks, from a level's children, those that a walk goes on to.
@@ -27,14 +26,10 @@ Follow: TypeAlias = Callable[[list[Child]], list[Child]]
 _PLAIN_PROJECTIONS = ((), ("pk",), ("workflow_uuid",))
 
 
-def id_of(target: Id) -> str:
-    return arguments.workflow_id(target.id if isinstance(target, Handle) else target)
-
-
 def id_list(ids: object, what: str) -> list[str]:
     if isinstance(ids, str | bytes) or not isinstance(ids, Iterable):
         raise InvalidArgument(f"{what}, not {arguments.shown(ids)}.")
-    return [id_of(id) for id in ids]
+    return [arguments.workflow_id(id) for id in ids]
 
 
 class Targets:

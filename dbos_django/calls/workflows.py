@@ -1,6 +1,7 @@
 """``@workflow``, and what can be done with the function that it returns."""
 
 import copy
+import inspect
 from collections.abc import Callable, Coroutine, Iterable, Mapping, Sequence
 from dataclasses import replace
 from functools import partial, update_wrapper
@@ -18,7 +19,7 @@ from typing import (
 )
 
 from asgiref.sync import iscoroutinefunction, markcoroutinefunction
-from django.db.models import Model
+from django.db.models import Model, QuerySet
 
 from .. import arguments, serialization
 from ..arguments import Duration, Key, When
@@ -118,12 +119,12 @@ class Workflow(Generic[P, R]):
             )
         return other
 
-    def start(self, *args: P.args, **kwargs: P.kwargs) -> Handle[R]:
+    def start(self, /, *args: P.args, **kwargs: P.kwargs) -> Handle[R]:
         """Starts the workflow, as part of the caller's transaction if one is open."""
         return drive(self._launch(Call("start", is_async=False)).one(args, kwargs))
 
     @markcoroutinefunction
-    def astart(self, *args: P.args, **kwargs: P.kwargs) -> Work[Handle[R]]:
+    def astart(self, /, *args: P.args, **kwargs: P.kwargs) -> Work[Handle[R]]:
         call = Call("astart", is_async=True)
         return call.result(self._launch(call).one(args, kwargs))
 
@@ -133,9 +134,14 @@ class Workflow(Generic[P, R]):
 
     @markcoroutinefunction
     def astart_many(self, batch: Iterable[Sequence[Any]]) -> Work[list[Handle[R]]]:
+        if isinstance(batch, QuerySet) and not isinstance(current.get(), Run):
+            return self._start_rows(batch)
         return self._start_many(list(batch), "astart_many", is_async=True)
 
-    def __call__(self, *args: P.args, **kwargs: P.kwargs) -> R:
+    async def _start_rows(self, rows: QuerySet[Any, Any]) -> list[Handle[R]]:
+        return await self.astart_many([row async for row in rows])
+
+    def __call__(self, /, *args: P.args, **kwargs: P.kwargs) -> R:
         """In a workflow's body: starts this as a child, and waits for its result."""
         run = current.get()
         if not isinstance(run, Run):
@@ -150,7 +156,7 @@ class Workflow(Generic[P, R]):
         return work if is_async else drive(work)  # type: ignore[return-value]
 
     @markcoroutinefunction
-    def acall(self, *args: P.args, **kwargs: P.kwargs) -> Work[R]:
+    def acall(self, /, *args: P.args, **kwargs: P.kwargs) -> Work[R]:
         """Calls a child from an async workflow, with a type that can be awaited."""
         return self(*args, **kwargs)  # type: ignore[return-value]
 
@@ -171,7 +177,7 @@ class Workflow(Generic[P, R]):
 class AsyncWorkflow(Workflow[P, R]):
     """Differs only for type checkers: calling it as a child gives something to await."""
 
-    def __call__(self, *args: P.args, **kwargs: P.kwargs) -> Work[R]:  # type: ignore[override]
+    def __call__(self, /, *args: P.args, **kwargs: P.kwargs) -> Work[R]:  # type: ignore[override]
         return super().__call__(*args, **kwargs)  # type: ignore[return-value]
 
 
@@ -216,6 +222,7 @@ def _define(
     max_recoveries: int = WorkflowDefinition.max_recoveries,
 ) -> Workflow[..., Any]:
     check_function(fn, "workflow")
+    _refuse_method(fn)
     name = f"{fn.__module__}.{fn.__qualname__}" if name is None else name
     former = [aliases] if isinstance(aliases, str) else aliases
     definition = WorkflowDefinition(
@@ -229,6 +236,16 @@ def _define(
     )
     registry.add_workflow(definition)
     return (AsyncWorkflow if definition.is_async else Workflow)(definition.name, definition)
+
+
+def _refuse_method(fn: Callable[..., Any]) -> None:
+    owner = getattr(fn, "__qualname__", "").rpartition(".")[0]
+    first = next(iter(inspect.signature(fn).parameters), None)
+    if owner and not owner.endswith("<locals>") and first in ("self", "cls"):
+        raise InvalidArgument(
+            f"{fn.__qualname__} is a method, and a worker would have no {first} to call it on. "
+            "Make the workflow a function or a @staticmethod."
+        )
 
 
 def named(name: str) -> Workflow[..., Any]:
