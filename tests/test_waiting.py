@@ -3,11 +3,10 @@
 from datetime import timedelta
 
 import pytest
-from asgiref.sync import async_to_sync
 
 import dbos_django as dbos
 from dbos_django import testing
-from dbos_django.models import Notification, StreamValue, Waiter, WakeUp
+from dbos_django.models import Notification, Waiter, WakeUp
 from tests.support import marks, note, row, step_names
 
 pytestmark = pytest.mark.django_db
@@ -199,46 +198,6 @@ def test_every_ending_reaches_stream_and_event_waiters(ending, tail, event_error
     assert reader.result() == [0, "__DBOS_STREAM_CLOSED__", *tail]
     with pytest.raises(event_error):
         waiter.result()
-
-
-@pytest.fixture
-def gapped():
-    """The id of a workflow whose stream has lost offsets, as a stock client's fork can."""
-
-    @dbos.workflow
-    def write():
-        for value in ["cut", "a", "cut", "cut", None, "b", "cut", "c"]:
-            dbos.write_stream("log", value)
-
-    handle = write.start()
-    testing.drain()
-    StreamValue.objects.filter(value='"cut"').delete()
-    return handle.id
-
-
-def test_a_gap_in_a_stream_repeats_no_value(gapped):
-    async def read():
-        return [value async for value in dbos.aread_stream(gapped, "log")]
-
-    assert list(dbos.read_stream(gapped, "log")) == ["a", None, "b", "c"]
-    assert async_to_sync(read)() == ["a", None, "b", "c"]
-    first = dbos.handle(gapped).progress("log")
-    assert (first.values, first.offset, first.done) == (["a", None, "b", "c"], 8, True)
-    assert dbos.handle(gapped).progress("log", first.offset).values == []
-
-
-def test_a_gap_in_a_stream_repeats_no_value_in_a_body_or_its_replays(gapped):
-    @dbos.workflow
-    def read_slowly():
-        return [(value, dbos.recv())[0] for value in dbos.read_stream(gapped, "log")]
-
-    reader = read_slowly.start()
-    for _ in range(4):
-        testing.drain()
-        assert reader.status() == "SUSPENDED"
-        dbos.send(reader.id, None)
-    testing.drain()
-    assert reader.result() == ["a", None, "b", "c"]
 
 
 def test_streams_can_be_read_from_an_offset_and_not_past_their_end():

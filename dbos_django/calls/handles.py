@@ -113,12 +113,12 @@ class Handle(arguments.Reference, Generic[R_co]):
             read = partial(published.read_stream, db, self.id)
             page = read(key, offset, published.PAGE).values if key else []
             events = published.all_events(db, self.id)
-            following = page[-1][0] + 1 if page else offset
+            following = offset + len(page)
             more = key and page and read(key, following, 1).values
             return Progress(
                 status=status,
                 events={name: outcome.decode() for name, outcome in events.items()},
-                values=[outcome.decode() for _, outcome in page],
+                values=[outcome.decode() for outcome in page],
                 offset=following,
                 done=status.ended and not more,
             )

@@ -104,24 +104,20 @@ async def _close_stream(call: Call, key: str) -> None:
 
 
 class _Stream(Watch):
-    """Ends with the first value from an offset on."""
+    """Ends with the first values from an offset on."""
 
     name = StepName.READ_STREAM
-    limit = 1
 
-    def __init__(self, id: Id, key: str, offset: int) -> None:
-        self.ids = [arguments.workflow_id(id)]
+    def __init__(self, id: Id, key: str, offset: int, limit: int = 1) -> None:
+        self.ids, self._limit = [arguments.workflow_id(id)], limit
         self._key = arguments.name(key, "stream key")
         self._offset = arguments.integer(offset, "offset")
 
-    def take(self, values: list[tuple[int, Outcome]]) -> Outcomes:
-        return {0: values[0][1]}
-
     def probe(self, db: Db) -> Outcomes:
         (id,), key = self.ids, self._key
-        page = published.read_stream(db, id, key, self._offset, self.limit)
+        page = published.read_stream(db, id, key, self._offset, self._limit)
         if page.values:
-            return self.take(page.values)
+            return dict(enumerate(page.values))
         end: Exception
         if page.closed or page.status == Status.SUCCESS:
             end = StreamClosed(f"The stream {key!r} of {id!r} ends before offset {self._offset}.")
@@ -142,25 +138,6 @@ class _Stream(Watch):
         )
 
 
-class _Page(_Stream):
-    """Ends with values by their offsets, so it is not for a body."""
-
-    limit = published.PAGE
-
-    def take(self, values: list[tuple[int, Outcome]]) -> Outcomes:
-        return dict(values)
-
-
-class _Slot(_Stream):
-    """Ends with no output if the stream skips this offset.
-
-    A checkpoint has no place for an offset. With a step for each one, a replay can count them.
-    """
-
-    def take(self, values: list[tuple[int, Outcome]]) -> Outcomes:
-        return {0: dict(values).get(self._offset, Outcome())}
-
-
 async def _read_stream_value(
     call: Call, id: Id, key: str, offset: int, timeout: When | None = None
 ) -> Any:
@@ -171,17 +148,15 @@ async def _read_stream_value(
 
 async def _next_values(
     call: Call, id: Id, key: str, offset: int, timeout: When | None
-) -> tuple[list[Any], int] | None:
-    """Values and the offset after them, or None at the end. A body takes one offset at a time."""
+) -> list[Any]:
+    """Empty at the end. A body records each value as a step, so it takes one at a time."""
     try:
-        if call.run is None:
-            page = await watch(call, _Page(id, key, offset), timeout)
-            return [outcome.unwrap() for outcome in page.values()], max(page) + 1
-        outcome = await watch_one(call, _Slot(id, key, offset), timeout)
-        skipped = outcome.output is None and outcome.error is None
-        return [] if skipped else [call.deliver(_Slot.name, outcome)], offset + 1
+        if call.run is not None:
+            return [await _read_stream_value(call, id, key, offset, timeout)]
+        page = await watch(call, _Stream(id, key, offset, published.PAGE), timeout)
+        return [outcome.unwrap() for outcome in page.values()]
     except StreamClosed:
-        return None
+        return []
 
 
 def read_stream(id: Id, key: str, offset: int = 0, timeout: When | None = None) -> Iterator[Any]:
@@ -190,10 +165,10 @@ def read_stream(id: Id, key: str, offset: int = 0, timeout: When | None = None) 
     If the workflow ends in any other way, ``StreamAborted`` follows the last value. The timeout
     bounds the wait for each value.
     """
-    while found := drive(
+    while values := drive(
         _next_values(Call("read_stream", is_async=False), id, key, offset, timeout)
     ):
-        values, offset = found
+        offset += len(values)
         yield from values
 
 
@@ -202,9 +177,9 @@ async def aread_stream(
 ) -> AsyncIterator[Any]:
     while True:
         call = Call("aread_stream", is_async=True)
-        if not (found := await call.result(_next_values(call, id, key, offset, timeout))):
+        if not (values := await call.result(_next_values(call, id, key, offset, timeout))):
             return
-        values, offset = found
+        offset += len(values)
         for value in values:
             yield value
 

@@ -154,16 +154,15 @@ def append(db: Db, by: Publisher, key: str, value: Payload) -> bool:
 class Page(NamedTuple):
     #: The writer's, as of the same moment as the values. None if there is no such workflow.
     status: str | None
-    #: Each with its offset. A stock client's fork can leave gaps between those.
-    values: list[tuple[int, Outcome]]
+    #: Offsets have no gaps, so the first is at the one asked for.
+    values: list[Outcome]
     closed: bool
 
 
 _READ_STREAM = Statement(
     "read_stream",
     f"""
-    SELECT w.status, (SELECT closed FROM ({_LAST}) last), page."offset", page.value,
-        page.serialization
+    SELECT w.status, (SELECT closed FROM ({_LAST}) last), page.value, page.serialization
     FROM dbos_workflow_status w LEFT JOIN (
         SELECT *, sum(octet_length(value)) OVER (ORDER BY "offset") - octet_length(value) AS before
         FROM dbos_streams
@@ -180,5 +179,5 @@ def read_stream(db: Db, id: str, key: str, offset: int, limit: int) -> Page:
     rows = db.run(_READ_STREAM, id=id, key=key, offset=offset, limit=limit)
     if not rows:
         return Page(None, [], False)
-    values = [(row[2], Outcome(row[3], None, row[4])) for row in rows if row[2] is not None]
+    values = [Outcome(text, None, format) for _, _, text, format in rows if text is not None]
     return Page(rows[0][0], values, bool(rows[0][1]))
