@@ -77,6 +77,7 @@ def waiters(ours: Ours, size: int, count: int) -> Figures:
         made = len(queries) - before
         expect("a wait ended", results.done(), False)
         results.cancel()
+        await asyncio.gather(results, return_exceptions=True)
         return made / size
 
     with CaptureQueriesContext(connections["default"]) as queries:

@@ -17,6 +17,9 @@ from .latches import Latch
 from .lookout import POLL_SECONDS_UNAIDED, lookout
 from .stops import Need
 
+#: For each workflow that is still awaited: a few times what it adds to a probe.
+_PACE_SECONDS = 0.00004
+
 
 class Watch(ABC):
     """One kind of wait."""
@@ -88,12 +91,11 @@ async def _in_body(
 
     lingers_until = waits.linger_until(run)
     while True:
-        probed_at = time.monotonic()
         if found := await helper.record(call, name, probe, watched.began):
             return found
         watched.has_waited = True
-        await _pace(call, watched, probed_at, lingers_until)
         need = watched.need()
+        await _pace(call, need, lingers_until)
         need.unfinished = unfinished
         if due is not None:
             need.wake_at = min(due, need.wake_at or due)
@@ -120,17 +122,17 @@ async def _in_memory(call: Call, watched: Watch, latch: Latch, seconds: float) -
         return {}
 
     while True:
-        probed_at = time.monotonic()
         if found := await helper.look(call, probe):
             return found
         watched.has_waited = True
         hub.listen()
-        await _pace(call, watched, probed_at, due)
+        need = watched.need()
+        await _pace(call, need, due)
         now = time.monotonic()
         # Most waits are short, so with no notifications a young one polls faster, on its own.
         own_poll = 0.002 + (now - began) / 4
         if hub.listening or own_poll >= POLL_SECONDS_UNAIDED:
-            await lookout.wait(call, latch, watched.need().waits, due)
+            await lookout.wait(call, latch, need.waits, due)
         else:
             await latch.wait(min(own_poll, due - now))
         if scope is not None and scope.is_aborted:
@@ -139,8 +141,7 @@ async def _in_memory(call: Call, watched: Watch, latch: Latch, seconds: float) -
             raise StepTimeout(f"The step {scope.name} was stopped while it waited.")
 
 
-async def _pace(call: Call, watched: Watch, probed_at: float, due: float) -> None:
+async def _pace(call: Call, need: Need, due: float) -> None:
     """A probe of thousands of workflows is not repeated for each one that ends."""
-    if len(watched.ids) > 20:
-        now = time.monotonic()
-        await call.latch().wait(min((now - probed_at) * 4, due - now, 0.5))
+    if len(need.waits) > 20:
+        await call.latch().wait(min(len(need.waits) * _PACE_SECONDS, due - time.monotonic(), 0.5))

@@ -48,6 +48,8 @@ class Dispatcher(Service):
         self._pace = Pace()
         self._more_is_due = True
         self._is_idle = False
+        #: It sleeps with nudges unanswered, and so no longer than its pace demands.
+        self._survey_is_planned = False
         executor.on_room, executor.on_change = self._room_made, self.nudge
 
     def nudge(self, urgent: bool = False, *, audit: bool = False, follow_up: bool = False) -> None:
@@ -59,7 +61,9 @@ class Dispatcher(Service):
             self._audit_at = 0
         if follow_up:
             self._follow_up_at = time.monotonic() + notices.QUIET_SECONDS * 1.5
-        self.wake()
+        # Waking a thread for each of a body's starts would cost that body the GIL each time.
+        if urgent or audit or not self._survey_is_planned:
+            self.wake()
 
     @property
     def idle_at(self) -> float | None:
@@ -72,7 +76,7 @@ class Dispatcher(Service):
 
     def turn(self) -> float:
         executor, now = self._executor, time.monotonic()
-        self._is_idle = False
+        self._is_idle = self._survey_is_planned = False
         try:
             if now >= self._audit_at:
                 self._audit_at = now + _AUDIT_SECONDS
@@ -93,6 +97,7 @@ class Dispatcher(Service):
         self._is_idle = not (self._hot or self._more_is_due or held_back)
         if again:
             return 0
+        self._survey_is_planned = self._nudges != self._nudges_seen
         wait = min(self._next_survey(), self._audit_at) - time.monotonic()
         return min(wait, 0.02) if self._hot or executor.has_unstarted else wait
 
