@@ -6,13 +6,13 @@ import signal
 import sys
 from pathlib import Path
 
-from . import chart, growth, report, soak, table
+from . import chart, growth, report, single_calls, soak, table
 from .contenders import WRAPPER
 from .rows import Group, Result
 from .server import server
 from .trials import Runner
 
-GROUPS = (table.GROUP, growth.GROUP, soak.GROUP)
+GROUPS = (table.GROUP, single_calls.GROUP, growth.GROUP, soak.GROUP)
 
 
 def positive(text: str) -> float:

@@ -129,6 +129,11 @@ class Engine(Contender):
     @abstractmethod
     def stream(self, id: str, key: str) -> list[Any]: ...
 
+    @property
+    @abstractmethod
+    def calls(self) -> dict[str, Callable[[str], object]]:
+        """What a view does with a workflow's id, by name."""
+
     def is_idle(self) -> bool:
         some = f"EXISTS (SELECT FROM {self.prefix}workflow_status WHERE status = '{{}}')"
         return not self.value(f"SELECT {some.format('ENQUEUED')} OR {some.format('PENDING')}")

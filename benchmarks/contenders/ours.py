@@ -3,12 +3,13 @@
 import os
 import shlex
 import sys
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from importlib import import_module
 from typing import Any
 
 import django
 from django.core.management import call_command
+from django.db import transaction
 
 import dbos_django as dbos
 
@@ -65,3 +66,19 @@ class Ours(Site, Engine):
 
     def stream(self, id: str, key: str) -> list[Any]:
         return list(dbos.read_stream(id, key))
+
+    @property
+    def calls(self) -> dict[str, Callable[[str], object]]:
+        return {
+            "start": transaction.atomic(lambda id: self.start("three_steps", 0)),
+            "send": lambda id: dbos.send(id, 1),
+            "cancel": dbos.cancel,
+            "resume": dbos.resume,
+            "fork": lambda id: dbos.fork(id, 3),
+            "delete": dbos.delete,
+            "status": lambda id: dbos.handle(id).status(),
+            "result": self.result,
+            "event": lambda id: dbos.get_event(id, "number"),
+            "steps": lambda id: len(dbos.handle(id).steps()),
+            "list": lambda id: len(dbos.list_workflows(status="SUCCESS", limit=50)),
+        }

@@ -2,8 +2,8 @@
 
 import os
 import sys
-from collections.abc import Sequence
-from functools import cached_property
+from collections.abc import Callable, Sequence
+from functools import cached_property, partial
 from typing import Any
 
 import sqlalchemy
@@ -75,3 +75,21 @@ class Stock(Engine):
 
     def stream(self, id: str, key: str) -> list[Any]:
         return list(self._client.read_stream(id, key))
+
+    @property
+    def calls(self) -> dict[str, Callable[[str], object]]:
+        client = self._client
+        listing = partial(client.list_workflows, load_input=False, load_output=False)
+        return {
+            "start": lambda id: self.start_many("three_steps", [(0,)]),
+            "send": lambda id: client.send(id, 1),
+            "cancel": client.cancel_workflow,
+            "resume": client.resume_workflow,
+            "fork": lambda id: client.fork_workflow(id, 3),
+            "delete": client.delete_workflow,
+            "status": lambda id: listing(workflow_ids=[id])[0].status,
+            "result": self.result,
+            "event": lambda id: client.get_event(id, "number"),
+            "steps": lambda id: len(client.list_workflow_steps(id)),
+            "list": lambda id: len(listing(status="SUCCESS", limit=50)),
+        }

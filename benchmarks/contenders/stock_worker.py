@@ -105,6 +105,25 @@ def write_numbers(count: int) -> None:
     DBOS.close_stream("numbers")
 
 
+@DBOS.workflow()
+def publish(count: int) -> int:
+    for number in range(count):
+        DBOS.set_event("number", number)
+    return count
+
+
+@DBOS.workflow()
+def send_numbers(count: int) -> int:
+    for number in range(count):
+        DBOS.send(str(DBOS.workflow_id), number)
+    return count
+
+
+@DBOS.workflow()
+def call_children(count: int) -> int:
+    return sum(one_step(0) for _ in range(count))
+
+
 if __name__ == "__main__":
     queue = sys.argv[1]
     DBOS.launch()

@@ -29,6 +29,39 @@ def start_many(engine: Engine, size: int) -> Figures:
     return pace(size, seconds)
 
 
+def read(engine: Engine, size: int, call: str, answer: object) -> Figures:
+    figures, answers = _time(engine, call, _ended(engine, size))
+    expect("the answers", answers, [answer] * size)
+    return figures
+
+
+def change(engine: Engine, size: int, call: str, on: str, counted: str, each: int) -> Figures:
+    """Each call adds ``each`` to the rows that are ``counted``: a table, and maybe a condition."""
+    ids = _ended(engine, size) if on == "ended" else engine.start_many("three_steps", numbers(size))
+    if on == "cancelled":
+        _time(engine, "cancel", ids)
+    count = f"SELECT count(*) FROM {engine.prefix}{counted}"
+    before = engine.value(count)
+    figures, _ = _time(engine, call, ids)
+    expect("the rows changed", engine.value(count) - before, each * size)
+    return figures
+
+
+def _ended(engine: Engine, size: int) -> list[str]:
+    ids = engine.start_many("publish", [(3,)] * size)
+    with engine.workers():
+        engine.wait_until(engine.is_idle)
+    return ids
+
+
+def _time(engine: Engine, name: str, ids: list[str]) -> tuple[Figures, list[object]]:
+    call = engine.calls[name]
+    engine.calls["status"](ids[0])  # Connects.
+    began = time.perf_counter()
+    answers = [call(id) for id in ids]
+    return pace(len(ids), time.perf_counter() - began), answers
+
+
 def latency(engine: Engine, size: int) -> Figures:
     waits = []
     pauses = random.Random(0)

@@ -19,6 +19,12 @@ def steps(engine: Engine, size: int, via: str = "") -> Figures:
     return pace(size, engine.seconds([id]))
 
 
+def loop(engine: Engine, size: int, workflow: str) -> Figures:
+    id = _run(engine, workflow, size, size)
+    expect("a checkpoint for each call", engine.checkpoints([id]) >= size, True)
+    return pace(size, engine.seconds([id]))
+
+
 def fan_out(engine: Engine, size: int, workflow: str = "fan_out") -> Figures:
     id = _run(engine, workflow, size, [number + 1 for number in range(size)])
     expect("the children, their parent and the warm-up", engine.count("SUCCESS"), size + 2)

@@ -98,6 +98,25 @@ def write_numbers(count: int) -> None:
     dbos.close_stream("numbers")
 
 
+@dbos.workflow
+def publish(count: int) -> int:
+    for number in range(count):
+        dbos.set_event("number", number)
+    return count
+
+
+@dbos.workflow
+def send_numbers(count: int) -> int:
+    for number in range(count):
+        dbos.send(dbos.current().workflow_id, number)
+    return count
+
+
+@dbos.workflow
+def call_children(count: int) -> int:
+    return sum(one_step(0) for _ in range(count))
+
+
 # DBOS has no twin of what follows.
 
 
