@@ -261,6 +261,10 @@ class Executor(Host):
         if self.stopping or (crowded and run not in self._lingering):
             return False
         self._lingering.add(run)
+        if not self.is_busy:
+            # The pauses that fill batches would now only delay what it waits for.
+            self.on_room()
+            self.outbox.hurry()
         return True
 
     def done_lingering(self, run: Run) -> None:
