@@ -98,6 +98,7 @@ def life_cycle(db):
         history.write_steps(db, [first | step, second | step])
         history.seal(db, id, first["owner"], [step | {"step": 2}])
         history.read(db, [id])
+        history.steps(db, id, slice(0, None))
         published.set_event(db, published.Publisher(id, 3), "k", dump(1))
         published.get_event(db, id, "k")
         published.append(db, published.Publisher(id, 4), "k", dump(1))

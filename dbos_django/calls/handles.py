@@ -14,7 +14,7 @@ from ..errors import InvalidArgument
 from ..execution import helper
 from ..execution.call import Call, Work, awaitable_method, blocking_method, drive
 from ..status import Status, StepName
-from ..store import endings, listing, published
+from ..store import endings, history, published
 from ..store.db import Db
 from ..store.outcomes import Outcome
 from . import explaining
@@ -82,9 +82,13 @@ class Handle(arguments.Reference, Generic[R_co]):
     ) -> list[StepInfo]:
         """The workflow's checkpoints, in order."""
         page = arguments.page(limit, offset)
-        rows = await helper.read(
-            call, StepName.LIST_STEPS, lambda db: listing.steps(db, self.id, page)
-        )
+
+        def work(db: Db) -> list[list[Any]]:
+            if not (rows := history.steps(db, self.id, page)):
+                endings.status(db, self.id)
+            return rows
+
+        rows = await helper.read(call, StepName.LIST_STEPS, work)
         return [
             StepInfo(
                 function_id=id,

@@ -19,7 +19,7 @@ from .limits import Queue
 from .workflows import Workflow, stored_attributes
 
 if TYPE_CHECKING:
-    from ..models import WorkflowQuerySet, WorkflowStatus
+    from ..models import WorkflowQuerySet
 
 OneOrMore: TypeAlias = str | Iterable[str] | None
 
@@ -44,7 +44,7 @@ class Filters(TypedDict, total=False):
     completed_before: datetime | None
 
 
-@dataclass(frozen=True, kw_only=True)
+@dataclass(frozen=True)
 class WorkflowInfo(arguments.Reference):
     id: str
     name: str | None
@@ -114,21 +114,20 @@ def _words(key: str, value: Any) -> list[str]:
     return words
 
 
-def _info(row: "WorkflowStatus") -> WorkflowInfo:
-    return WorkflowInfo(
-        id=row.workflow_uuid,
-        name=row.name,
-        status=Status(row.status or ""),
-        queue=row.queue_name,
-        partition=row.queue_partition_key,
-        priority=row.priority,
-        version=row.application_version,
-        parent=row.parent_workflow_id,
-        forked_from=row.forked_from,
-        attributes=row.attributes,
-        created_at=arguments.from_epoch_ms(row.created_at),
-        completed_at=arguments.from_epoch_ms(row.completed_at) if row.completed_at else None,
-    )
+#: In the order of ``WorkflowInfo``'s fields.
+_FIELDS = (
+    *("pk", "name", "status", "queue_name", "queue_partition_key", "priority"),
+    *("application_version", "parent_workflow_id", "forked_from", "attributes"),
+    *("created_at", "completed_at"),
+)
+
+
+def _infos(page: "WorkflowQuerySet") -> list[WorkflowInfo]:
+    moment = arguments.from_epoch_ms
+    return [
+        WorkflowInfo(id, name, Status(status), *rest, moment(created), ended and moment(ended))  # type: ignore[call-arg]
+        for id, name, status, *rest, created, ended in page.values_list(*_FIELDS)
+    ]
 
 
 async def _list_workflows(
@@ -142,7 +141,7 @@ async def _list_workflows(
     """Workflows in the order of their creation. Code outside a body can use the ORM instead."""
     ordered = matching(filters).order_by("created_at", "position")
     page = (ordered.reverse() if newest_first else ordered)[arguments.page(limit, offset)]
-    return await helper.read(call, StepName.LIST_WORKFLOWS, lambda db: list(map(_info, page.all())))
+    return await helper.read(call, StepName.LIST_WORKFLOWS, lambda db: _infos(page))
 
 
 list_workflows, alist_workflows = blocking(_list_workflows), awaitable(_list_workflows)

@@ -67,8 +67,9 @@ async def _resume_many(
             check_moves(db, moving, name, key)
         # Left cancelled, a child would fail the parent that waits for it.
         paused = [target.id for target in moving if target.status == Status.CANCELLED]
-        with by_index(db, bool(paused) or len(ids) > FEW):
-            if below := set(lifecycle.cancelled_with(db, paused)) - set(ids):
+        deep = len(ids) > FEW or bool(paused and lifecycle.children(db, paused))
+        with by_index(db, deep):
+            if deep and (below := set(lifecycle.cancelled_with(db, paused)) - set(ids)):
                 locked = lifecycle.lock(db, list(below))
                 still = [t for t in locked if t.status == Status.CANCELLED and not t.undo_id]
                 lifecycle.requeue(db, still, None, None)

@@ -14,7 +14,8 @@ from ..conf import config
 from ..store import link, notices
 from ..store.db import News
 from ..store.notices import Notice
-from ..store.session import Session
+from ..store.prepared import session
+from ..store.session import engine_connection
 from ..store.wire import Wire
 from .latches import Latch
 from .scope import start_thread
@@ -71,8 +72,9 @@ class Hub:
             if news.work:
                 self._quiet_until = now + notices.QUIET_SECONDS
             with suppress(DjangoError):  # The call has succeeded, and polls will find it.
+                db = session(engine_connection())
                 notices.send(
-                    Session(), self.name, work=news.work, aborted=news.aborted, changed=news.changed
+                    db, self.name, work=news.work, aborted=news.aborted, changed=news.changed
                 )
         for report in news.reports:
             report()

@@ -15,7 +15,8 @@ from django.db.backends.base.base import BaseDatabaseWrapper
 from ..conf import config
 from ..errors import OutcomeUnknown, TransactionConflict, UsageError
 from ..store.db import Db
-from ..store.session import PreparedSession, Session, engine_connection, in_transaction
+from ..store.prepared import session
+from ..store.session import Session, engine_connection, in_transaction
 from . import manners, stops
 from .hub import hub
 from .run import Run
@@ -73,7 +74,7 @@ class Transaction(Generic[T]):
 
     def _join(self, connection: BaseDatabaseWrapper) -> T:
         """In the caller's transaction nothing can be retried, and a refusal must not break it."""
-        db = Session(connection)
+        db = session(connection)
         enclosed = self.run is not None and self.run.host.enclosed and self.seal is not None
         hooks_before = len(connection.run_on_commit)
         if self.single and self.seal is None:
@@ -163,8 +164,9 @@ class Transaction(Generic[T]):
     def _session(self, connection: BaseDatabaseWrapper) -> Session:
         connection.ensure_connection()
         self._raw = connection.connection
-        settings = self.run and self.run.host.transaction_settings(in_step=not self._from_body)
-        return PreparedSession(connection, settings) if settings else Session(connection)
+        if self.run is None:
+            return session(connection)
+        return session(connection, self.run.host.transaction_settings(in_step=not self._from_body))
 
     def _was_committed(self, connection: BaseDatabaseWrapper) -> bool:
         assert self.committed is not None

@@ -45,15 +45,12 @@ def keyed(value: str) -> str:
 class Statement:
     """Named SQL. Every ``%(parameter)s`` carries a cast; lists and dicts are sent as JSON."""
 
-    def __init__(self, name: str, text: str, *, one_plan: bool = False) -> None:
+    def __init__(self, name: str, text: str) -> None:
         self.name = name
-        #: It reads no table, so its plan can be kept for good, on any session.
-        self.one_plan = one_plan
         self.text = f"/* dbos:{name} */ " + " ".join(re.sub(r"--.*", "", text).split())
         self.parameters = tuple(dict.fromkeys(re.findall(r"%\((\w+)\)s", self.text)))
         numbers = {name: f"${number}" for number, name in enumerate(self.parameters, 1)}
         self.numbered = (self.text % numbers).encode()
-        self.key = f"dbos_{name}".encode()
 
 
 def as_json(value: object) -> str:

@@ -2,7 +2,7 @@
 
 from collections import defaultdict
 from dataclasses import dataclass, field
-from typing import NamedTuple, TypedDict
+from typing import Any, NamedTuple, TypedDict
 
 from django.db import DatabaseError
 
@@ -198,3 +198,19 @@ def read(db: Db, ids: list[str]) -> defaultdict[str, History]:
         else:
             histories[row[0]].unfinished[row[1]] = Attempt(row[2], *row[7:])
     return histories
+
+
+_STEPS = Statement(
+    "steps",
+    """
+    SELECT function_id, function_name, output, error, serialization, child_workflow_id,
+        started_at_epoch_ms, completed_at_epoch_ms
+    FROM dbos_operation_outputs WHERE workflow_uuid = %(id)s::text
+    ORDER BY function_id LIMIT %(limit)s::int OFFSET %(offset)s::int
+    """,
+)
+
+
+def steps(db: Db, id: str, page: slice) -> list[list[Any]]:
+    limit = None if page.stop is None else page.stop - page.start
+    return [list(row) for row in db.run(_STEPS, id=id, limit=limit, offset=page.start)]

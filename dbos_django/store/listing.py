@@ -10,8 +10,6 @@ from django.db.models import Q, QuerySet
 from ..conf import config
 from ..errors import InvalidArgument
 from ..status import DEFAULT_QUEUE, INTERNAL_QUEUE, Status
-from . import endings
-from .db import Db
 
 if TYPE_CHECKING:
     from ..models import Worker, WorkflowQuerySet, WorkflowStatus
@@ -30,23 +28,6 @@ def ids_of(queryset: QuerySet[Any]) -> list[str]:
             "WorkflowStatus.objects.about(instance) finds the workflows about an object."
         )
     return list(queryset.using(config().database).values_list("pk", flat=True))
-
-
-def steps(db: Db, id: str, page: slice) -> list[list[Any]]:
-    from ..models import OperationOutput
-
-    endings.status(db, id)
-    rows = OperationOutput.objects.filter(workflow_uuid=id).values_list(
-        "function_id",
-        "function_name",
-        "output",
-        "error",
-        "serialization",
-        "child_workflow_id",
-        "started_at_epoch_ms",
-        "completed_at_epoch_ms",
-    )
-    return [list(row) for row in rows[page]]
 
 
 def inputs(ids: list[str]) -> dict[str, str | None]:

@@ -96,7 +96,6 @@ def _insert(given: tuple[str, ...], form: Literal["one", "many", "child"]) -> St
         ){after}
         INSERT INTO dbos_workflow_input (workflow_uuid, inputs) {inputs} RETURNING workflow_uuid
         """,
-        one_plan=form == "one",
     )
 
 

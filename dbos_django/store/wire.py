@@ -1,37 +1,43 @@
-"""Prepared statements, sent through libpq in one call each.
+"""Prepared statements, sent through libpq with as little Python as can be."""
 
-A psycopg cursor gives up and retakes the GIL several times for each query, and in a worker every
-retake queues behind dozens of threads.
-"""
-
+import weakref
 from collections.abc import Mapping
 from typing import Any
 
 import orjson
 import psycopg
 from psycopg.adapt import Transformer
+from psycopg.generators import execute
 from psycopg.pq import ConnStatus, DiagnosticField, Escaping, ExecStatus
 from psycopg.pq.abc import PGresult
 
 from .db import Row, Statement
 
 _OK = (ExecStatus.COMMAND_OK, ExecStatus.TUPLES_OK)
+_PROBE = Statement("probe", "SELECT")
 
 
 class Wire:
+    """One libpq call for each query.
+
+    A psycopg cursor gives up and retakes the GIL several times for each, and in a worker every
+    retake queues behind dozens of threads.
+    """
+
     def __init__(self, connection: psycopg.Connection[Any]) -> None:
         self._pgconn = connection.pgconn
         self._transformer = Transformer()
         self._quote = Escaping(self._pgconn).escape_literal
-        self._prepared: set[bytes] = set()
+        self._prepared: dict[str, bytes] = {}
+        self._generation = 0
         #: Whether the session is ours alone. A pooler makes up the process id that it reports.
         self.direct = self.script("SELECT pg_backend_pid()") == [(connection.info.backend_pid,)]
         # psycopg deallocates every statement at a rollback if it has prepared any of its own.
-        self._prepares = self.direct and connection.prepare_threshold is None
+        self.prepares = self.direct and connection.prepare_threshold is None
 
     def script(self, text: str) -> list[Row]:
         """Runs statements that have no parameters, in one round trip."""
-        return self._rows(self._pgconn.exec_(text.encode()))
+        return self._rows(self._ask("exec_", text.encode()))
 
     def run(
         self,
@@ -42,30 +48,52 @@ class Wire:
     ) -> list[Row]:
         """``before`` and ``after`` share its round trip. The last of the three gives the rows."""
         values: Any = [_encode(parameters[name]) for name in statement.parameters]
-        if not self._prepares:
+        if not self.prepares:
             if before:
                 self.script(before)
-            rows = self._rows(self._pgconn.exec_params(statement.numbered, values))
+            rows = self._rows(self._ask("exec_params", statement.numbered, values))
             return self.script(after) if after else rows
-        if statement.key not in self._prepared:
-            self._rows(self._pgconn.prepare(statement.key, statement.numbered))
-            self._prepared.add(statement.key)
+        key = self._key(statement)
         try:
             if not (before or after):
-                return self._rows(self._pgconn.exec_prepared(statement.key, values))
-            literals = b",".join(b"NULL" if v is None else self._quote(v) for v in values)
-            execute = (
-                b"EXECUTE %b(%b)" % (statement.key, literals)
-                if values
-                else b"EXECUTE " + statement.key
-            )
+                return self._rows(self._ask("exec_prepared", key, values))
+            literals = b",".join([b"NULL" if v is None else self._quote(v) for v in values])
+            query = b"EXECUTE %b(%b)" % (key, literals) if values else b"EXECUTE " + key
             return self._rows(
-                self._pgconn.exec_(b";".join([before.encode(), execute, after.encode()]))
+                self._ask("exec_", b";".join([before.encode(), query, after.encode()]))
             )
         except psycopg.errors.InvalidSqlStatementName:
-            # Somebody ran DEALLOCATE or DISCARD. The caller's retry prepares again.
-            self._prepared.discard(statement.key)
+            # Somebody ran DEALLOCATE or DISCARD. The caller's retry prepares under new names.
+            self._prepared.clear()
+            self._generation += 1
             raise
+
+    def run_enclosed(
+        self, statement: Statement, parameters: Mapping[str, object], before: str
+    ) -> list[Row]:
+        """In somebody's transaction, which must not break if the statements were deallocated.
+
+        The savepoint holds only a probe, since one that wrote would take a transaction id.
+        """
+        probe = f"SAVEPOINT dbos; EXECUTE {self._key(_PROBE).decode()}; RELEASE dbos"
+        try:
+            return self.run(statement, parameters, f"{before}; {probe}")
+        except psycopg.errors.InvalidSqlStatementName:
+            self.script("ROLLBACK TO dbos; RELEASE dbos")
+            return self.run(statement, parameters)
+
+    def _key(self, statement: Statement) -> bytes:
+        if not self._prepared and statement is not _PROBE:
+            self._key(_PROBE)  # The oldest, so that while it exists the others do.
+        if (key := self._prepared.get(statement.name)) is None:
+            key = f"dbos_{statement.name}_{self._generation}".encode()
+            self._rows(self._ask("prepare", key, statement.numbered))
+            self._prepared[statement.name] = key
+        return key
+
+    def _ask(self, method: str, *args: object) -> PGresult:
+        result: PGresult = getattr(self._pgconn, method)(*args)
+        return result
 
     def _rows(self, result: PGresult) -> list[Row]:
         if result.status not in _OK:
@@ -81,6 +109,27 @@ class Wire:
         rows = self._transformer.load_rows(0, result.ntuples, tuple)
         self._transformer.set_pgresult(None)
         return rows
+
+
+class WaitingWire(Wire):
+    """For users' processes. It waits as psycopg does, so Ctrl-C and gevent get their turns."""
+
+    _SENDS = {
+        "exec_": "send_query",
+        "exec_params": "send_query_params",
+        "exec_prepared": "send_query_prepared",
+        "prepare": "send_prepare",
+    }
+
+    def __init__(self, connection: psycopg.Connection[Any]) -> None:
+        # Whoever keeps this keeps it for as long as the connection lives.
+        self._connection: psycopg.Connection[Any] = weakref.proxy(connection)
+        super().__init__(connection)
+
+    def _ask(self, method: str, *args: object) -> PGresult:
+        getattr(self._pgconn, self._SENDS[method])(*args)
+        results: list[PGresult] = self._connection.wait(execute(self._pgconn))
+        return results[-1]
 
 
 def _encode(value: object) -> bytes | None:

@@ -25,7 +25,11 @@ _WORKERS_COMMITS = [
     (b"dbos_write_parks", b""),
     (b"dbos_write_restarts", b""),
 ]
-_CLIENTS_COMMITS = [(b"COMMIT", b"dbos:"), (b"dbos:start_", b""), (b"dbos:send", b"")]
+# A client's connection names its statements as a worker's does, once it has made enough calls.
+_CLIENTS_COMMITS = [
+    (b"COMMIT", b"dbos"),
+    *((b"dbos" + mark + name, b"") for mark in (b":", b"_") for name in (b"start_", b"send")),
+]
 _SECONDS_TO_AIM = 3
 
 

@@ -1,0 +1,112 @@
+"""A busy connection outside a worker prepares its statements, and nothing else changes."""
+
+import gc
+import signal
+import threading
+import weakref
+
+import psycopg
+import pytest
+from django.db import connection, connections, transaction
+from django.db.transaction import TransactionManagementError
+from django.test.utils import CaptureQueriesContext
+
+import dbos_django as dbos
+from dbos_django.store.prepared import CALLS_BEFORE_PREPARING
+from tests.management_support import all_ids, elsewhere, held_open, wait_for_lock
+
+pytestmark = pytest.mark.django_db(transaction=True)
+
+
+@dbos.workflow
+def job():
+    pass
+
+
+def sql(text):
+    with connection.cursor() as cursor:
+        cursor.execute(text)
+        return cursor.fetchone()[0] if cursor.description else None
+
+
+def prepared_runs():
+    return sql("SELECT coalesce(sum(generic_plans + custom_plans), 0) FROM pg_prepared_statements")
+
+
+@pytest.fixture(autouse=True)
+def busy(monkeypatch):
+    connection.close()
+    connection.ensure_connection()
+    # Running workflows in this process, as earlier tests have, adds a guard to each connection.
+    monkeypatch.setattr(connections["default"], "execute_wrappers", [])
+    for _ in range(CALLS_BEFORE_PREPARING + 1):
+        job.using(id="old").start()
+    assert prepared_runs()
+    yield
+    connection.close()
+
+
+@pytest.mark.parametrize("call", [job.start, lambda: dbos.delete("old")])
+@pytest.mark.parametrize("comes_first", [True, False])
+def test_a_call_rolls_back_with_the_callers_transaction(call, comes_first):
+    before = prepared_runs()
+    with transaction.atomic():
+        if not comes_first:
+            sql("SELECT 1")
+        call()
+        assert all_ids() != ["old"]
+        transaction.set_rollback(True)
+    assert all_ids() == ["old"]
+    assert prepared_runs() > before
+
+
+def test_deallocation_breaks_neither_a_call_nor_the_callers_transaction():
+    def deallocate_and_start(id):
+        sql("DEALLOCATE ALL")
+        job.using(id=id).start()
+
+    with transaction.atomic():
+        deallocate_and_start("first")
+        deallocate_and_start("second")
+    deallocate_and_start("alone")
+    assert dbos.cancel("old") == ["old"]
+    sql("DISCARD ALL")
+    assert dbos.cancel("alone") == ["alone"]
+    assert len(all_ids()) == 4
+
+
+def test_the_connections_isolation_level_holds():
+    connection.connection.isolation_level = psycopg.IsolationLevel.SERIALIZABLE
+    with transaction.atomic():
+        job.start()
+        assert sql("SHOW transaction_isolation") == "serializable"
+
+
+def test_watchers_see_every_query():
+    with CaptureQueriesContext(connection) as queries:
+        dbos.handle("old").status()
+    assert ["dbos:status" in query["sql"] for query in queries] == [True]
+
+
+def test_a_transaction_that_must_roll_back_takes_no_call():
+    with transaction.atomic():
+        transaction.set_rollback(True)
+        with pytest.raises(TransactionManagementError):
+            job.start()
+
+
+def test_a_call_that_waits_for_a_row_can_be_interrupted():
+    main = threading.get_ident()
+    with held_open(lambda: dbos.set_attributes("old", {"held": True})):
+        elsewhere(lambda: (wait_for_lock(), signal.pthread_kill(main, signal.SIGINT)))
+        with pytest.raises(KeyboardInterrupt):
+            dbos.cancel("old")
+    assert dbos.handle("old").status() == "ENQUEUED"
+
+
+def test_a_closed_connection_is_let_go():
+    raw = weakref.ref(connection.connection)
+    connection.close()
+    connection.ensure_connection()
+    gc.collect()
+    assert raw() is None
