@@ -3,6 +3,7 @@
 import asyncio
 import signal
 import threading
+import time
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
@@ -180,6 +181,25 @@ def test_a_sync_step_is_retried_only_after_it_returns_and_a_late_success_counts(
 
     assert testing.run(dbos.workflow(lambda: late(), name="late success")) == "late"  # noqa: PLW0108
     assert marks("returned") == [1, 2]
+
+
+def test_a_query_that_cleans_up_after_an_abort_is_not_cancelled(db, monkeypatch):
+    cancel = scope.StepScope._cancel_queries
+
+    def late(self):
+        time.sleep(0.2)  # As a loaded machine may.
+        cancel(self)
+
+    monkeypatch.setattr(scope.StepScope, "_cancel_queries", late)
+
+    @dbos.step(timeout=3600)
+    def tidy():
+        scope.alarms.set(scope.current.get(), 0)
+        assert dbos.current().aborted.wait(30)
+        connection.cursor().execute("SELECT pg_sleep(0.4)")
+        return "tidied"
+
+    assert testing.run(dbos.workflow(lambda: tidy(), name="tidying")) == "tidied"  # noqa: PLW0108
 
 
 def test_a_retry_does_not_overtake_the_thread_of_an_async_step(start_worker):

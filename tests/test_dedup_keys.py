@@ -37,6 +37,8 @@ def test_a_newer_holder_keeps_the_key(db):
     old, new = paused(), keyed.start()
     assert dbos.resume(old).status() == "ENQUEUED"
     assert keyed.start() == new
+    dbos.cancel_many([old, new])
+    assert dbos.resume(old) == keyed.start()
 
 
 def test_so_does_one_that_commits_during_the_resume(transactional_db):

@@ -146,6 +146,14 @@ def test_resuming_a_running_workflow_fences_its_execution(client, worker):
     assert len(marks("before")) == len(marks("after")) == 1
 
 
+def test_a_resumed_workflow_takes_its_deduplication_key_back(client):
+    keyed = add.using(dedup_key="k")
+    handle = keyed.start(1)
+    client.cancel_workflow(handle.id)
+    client.resume_workflow(handle.id)
+    assert keyed.start(1) == handle
+
+
 def test_a_cancelled_workflow_resumes_where_it_was_on_another_queue(client, worker):
     handle = listen.start(2)
     client.send(handle.id, "a", "in")

@@ -82,6 +82,7 @@ def test_the_statements_keep_the_signatures_that_migrated_triggers_call():
     assert {s.name: sorted(s.parameters) for s in schema.ENGINE_STATEMENTS} == {
         "cancel": ["ids", "reason"],
         "leave_queue": ["ids", "queue"],
+        "retake_keys": ["ids"],
         "requeue": ["ids", "partition", "queue"],
         "delete": ["ids"],
         "tell_waiters": ["gone"],

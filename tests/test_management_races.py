@@ -280,6 +280,16 @@ def test_a_body_waits_out_a_view_that_holds_its_target(worker):
     assert (result(handle), row("target").status) == ("no conflict", "CANCELLED")
 
 
+def test_a_start_waits_for_no_earlier_child_of_its_id(worker):
+    plant(["middle-1"], status="DELAYED")
+    with held_open(lambda: dbos.set_attributes("middle-1", {"held": True})):
+        handle = breeder.using(id="middle").start(0, None)
+        wait_until(lambda: row(handle).reason == "passed_on")
+    dbos.send(handle.id, "done")
+    assert result(handle) == "done"
+    assert handle.steps()[0].child_workflow_id.startswith("middle-1-")
+
+
 @dbos.workflow
 def latecomer(place, verb):
     def act():

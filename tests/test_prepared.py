@@ -82,6 +82,21 @@ def test_the_connections_isolation_level_holds():
         assert sql("SHOW transaction_isolation") == "serializable"
 
 
+def test_a_health_check_replaces_a_connection_that_died_between_requests():
+    pid = sql("SELECT pg_backend_pid()")
+    elsewhere(lambda: sql(f"SELECT pg_terminate_backend({pid}, 30000)")).result()
+    connection.health_check_enabled, connection.health_check_done = True, False
+    assert dbos.set_delay("old", 0) is False
+
+
+def test_a_backend_that_hooks_its_cursors_sees_every_call(monkeypatch):
+    backend, seen = type(connections["default"]), []
+    cursor = backend._cursor
+    monkeypatch.setattr(backend, "_cursor", lambda self: seen.append(1) or cursor(self))
+    dbos.handle("old").status()
+    assert seen == [1]
+
+
 def test_watchers_see_every_query():
     with CaptureQueriesContext(connection) as queries:
         dbos.handle("old").status()

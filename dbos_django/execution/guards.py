@@ -32,6 +32,8 @@ def _guard_query(
 ) -> Any:
     scope = current.get()
     if isinstance(scope, StepScope):
+        if scope.is_aborted:
+            scope.cancel_sent.wait(10)  # Or the abort would cancel a query that cleans up after it.
         alias = context["connection"].alias
         if scope.transactional and alias != config().database and not _READS.match(str(sql)):
             raise UsageError(

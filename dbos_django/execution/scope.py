@@ -34,6 +34,8 @@ class StepScope:
     #: Its timeout has passed.
     timed_out = False
     is_aborted = False
+    #: Exists once it is aborted.
+    cancel_sent: threading.Event
     over = False
     #: A ``@transaction`` step whose transaction is open.
     transactional = False
@@ -57,11 +59,13 @@ class StepScope:
         with self.run.lock:
             if self._event is None:
                 self._event = threading.Event()
+                if self.is_aborted:
+                    self._event.set()
             return self._event
 
     def on_abort(self, callback: Callable[[], object]) -> None:
         with self.run.lock:
-            if not self.aborted.is_set():
+            if not self.is_aborted:
                 self._callbacks += (callback,)
                 return
         callback()
@@ -75,15 +79,18 @@ class StepScope:
         with self.run.lock:
             if self.is_aborted or self.over:
                 return
+            self.cancel_sent = threading.Event()
             self.is_aborted, self.timed_out = True, timed_out
+            if self._event is not None:
+                self._event.set()
             # Callbacks are users' code, and a query is cancelled over a new connection.
             start_thread("abort", self._interrupt)
 
     def _interrupt(self) -> None:
-        with self.run.lock:
-            # In this order, so that a step which cleans up on the event keeps that query.
+        try:
             self._cancel_queries()
-            self.aborted.set()
+        finally:
+            self.cancel_sent.set()
         for callback in self._callbacks:
             try:
                 callback()

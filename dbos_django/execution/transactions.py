@@ -162,6 +162,7 @@ class Transaction(Generic[T]):
         return OperationalError(*error.args)
 
     def _session(self, connection: BaseDatabaseWrapper) -> Session:
+        connection.close_if_health_check_failed()
         connection.ensure_connection()
         self._raw = connection.connection
         if self.run is None:

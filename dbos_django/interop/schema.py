@@ -19,6 +19,7 @@ from ..store.db import Statement
 ENGINE_STATEMENTS = (
     lifecycle.CANCEL,
     lifecycle.LEAVE_QUEUE,
+    lifecycle.RETAKE_KEYS,
     lifecycle.REQUEUE,
     lifecycle.DELETE,
     lifecycle.TELL_WAITERS,

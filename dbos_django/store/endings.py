@@ -12,7 +12,8 @@ from .outcomes import Outcome
 #: What every way of ending does to the row.
 END = """
     completed_at = (SELECT dbos_now()), updated_at = (SELECT dbos_now()), deduplication_id = NULL,
-    former_deduplication_id = CASE WHEN NOT is_debounced THEN deduplication_id END,
+    former_deduplication_id =
+        CASE WHEN NOT is_debounced THEN coalesce(deduplication_id, former_deduplication_id) END,
     delay_until_epoch_ms = NULL, suspend_key = NULL, detail = NULL, on_trial = false
 """
 

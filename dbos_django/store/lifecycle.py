@@ -194,7 +194,7 @@ LEAVE_QUEUE = Statement(
 )
 
 
-_RETAKE_KEYS = Statement(
+RETAKE_KEYS = Statement(
     "retake_keys",
     f"""
     UPDATE dbos_workflow_status SET deduplication_id = former_deduplication_id
@@ -217,7 +217,7 @@ def _retake_keys(db: Db, ids: list[str]) -> None:
     # transaction has one snapshot.
     for _ in range(3):
         with suppress(IntegrityError), db.transaction():
-            db.run(_RETAKE_KEYS, ids=ids)
+            db.run(RETAKE_KEYS, ids=ids)
             return
 
 

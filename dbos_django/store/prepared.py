@@ -38,6 +38,7 @@ _states: WeakKeyDictionary[psycopg.Connection[Any], _State] = WeakKeyDictionary(
 
 def session(connection: BaseDatabaseWrapper, settings: str | None = None) -> Session:
     """For one call. ``settings`` is the SQL with which a worker bounds a transaction of its own."""
+    connection.close_if_health_check_failed()
     connection.ensure_connection()
     raw = connection.connection
     state = _states.get(raw) or _states.setdefault(raw, _State())
@@ -57,6 +58,8 @@ def _is_plain(connection: BaseDatabaseWrapper) -> bool:
     raw = connection.connection
     return (
         not (connection.execute_wrappers or connection.queries_logged or connection.needs_rollback)
+        # Tenant backends set the search path there.
+        and type(connection)._cursor is BaseDatabaseWrapper._cursor  # type: ignore[attr-defined]
         and (raw.isolation_level, raw.read_only, raw.deferrable) == (None, None, None)
         and raw.pgconn.transaction_status in (TransactionStatus.IDLE, TransactionStatus.INTRANS)
         and not raw.pgconn.pipeline_status

@@ -84,7 +84,10 @@ def _insert(given: tuple[str, ...], form: Literal["one", "many", "child"]) -> St
         inputs = "SELECT id, inputs FROM given WHERE id IN (SELECT * FROM created) IS TRUE"
     elif form == "child":
         before, after = f"{OWNED},", f", {sealing('created', child='workflow_uuid')}"
-        rows += " FROM owned"
+        # The conflict alone would wait for whoever holds an earlier run's child of this id.
+        rows += """ FROM owned WHERE NOT EXISTS (
+            SELECT FROM dbos_workflow_status WHERE workflow_uuid = %(id)s::text
+        )"""
     return Statement(
         f"start_{form}_{shape:x}",
         f"""

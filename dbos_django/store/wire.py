@@ -62,8 +62,9 @@ class Wire:
             return self._rows(
                 self._ask("exec_", b";".join([before.encode(), query, after.encode()]))
             )
-        except psycopg.errors.InvalidSqlStatementName:
-            # Somebody ran DEALLOCATE or DISCARD. The caller's retry prepares under new names.
+        except (psycopg.errors.InvalidSqlStatementName, psycopg.errors.FeatureNotSupported):
+            # Somebody ran DEALLOCATE or DISCARD, or a migration changed the type of a result's
+            # column. The next call prepares under new names.
             self._prepared.clear()
             self._generation += 1
             raise

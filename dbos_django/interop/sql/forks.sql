@@ -59,7 +59,7 @@ FOR EACH ROW EXECUTE FUNCTION dbos._copy_event();
 
 -- Steps that overlapped, or ran again after a rewind, wrote their values out of step order, so a cut
 -- can leave gaps between offsets. The values that a statement names wait here, to be renumbered.
-CREATE TABLE dbos._copied (fork text, key text, "offset" int);
+CREATE TABLE dbos._copied (fork text, key text, "offset" int, PRIMARY KEY (fork, key, "offset"));
 
 CREATE FUNCTION dbos._note_stream_value() RETURNS trigger LANGUAGE plpgsql AS $$
 BEGIN

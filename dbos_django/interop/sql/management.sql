@@ -41,6 +41,10 @@ BEGIN
         PERFORM dbos._leave_queue(ids => ids, queue => queue);
     END IF;
     PERFORM dbos._requeue(ids => ids, queue => queue, "partition" => partition_key);
+    BEGIN
+        PERFORM dbos._retake_keys(ids => ids);
+    EXCEPTION WHEN unique_violation THEN -- A start has just won the key.
+    END;
     PERFORM dbos._announce_change();
 END $$;
 
