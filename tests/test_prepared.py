@@ -7,7 +7,7 @@ import weakref
 
 import psycopg
 import pytest
-from django.db import connection, connections, transaction
+from django.db import DatabaseError, connection, connections, transaction
 from django.db.transaction import TransactionManagementError
 from django.test.utils import CaptureQueriesContext
 
@@ -95,6 +95,26 @@ def test_a_backend_that_hooks_its_cursors_sees_every_call(monkeypatch):
     monkeypatch.setattr(backend, "_cursor", lambda self: seen.append(1) or cursor(self))
     dbos.handle("old").status()
     assert seen == [1]
+
+
+@pytest.mark.parametrize("state", ["40P01", "P0001"])
+def test_a_write_that_travels_with_the_commit_is_retried_or_fails_the_call(state):
+    sql(f"""
+        CREATE TEMP SEQUENCE tries;
+        CREATE FUNCTION fail_once() RETURNS trigger LANGUAGE plpgsql AS $$ BEGIN
+            IF nextval('tries') = 1 THEN RAISE SQLSTATE '{state}'; END IF;
+            RETURN NULL;
+        END $$;
+        CREATE TRIGGER fail_once AFTER UPDATE ON dbos_workflow_status EXECUTE FUNCTION fail_once()
+    """)
+    try:
+        if state == "P0001":
+            with pytest.raises(DatabaseError):
+                dbos.cancel("old")
+        assert dbos.cancel("old") == ["old"]
+    finally:
+        sql("DROP FUNCTION fail_once CASCADE")
+    assert dbos.handle("old").status() == "CANCELLED"
 
 
 def test_watchers_see_every_query():

@@ -85,6 +85,10 @@ class Db(ABC):
     @abstractmethod
     def transaction(self) -> AbstractContextManager[object]: ...
 
+    def post(self, statement: Statement, /, **parameters: object) -> None:
+        """A write whose answer nobody reads. It may travel, and fail, with a later statement."""
+        self.run(statement, **parameters)
+
     def run_last(self, statement: Statement, /, **parameters: object) -> None:
         """A transaction's last statement, with which COMMIT may travel. It fails by raising."""
         self.run(statement, **parameters)

@@ -102,7 +102,7 @@ CANCEL = Statement(
 def cancel(db: Db, live: list[Target], *, compensate: bool, reason: Reason | None = None) -> None:
     """Cancels workflows that are live and that this transaction has locked."""
     ids = [target.id for target in live]
-    db.run(CANCEL, ids=ids, reason=reason)
+    db.post(CANCEL, ids=ids, reason=reason)
     running = _announce(db, live)
     if compensate:
         undo.enqueue(db, ids, unsettled=running)
@@ -226,8 +226,8 @@ def requeue(db: Db, targets: list[Target], queue: str | None, partition: str | N
     ids = [target.id for target in targets]
     if queue is not None:
         # A deduplication key belongs to its queue, and may be taken on the new one.
-        db.run(LEAVE_QUEUE, ids=ids, queue=queue)
-    db.run(REQUEUE, ids=ids, queue=queue, partition=partition)
+        db.post(LEAVE_QUEUE, ids=ids, queue=queue)
+    db.post(REQUEUE, ids=ids, queue=queue, partition=partition)
     if keyed := [target.id for target in targets if target.had_key and not target.live]:
         _retake_keys(db, keyed)
     _announce(db, targets)
@@ -288,9 +288,9 @@ def delete(db: Db, targets: list[Target], *, whole_trees: bool = False) -> None:
     ids = [target.id for target in targets]
     gone = db.run(DELETE, ids=ids)
     if not whole_trees:
-        db.run(ORPHAN, ids=ids)
+        db.post(ORPHAN, ids=ids)
     fields = ("id", "live", "awaited", "parent")
-    db.run(TELL_WAITERS, gone=[dict(zip(fields, row, strict=True)) for row in gone])
+    db.post(TELL_WAITERS, gone=[dict(zip(fields, row, strict=True)) for row in gone])
     _announce(db, targets)
 
 

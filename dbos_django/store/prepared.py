@@ -73,12 +73,20 @@ class PreparedSession(Session):
         super().__init__(connection)
         assert state.wire is not None
         self._state, self._wire, self._settings = state, state.wire, settings
-        self._opening = ""
+        #: SQL that is to go ahead of whatever is sent next.
+        self._unsent = ""
         #: The transaction is the engine's, which can retry it.
         self._is_own = False
 
     def run(self, statement: Statement, /, **parameters: object) -> list[Row]:
         return self._send(statement, parameters, "")
+
+    def post(self, statement: Statement, /, **parameters: object) -> None:
+        if not (self._is_own and self._wire.prepares):
+            self.run(statement, **parameters)
+            return
+        with self.connection.wrap_database_errors:
+            self._unsent += "; " + self._wire.as_text(statement, parameters)
 
     def run_last(self, statement: Statement, /, **parameters: object) -> None:
         self._send(statement, parameters, "COMMIT" * self._is_own)
@@ -86,28 +94,30 @@ class PreparedSession(Session):
     @contextmanager
     def own_transaction(self, isolation: str, *, eager: bool = False) -> Iterator[None]:
         # psycopg sends a BEGIN or a COMMIT of its own only if the connection still needs one.
-        self._opening = f"BEGIN ISOLATION LEVEL {isolation}; {self._settings}"
+        self._unsent = f"BEGIN ISOLATION LEVEL {isolation}; {self._settings}"
         self._is_own = True
         with self.transaction():
             if eager:
-                self._open()
+                self._flush()
                 yield
             else:
-                with self.connection.execute_wrapper(self._open_first):
+                with self.connection.execute_wrapper(self._flush_first):
                     yield
+            if not self.connection.needs_rollback:
+                self._flush("; COMMIT")
 
-    def _open(self) -> None:
-        if opening := self._opening:
-            self._opening = ""
+    def _flush(self, after: str = "") -> None:
+        if unsent := self._unsent:
+            self._unsent = ""
             with self.connection.wrap_database_errors:
-                self._wire.script(opening)
+                self._wire.script(unsent + after)
 
-    def _open_first(self, execute: Callable[..., Any], *query: Any) -> Any:
-        self._open()
+    def _flush_first(self, execute: Callable[..., Any], *query: Any) -> Any:
+        self._flush()
         return execute(*query)
 
     def _send(self, statement: Statement, parameters: dict[str, object], after: str) -> list[Row]:
-        before, self._opening = self._opening, ""
+        before, self._unsent = self._unsent, ""
         if (now := time.monotonic()) > self._state.planned_at + _PLAN_SECONDS:
             self._state.planned_at = now
             before += "; DISCARD PLANS"

@@ -60,7 +60,8 @@ def enqueue(db: Db, ids: list[str], unsettled: list[str] | None = None) -> None:
     A step of the ``unsettled`` ones may still be running. A refund that overtook its charge would
     undo nothing, so their undo is held back until ``settle`` releases it or a lease has passed.
     """
-    if ids and db.run(ENQUEUE, ids=ids, unsettled=unsettled or [], lease=config().lease_ms):
+    if ids:
+        db.post(ENQUEUE, ids=ids, unsettled=unsettled or [], lease=config().lease_ms)
         db.news.work = True
 
 

@@ -14,6 +14,8 @@ from psycopg.pq.abc import PGresult
 from .db import Row, Statement
 
 _OK = (ExecStatus.COMMAND_OK, ExecStatus.TUPLES_OK)
+# Somebody ran DEALLOCATE or DISCARD, or a migration changed the type of a result's column.
+_STALE = (b"26000", b"0A000")
 _PROBE = Statement("probe", "SELECT")
 
 
@@ -47,27 +49,21 @@ class Wire:
         after: str = "",
     ) -> list[Row]:
         """``before`` and ``after`` share its round trip. The last of the three gives the rows."""
-        values: Any = [_encode(parameters[name]) for name in statement.parameters]
-        if not self.prepares:
-            if before:
-                self.script(before)
-            rows = self._rows(self._ask("exec_params", statement.numbered, values))
-            return self.script(after) if after else rows
-        key = self._key(statement)
-        try:
-            if not (before or after):
-                return self._rows(self._ask("exec_prepared", key, values))
-            literals = b",".join([b"NULL" if v is None else self._quote(v) for v in values])
-            query = b"EXECUTE %b(%b)" % (key, literals) if values else b"EXECUTE " + key
-            return self._rows(
-                self._ask("exec_", b";".join([before.encode(), query, after.encode()]))
-            )
-        except (psycopg.errors.InvalidSqlStatementName, psycopg.errors.FeatureNotSupported):
-            # Somebody ran DEALLOCATE or DISCARD, or a migration changed the type of a result's
-            # column. The next call prepares under new names.
-            self._prepared.clear()
-            self._generation += 1
-            raise
+        if self.prepares and (before or after):
+            return self.script(f"{before}; {self.as_text(statement, parameters)}; {after}")
+        values = [_encode(parameters[name]) for name in statement.parameters]
+        if self.prepares:
+            return self._rows(self._ask("exec_prepared", self._key(statement), values))
+        if before:
+            self.script(before)
+        rows = self._rows(self._ask("exec_params", statement.numbered, values))
+        return self.script(after) if after else rows
+
+    def as_text(self, statement: Statement, parameters: Mapping[str, object]) -> str:
+        """For a ``script``, on a session that ``prepares``."""
+        values = [_encode(parameters[name]) for name in statement.parameters]
+        literals = b",".join([b"NULL" if v is None else self._quote(v) for v in values])
+        return (b"EXECUTE %b%b" % (self._key(statement), literals and b"(%b)" % literals)).decode()
 
     def run_enclosed(
         self, statement: Statement, parameters: Mapping[str, object], before: str
@@ -76,7 +72,7 @@ class Wire:
 
         The savepoint holds only a probe, since one that wrote would take a transaction id.
         """
-        probe = f"SAVEPOINT dbos; EXECUTE {self._key(_PROBE).decode()}; RELEASE dbos"
+        probe = f"SAVEPOINT dbos; {self.as_text(_PROBE, {})}; RELEASE dbos"
         try:
             return self.run(statement, parameters, f"{before}; {probe}")
         except psycopg.errors.InvalidSqlStatementName:
@@ -103,6 +99,9 @@ class Wire:
             if self._pgconn.status != ConnStatus.OK or not from_server:
                 self._pgconn.finish()
                 raise psycopg.OperationalError(result.get_error_message())
+            if from_server in _STALE:
+                self._prepared.clear()
+                self._generation += 1
             raise psycopg.errors.error_from_result(result)
         if not result.ntuples:
             return []
