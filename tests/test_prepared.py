@@ -130,7 +130,10 @@ def test_a_transaction_that_must_roll_back_takes_no_call():
             job.start()
 
 
-def test_a_call_that_waits_for_a_row_can_be_interrupted():
+def test_a_call_that_waits_for_a_row_can_be_interrupted(request):
+    # A shell starts its background jobs with this signal ignored.
+    before = signal.signal(signal.SIGINT, signal.default_int_handler)
+    request.addfinalizer(lambda: signal.signal(signal.SIGINT, before))
     main = threading.get_ident()
     with held_open(lambda: dbos.set_attributes("old", {"held": True})):
         elsewhere(lambda: (wait_for_lock(), signal.pthread_kill(main, signal.SIGINT)))
