@@ -69,7 +69,7 @@ async def _resume_many(
         paused = [target.id for target in moving if target.status == Status.CANCELLED]
         deep = len(ids) > FEW or bool(paused and lifecycle.children(db, paused))
         with by_index(db, deep):
-            if deep and (below := set(lifecycle.cancelled_with(db, paused)) - set(ids)):
+            if deep and (below := lifecycle.cancelled_with(db, paused) - set(ids)):
                 locked = lifecycle.lock(db, list(below))
                 still = [t for t in locked if t.status == Status.CANCELLED and not t.undo_id]
                 lifecycle.requeue(db, still, None, None)

@@ -136,9 +136,9 @@ _CANCELLED_WITH = Statement(
 )
 
 
-def cancelled_with(db: Db, ids: list[str]) -> list[str]:
-    """The descendants that one call cancelled along with these, and that nothing has undone."""
-    return sorted({id for (id,) in db.run(_CANCELLED_WITH, ids=ids)} - set(ids)) if ids else []
+def cancelled_with(db: Db, ids: list[str]) -> set[str]:
+    """These, and the descendants that one call cancelled with them and that nothing has undone."""
+    return {id for (id,) in db.run(_CANCELLED_WITH, ids=ids)} if ids else set()
 
 
 _OVERDUE = Statement(

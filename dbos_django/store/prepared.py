@@ -38,7 +38,6 @@ _states: WeakKeyDictionary[psycopg.Connection[Any], _State] = WeakKeyDictionary(
 
 def session(connection: BaseDatabaseWrapper, settings: str | None = None) -> Session:
     """For one call. ``settings`` is the SQL with which a worker bounds a transaction of its own."""
-    connection.close_if_health_check_failed()
     connection.ensure_connection()
     raw = connection.connection
     state = _states.get(raw) or _states.setdefault(raw, _State())
