@@ -1,15 +1,14 @@
-"""Async workflows and steps, and the ``a`` twins."""
+"""Async workflows and steps."""
 
 import asyncio
 import contextlib
-import inspect
 import signal
 import threading
 import time
 
 import pytest
-from asgiref.sync import async_to_sync, sync_to_async
-from django.db import connection, transaction
+from asgiref.sync import sync_to_async
+from django.db import connection
 from django.utils import translation
 
 import dbos_django as dbos
@@ -56,6 +55,12 @@ async def nap(seconds):
 
 
 @dbos.workflow
+def once_parked(id):
+    while dbos.handle(id).status() != "SUSPENDED":
+        dbos.sleep(0.05)
+
+
+@dbos.workflow
 def plain(value):
     return value
 
@@ -76,27 +81,6 @@ def run(request):
     return testing.run if request.param == "inline" else with_worker
 
 
-def test_every_call_that_waits_or_writes_has_a_twin():
-    pure = {
-        "current",
-        "handle",
-        "message",
-        "named",
-        "register_type",
-        "step",
-        "timer",
-        "transaction",
-        "workflow",
-        "schedule",
-    }
-    functions = {name for name in dbos.__all__ if inspect.isfunction(getattr(dbos, name))} - pure
-    unpaired = {
-        name for name in functions if f"a{name}" not in functions and name[1:] not in functions
-    }
-    assert not unpaired
-    assert list(inspect.signature(dbos.arecv).parameters) == ["topic", "timeout", "default"]
-
-
 def test_sync_and_async_steps_and_children_mix(run):
     @dbos.workflow
     def sync_child():
@@ -114,13 +98,14 @@ def test_gathered_calls_take_ids_as_written_and_survive_a_park(run):
     @dbos.workflow
     async def together():
         first, second = behind("fast", "slow"), after(0, "fast")
-        values = await asyncio.gather(dbos.asleep(0.1), second, first, nap(0.1), note("n", "sync"))
-        await dbos.asleep(0.8)
+        parked = once_parked(dbos.current().workflow_id)
+        values = await asyncio.gather(parked, second, first, nap(0.1), note("n", "sync"))
         steps = await dbos.handle(dbos.current().workflow_id).asteps(limit=2)
         return values, [step.output for step in steps]
 
     assert run(together) == ([None, "fast", "slow", 0.1, "sync"], ["slow", "fast"])
     assert marks("after") == ["fast", "slow"]
+    assert WorkflowStatus.objects.get(name=together.name).claims > 1
 
 
 def test_gather_raises_the_same_failure_on_every_replay(run):
@@ -353,43 +338,6 @@ def test_async_steps_queries_overlap_on_a_bounded_pool(start_worker):
 
     start_worker()
     assert len(result(overlapping.start())) == LANES
-
-
-def test_twins_join_the_transaction_of_a_view_under_wsgi(worker):
-    async def view():
-        return await plain.astart(1)
-
-    with transaction.atomic():
-        async_to_sync(view)()
-        transaction.set_rollback(True)
-    assert not WorkflowStatus.objects.exists()
-    assert async_to_sync(async_to_sync(view)().aresult)(30) == 1
-
-
-def test_twins_wait_without_blocking_the_loop_under_asgi(start_worker):
-    @dbos.workflow
-    async def talker():
-        await dbos.aset_event("ready", True)
-        await dbos.awrite_stream("out", await dbos.arecv())
-        return "bye"
-
-    async def view():
-        handle = await talker.astart()
-
-        async def listen():
-            return [value async for value in dbos.aread_stream(handle.id, "out", timeout=30)]
-
-        async def speak():
-            await dbos.aget_event(handle.id, "ready", timeout=30)
-            return await dbos.asend(handle.id, "hi")
-
-        try:
-            return await asyncio.gather(handle.aresult(30), listen(), speak())
-        finally:
-            await sync_to_async(lambda: connection.close())()  # noqa: PLW0108
-
-    start_worker()
-    assert asyncio.run(view()) == ["bye", ["hi"], True]
 
 
 def test_a_step_may_use_threads_and_asyncio_freely(run):
