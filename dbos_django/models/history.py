@@ -43,6 +43,10 @@ class OperationOutput(models.Model):
     completed_at_epoch_ms = models.BigIntegerField(null=True)
     application_name = models.TextField(null=True)
     retention_timestamp = models.BigIntegerField(db_default=NOW)
+    # A hash of the call's arguments, by which a replay notices calls that have changed places.
+    fingerprint = models.BigIntegerField(null=True)
+    # It ran in an `except` or a `finally` for a failure that has been retried. Replays pass it by.
+    superseded = models.BooleanField(null=True)
 
     objects = StepManager()
 

@@ -115,6 +115,12 @@ class WorkflowStatus(Reference, models.Model):
     detail = models.TextField(null=True)
     error_type = models.TextField(null=True)
     failed_step = models.TextField(null=True)
+    # Which checkpoints the failure came from, for a retry. See ``store.reopening.FailureTrace``.
+    failure = models.JSONField(null=True)
+    # Digests of the code that has tried it and blocked. They count only while it is blocked.
+    blocked_by = models.JSONField(null=True)
+    # How many executions in a row database trouble has ended before they got any further.
+    outages = models.IntegerField(null=True)
     # The key that it held when it ended, which a resume takes back if it is free.
     former_deduplication_id = models.TextField(null=True)
     undo_id = models.TextField(null=True, db_collation="C")
@@ -133,6 +139,7 @@ class WorkflowStatus(Reference, models.Model):
             ("view_payloads", "Can view inputs, results, errors and messages"),
             ("cancel_workflow", "Can cancel workflows"),
             ("resume_workflow", "Can resume workflows"),
+            ("retry_workflow", "Can retry workflows"),
             ("fork_workflow", "Can fork workflows"),
             ("rewind_workflow", "Can rewind workflows"),
             ("delete_workflow", "Can delete workflows"),
