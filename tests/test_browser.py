@@ -1,7 +1,6 @@
 """The on-call story in Chromium, against a real worker and a strict content security policy."""
 
 import json
-import shutil
 from decimal import Decimal
 from uuid import uuid4
 
@@ -17,6 +16,7 @@ from dbos_django.models import Worker, WorkflowStatus
 from project.models import Card, Order, Product
 from project.workflows import checkout
 from tests.admin_support import LIST, OVERVIEW, log, sale, url, waiter
+from tests.programs import need
 from tests.support import PATIENCE, mark, result, wait_for_status, wait_until
 
 QUIET = [
@@ -48,14 +48,17 @@ class Server(LiveServerThread):
 
 
 @pytest.fixture
-def page(worker, admin_client, settings, monkeypatch):
+def chromium():
+    return need("chromium")
+
+
+@pytest.fixture
+def page(chromium, worker, admin_client, settings, monkeypatch):
     """The worker is forked first, so that it inherits neither the server nor the browser."""
     settings.MIDDLEWARE = [f"{__name__}.strict_policy", *settings.MIDDLEWARE]
     settings.ALLOWED_HOSTS = ["127.0.0.1"]
     # Playwright keeps an event loop in this thread, which Django takes for async code.
     monkeypatch.setenv("DJANGO_ALLOW_ASYNC_UNSAFE", "1")
-    chromium = shutil.which("chromium")
-    assert chromium, "The browser tests need `chromium` on PATH."
     server = Server("127.0.0.1", lambda application: application)
     server.daemon = True
     server.start()

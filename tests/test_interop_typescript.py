@@ -9,19 +9,27 @@ import pytest
 from django.db import connection
 
 from tests.interop_support import schema  # noqa: F401
+from tests.programs import missing, need
 from tests.support import marks
 
 MODULES = os.environ.get("DBOS_NODE_MODULES")
 
 
-@pytest.mark.skipif(not MODULES, reason="DBOS_NODE_MODULES is not set")
+@pytest.fixture
+def node():
+    program = need("node")
+    if not (MODULES and Path(MODULES, "@dbos-inc/dbos-sdk").is_dir()):
+        missing("DBOS_NODE_MODULES to name a folder that has @dbos-inc/dbos-sdk")
+    return program
+
+
 @pytest.mark.usefixtures("schema")
-def test_the_typescript_client(worker):
+def test_the_typescript_client(node, worker):
     # Node wants a socket's folder in the place of the host.
     given = {key: quote(str(value), safe="") for key, value in connection.settings_dict.items()}
     url = "postgresql://{USER}:{PASSWORD}@{HOST}:{PORT}/{NAME}".format(**given)
     subprocess.run(
-        ["node", Path(__file__).with_name("interop_client.cjs")],
+        [node, Path(__file__).with_name("interop_client.cjs")],
         env=os.environ | {"NODE_PATH": MODULES, "DATABASE_URL": url},
         check=True,
         timeout=60,

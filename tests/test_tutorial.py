@@ -20,6 +20,7 @@ import pytest
 
 from project.postgres import Cluster
 from tests.pages import ROOT, blocks, links
+from tests.programs import need
 from tests.support import wait_until
 
 TUTORIAL = ROOT / "docs/tutorial.md"
@@ -44,7 +45,7 @@ class Reader:
     def shell(self, script):
         """The exit status, and the output as a terminal shows it."""
         done = subprocess.run(
-            ["bash", "-ec", f"{script}\nexit"],
+            [need("bash"), "-ec", f"{script}\nexit"],
             cwd=self.folder,
             env=self.env,
             stdin=subprocess.DEVNULL,

@@ -14,6 +14,7 @@ from django.db import connection
 from django.utils import timezone
 
 from dbos_django.models import Worker
+from tests.programs import need
 from tests.support import PATIENCE, wait_until
 
 ROOT = Path(__file__).parents[2]
@@ -103,6 +104,7 @@ class Site(ExitStack):
 
     def pgbouncer(self, *, size, on_connect="SELECT 1"):
         """Returns the settings of a database alias that goes through it, in transaction mode."""
+        program = need("pgbouncer")
         target = {key.lower(): value for key, value in database().items() if value}
         target["dbname"] = target.pop("name")
         del target["engine"]
@@ -121,8 +123,6 @@ class Site(ExitStack):
         account = "nobody" if os.geteuid() == 0 else getpass.getuser()
         self.directory.chmod(0o711)
         shutil.chown(sockets, account)
-        program = shutil.which("pgbouncer", path=f"{os.environ['PATH']}:/usr/sbin")
-        assert program, "Install PgBouncer: apt-get install pgbouncer."
         self.spawn(program, "pgbouncer.ini", user=account)
         wait_until(lambda: accepts(sockets / ".s.PGSQL.6432"), "PgBouncer to start")
         return database(NAME="pooled", HOST=str(sockets), PORT=6432)
