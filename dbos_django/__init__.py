@@ -102,10 +102,12 @@ from .errors import (
     WorkflowNotFound,
     WrongState,
 )
+from .failures import CODE_ERRORS
 from .serialization import register_type
 from .status import Status
 
 __all__ = [
+    "CODE_ERRORS",
     "LAST_FAILURE", "LAST_STEP", "AsyncWorkflow", "BadSignature", "CodeChanged", "Current",
     "DeadlineExceeded", "Handle", "InvalidArgument", "LimitExceeded", "Message", "OutcomeUnknown",
     "Progress", "Queue", "RemoteError", "SelfTarget", "SerializationError", "SetupError", "Status",

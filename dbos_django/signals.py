@@ -40,7 +40,7 @@ workflow_succeeded = WorkflowSignal()
 #: Also carries ``exception``.
 workflow_failed = WorkflowSignal()
 workflow_cancelled = WorkflowSignal()
-#: Also carries ``reason``, a sentence.
+#: Also carries ``reason``, a sentence, and ``exception`` if one was the cause.
 workflow_blocked = WorkflowSignal()
 #: One attempt of a step has returned or raised. Also carries ``step``, ``step_id``, ``attempt``,
 #: ``seconds`` and ``exception``. Unlike the others, it does not wait for the checkpoint.

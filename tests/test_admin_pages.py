@@ -16,6 +16,7 @@ import dbos_django as dbos
 from dbos_django import testing
 from dbos_django.admin import backlogs, chart, listing, timeline, words
 from dbos_django.calls.wording import DAY, HOUR, MINUTE
+from dbos_django.execution.code_digest import code_digest
 from dbos_django.models import QueueState, Worker, WorkflowStatus
 from project.models import Order, Product
 from tests.admin_support import (
@@ -167,7 +168,8 @@ def mixed(order):
     WorkflowStatus.objects.update(created_at=F("created_at") - 2 * DAY, application_version="v1")
     ran(waiter, "wait-1", subject=order, attributes={"tenant": 7, "vip": True})
     ran(waiter, "wait-10", queue="mail")
-    WorkflowStatus.objects.filter(pk="wait-10").update(reason="blocked")
+    blocked = {"reason": "blocked", "blocked_by": [code_digest()]}
+    WorkflowStatus.objects.filter(pk="wait-10").update(**blocked)
     sale.using(id="queued").start()
     WorkflowStatus.objects.filter(pk="queued").update(recovery_attempts=2)
 

@@ -230,29 +230,13 @@ def test_two_workflows_that_cancel_each_other_settle(start_worker):
     assert step_names(loser) == ["gate"]
 
 
-class Reversed:
-    name = "reversed"
-
-    def encode(self, text):
-        return text[::-1]
-
-    decode = encode
-
-
 @dbos.workflow
 def contender(id):
-    try:
-        dbos.cancel(id)
-    except dbos.TransactionConflict as error:
-        dbos.recv()
-        return type(error).__name__
+    dbos.cancel(id)
     return "no conflict"
 
 
-@pytest.mark.parametrize("serializer", [None, f"{__name__}.Reversed"])
-def test_a_conflict_that_outlasts_its_retries_is_recorded(start_worker, settings, serializer):
-    settings.DBOS = {"SERIALIZER": serializer}
-
+def test_conflicts_in_the_engines_own_sql_are_never_the_workflows(start_worker):
     def conflict(db, *args):
         if not marks("calm"):
             db.connection.cursor().execute("DO 'BEGIN RAISE serialization_failure; END'")
@@ -264,12 +248,10 @@ def test_a_conflict_that_outlasts_its_retries_is_recorded(start_worker, settings
     start_worker(prepare=prepare)
     plant(["target"], status="DELAYED")
     handle = contender.start("target")
-    wait_for_status(handle, "SUSPENDED")
+    wait_until(lambda: (row(handle).outages or 0) >= 2)
     mark("calm")
-    dbos.send(handle.id, None)
-    assert result(handle) == "TransactionConflict"
-    assert row(handle).claims == 2
-    assert row("target").status == "DELAYED"
+    assert result(handle) == "no conflict"
+    assert row("target").status == "CANCELLED"
 
 
 def test_a_body_waits_out_a_view_that_holds_its_target(worker):

@@ -8,6 +8,7 @@ from dbos_django.execution import stops
 from dbos_django.execution.stops import Need
 from dbos_django.serialization import dump
 from dbos_django.store import (
+    blocking,
     claims,
     endings,
     history,
@@ -18,11 +19,14 @@ from dbos_django.store import (
     waking,
     workers,
 )
+from dbos_django.store.claims import Claimant
 from dbos_django.store.db import Statement
+from dbos_django.store.fence import Witnesses
 from dbos_django.store.link import Link
 from dbos_django.store.outcomes import Outcome
 from dbos_django.store.session import Session
 from dbos_django.worker.claiming import Claimer
+from dbos_django.worker.healing import heal
 
 ROWS = 15_000
 FEW = 400
@@ -90,19 +94,33 @@ def life_cycle(db):
     with db.transaction():
         limits = {"concurrency": 100, "partition_concurrency": 1, "rate_limit": [100, 1000]}
         claims.survey(db)
-        Claimer("w").claim(db, claims.Backlog("keyed", True, limits), ["planned"], 3, 0)
-        haul = Claimer("w").claim(db, claims.Backlog("default", False, {}), ["planned"], 3, 0)
-        first, second, third = ({"id": claim.id, "owner": claim.owner} for claim in haul.claims)
+        Claimer(Claimant("w", "code")).claim(
+            db, claims.Backlog("keyed", True, limits), ["planned"], 3, 0
+        )
+        haul = Claimer(Claimant("w", "code")).claim(
+            db, claims.Backlog("default", False, {}), ["planned"], 3, 0
+        )
+        first, second, third = (
+            {"id": claim.id, "owner": claim.owner, "after": Witnesses()} for claim in haul.claims
+        )
         id = first["id"]
-        step = history.checkpoint(1, "step", Outcome.of(1), 0, 0)
+        step = history.checkpoint(1, "step", Outcome.of(1), 0, 0, None)
         history.write_steps(db, [first | step, second | step])
-        history.seal(db, id, first["owner"], [step | {"step": 2}])
+        history.seal(db, id, first["owner"], [1], [step | {"step": 2}])
         history.read(db, [id])
         history.steps(db, id, slice(0, None))
         published.set_event(db, published.Publisher(id, 3), "k", dump(1))
         published.get_event(db, id, "k")
         published.append(db, published.Publisher(id, 4), "k", dump(1))
-        seal = history.Seal(caller=id, owner=first["owner"], step=6, step_name="call", now=0)
+        seal = history.Seal(
+            caller=id,
+            owner=first["owner"],
+            after=[2],
+            step=6,
+            step_name="call",
+            fingerprint=0,
+            now=0,
+        )
         assert published.append_and_seal(db, seal, "k", dump(2))
         child = starts.New(id=f"{id}-7", inputs="{}", format="")
         common = starts.Common(name="unplanned", queue="other", parent=id)
@@ -132,6 +150,8 @@ def life_cycle(db):
         lifecycle.cancel(db, lifecycle.lock(db, [id]), compensate=True)
         waking.fire_timers(db)
         lifecycle.expire(db)
+        heal(db, "code", None)
+        blocking.forget_harmless_tries(db, "code", ["planned"], None)
         workers.owned(db, "w")
         workers.take_over(db)
     db.run = run

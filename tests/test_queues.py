@@ -11,6 +11,7 @@ import dbos_django as dbos
 from dbos_django import queues, testing
 from dbos_django.models import WorkflowStatus
 from dbos_django.store import claims, clock
+from dbos_django.store.claims import Claimant
 from dbos_django.store.session import Session
 from dbos_django.worker.claiming import Claimer
 from tests.support import book, marks, row
@@ -92,12 +93,19 @@ def test_delay_and_set_delay():
 def test_concurrency_counts_every_workers_runs_and_no_parked_one():
     on(concurrency=3).start_many([()] * 9)
     fill(5, "NULL", "SUSPENDED")
-    assert [len(claim(Claimer(worker), 2).claims) for worker in "abc"] == [2, 1, 0]
+    assert [len(claim(Claimer(Claimant(worker, "code")), 2).claims) for worker in "abc"] == [
+        2,
+        1,
+        0,
+    ]
 
 
 def test_worker_concurrency_counts_this_workers_runs():
     on(worker_concurrency=3).start_many([()] * 9)
-    taken = [len(claim(Claimer("w"), 5, running_here=here).claims) for here in (0, 2, 3)]
+    taken = [
+        len(claim(Claimer(Claimant("w", "code")), 5, running_here=here).claims)
+        for here in (0, 2, 3)
+    ]
     assert taken == [3, 1, 0]
 
 
@@ -211,7 +219,7 @@ def test_a_dedup_key_belongs_to_one_queue_and_is_freed_by_a_cancel():
 
 
 def test_a_tenant_with_100_000_waiting_does_not_hold_up_anothers_one():
-    limited, claimer = on(concurrency=10), Claimer("w")
+    limited, claimer = on(concurrency=10), Claimer(Claimant("w", "code"))
     fill(100_000, "'big'")
     claim(claimer, 4)
     small = limited.using(partition="small").start()
@@ -222,7 +230,7 @@ def test_partitions_take_turns_under_a_tight_rate():
     on(rate_limit=(4, 60))
     for _ in range(3):
         fill(40, NUMBERED)
-    claimer, served, db = Claimer("w"), [], Session()
+    claimer, served, db = Claimer(Claimant("w", "code")), [], Session()
     for _ in range(10):
         while taken := claim(claimer, 4).claims:
             served += [each.partition for each in taken]
@@ -250,7 +258,7 @@ def test_a_claim_among_10_000_partitions_reads_few_rows():
     for _ in range(2):
         fill(10_000, NUMBERED)
     connection.cursor().execute("ANALYZE dbos_workflow_status")
-    before, claimer = rows_read(), Claimer("w")
+    before, claimer = rows_read(), Claimer(Claimant("w", "code"))
     taken = [each.partition for _ in range(3) for each in claim(claimer, 8).claims]
     assert len(set(taken)) == 24
     assert 0 < rows_read() - before < 1000
@@ -262,7 +270,7 @@ def test_the_one_free_partition_among_10_000_held_ones_is_found():
         fill(10_000, NUMBERED, status)
     connection.cursor().execute("ANALYZE dbos_workflow_status")
     free = limited.using(partition="09000a").start()
-    assert [each.id for each in claim(Claimer("w"), 8).claims] == [free.id]
+    assert [each.id for each in claim(Claimer(Claimant("w", "code")), 8).claims] == [free.id]
 
 
 def test_a_mistyped_queue_or_a_missing_key_is_refused_at_the_start():

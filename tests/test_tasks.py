@@ -94,7 +94,9 @@ with override_settings(TASKS=TASKS):
 
     @task
     def break_connection():
-        connection.cursor().execute("SELECT pg_terminate_backend(pg_backend_pid())")
+        mark("breaking")
+        if len(marks("breaking")) == 1:
+            connection.cursor().execute("SELECT pg_terminate_backend(pg_backend_pid())")
 
 
 # After TASKS has named it, as a workflows.py that is imported late would.
@@ -358,10 +360,11 @@ def test_a_cancel_aborts_a_running_task(worker, waiting, tmp_path):
     assert finished(result).status == "FAILED"
 
 
-def test_a_task_that_breaks_its_connection_spoils_no_other(start_worker):
+def test_a_task_that_loses_its_connection_runs_again_and_spoils_no_other(start_worker):
     start_worker("--concurrency=1")
     results = [break_connection.enqueue(), add.enqueue(1), aadd.enqueue(1, 1)]
-    assert [finished(each).status for each in results] == ["FAILED", "SUCCESSFUL", "SUCCESSFUL"]
+    assert [finished(each).status for each in results] == ["SUCCESSFUL"] * 3
+    assert len(marks("breaking")) == 2
 
 
 @pytest.mark.parametrize(

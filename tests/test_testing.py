@@ -94,7 +94,7 @@ def compensating():
     dbos.compensate(book, "book", "undone")
     book("book", "done")
     dbos.sleep(DAY)
-    raise KeyError("after all")
+    raise LookupError("after all")
 
 
 @dbos.workflow(timeout=DAY)

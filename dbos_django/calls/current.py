@@ -6,7 +6,7 @@ from typing import Any
 
 from ..arguments import new_id
 from ..errors import UsageError
-from ..execution import scope as scopes
+from ..execution import keys, threads
 from ..execution.scope import StepScope
 
 
@@ -14,9 +14,10 @@ class Current:
     """Outside a workflow, where a step is a plain call, it has no ids and is never aborted."""
 
     def __init__(self) -> None:
-        where = scopes.current.get()
+        where = threads.where()
         self._step = step = where if isinstance(where, StepScope) else None
         self._run = run = where.run if isinstance(where, StepScope) else where
+        self._keys = None if step is None else keys.source(step)
         #: None outside a workflow.
         self.workflow_id: str | Any = run and run.id
         self.workflow_name: str | Any = run and run.claim.name
@@ -29,14 +30,19 @@ class Current:
     @property
     def idempotency_key(self) -> str:
         """The same for each attempt of a step, across crashes and resumes too."""
-        if self._run is None:
-            return f"{new_id()}:0"
-        if self._step is None:
+        if self._keys is not None:
+            return self._keys.key
+        if self._run is not None:
             raise UsageError(
                 "An idempotency key belongs to one step, and a body has many. Read it inside the "
                 "step, or make a key with dbos.uuid()."
             )
-        return f"{self._run.claim.run_key}:{self.step_id}"
+        if threads.in_worker:
+            raise UsageError(
+                "This thread belongs to no step, so its idempotency key would differ on a retry. "
+                "Read the key in the step and pass it on, or use a ThreadPoolExecutor."
+            )
+        return f"{new_id()}:0"
 
     @property
     def replaying(self) -> bool:

@@ -8,7 +8,9 @@ from .. import arguments, serialization
 from ..errors import InvalidArgument
 from ..execution import registry, stops
 from ..execution.call import Call, Work, awaitable, blocking, drive
+from ..execution.fingerprints import fingerprint
 from ..execution.scope import current
+from ..failures import is_code_error
 from ..status import UNDO_WORKFLOW, StepName
 from ..store.outcomes import Outcome
 from .steps import Step
@@ -29,15 +31,15 @@ async def _compensate(
             f"module, where another process can find it, not {step!r}."
         )
     definition.check_arguments(args, kwargs)
-    # Even if the write is cut short it may have committed, so a failure must look.
-    run.compensates = True
     entry = {
         "step": definition.name,
         "origin": definition.origin,
         "args": list(args),
         "kwargs": kwargs,
     }
+    call.fingerprints = [fingerprint(definition.name, args, kwargs)]
     await remember(call, StepName.COMPENSATE, lambda: entry)
+    run.compensates = True
 
 
 def compensate(step: Step[P, Any], /, *args: P.args, **kwargs: P.kwargs) -> None:
@@ -57,9 +59,10 @@ def acompensate(step: Step[P, Any], /, *args: P.args, **kwargs: P.kwargs) -> Wor
 
 @workflow(name=UNDO_WORKFLOW)
 def undo(compensations: list[tuple[str, str]]) -> None:
-    """One that fails does not keep the others from running. The first failure is the result."""
+    """Runs the compensations. One that fails does not keep the others from running."""
     run: Any = current.get()
-    failures = []
+    run.compensates = True  # So a bug in a compensation blocks the undo until it is mended.
+    errors = []
     for text, format in reversed(compensations):
         call = Call("undo", is_async=False)
         call.take(0)
@@ -70,10 +73,11 @@ def undo(compensations: list[tuple[str, str]]) -> None:
         try:
             Step(definition)(*entry["args"], **entry["kwargs"])
         except Exception as error:
-            failures.append(run.last_failure or (error, definition.name))
-    if failures:
-        run.last_failure = failures[0]
-        raise failures[0][0]
+            errors.append(error)
+    if errors:
+        run.failures.group(errors)
+        bugs = [error for error in errors if is_code_error(error, run.definition.pause_on)]
+        raise (bugs or errors)[0]
 
 
 def _marker(call: Call, name: str) -> tuple[str, bool]:

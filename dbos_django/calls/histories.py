@@ -55,8 +55,10 @@ def export(id: str) -> dict[str, Any]:
         "serialization": format,
         "steps": [
             {"id": position, "name": name, **outcome._asdict()}
+            | {"fingerprint": past.fingerprints.get(position)}
             for position, (name, outcome) in sorted(past.steps.items())
         ],
+        "superseded": [{"id": at, "name": name} for at, name in past.superseded.items()],
         "unfinished": [
             {"id": position, **attempt._asdict()}
             for position, attempt in sorted(past.unfinished.items())
@@ -77,9 +79,17 @@ def replay_exported(document: Mapping[str, Any]) -> Stop:
                 for s in document["steps"]
             },
             {a["id"]: Attempt(*map(a.get, Attempt._fields)) for a in document["unfinished"]},
+            {
+                s["id"]: s["fingerprint"]
+                for s in document["steps"]
+                if s.get("fingerprint") is not None
+            },
+            dict(sorted((s["id"], s["name"]) for s in document.get("superseded", ()))),
         )
         names = [entry[0] for entry in (*past.steps.values(), *past.unfinished.values())]
-        if {*map(type, [*past.steps, *past.unfinished])} - {int} or {*map(type, names)} - {str}:
+        if {*map(type, [*past.steps, *past.unfinished, *past.superseded])} - {int} or {
+            *map(type, names)
+        } - {str}:
             raise TypeError("a step needs a number as its id and text as its name")
         id, name, inputs, format = (document[k] for k in ("id", "name", "inputs", "serialization"))
     except (KeyError, TypeError) as error:

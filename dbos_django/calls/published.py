@@ -143,7 +143,7 @@ async def _read_stream_value(
 ) -> Any:
     """Waits for the value at one offset. ``StreamClosed`` if the stream ends before it."""
     stream = _Stream(id, key, offset)
-    return call.deliver(stream.name, await watch_one(call, stream, timeout))
+    return call.deliver(stream.name, await watch_one(call, stream, timeout), stream.ids)
 
 
 async def _next_values(
@@ -166,7 +166,13 @@ def read_stream(id: Id, key: str, offset: int = 0, timeout: When | None = None) 
     bounds the wait for each value.
     """
     while values := drive(
-        _next_values(Call("read_stream", is_async=False), id, key, offset, timeout)
+        _next_values(
+            Call("read_stream", is_async=False, arguments=((id, key, offset), {})),
+            id,
+            key,
+            offset,
+            timeout,
+        )
     ):
         offset += len(values)
         yield from values
@@ -176,7 +182,7 @@ async def aread_stream(
     id: Id, key: str, offset: int = 0, timeout: When | None = None
 ) -> AsyncIterator[Any]:
     while True:
-        call = Call("aread_stream", is_async=True)
+        call = Call("aread_stream", is_async=True, arguments=((id, key, offset), {}))
         if not (values := await call.result(_next_values(call, id, key, offset, timeout))):
             return
         offset += len(values)

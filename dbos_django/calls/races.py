@@ -149,7 +149,7 @@ async def _race(
         latch.set()
 
     try:
-        if (outcome := run.recorded(call.id, race.name)) is None:
+        if (outcome := call.recorded(race.name)) is None:
             for index, step in steps.items():
                 tasks[index] = asyncio.ensure_future(step.coroutines[0])
                 tasks[index].add_done_callback(lambda _, index=index: finish(index))  # type: ignore[misc]

@@ -6,6 +6,7 @@ from typing import Any
 from ..arguments import When
 from ..errors import InvalidArgument, SelfTarget
 from ..execution.call import Call
+from ..execution.fingerprints import fingerprint
 from ..execution.helper import Outcomes
 from ..execution.stops import Need
 from ..execution.watching import Watch, watch
@@ -102,11 +103,12 @@ async def results_of(
             outcome = known[index]
             # An error with no workflow to it is the wait's own, such as its timeout.
             if outcome.error is not None and not (return_exceptions and outcome.child):
-                call.deliver(StepName.RESULT, outcome)
+                raise call.exception(StepName.RESULT, outcome, index, ids)
 
-    if (run := call.run) is not None and call.id <= run.frontier:
-        for index in range(len(ids)):
-            if outcome := run.recorded(call.id + index, StepName.RESULT):
+    if (run := call.run) is not None:
+        call.fingerprints = [fingerprint(id) for id in ids]
+        for index in range(len(ids) if run.frontier else 0):
+            if outcome := call.recorded(StepName.RESULT, index):
                 known[index] = outcome
         raise_first_failure()
     if wanted := {index: id for index, id in enumerate(ids) if index not in known}:
@@ -115,7 +117,12 @@ async def results_of(
         )
         known |= await watch(call, watched, timeout)
         raise_first_failure()
-    return [call.decode(known[index]) for index in range(len(ids))]
+    return [
+        call.decode(known[index])
+        if known[index].error is None
+        else call.exception(StepName.RESULT, known[index], index)
+        for index in range(len(ids))
+    ]
 
 
 async def result_of(

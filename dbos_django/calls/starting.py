@@ -12,6 +12,7 @@ from ..conf import config
 from ..errors import InvalidArgument, WorkflowExists
 from ..execution import helper, registry
 from ..execution.call import Call
+from ..execution.fingerprints import fingerprint
 from ..execution.registry import WorkflowDefinition
 from ..status import DEFAULT_QUEUE
 from ..store import starts
@@ -63,7 +64,8 @@ class Launch:
             return await helper.unrecorded(
                 call, lambda db: self._create(db, common, new), single=True, repeatable=True
             )
-        outcome = call.run.recorded(call.id, self.name)
+        call.fingerprints = [self._fingerprint(args, kwargs)]
+        outcome = call.recorded(self.name)
         if outcome is None:
             new, common = self._new(0, args, kwargs), self._common()
             if await self._at_once(common, new):
@@ -82,9 +84,10 @@ class Launch:
                 "Call start() for each."
             )
         known: helper.Outcomes = {}
-        if (run := call.run) is not None and call.id <= run.frontier:
-            for index in range(len(batch)):
-                if outcome := run.recorded(call.id + index, self.name):
+        if (run := call.run) is not None:
+            call.fingerprints = [self._fingerprint(args, {}) for args in batch]
+            for index in range(len(batch) if run.frontier else 0):
+                if outcome := call.recorded(self.name, index):
                     known[index] = outcome
                     self._handle(outcome)  # A failure stands for the whole call.
         rows = {
@@ -105,6 +108,10 @@ class Launch:
         if rows:
             known |= await helper.record(call, self.name, work)
         return [self._handle(known[index]) for index in sorted(known)]
+
+    def _fingerprint(self, args: object, kwargs: dict[str, Any]) -> int:
+        options = self.options
+        return fingerprint(args, kwargs, options.id, options.dedup_key, options.partition)
 
     async def _at_once(self, common: Common, new: New) -> bool:
         """Starts a child in one round trip."""

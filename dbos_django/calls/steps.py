@@ -15,7 +15,7 @@ from .. import arguments
 from ..arguments import Duration, When
 from ..conf import config
 from ..errors import InvalidArgument
-from ..execution import registry
+from ..execution import keys, registry, threads
 from ..execution.call import Call, drive
 from ..execution.registry import RetryOn, StepDefinition
 from ..execution.run import Run
@@ -61,18 +61,38 @@ class Step(Generic[P, R]):
         step, run = self.definition, current.get()
         result: Any
         if not isinstance(run, Run):
-            if step.isolation is None:
-                result = step.fn(*args, **kwargs)
+            attempt = run or threads.step_or_refuse(step.name)
+            if attempt is None:
+                result = self._call_plainly(args, kwargs)
             else:
-                with atomic(config().database):
-                    result = step.fn(*args, **kwargs)
+                source = keys.source(attempt).for_nested(step.name, self._arguments(args, kwargs))
+                result = source.call(self._call_plainly, args, kwargs)
+                result = source.around(result) if step.is_async else result
         elif run.overlap is None:
-            result = drive(run_step(Call(step.name, is_async=False), step, args, kwargs))
+            call = Call(step.name, is_async=False, arguments=self._arguments(args, kwargs))
+            result = drive(run_step(call, step, args, kwargs))
         else:
-            call = Call(step.name, is_async=True)
+            call = Call(step.name, is_async=True, arguments=self._arguments(args, kwargs))
             call.is_step = True
             result = call.result(run_step(call, step, args, kwargs))
         return result  # type: ignore[no-any-return]
+
+    def _call_plainly(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        if self.definition.isolation is None:
+            return self.definition.fn(*args, **kwargs)
+        with atomic(config().database):
+            return self.definition.fn(*args, **kwargs)
+
+    def _arguments(
+        self, args: tuple[Any, ...], kwargs: dict[str, Any]
+    ) -> tuple[tuple[Any, ...], dict[str, Any]]:
+        """With what a method or a partial has bound, which tells its calls apart as well."""
+        fn = self.definition.fn
+        if type(fn) is MethodType:
+            return (fn.__self__, *args), kwargs
+        if type(fn) is partial:
+            return (*fn.args, *args), fn.keywords | kwargs
+        return args, kwargs
 
     @overload
     def acall(

@@ -140,5 +140,5 @@ async def perform_for_handles(
 
     if call.run is None:
         return [Handle(id) for id in await helper.unrecorded(call, work, repeatable=repeatable)]
-    outcome = call.run.recorded(call.id, name) or (await helper.record(call, name, recording))[0]
+    outcome = call.recorded(name) or (await helper.record(call, name, recording))[0]
     return [Handle(id) for id in call.deliver(name, outcome)]

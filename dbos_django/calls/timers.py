@@ -20,7 +20,7 @@ T = TypeVar("T")
 async def remember(call: Call, name: str, make: Callable[[], T]) -> T:
     """A step whose work is only to choose a value."""
     run = call.body
-    outcome = run.recorded(call.id, name)
+    outcome = call.recorded(name)
     if outcome is None:
         outcome = Outcome.of(make())
         await waits.until_allowed(call)
@@ -31,7 +31,8 @@ async def remember(call: Call, name: str, make: Callable[[], T]) -> T:
 
 async def _sleep_to(call: Call, moment: int) -> None:
     run = call.body
-    if (outcome := run.recorded(call.id, StepName.SLEEP)) is not None:
+    call.fingerprints = ()  # Two sleeps have no results to swap, and a deploy may edit both.
+    if (outcome := call.recorded(StepName.SLEEP)) is not None:
         moment = round(call.deliver(StepName.SLEEP, outcome) * 1000)
     else:
         await waits.until_allowed(call)

@@ -12,6 +12,7 @@ from typing import (
     ParamSpec,
     Protocol,
     Self,
+    TypeAlias,
     TypedDict,
     TypeVar,
     Unpack,
@@ -29,6 +30,7 @@ from ..execution.call import Call, Work, drive
 from ..execution.registry import WorkflowDefinition
 from ..execution.run import Run
 from ..execution.scope import current
+from ..failures import CODE_ERRORS
 from .handles import Handle
 from .limits import Queue, optional_queue_name
 from .results import result_of
@@ -37,6 +39,7 @@ from .steps import check_function
 
 P = ParamSpec("P")
 R = TypeVar("R")
+ExceptionTypes: TypeAlias = type[BaseException] | Iterable[type[BaseException]]
 
 
 class StartOptions(TypedDict, total=False):
@@ -190,6 +193,8 @@ class WorkflowOptions(TypedDict, total=False):
     timeout: When | None
     #: How many crashes in a row it is recovered from.
     max_recoveries: int
+    #: The exceptions that mean that the code is wrong, and that therefore compensate nothing.
+    pause_on: ExceptionTypes
 
 
 class Decorator(Protocol):
@@ -220,6 +225,7 @@ def _define(
     queue: Queue | str | None = None,
     timeout: When | None = None,
     max_recoveries: int = WorkflowDefinition.max_recoveries,
+    pause_on: ExceptionTypes = CODE_ERRORS,
 ) -> Workflow[..., Any]:
     check_function(fn, "workflow")
     _refuse_method(fn)
@@ -233,9 +239,20 @@ def _define(
         queue=optional_queue_name(queue),
         timeout=arguments.span_or_moment(timeout, "timeout"),
         max_recoveries=arguments.integer(max_recoveries, "max_recoveries"),
+        pause_on=_exception_types(pause_on),
     )
     registry.add_workflow(definition)
     return (AsyncWorkflow if definition.is_async else Workflow)(definition.name, definition)
+
+
+def _exception_types(given: object) -> tuple[type[BaseException], ...]:
+    types = tuple(given) if isinstance(given, tuple | list | set | frozenset) else (given,)
+    for kind in types:
+        if not (isinstance(kind, type) and issubclass(kind, BaseException)):
+            raise InvalidArgument(
+                f"pause_on takes exception types, not {arguments.shown(kind)}. Pass () for none."
+            )
+    return types
 
 
 def _refuse_method(fn: Callable[..., Any]) -> None:

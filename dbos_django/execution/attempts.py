@@ -123,6 +123,7 @@ class Attempt(StepScope):
         self._keep(await _within(isolated, result) if step.is_async else result)
 
     def _work(self, db: object) -> helper.Outcomes:
+        self.keys = None  # After a rollback, its nested steps get the same keys again.
         self._keep(copy_context().run(self._step.fn, *self._args, **self._kwargs))
         if self.is_aborted and not self.timed_out:
             raise Interrupt

@@ -3,17 +3,20 @@
 import asyncio
 import copy
 import inspect
+import sys
 import threading
-from collections.abc import Callable, Coroutine
+from collections.abc import Callable, Coroutine, Sequence
 from typing import Any, Concatenate, ParamSpec, TypeAlias, TypeVar
 
 from asgiref.sync import markcoroutinefunction, sync_to_async
 
-from ..errors import CodeChanged, LimitExceeded, SerializationError, UsageError
+from ..errors import LimitExceeded, SerializationError, UsageError
+from ..serialization.formats import unwrap
 from ..store import history
 from ..store.fence import BatchWriter, Write
 from ..store.outcomes import Outcome
-from . import escaping, manners, stops
+from . import escaping, fingerprints, manners, stops, threads
+from .failure_log import Failure
 from .latches import Latch, LoopLatch, ThreadLatch
 from .overlap import timing_error
 from .run import MAX_STEPS, Run
@@ -30,6 +33,11 @@ class Call:
     #: The run whose body made the call, and the step id that the call took when it was written.
     run: Run | None = None
     id = 0
+    #: How many step ids it took, and the fingerprint of its arguments for each.
+    count = 0
+    fingerprints: Sequence[int] = ()
+    #: Shared by calls that are awaited together, whose failures a retry takes back together.
+    group: object = None
     #: The attempt that made the call, if a step did.
     scope: StepScope | None = None
     #: For ``Overlap``: the call's unstarted coroutines, and the gather that awaits it.
@@ -37,16 +45,26 @@ class Call:
     gathering: object = None
     is_step = False
 
-    def __init__(self, what: str, *, is_async: bool) -> None:
+    def __init__(
+        self,
+        what: str,
+        *,
+        is_async: bool,
+        arguments: tuple[tuple[Any, ...], dict[str, Any]] | None = None,
+    ) -> None:
         self.what = what
         self.is_async = is_async
         where = current.get()
         if not isinstance(where, Run):
-            self.scope = where
+            self.scope = where or threads.step_or_refuse(what)
             return
         self._admit(where)
         self.run, self.id = where, where.next_id
         self.take(1)
+        if arguments is not None:
+            self.fingerprints = (fingerprints.of_call(*arguments),)
+        if (handled := sys.exception()) is not None:
+            where.failures.add_reaction(handled, self)
 
     def _admit(self, run: Run) -> None:
         overlap = run.overlap
@@ -74,6 +92,10 @@ class Call:
     def take(self, count: int) -> None:
         """Sets how many step ids the call uses. Only before anything is awaited."""
         if (run := self.run) is not None:
+            for position in run.history.superseded:  # In ascending order.
+                if self.id <= position < self.id + count:
+                    self.id = position + 1
+            self.count = count
             if self.id + count > MAX_STEPS + 1:
                 raise LimitExceeded(
                     f"{run.claim.name} has reached the limit of {MAX_STEPS:,} steps in one run. "
@@ -86,6 +108,13 @@ class Call:
         second = copy.copy(self)
         second.id += 1
         return second
+
+    def fingerprint(self, offset: int = 0) -> int | None:
+        return self.fingerprints[offset] if offset < len(self.fingerprints) else None
+
+    def recorded(self, name: str, offset: int = 0) -> Outcome | None:
+        """What an earlier execution recorded for this call, or for a later one of its step ids."""
+        return self.body.recorded(self.id + offset, name, self.fingerprint(offset))
 
     @property
     def body(self) -> Run:
@@ -115,38 +144,43 @@ class Call:
             raise run.lose()
 
     def checkpoint(self, name: str, outcome: Outcome, started: int, ended: int = 0) -> Work[None]:
-        row = history.checkpoint(self.id, name, outcome, started, ended or self.body.now())
+        ended = ended or self.body.now()
+        row = history.checkpoint(self.id, name, outcome, started, ended, self.fingerprint())
         return self.save(history.write_steps, row)
 
     def decode(self, outcome: Outcome) -> Any:
         """A stored value or exception. A body that cannot have it must not go on without it."""
         try:
+            if self.run is not None and outcome.error is not None:
+                unwrap(outcome.error, outcome.format)  # Or its failure would pass for the step's.
             return outcome.decode()
         except SerializationError as error:
             if self.run is None:
                 raise
-            raise self.run.halt(unreadable(f"step {self.id}", error)) from error
+            raise self.run.halt(stops.unreadable(self.run, f"step {self.id}", error)) from error
 
-    def deliver(self, name: str, outcome: Outcome) -> Any:
-        decoded = self.decode(outcome)
+    def deliver(self, name: str, outcome: Outcome, awaited: list[str] | None = None) -> Any:
+        """Returns the stored value, or raises the stored exception."""
         if outcome.error is None:
-            return decoded
+            return self.decode(outcome)
+        raise self.exception(name, outcome, awaited=awaited)
+
+    def exception(
+        self, name: str, outcome: Outcome, offset: int = 0, awaited: list[str] | None = None
+    ) -> BaseException:
+        """A stored exception for the caller, noted in case it goes on to fail the workflow."""
+        error: BaseException = self.decode(outcome)
         if self.run is not None:
-            self.run.last_failure = decoded, name
-        raise decoded
+            awaited = awaited or ([outcome.child] if outcome.child else [])
+            group = self.group or self.id
+            self.run.failures.add(Failure(error, self.id + offset, name, group, awaited))
+        return error
 
     def result(self, work: Work[T]) -> Work[T]:
         """What an async call returns to its caller."""
         overlap = self.run and self.run.overlap
         # A call that took no id has no place among the others, and nothing to wait for.
         return overlap.track(self, work) if overlap and self.id < self.body.next_id else work
-
-
-def unreadable(what: str, error: SerializationError) -> stops.Stop:
-    """A deploy can mend a missing class or serializer. Nothing mends a corrupt row."""
-    if isinstance(error, CodeChanged):
-        return stops.blocked(f"cannot read {what}: {error}")
-    return stops.failed(error)
 
 
 def drive(work: Work[T]) -> T:
@@ -172,7 +206,7 @@ def blocking(fn: Callable[Concatenate[Call, P], Work[T]]) -> Callable[P, T]:
     name = fn.__name__.lstrip("_")
 
     def form(*args: P.args, **kwargs: P.kwargs) -> T:
-        return drive(fn(Call(name, is_async=False), *args, **kwargs))
+        return drive(fn(Call(name, is_async=False, arguments=(args, kwargs)), *args, **kwargs))
 
     return _dress(form, fn, name, 0)
 
@@ -182,7 +216,7 @@ def awaitable(fn: Callable[Concatenate[Call, P], Work[T]]) -> Callable[P, Work[T
     name = "a" + fn.__name__.lstrip("_")
 
     def form(*args: P.args, **kwargs: P.kwargs) -> Work[T]:
-        call = Call(name, is_async=True)
+        call = Call(name, is_async=True, arguments=(args, kwargs))
         return call.result(fn(call, *args, **kwargs))
 
     return markcoroutinefunction(_dress(form, fn, name, 0))
@@ -194,7 +228,8 @@ def blocking_method(
     name = fn.__name__.lstrip("_")
 
     def form(self: S, /, *args: P.args, **kwargs: P.kwargs) -> T:
-        return drive(fn(self, Call(name, is_async=False), *args, **kwargs))
+        call = Call(name, is_async=False, arguments=((self, *args), kwargs))
+        return drive(fn(self, call, *args, **kwargs))
 
     return _dress(form, fn, name, 1)
 
@@ -205,7 +240,7 @@ def awaitable_method(
     name = "a" + fn.__name__.lstrip("_")
 
     def form(self: S, /, *args: P.args, **kwargs: P.kwargs) -> Work[T]:
-        call = Call(name, is_async=True)
+        call = Call(name, is_async=True, arguments=((self, *args), kwargs))
         return call.result(fn(self, call, *args, **kwargs))
 
     return markcoroutinefunction(_dress(form, fn, name, 1))

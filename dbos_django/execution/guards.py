@@ -2,11 +2,8 @@
 
 import asyncio
 import re
-import threading
 from collections.abc import Callable
-from concurrent.futures import Future, ThreadPoolExecutor
-from contextvars import Context
-from functools import cache, partial, wraps
+from functools import cache
 from typing import Any
 
 from django.db.backends.base.base import BaseDatabaseWrapper
@@ -14,7 +11,7 @@ from django.db.backends.signals import connection_created
 
 from ..conf import config
 from ..errors import UsageError
-from . import manners
+from . import manners, threads
 from .overlap import is_gathered
 from .run import Run
 from .scope import StepScope, current
@@ -30,7 +27,7 @@ _READS = re.compile(
 def _guard_query(
     execute: Callable[..., Any], sql: str, params: Any, many: bool, context: Any
 ) -> Any:
-    scope = current.get()
+    scope = current.get() or threads.step_or_refuse("the database")
     if isinstance(scope, StepScope):
         if scope.is_aborted:
             scope.cancel_sent.wait(10)  # Or the abort would cancel a query that cleans up after it.
@@ -56,22 +53,6 @@ def adopt(connection: BaseDatabaseWrapper, **kwargs: Any) -> None:
         connection.execute_wrappers.insert(0, _guard_query)
 
 
-def _marked(run: Run, fn: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
-    token = current.set(run)
-    try:
-        return fn(*args, **kwargs)
-    finally:
-        current.reset(token)
-
-
-def _marked_thread(run: Run, target: Callable[[], None]) -> None:
-    try:
-        _marked(run, target)
-    except UsageError as error:
-        # join() would swallow it, and the workflow would succeed without the step.
-        run.mistake = error
-
-
 def _add_done_callback(
     gather: asyncio.Future[Any], fn: Callable[..., object], /, **options: Any
 ) -> None:
@@ -87,25 +68,4 @@ def install() -> None:
     # A gather's future can be raced like a task, but the loop has no say in its class.
     asyncio.tasks._GatheringFuture.add_done_callback = _add_done_callback  # type: ignore[attr-defined]
 
-    # A new thread inherits no context, so a step called on one would pass for a plain call and
-    # silently lose its checkpoint. These two make a body's threads known as the body's.
-    start = threading.Thread.start
-    submit: Callable[..., Future[Any]] = ThreadPoolExecutor.submit
-
-    @wraps(start)
-    def start_marked(self: threading.Thread) -> None:
-        if isinstance(run := current.get(), Run):
-            self.run = partial(_marked_thread, run, self.run)  # type: ignore[method-assign]
-        start(self)
-
-    @wraps(submit)
-    def submit_marked(
-        self: Any, fn: Callable[..., Any], /, *args: Any, **kwargs: Any
-    ) -> Future[Any]:
-        if isinstance(run := current.get(), Run):
-            # The job is marked and not the pool's thread, which may serve others later.
-            return Context().run(submit, self, _marked, run, fn, *args, **kwargs)
-        return submit(self, fn, *args, **kwargs)
-
-    threading.Thread.start = start_marked  # type: ignore[method-assign]
-    ThreadPoolExecutor.submit = submit_marked  # type: ignore[method-assign]
+    threads.install()

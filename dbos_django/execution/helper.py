@@ -7,6 +7,7 @@
 | Elsewhere   | A plain transaction, or the caller's open one                                    |
 """
 
+import threading
 from collections.abc import Callable
 from functools import partial
 from typing import TypeAlias, TypeVar
@@ -37,7 +38,7 @@ async def perform(
     """Runs an operation that writes, from wherever it was called."""
     if call.run is None:
         return await unrecorded(call, work, single=single, repeatable=repeatable)
-    outcome = call.run.recorded(call.id, name)
+    outcome = call.recorded(name)
     if outcome is None:
         outcome = (await record(call, name, lambda db: {0: Outcome.of(work(db))}))[0]
     result: T = call.deliver(name, outcome)
@@ -54,11 +55,24 @@ async def shortcut(call: Call, name: str, statement: Callable[[Db, history.Seal]
     if run is None or call.id <= run.frontier or not run.may_work():
         return False
     seal = history.Seal(
-        caller=run.id, owner=run.claim.owner, step=call.id, step_name=name, now=run.now()
+        caller=run.id,
+        owner=run.claim.owner,
+        after=[],
+        step=call.id,
+        step_name=name,
+        fingerprint=call.fingerprint(),
+        now=run.now(),
     )
     transaction = Transaction(work=lambda db: statement(db, seal), run=run, single=True)
+
+    def commit() -> bool:
+        seal["after"] = run.witnesses.copy()
+        if written := transaction.commit():
+            run.witnesses.replace(seal["after"], call.id)
+        return written
+
     try:
-        return await call.offload(partial(_off_the_body, transaction.commit))
+        return await call.offload(partial(_off_the_body, commit))
     except Exception:
         return False
 
@@ -85,8 +99,8 @@ async def unrecorded(
 ) -> T:
     transaction = Transaction(work=work, run=call.caller, single=single, repeatable=repeatable)
     # A @transaction step's own check comes last, so that a long one holds up no cancel.
-    if (scope := call.scope) is not None and not scope.transactional:
-        transaction.seal = lambda db, _: _hold(db, scope.run)
+    if (scope := call.scope) is not None and scope.transactional != threading.get_ident():
+        transaction.seal = lambda db, _: _hold(db, scope.run, scope.witnesses)
     return await call.offload(transaction.commit)
 
 
@@ -117,29 +131,52 @@ def sealed(
     """A transaction that ends with the ownership check and the checkpoints of its work."""
     run = call.body
     positions: list[int] = []
+    checked: list[int] = []
+    server = None
+
+    def before(db: Db) -> None:
+        # Taken now, since the transaction's snapshot may not show a later checkpoint.
+        nonlocal server
+        checked[:] = run.witnesses
+        if isolation == "SERIALIZABLE" and checked:
+            server = history.check_witnesses(db, run.id, run.claim.owner, checked)
+            if server is None:
+                raise run.lose()
 
     def seal(db: Db, outcomes: Outcomes) -> None:
         now = run.now()
         positions[:] = [call.id + offset for offset in outcomes]
         rows = [
-            history.checkpoint(position, name, outcome, started, now)
-            for position, outcome in zip(positions, outcomes.values(), strict=True)
+            history.checkpoint(call.id + at, name, outcome, started, now, call.fingerprint(at))
+            for at, outcome in outcomes.items()
         ]
-        if rows and not history.seal(db, run.id, run.claim.owner, rows):
+        after = checked if server is None else []
+        if rows and not history.seal(db, run.id, run.claim.owner, after, rows, server):
             raise run.lose()
 
     def committed(db: Db) -> bool:
         # The commit may still be under way. It holds the row, so wait for that and then look.
-        _hold(db, run)
+        _hold(db, run, checked)
         return bool(positions) and history.has_step(db, run.id, positions[0])
 
+    def note_commit() -> None:
+        if positions:
+            run.witnesses.replace(checked, positions[0])
+
     return Transaction(
-        work=work, run=run, seal=seal, committed=committed, step=step, isolation=isolation
+        work=work,
+        run=run,
+        before=before,
+        seal=seal,
+        committed=committed,
+        on_commit=note_commit,
+        step=step,
+        isolation=isolation,
     )
 
 
-def _hold(db: Db, run: Run) -> None:
-    if not fence.hold(db, run.id, run.claim.owner):
+def _hold(db: Db, run: Run, after: list[int]) -> None:
+    if not fence.hold(db, run.id, run.claim.owner, after):
         raise run.lose()
 
 

@@ -7,6 +7,7 @@ from concurrent.futures import Future
 from contextlib import AbstractContextManager
 from typing import TYPE_CHECKING, Any, TypeVar
 
+from ..store.claims import Claimant
 from ..store.fence import BatchWriter, Write
 from .scope import StepScope
 
@@ -18,6 +19,8 @@ T = TypeVar("T")
 
 class Host(ABC):
     id = "inline"
+    #: The digest of the code that it runs.
+    code = ""
     #: Runs are to hand their workflows back instead of starting anything new.
     stopping = False
     #: On the monotonic clock. Past it others may have taken over, so nothing new starts.
@@ -28,6 +31,10 @@ class Host(ABC):
     enclosed = False
     #: Entered around each attempt of a step.
     around_step: Callable[[StepScope], AbstractContextManager[object]] | None = None
+
+    @property
+    def claimant(self) -> Claimant:
+        return Claimant(self.id, self.code)
 
     @abstractmethod
     def save(self, writer: BatchWriter, row: Write) -> bool:

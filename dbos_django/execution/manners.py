@@ -1,5 +1,6 @@
 """Looking after Django's connections on threads that serve no requests."""
 
+import math
 import threading
 import time
 from contextlib import suppress
@@ -7,21 +8,57 @@ from typing import Any
 
 import psycopg
 from django.db import Error as DjangoError
+from django.db import connections
 from django.db.backends.base.base import BaseDatabaseWrapper
+
+from .. import failures
+from ..conf import config
 
 
 class _Used(threading.local):
     def __init__(self) -> None:
         #: Only those that have connected, so that steps which use no ORM pay nothing.
         self.connections: list[BaseDatabaseWrapper] = []
+        #: When the connection to the engine's database was opened, on the monotonic clock.
+        self.opened_at = 0.0
 
 
 used = _Used()
 
 
+class _Outage:
+    """The last time that a connection to the engine's database turned out to be useless."""
+
+    seen_at = -math.inf
+
+
 def track(connection: BaseDatabaseWrapper) -> None:
     if connection not in used.connections:
         used.connections.append(connection)
+    if connection.alias == config().database and connection.connection is not None:
+        used.opened_at = time.monotonic()
+        failures.engine_connections.add(connection.connection)
+
+
+def after_outage(error: BaseException) -> None:
+    """If one session has turned out dead or read-only, the other threads' are likely to be too.
+
+    Each thread replaces its connection before its next piece of work. Otherwise one workflow after
+    another would have to find that out.
+    """
+    if not any(map(failures.is_bad_session, failures.engine_database_errors(error))):
+        return
+    previous, _Outage.seen_at = _Outage.seen_at, time.monotonic()
+    pool = getattr(connections[config().database], "pool", None)
+    if pool is not None and _Outage.seen_at > previous + 0.1 and not _is_pool_timeout(error):
+        # drain() came with psycopg-pool 3.3. check() replaces only the dead ones.
+        getattr(pool, "drain", pool.check)()
+
+
+def _is_pool_timeout(error: BaseException) -> bool:
+    """The pool's connections are then in use, and nothing is wrong with them."""
+    causes = failures.engine_database_errors(error)
+    return any(type(cause).__module__.startswith("psycopg_pool") for cause in causes)
 
 
 def before_work() -> None:
@@ -32,6 +69,9 @@ def before_work() -> None:
             continue
         if not isinstance(raw, psycopg.Connection):
             wrapper.health_check_done = False
+            continue
+        if used.opened_at < _Outage.seen_at and wrapper.alias == config().database:
+            _close(wrapper)
             continue
         try:
             # No round trip: the first read takes the server's goodbye, and the second the close.

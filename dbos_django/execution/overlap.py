@@ -100,6 +100,7 @@ class Overlap:
         elif isinstance(task, BodyTask):
             task.has_begun_call, call.gathering = True, task.gathering
             if call.gathering is not None:
+                call.group = ("gather", task.round)
                 heapq.heappush(self._gathered.setdefault(task.round, []), call.id)
         try:
             return await work

@@ -51,6 +51,8 @@ class WorkflowDefinition(Function):
     #: Milliseconds from the first run, or else since the epoch.
     timeout: tuple[int | None, int | None] = (None, None)
     max_recoveries: int = 10
+    #: The exceptions that mean that the code is wrong.
+    pause_on: tuple[type[BaseException], ...] = ()
     #: For a task: takes the run and its arguments in place of a body, and says how it has ended.
     instead: "Callable[[Run, Any, dict[str, Any]], Awaitable[Stop]] | None" = None
 

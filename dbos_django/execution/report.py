@@ -110,9 +110,16 @@ def crashed_too_often(claim: Claim) -> None:
     failed(TooManyRecoveries(f"Workers died {claim.crashes} times while they ran it."), claim)
 
 
-def blocked(why: str, claim: Claim) -> None:
-    _log(logging.ERROR, claim.id, claim.name, f"is blocked: {why}")
-    send(signals.workflow_blocked, claim.id, claim.name, reason=why)
+def blocked(
+    why: str, claim: Claim, error: BaseException | None = None, step: str | None = None
+) -> None:
+    _log(logging.ERROR, claim.id, claim.name, f"is blocked: {why}", error, step)
+    send(signals.workflow_blocked, claim.id, claim.name, reason=why, exception=error)
+
+
+def outage(message: str, claim: Claim) -> None:
+    text = f"met trouble with the database, and will go on from its last checkpoint: {message}"
+    _log(logging.WARNING, claim.id, claim.name, text)
 
 
 def retrying(claim: Claim, step: str, attempt: int, error: BaseException, seconds: float) -> None:

@@ -6,10 +6,12 @@ from typing import TYPE_CHECKING
 
 from ..status import StepName
 from ..store.claims import Claim
-from ..store.fence import Write
+from ..store.fence import Witnesses, Write
 from ..store.history import History
 from ..store.outcomes import Outcome
 from . import registry, stops
+from .failure_log import FailureLog
+from .fingerprints import SwapDetector
 from .host import Host
 from .latches import Latch
 from .registry import WorkflowDefinition
@@ -38,13 +40,14 @@ class Run:
     concluding = False
     #: This is the last recovery that the workflow is allowed.
     on_trial = False
+    #: The body has registered a compensation.
     compensates = False
     #: The thread of the body.
     thread = 0
     #: Set for an async workflow.
     overlap: "Overlap | None" = None
-    #: The exception that a durable call raised last, and the call's name.
-    last_failure: tuple[BaseException, str] | None = None
+    _failures: FailureLog | None = None
+    _swaps: SwapDetector | None = None
     #: A refusal that the body could not have seen.
     mistake: Exception | None = None
 
@@ -69,6 +72,7 @@ class Run:
         self.waiting: dict[int, tuple[Need, Latch]] = {}
         #: For each topic, the calls that are receiving on it.
         self.receivers: dict[str, dict[int, None]] = {}
+        self.witnesses = Witnesses()
         self._skew = claim.now - time.monotonic() * 1000
 
     def now(self) -> int:
@@ -80,8 +84,26 @@ class Run:
         """An earlier execution got past the code that is running."""
         return self.next_id <= self.frontier
 
+    @property
+    def failures(self) -> FailureLog:
+        if self._failures is None:
+            self._failures = FailureLog()
+        return self._failures
+
+    def forget_failures(self) -> None:
+        """Their tracebacks refer to this run, and would keep it and their frames in memory."""
+        self._failures = None
+
+    @property
+    def has_compensations(self) -> bool:
+        """Also those that the body has not got to on this replay."""
+        history = self.history
+        names = [*(name for name, _ in history.steps.values()), *history.superseded.values()]
+        return self.compensates or StepName.COMPENSATE in names
+
     def own(self, row: Write) -> Write:
         row["id"], row["owner"] = self.id, self.claim.owner
+        row.setdefault("after", self.witnesses)
         return row
 
     def halt(self, stop: Stop) -> Interrupt:
@@ -119,23 +141,38 @@ class Run:
         if self.waiting and self.overlap and self.overlap.all_wait(len(self.waiting)):
             next(iter(self.waiting.values()))[1].set()
 
-    def recorded(self, position: int, name: str) -> Outcome | None:
-        """The checkpoint at a position, which must be the step that the code has there now."""
+    def recorded(self, position: int, name: str, fingerprint: int | None) -> Outcome | None:
+        """The checkpoint at a position, which must be of the call that the code has there now."""
         found = self.history.steps.pop(position, None)
         if found is None:
+            if self._swaps is not None and fingerprint is not None:
+                self._check_for_swap(position, name, None, fingerprint)
             return None
         if found[0] != name:
             renamed = registry.workflows.get(name)
             if renamed is None or registry.workflows.get(found[0]) is not renamed:
                 raise self.halt(self.divergence(position, found[0], name))
+        before = self.history.fingerprints.get(position)
+        if before != fingerprint and before is not None and fingerprint is not None:
+            self._check_for_swap(position, name, before, fingerprint)
         return found[1]
+
+    def _check_for_swap(self, position: int, name: str, before: int | None, now: int) -> None:
+        self._swaps = self._swaps or SwapDetector()
+        if swap := self._swaps.note(position, name, before, now):
+            recorded_at, made_at = swap
+            why = (
+                f"diverges at step {min(swap)}: the call of {name} that was recorded as step "
+                f"{recorded_at} is now step {made_at}, so a call would get another's result"
+            )
+            raise self.halt(stops.blocked(self, why))
 
     def divergence(self, position: int, recorded: str, now: str) -> Stop:
         why = f"diverges at step {position}: recorded {recorded}, now {now}"
         if recorded.startswith(StepName.PATCH):
             # Newer code wrote this, and a worker that has that code can go on with it.
             return stops.passed_on(why, self.now())
-        return stops.blocked(why)
+        return stops.blocked(self, why)
 
     def unread(self, position: int = 0, raised: BaseException | None = None) -> Stop | None:
         """Code that ends where an earlier execution went on does not fit the history either."""

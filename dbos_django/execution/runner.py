@@ -5,11 +5,10 @@ from contextlib import nullcontext
 from functools import partial
 from typing import Any
 
-from .. import context, serialization
+from .. import context, failures, serialization
 from ..errors import SerializationError, UsageError
 from ..store import parking
 from . import escaping, report, stops
-from .call import unreadable
 from .overlap import Overlap
 from .run import Run
 from .scope import current
@@ -32,7 +31,7 @@ async def execute(run: Run) -> Stop:
     try:
         args, kwargs = serialization.load_arguments(claim.inputs, claim.format)
     except SerializationError as unreadable_arguments:
-        return unreadable("its arguments", unreadable_arguments)
+        return stops.unreadable(run, "its arguments", unreadable_arguments)
     claim.inputs = None
     if claim.crashes:
         host.report(partial(report.recovered, claim))
@@ -65,10 +64,14 @@ async def execute(run: Run) -> Stop:
             f"{claim.name} called {forgotten.what} as step {forgotten.id} and never awaited it. "
             "In an async workflow every durable call needs an await, sync steps too."
         )
-    return run.stop or ending(run, result, run.mistake if error is None else error)
+    stop = run.stop or ending(run, result, run.mistake if error is None else error)
+    run.forget_failures()
+    return stop
 
 
 def ending(run: Run, result: Any, error: BaseException | None) -> Stop:
+    if error is not None and failures.is_outage(error):
+        return stops.after_outage(run, error)
     if unread := run.unread(raised=error):
         return unread
     if (deadline := run.claim.deadline) is not None and run.now() >= deadline:
@@ -78,6 +81,4 @@ def ending(run: Run, result: Any, error: BaseException | None) -> Stop:
             return stops.succeeded(serialization.round_trip(result)[0])
         except SerializationError as refusal:
             error = refusal
-    failure = run.last_failure
-    step = failure[1] if failure is not None and failure[0] is error else None
-    return stops.failed(error, step=step, compensate=run.compensates)
+    return stops.raised(run, error)

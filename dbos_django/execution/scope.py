@@ -37,14 +37,16 @@ class StepScope:
     #: Exists once it is aborted.
     cancel_sent: threading.Event
     over = False
-    #: A ``@transaction`` step whose transaction is open.
-    transactional = False
+    #: The thread on which a ``@transaction`` step has its transaction open, or zero.
+    transactional = 0
     #: The thread that an async step's ORM calls keep to.
     lane: Any = None
     #: The connections of the thread that is running the step's code right now.
     connections: list[BaseDatabaseWrapper] | None = None
     #: The calls that an async step has running on threads.
     threads: "set[asyncio.Future[Any]] | None" = None
+    #: Its ``KeySource``, once something has asked for an idempotency key.
+    keys: Any = None
     _event: threading.Event | None = None
     _callbacks: tuple[Callable[[], object], ...] = ()
 
@@ -53,6 +55,8 @@ class StepScope:
         self.step_id = step_id
         self.name = name
         self.attempt = attempt
+        #: Those that the step's own writes check: what was committed when it began.
+        self.witnesses = run.witnesses.copy()
 
     @property
     def aborted(self) -> threading.Event:

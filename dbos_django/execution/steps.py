@@ -4,10 +4,11 @@ from datetime import datetime
 from functools import partial
 from typing import Any
 
+from .. import failures
 from ..errors import SerializationError, StepTimeout, TransactionConflict, UsageError
 from ..store import history
 from ..store.outcomes import Outcome
-from . import report, waits
+from . import report, stops, waits
 from .attempts import Attempt
 from .call import Call
 from .registry import StepDefinition
@@ -19,8 +20,8 @@ async def run_step(
 ) -> Any:
     run, name = call.body, step.name
     number, due = 1, None
-    if call.id <= run.frontier:
-        if (recorded := run.recorded(call.id, name)) is not None:
+    if run.frontier:
+        if (recorded := call.recorded(name)) is not None:
             return call.deliver(name, recorded)
         earlier = run.history.unfinished.get(call.id)
         if earlier is not None and earlier.name == name:
@@ -41,6 +42,8 @@ async def run_step(
             return attempt.value
         if run.lost or isinstance(error, Interrupt):
             raise run.lose() if run.stop is None else Interrupt
+        if failures.is_outage(error):
+            raise run.halt(stops.after_outage(run, error))
         if attempt.timed_out:
             error = _timeout(step, error)
         error, delay = _next_delay(step, number, error)
@@ -51,7 +54,7 @@ async def run_step(
             return call.deliver(name, outcome)
         now = run.now()
         due = now + round(delay * 1000)
-        row = history.checkpoint(call.id, name, outcome, attempt.started, now)
+        row = history.checkpoint(call.id, name, outcome, attempt.started, now, None)
         await call.save(history.write_attempts, row | {"attempt": number, "due": due})
         run.host.report(partial(report.retrying, run.claim, name, number, error, delay))
         number += 1

@@ -4,17 +4,24 @@ import random
 from collections.abc import Callable
 from dataclasses import dataclass, field
 from functools import partial
-from typing import NamedTuple
+from typing import TYPE_CHECKING, NamedTuple
 
+from .. import failures
+from ..errors import CodeChanged, SerializationError
 from ..serialization import Payload, clean_text
 from ..serialization.tracebacks import is_printable
 from ..status import Reason, Status
-from ..store import endings, parking
+from ..store import blocking, endings, parking
 from ..store.claims import Claim
 from ..store.fence import BatchWriter, Write
 from ..store.outcomes import Outcome
 from ..store.parking import Wait
-from . import report
+from . import manners, report
+
+if TYPE_CHECKING:
+    from .run import Run
+
+_MAX_OUTAGE_PAUSE_SECONDS = 30
 
 
 class Interrupt(BaseException):
@@ -65,9 +72,39 @@ def parked(needs: list[Need]) -> Stop:
     return Stop(parking.write_parks, row, partial(report.parked, detail))
 
 
-def blocked(why: str) -> Stop:
-    row = {"reason": Reason.BLOCKED, "detail": clean_text(why)}
-    return Stop(parking.write_parks, row, partial(report.blocked, why))
+def blocked(run: "Run", why: str) -> Stop:
+    """This code does not fit the history."""
+    row = _block(run, why, [])
+    return Stop(
+        blocking.write_blocks, row | {"reason": Reason.BLOCKED}, partial(report.blocked, why)
+    )
+
+
+def _block(run: "Run", why: str, reopened: list[int]) -> Write:
+    progressed = run.witnesses.first not in (None, *reopened)
+    return {"detail": clean_text(why), "code": run.host.code, "progressed": progressed}
+
+
+def unreadable(run: "Run", what: str, error: SerializationError) -> Stop:
+    """A deploy can mend a missing class or serializer, so that always blocks."""
+    if isinstance(error, CodeChanged):
+        return blocked(run, f"cannot read {what}: {error}")
+    return raised(run, error)
+
+
+def after_outage(run: "Run", error: BaseException) -> Stop:
+    """Hands the workflow back. That write commits only once the database is back.
+
+    Some trouble, such as a lack of connections, lets the engine write and not the step. So each
+    execution in a row that gets no further waits twice as long.
+    """
+    manners.after_outage(error)
+    cause = next(failures.engine_database_errors(error), None) or error
+    outages = 1 + (run.claim.outages if run.witnesses.first is None else 0)
+    seconds = min(0.1 * 2 ** min(outages, 10), _MAX_OUTAGE_PAUSE_SECONDS)
+    stop = passed_on(f"met trouble with the database ({type(cause).__name__})", run.now(), seconds)
+    first_line = str(cause).strip().partition("\n")[0]
+    return Stop(stop.writer, stop.row | {"outages": outages}, partial(report.outage, first_line))
 
 
 def passed_on(why: str, now: int, seconds: float = 1) -> Stop:
@@ -79,8 +116,11 @@ def passed_on(why: str, now: int, seconds: float = 1) -> Stop:
 
 
 def released(*, unclaim: bool = False) -> Stop:
-    """Back to the queue. If the workflow has been lost, the fence makes this a no-op."""
-    return Stop(parking.write_releases, {"unclaim": unclaim})
+    """Back to the queue. If the workflow has been lost, the fence makes this a no-op.
+
+    It names no witnesses, since it is also how an execution with a lost checkpoint gives way.
+    """
+    return Stop(parking.write_releases, {"unclaim": unclaim, "after": []})
 
 
 def restarted(inputs: Payload) -> Stop:
@@ -92,19 +132,38 @@ def succeeded(result: Payload) -> Stop:
     return Stop(endings.write_endings, row, report.succeeded)
 
 
-def failed(error: BaseException, *, step: str | None = None, compensate: bool = True) -> Stop:
+def raised(run: "Run", error: BaseException) -> Stop:
+    """An exception has left the body. It fails the workflow, unless that would refund for a bug."""
+    is_code_error = failures.is_code_error(error, run.definition.pause_on)
+    # A typo in an `except` block is no reason to repeat the step whose error it was handling.
+    trace = run.failures.trace(error, through_causes=not is_code_error)
+    step, kind = run.failures.step_of(error), clean_text(type(error).__name__)[:255]
     outcome = Outcome.raising(error, builtin=False)
-    row = {
-        "status": Status.ERROR,
+    row: Write = {
         "error": outcome.error,
         "format": outcome.format,
-        "error_type": clean_text(type(error).__name__)[:255],
+        "error_type": kind,
         "failed_step": step,
+        "failure": trace,
     }
     if not is_printable(error, chain=True):
         error = outcome.decode()  # The log would print it.
-    writer = endings.write_failures if compensate else endings.write_endings
-    return Stop(writer, row, partial(report.failed, error, step=step))
+    report_failure = partial(report.failed, error, step=step)
+    if not (is_code_error and (run.has_compensations or run.claim.has_parent)):
+        writer = endings.write_failures if run.has_compensations else endings.write_endings
+        return Stop(writer, row | {"status": Status.ERROR}, report_failure)
+
+    why = f"raised {kind} in " + (f"the step {step}" if step else "its body")
+    row |= _block(run, why, trace["steps"] + trace["reactions"])
+    report_block = partial(report.blocked, why, error=error, step=step)
+    if run.has_compensations:
+        return Stop(blocking.write_blocks, row | {"reason": Reason.BLOCKED}, report_block)
+    row["status"] = Status.ERROR
+
+    def report_either(claim: Claim) -> None:
+        (report_block if row["blocks"] else report_failure)(claim)
+
+    return Stop(blocking.write_childrens_code_errors, row, report_either)
 
 
 def expired() -> Stop:

@@ -2,6 +2,7 @@
 
 import logging
 import random
+import threading
 import time
 from collections.abc import Callable
 from dataclasses import dataclass, field
@@ -9,15 +10,16 @@ from functools import partial
 from typing import Any, Generic, TypeVar
 
 import psycopg
-from django.db import DatabaseError, OperationalError, transaction
+from django.db import OperationalError, transaction
 from django.db.backends.base.base import BaseDatabaseWrapper
 
+from .. import failures
 from ..conf import config
 from ..errors import OutcomeUnknown, TransactionConflict, UsageError
 from ..store.db import Db
 from ..store.prepared import session
 from ..store.session import Session, engine_connection, in_transaction
-from . import manners, stops
+from . import manners, stops, threads
 from .hub import hub
 from .run import Run
 from .scope import StepScope
@@ -27,8 +29,8 @@ logger = logging.getLogger("dbos_django")
 T = TypeVar("T")
 
 MAX_CONFLICTS = 10
-#: How often a caller with no workflow to fall back on tries to reach the database.
-_MAX_RECONNECTS = 3
+#: How often a transaction is tried through an outage, before its caller or its workflow takes over.
+_MAX_OUTAGES = 3
 
 
 @dataclass(kw_only=True)
@@ -36,10 +38,14 @@ class Transaction(Generic[T]):
     work: Callable[[Db], T]
     #: The run on whose behalf it writes.
     run: Run | None = None
+    #: Called ahead of each try.
+    before: Callable[[Db], None] = lambda db: None
     #: Checks ownership after the work, and records the result.
     seal: Callable[[Db, T], None] | None = None
     #: After a commit whose answer was lost, says whether it happened.
     committed: Callable[[Db], bool] | None = None
+    #: Called once it is known to have committed.
+    on_commit: Callable[[], None] = lambda: None
     #: The work recognises its own effects, so running it twice is harmless.
     repeatable: bool = False
     #: Each statement of the work stands alone, so it needs neither BEGIN nor a savepoint.
@@ -49,6 +55,8 @@ class Transaction(Generic[T]):
     isolation: str = "READ COMMITTED"
 
     _committing: bool = False
+    #: The last error came out of the user's function, and not out of the engine's own SQL.
+    _in_users_code: bool = False
     _raw: Any = None
     #: The result of the last try that reached its commit, and what is to follow that commit.
     _sent: tuple[T, list[Callable[[], object]]] | None = field(default=None, repr=False)
@@ -61,11 +69,20 @@ class Transaction(Generic[T]):
     def commit(self) -> T:
         connection = engine_connection()
         if in_transaction(connection):
-            return self._join(connection)
+            try:
+                result = self._join(connection)
+            except Exception as error:
+                # A deadlock is for the transaction's owner to retry.
+                if self.run is not None and self._is_outage(error) and not _is_lost_race(error):
+                    raise self._give_up(error) from error
+                raise
+            self.on_commit()
+            return result
         if self.run is not None:
             manners.before_work()
         try:
             result, hooks = self._retry(connection)
+            self.on_commit()
             run_hooks(hooks)
         finally:
             if self.run is not None:
@@ -76,6 +93,7 @@ class Transaction(Generic[T]):
         """In the caller's transaction nothing can be retried, and a refusal must not break it."""
         db = session(connection)
         enclosed = self.run is not None and self.run.host.enclosed and self.seal is not None
+        self.before(db)
         hooks_before = len(connection.run_on_commit)
         if self.single and self.seal is None:
             result = self.work(db)
@@ -103,7 +121,7 @@ class Transaction(Generic[T]):
         uncertain = False
         began = time.monotonic()
         while True:
-            self._committing, self._raw = False, None
+            self._committing, self._in_users_code, self._raw = False, False, None
             try:
                 if uncertain and self._was_committed(connection):
                     break
@@ -113,47 +131,72 @@ class Transaction(Generic[T]):
             except Exception as error:
                 unreachable = self._raw is None and isinstance(error, OperationalError)
                 lost = self._raw is not None and self._raw.closed
-                if unreachable or lost:
-                    connection.close()
+                if lost and self._committing and not self.repeatable:
+                    uncertain = True
+                if unreachable or lost or (self._is_outage(error) and not _is_conflict(error)):
+                    outages += 1
+                    self._reconnect(connection, error)
+                    if (uncertain and self.committed is None) or self._is_enough(outages, began):
+                        unknown = uncertain or self._sent is not None
+                        raise self._give_up(error, unknown=unknown) from error
                 elif self.run and self._from_body and _is_lock_timeout(error):
                     stop = stops.passed_on("needs a row that a transaction holds", self.run.now())
                     raise self.run.halt(stop) from error
-                elif not _is_conflict(error):
-                    if uncertain:
-                        raise self._give_up(error) from error
-                    raise
-                if lost and self._committing and not self.repeatable:
-                    if self.committed is None:
-                        raise self._give_up(error, unknown=True) from error
-                    uncertain = True
-                # Work that keeps breaking its own connection has to end too, so that counts.
-                conflicts += not unreachable
-                outages += unreachable
-                if unreachable and self._has_waited_enough(outages, began):
-                    raise self._give_up(error, unknown=self._sent is not None) from error
-                if conflicts > MAX_CONFLICTS:
-                    if uncertain or (self._sent is not None and self.repeatable):
-                        raise self._give_up(error, unknown=True) from error
+                elif _is_conflict(error) and conflicts < MAX_CONFLICTS:
+                    conflicts += 1
+                elif uncertain or (_is_conflict(error) and self._is_engines_conflict(error)):
+                    raise self._give_up(error, unknown=True) from error
+                elif _is_conflict(error):
                     raise TransactionConflict(
-                        f"The transaction was tried {conflicts} times, and each time it lost to "
-                        f"another or lost its connection. The last error: {error}"
+                        f"The transaction was tried {conflicts + 1} times, and each time it lost "
+                        f"to another. The last error: {error}"
                     ) from error
+                else:
+                    self._reconnect_if_read_only(connection, error)
+                    raise
             time.sleep(random.uniform(0.5, 1) * min(0.005 * 2 ** min(conflicts + outages, 10), 0.5))
             if self.run is not None and self.run.lost:
                 raise self.run.lose()
         assert self._sent is not None
         return self._sent
 
-    def _has_waited_enough(self, outages: int, began: float) -> bool:
+    def _is_outage(self, error: Exception) -> bool:
+        """Whether a workflow must be kept from this error. Other callers get theirs as they are."""
         if self.run is None:
-            return outages >= _MAX_RECONNECTS
+            return False
+        # The abort of a step cancels whichever query is running, which is no fault of the server.
+        scope = threads.where()
+        aborted = isinstance(scope, StepScope) and scope.is_aborted
+        return failures.is_outage(error, engine_sql=not (self._in_users_code or aborted))
+
+    def _is_engines_conflict(self, error: Exception) -> bool:
+        """Only the conflicts of a ``@transaction`` step's own queries are a workflow's errors."""
+        if self.run is None:
+            return self.repeatable and self._sent is not None
+        return self.step is None or (_is_lock_timeout(error) and not self._in_users_code)
+
+    def _reconnect(self, connection: BaseDatabaseWrapper, error: Exception) -> None:
+        if self.run is not None:
+            manners.after_outage(error)
+        if self._raw is not None:
+            self._raw.close()  # Django's pool would otherwise hand the session out again.
+        connection.close()
+
+    def _reconnect_if_read_only(self, connection: BaseDatabaseWrapper, error: Exception) -> None:
+        """A script's or a service's connection to a standby would be kept for good."""
+        if any(map(failures.is_bad_session, failures.engine_database_errors(error))):
+            self._reconnect(connection, error)
+
+    def _is_enough(self, outages: int, began: float) -> bool:
+        if self.run is None or self.committed is not None:
+            return outages >= _MAX_OUTAGES
+        # This call is part of a step, and giving up would repeat the step's effects.
         return self.run.host.stopping or time.monotonic() > began + config().lease_seconds
 
     def _give_up(self, error: Exception, *, unknown: bool = False) -> BaseException:
         """A workflow's code never hears of it: the execution stops, and another replays."""
         if self.run is not None:
-            logger.warning("Handing %r back after a database error: %s", self.run.id, error)
-            return self.run.halt(stops.released())
+            return self.run.halt(stops.after_outage(self.run, error))
         if unknown:
             return OutcomeUnknown(
                 "The connection broke during the commit, so the outcome is unknown. "
@@ -182,6 +225,7 @@ class Transaction(Generic[T]):
             self._committing = True
             self._sent = self.work(db), hooks
             return
+        self.before(db)
         with db.own_transaction(self.isolation, eager=self.step is not None):
             result = self._work(db)
             # Left to Django, a hook that raised would look like a commit that failed.
@@ -193,12 +237,14 @@ class Transaction(Generic[T]):
         if self.step is None:
             result = self.work(db)
         else:
-            self.step.transactional = True
+            self._in_users_code = True
+            self.step.transactional = threading.get_ident()
             try:
                 result = self.work(db)
             finally:
-                self.step.transactional = False
+                self.step.transactional = 0
             _check_unbroken(db.connection, self.step.name)
+            self._in_users_code = False
         return result
 
     def _seal(self, db: Session, result: T) -> None:
@@ -235,20 +281,19 @@ def _check_unbroken(connection: BaseDatabaseWrapper, step: str) -> None:
         ) from connection.rollback_exc
 
 
-def _server_error(error: Exception) -> psycopg.Error | None:
-    cause = error.__cause__
-    return cause if isinstance(error, DatabaseError) and isinstance(cause, psycopg.Error) else None
-
-
 def _is_lock_timeout(error: Exception) -> bool:
     # 55P03 is also NOWAIT's error, which is the answer that its user asked for.
-    cause = _server_error(error)
-    return bool(
-        cause and (cause.sqlstate, cause.diag.source_function) == ("55P03", "ProcessInterrupts")
-    )
+    cause = error.__cause__
+    if not isinstance(cause, psycopg.Error):
+        return False
+    return (cause.sqlstate, cause.diag.source_function) == ("55P03", "ProcessInterrupts")
+
+
+def _is_lost_race(error: Exception) -> bool:
+    cause = error.__cause__
+    # 26000: a prepared statement of ours was dropped.
+    return isinstance(cause, psycopg.Error) and cause.sqlstate in ("40001", "40P01", "26000")
 
 
 def _is_conflict(error: Exception) -> bool:
-    cause = _server_error(error)
-    # 26000: a prepared statement of ours was dropped.
-    return bool(cause and cause.sqlstate in ("40001", "40P01", "26000")) or _is_lock_timeout(error)
+    return _is_lost_race(error) or _is_lock_timeout(error)

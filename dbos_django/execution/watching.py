@@ -69,7 +69,7 @@ async def watch(
 
 
 async def watch_one(call: Call, watched: Watch, timeout: arguments.When | None) -> Outcome:
-    recorded = call.run.recorded(call.id, watched.name) if call.run else None
+    recorded = call.recorded(watched.name) if call.run else None
     return recorded or (await watch(call, watched, timeout))[0]
 
 

@@ -7,7 +7,8 @@ from collections.abc import Iterator
 
 from django.utils.log import AdminEmailHandler
 
-from ..execution.scope import StepScope, current
+from ..execution import threads
+from ..execution.scope import StepScope
 from ..status import Reason
 
 logger = logging.getLogger("dbos_django")
@@ -24,7 +25,7 @@ class WorkflowFilter(logging.Filter):
     """
 
     def filter(self, record: logging.LogRecord) -> bool:
-        where = current.get()
+        where = threads.where()
         step, run = (where, where.run) if isinstance(where, StepScope) else (None, where)
         fields = record.__dict__
         fields.setdefault("workflow_id", run and run.id)

@@ -5,6 +5,7 @@ from dataclasses import dataclass
 from typing import Any, NamedTuple, TypedDict
 
 from ..conf import config
+from ..status import Reason
 from .db import LIVE, Db, Statement, among, keyed
 
 # The rows of one queue that share a partition key, or have none, form a lane.
@@ -16,11 +17,26 @@ _ELIGIBLE = f"""
     name = {among("names")}
     AND coalesce(application_version = %(version)s::text, true)
     AND coalesce(application_name = %(app)s::text, true)
+    AND (reason = '{Reason.BLOCKED}' AND blocked_by ? %(code)s::text) IS NOT TRUE
 """
 
 
-def _eligible(names: list[str]) -> dict[str, object]:
-    return {"names": names, "version": config().app_version, "app": config().app_name}
+class Claimant(NamedTuple):
+    """A worker, as far as that decides what it may claim."""
+
+    id: str
+    #: The digest of its code.
+    code: str
+
+
+def _eligible(by: Claimant, names: list[str]) -> dict[str, object]:
+    settings = config()
+    return {
+        "names": names,
+        "code": by.code,
+        "version": settings.app_version,
+        "app": settings.app_name,
+    }
 
 
 def _first(column: str, condition: str) -> str:
@@ -159,9 +175,11 @@ _LANES = Statement(
 )
 
 
-def lanes(db: Db, queue: str, names: list[str], first: str, count: int, room: int) -> list[Lane]:
+def lanes(
+    db: Db, by: Claimant, queue: str, names: list[str], first: str, count: int, room: int
+) -> list[Lane]:
     """Up to ``count`` lanes that have work, in key order from ``first`` on."""
-    rows = db.run(_LANES, queue=queue, first=first, count=count, room=room, **_eligible(names))
+    rows = db.run(_LANES, queue=queue, first=first, count=count, room=room, **_eligible(by, names))
     return [Lane(*row) for row in rows]
 
 
@@ -198,6 +216,9 @@ class Claim:
     created_at: int = 0
     priority: int = 0
     attributes: str | None = None
+    has_parent: bool = False
+    #: How many executions in a row database trouble has ended.
+    outages: int = 0
 
     @property
     def has_history(self) -> bool:
@@ -221,7 +242,7 @@ _CLAIM = Statement(
     claimed AS (
         UPDATE dbos_workflow_status w SET
             status = 'PENDING', owner_xid = %(owner)s::text, executor_id = %(worker)s::text,
-            claims = claims + 1, updated_at = (SELECT dbos_now()),
+            reason = NULL, detail = NULL, claims = claims + 1, updated_at = (SELECT dbos_now()),
             started_at_epoch_ms = coalesce(started_at_epoch_ms, (SELECT dbos_now())),
             workflow_deadline_epoch_ms =
                 least(workflow_deadline_epoch_ms, (SELECT dbos_now()) + workflow_timeout_ms),
@@ -237,16 +258,16 @@ _CLAIM = Statement(
         serialization, run_key::text, owner_xid, queue_name, queue_partition_key, updated_at,
         workflow_deadline_epoch_ms, fresh, claims, forked_from IS NOT NULL,
         coalesce(recovery_attempts, 0), on_trial, context, subjects::text,
-        created_at, priority, attributes::text
+        created_at, priority, attributes::text, parent_workflow_id IS NOT NULL, coalesce(outages, 0)
     FROM claimed w ORDER BY fresh, priority, position
     """,
 )
 
 
-def claim(db: Db, worker: str, queue: str, names: list[str], quotas: list[Quota]) -> list[Claim]:
+def claim(db: Db, by: Claimant, queue: str, names: list[str], quotas: list[Quota]) -> list[Claim]:
     owner = os.urandom(8).hex()
     rows = db.run(
-        _CLAIM, worker=worker, owner=owner, queue=queue, quotas=quotas, **_eligible(names)
+        _CLAIM, worker=by.id, owner=owner, queue=queue, quotas=quotas, **_eligible(by, names)
     )
     return [Claim(*row) for row in rows]
 

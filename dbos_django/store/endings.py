@@ -20,12 +20,12 @@ END = """
 _WRITE_ENDINGS = fenced_batch(
     "write_endings",
     """status text, output text, error text, format text,
-    reason text, error_type text, failed_step text""",
+    reason text, error_type text, failed_step text, failure jsonb""",
     f"""
     -- The owner stays on the row, so that a retry after a lost answer knows its own work.
     ended AS (
         UPDATE dbos_workflow_status w SET {END}, status = owned.status, reason = owned.reason,
-            error_type = owned.error_type, failed_step = owned.failed_step
+            error_type = owned.error_type, failed_step = owned.failed_step, failure = owned.failure
         {EACH_OWNED}
     ),
     saved AS (
@@ -65,6 +65,8 @@ _WRITE_RESTARTS = fenced_batch(
         UPDATE dbos_workflow_status w SET
             status = 'ENQUEUED', owner_xid = NULL, serialization = owned.format, claims = 0,
             run_key = gen_random_uuid(), recovery_attempts = 0, on_trial = false,
+            -- With no history to fit, the new run can go to any code, as a new start does.
+            application_version = NULL, blocked_by = NULL, outages = NULL,
             updated_at = (SELECT dbos_now()), position = nextval('dbos_position'),
             -- It goes to the back of the queue, unless that would let go of a partition.
             started_at_epoch_ms =

@@ -7,7 +7,7 @@ from typing import Any, NamedTuple, TypedDict
 from django.db import DatabaseError
 
 from .db import WATCHED, Db, Statement, each, keyed
-from .fence import Verdict, Write, fenced_batch, owned_by, verdicts
+from .fence import Verdict, Write, fenced_batch, may_write, verdicts
 from .outcomes import Outcome
 
 
@@ -24,9 +24,14 @@ class Attempt(NamedTuple):
 class History:
     steps: dict[int, tuple[str, Outcome]] = field(default_factory=dict)
     unfinished: dict[int, Attempt] = field(default_factory=dict)
+    fingerprints: dict[int, int] = field(default_factory=dict)
+    #: The names of the checkpoints that a replay passes by. They are not among ``steps``.
+    superseded: dict[int, str] = field(default_factory=dict)
 
 
-def checkpoint(step: int, name: str, outcome: Outcome, started: int, completed: int) -> Write:
+def checkpoint(
+    step: int, name: str, outcome: Outcome, started: int, completed: int, fingerprint: int | None
+) -> Write:
     output, error, format, child = outcome
     return {
         "step": step,
@@ -37,21 +42,24 @@ def checkpoint(step: int, name: str, outcome: Outcome, started: int, completed: 
         "child": child,
         "started": started,
         "completed": completed,
+        "fingerprint": fingerprint,
     }
 
 
 _CHECKPOINT = """
     step int, name text, output text, error text, format text, child text,
-    started bigint, completed bigint
+    started bigint, completed bigint, fingerprint bigint
 """
 _INTO = """
     INSERT INTO dbos_operation_outputs (
         workflow_uuid, function_id, function_name, output, error, serialization,
-        child_workflow_id, started_at_epoch_ms, completed_at_epoch_ms, retention_timestamp
+        child_workflow_id, started_at_epoch_ms, completed_at_epoch_ms, retention_timestamp,
+        fingerprint
     )
 """
 _INSERT = f"""
-    {_INTO} SELECT id, step, name, output, error, format, child, started, completed, completed
+    {_INTO} SELECT id, step, name, output, error, format, child, started, completed, completed,
+        fingerprint
 """
 
 # Under the fence, a conflict can only be this same write, sent again after a lost answer.
@@ -61,7 +69,31 @@ _WRITE_STEPS = fenced_batch(
 
 
 def write_steps(db: Db, rows: list[Write]) -> dict[int, Verdict]:
-    return verdicts(db.run(_WRITE_STEPS, rows=rows))
+    checked = [row["after"].copy() for row in rows]
+    missed = verdicts(db.run(_WRITE_STEPS, rows=rows))
+    # One execution's checkpoints in a batch commit together, so one is witness enough.
+    written = {id(row["after"]): index for index, row in enumerate(rows) if index not in missed}
+    for index in written.values():
+        rows[index]["after"].replace(checked[index], rows[index]["step"])
+    return missed
+
+
+_SERVER = "extract(epoch FROM pg_postmaster_start_time())::text"
+_CHECK_WITNESSES = Statement(
+    "check_witnesses",
+    f"""
+    SELECT {_SERVER} FROM dbos_workflow_status w WHERE {may_write("%(id)s::text")}
+    """,
+)
+
+
+def check_witnesses(db: Db, id: str, owner: str, after: list[int]) -> str | None:
+    """Checks ahead of a transaction. Returns what identifies the server, or None if it fails.
+
+    Inside a SERIALIZABLE transaction, reading the index that every checkpoint is added to would
+    make any two such transactions conflict. Its ``seal`` checks only that the server is the same.
+    """
+    return next((row[0] for row in db.run(_CHECK_WITNESSES, id=id, owner=owner, after=after)), None)
 
 
 _SEAL = Statement(
@@ -69,7 +101,7 @@ _SEAL = Statement(
     f"""
     WITH owned AS MATERIALIZED (
         SELECT w.workflow_uuid AS id FROM dbos_workflow_status w
-        WHERE {owned_by("%(id)s::text", "%(owner)s::text")}
+        WHERE {may_write("%(id)s::text")} AND coalesce(%(server)s::text = {_SERVER}, true)
         FOR NO KEY UPDATE
     ),
     saved AS ({_INSERT} FROM owned, json_to_recordset(%(rows)s::json) AS r({_CHECKPOINT}))
@@ -79,13 +111,20 @@ _SEAL = Statement(
 )
 
 
-def seal(db: Db, id: str, owner: str, checkpoints: list[Write]) -> bool:
+def seal(
+    db: Db,
+    id: str,
+    owner: str,
+    after: list[int],
+    checkpoints: list[Write],
+    server: str | None = None,
+) -> bool:
     """Ends the open transaction's work with checkpoints, waiting for the row.
 
     False if the workflow is not ours, and the transaction can then only roll back.
     """
     try:
-        db.run_last(_SEAL, id=id, owner=owner, rows=checkpoints)
+        db.run_last(_SEAL, id=id, owner=owner, after=after, server=server, rows=checkpoints)
     except DatabaseError as error:
         if getattr(error.__cause__, "sqlstate", None) != "55D01":
             raise
@@ -98,8 +137,10 @@ class Seal(TypedDict):
 
     caller: str
     owner: str
+    after: list[int]
     step: int
     step_name: str
+    fingerprint: int | None
     now: int
 
 
@@ -107,7 +148,7 @@ class Seal(TypedDict):
 OWNED = f"""
     owned AS MATERIALIZED (
         SELECT workflow_uuid AS id, {WATCHED} AS watched FROM dbos_workflow_status w
-        WHERE {owned_by("%(caller)s::text", "%(owner)s::text")} FOR NO KEY UPDATE SKIP LOCKED
+        WHERE {may_write("%(caller)s::text")} FOR NO KEY UPDATE SKIP LOCKED
     )
 """
 
@@ -117,7 +158,7 @@ def sealing(effect: str, *, child: str = "NULL") -> str:
     return f"""
     sealed AS (
         {_INTO} SELECT %(caller)s::text, %(step)s::int, %(step_name)s::text, NULL, NULL, NULL,
-            {child}, at, at, at
+            {child}, at, at, at, %(fingerprint)s::bigint
         FROM {effect}, (SELECT %(now)s::bigint AS at) clock
     )
     """
@@ -176,11 +217,11 @@ _READ = Statement(
     f"""
     SELECT id, h.* FROM {each("ids")} id, LATERAL (
         SELECT function_id, function_name, output, error, serialization, child_workflow_id,
-            NULL::int, NULL::bigint, NULL::bigint
+            NULL::int, NULL::bigint, NULL::bigint, fingerprint, superseded
         FROM dbos_operation_outputs WHERE workflow_uuid = id
         UNION ALL (
             SELECT DISTINCT ON (function_id) function_id, function_name, NULL, NULL, NULL, NULL,
-                attempt, started_at_epoch_ms, due_at_epoch_ms
+                attempt, started_at_epoch_ms, due_at_epoch_ms, NULL::bigint, NULL::bool
             FROM dbos_step_attempts WHERE workflow_uuid = id
             ORDER BY function_id DESC, attempt DESC
         )
@@ -193,10 +234,17 @@ _READ = Statement(
 def read(db: Db, ids: list[str]) -> defaultdict[str, History]:
     histories: defaultdict[str, History] = defaultdict(History)
     for row in db.run(_READ, ids=ids):
-        if row[7] is None:
-            histories[row[0]].steps[row[1]] = row[2], Outcome(*row[3:7])
+        history, position, name, (fingerprint, superseded) = histories[row[0]], *row[1:3], row[10:]
+        if row[7] is not None:
+            history.unfinished[position] = Attempt(name, *row[7:10])
+        elif superseded:
+            history.superseded[position] = name
         else:
-            histories[row[0]].unfinished[row[1]] = Attempt(row[2], *row[7:])
+            history.steps[position] = name, Outcome(*row[3:7])
+            if fingerprint is not None:
+                history.fingerprints[position] = fingerprint
+    for history in histories.values():
+        history.superseded = dict(sorted(history.superseded.items()))
     return histories
 
 

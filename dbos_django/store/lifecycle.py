@@ -174,13 +174,15 @@ REQUEUE = Statement(
         UPDATE dbos_workflow_status w SET {READY},
             owner_xid = NULL, recovery_attempts = 0, on_trial = false, completed_at = NULL,
             workflow_deadline_epoch_ms = NULL, error_type = NULL, failed_step = NULL,
+            failure = NULL, blocked_by = NULL, outages = NULL,
             -- One that has ended or moves must win a place in its partition again.
             started_at_epoch_ms =
                 CASE WHEN {STATE} IN {LIVE} AND {_STAYS} THEN started_at_epoch_ms END,
             queue_name = coalesce(%(queue)s::text, queue_name),
             queue_partition_key = coalesce(%(partition)s::text, queue_partition_key)
         WHERE workflow_uuid = {among("ids")} AND {_MAY_MOVE}
-    )
+    ),
+    outcomes AS (DELETE FROM dbos_workflow_output WHERE workflow_uuid = {among("ids")})
     DELETE FROM dbos_waiters WHERE workflow_uuid = {among("ids")}
     """,
 )

@@ -9,6 +9,7 @@ from django.db import connections
 from psycopg import sql
 
 from ..conf import config
+from ..failures import is_bad_session
 from .db import Db, News, Row, Statement
 from .wire import Wire
 
@@ -67,7 +68,12 @@ class Link(Db):
         return self._wire
 
     def run(self, statement: Statement, /, **parameters: object) -> list[Row]:
-        return self.wire.run(statement, parameters)
+        try:
+            return self.wire.run(statement, parameters)
+        except psycopg.Error as error:
+            if self._connection is not None and is_bad_session(error):
+                self._connection.close()  # A read-only session could stay so for good.
+            raise
 
     @contextmanager
     def transaction(self) -> Iterator[None]:

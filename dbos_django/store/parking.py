@@ -24,7 +24,8 @@ class Wait(TypedDict, total=False):
 # after its own commit, so the later one sees both the wait and the change.
 _WRITE_PARKS = fenced_batch(
     "write_parks",
-    "wake_at bigint, reason text, detail text, topic text, waits json, unfinished json",
+    """wake_at bigint, reason text, detail text, topic text, waits json, unfinished json,
+    outages int""",
     f"""
     waits AS MATERIALIZED (
         SELECT owned.id, wait.* FROM owned, json_to_recordset(owned.waits) AS wait(
@@ -61,7 +62,8 @@ _WRITE_PARKS = fenced_batch(
             -- To reach a wait is to have got past whatever crashed.
             recovery_attempts =
                 CASE WHEN owned.reason = '{Reason.WAITING}' THEN 0 ELSE w.recovery_attempts END,
-            on_trial = false
+            blocked_by = CASE WHEN owned.reason <> '{Reason.WAITING}' THEN w.blocked_by END,
+            on_trial = false, outages = owned.outages
         {EACH_OWNED}
     ),
     forgotten AS (DELETE FROM dbos_waiters WHERE workflow_uuid = {ANY_OWNED}),

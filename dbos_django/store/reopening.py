@@ -38,7 +38,10 @@ _REOPEN = Statement(
         ) w
         WHERE failure IS NOT NULL
     ),
-    failed AS (DELETE FROM dbos_operation_outputs WHERE {_named("dbos_operation_outputs", "steps")}),
+    failed AS (
+        DELETE FROM dbos_operation_outputs
+        WHERE {_named("dbos_operation_outputs", "steps")} AND error IS NOT NULL
+    ),
     attempts AS (
         DELETE FROM dbos_step_attempts WHERE {_named("dbos_step_attempts", "steps || reactions")}
     ),

@@ -1,7 +1,6 @@
 """Putting parked and delayed workflows back on their queues."""
 
-from ..status import Reason
-from .db import LIVE, STATE, Db, Statement, among, each
+from .db import LIVE, STATE, Db, Statement, each
 from .parking import Wait
 from .published import STREAM_CLOSED
 
@@ -49,22 +48,6 @@ _FIRE_TIMERS = _waking(
 
 def fire_timers(db: Db) -> int:
     return _wake(db, _FIRE_TIMERS)
-
-
-_RETRY_BLOCKED = _waking(
-    "retry_blocked",
-    f"""
-    SELECT workflow_uuid FROM dbos_workflow_status
-    WHERE status = 'SUSPENDED' AND delay_until_epoch_ms IS NULL AND reason = '{Reason.BLOCKED}'
-        AND name = {among("names")}
-    FOR NO KEY UPDATE SKIP LOCKED
-    """,
-)
-
-
-def retry_blocked(db: Db, names: list[str]) -> int:
-    """Gives blocked workflows another replay, since new code may fit them."""
-    return _wake(db, _RETRY_BLOCKED, names=names)
 
 
 # The waits that the oldest wake-ups concern, and whether their workflows' rows could be locked.

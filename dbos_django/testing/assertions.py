@@ -147,7 +147,9 @@ def assert_replays(
     document = _read(history)
     stop = histories.replay_exported(document)
     if stop.blocks:
-        raise AssertionError(f"{document['name']} {stop.row['detail']}.")
+        error, format = stop.row.get("error"), stop.row.get("format")
+        bug = None if error is None else serialization.load_error(error, format)
+        raise AssertionError(f"{document['name']} {stop.row['detail']}.") from bug
     if stop.row.get("status") == Status.ERROR and document.get("status") != Status.ERROR:
         cause = serialization.load_error(stop.row["error"], stop.row["format"])
         raise AssertionError(f"{document['name']} now raises {cause!r} on this history.") from cause

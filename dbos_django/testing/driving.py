@@ -5,7 +5,7 @@ import time
 from datetime import datetime
 from typing import ParamSpec, TypeVar
 
-from .. import arguments
+from .. import arguments, serialization
 from ..arguments import Duration
 from ..calls import plans
 from ..calls.handles import Handle
@@ -13,9 +13,11 @@ from ..calls.limits import declared
 from ..calls.workflows import Workflow
 from ..errors import InvalidArgument
 from ..execution import registry
-from ..store import clock, listing, queues, schedules
+from ..status import Reason
+from ..store import clock, endings, listing, queues, schedules
 from ..store.session import Session
 from ..worker.claiming import Claimer
+from ..worker.healing import heal
 from ..worker.scheduler import Ticker
 from ..worker.sweeping import sweep
 from .host import InlineHost
@@ -37,6 +39,8 @@ class Driver:
         self._claimers: dict[str, Claimer] = {}
         self._ticker = Ticker(self.host) if ticking else None
         queues.declare(self.db, declared())
+        while heal(self.db, self.host.code, None):
+            pass
 
     def drain(self) -> None:
         while self._turn():
@@ -52,7 +56,7 @@ class Driver:
         self._next_timer = _earliest([survey.next_timer, survey.next_deadline])
         dues = [self._next_timer]
         for backlog in survey.backlogs:
-            claimer = self._claimers.setdefault(backlog.queue, Claimer(self.host.id))
+            claimer = self._claimers.setdefault(backlog.queue, Claimer(self.host.claimant))
             haul = claimer.claim(self.db, backlog, list(registry.workflows), 1, 0)
             for claim in haul.claims:
                 self.runs += 1
@@ -91,6 +95,7 @@ class Driver:
         self.drain()
         while not handle.status().ended:
             if self.next_due is None:
+                _raise_blocking_bug()
                 live = listing.workflows().live().order_by("position").values_list("pk", flat=True)
                 waits = [
                     f"{id}: {Handle(id).why()}" for id in dict.fromkeys([handle.id, *live[:10]])
@@ -107,6 +112,16 @@ class Driver:
         now = clock.now(self.db)
         for row in schedules.rows().filter(next_tick_at__lte=now):
             schedules.rows().filter(pk=row.pk).update(next_tick_at=row.ticks.next(now))
+
+
+def _raise_blocking_bug() -> None:
+    """No deploy will come to mend a workflow that a bug has blocked, so the test gets the error."""
+    blocked = listing.workflows().live().filter(reason=Reason.BLOCKED, error_type__isnull=False)
+    for id in blocked.order_by("position").values_list("pk", flat=True)[:1]:
+        (standing,) = endings.standings(Session(), [id])
+        error = serialization.load_error(standing.error, standing.format)
+        error.add_note(f"It has blocked the workflow {id!r}, and nothing was compensated.")
+        raise error
 
 
 def _earliest(moments: list[int | None]) -> int | None:

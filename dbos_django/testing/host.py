@@ -16,6 +16,7 @@ from django.db import connections, transaction
 
 from ..execution import guards, registry
 from ..execution.call import drive
+from ..execution.code_digest import code_digest
 from ..execution.host import Host
 from ..execution.loop import WorkflowLoop
 from ..execution.run import Run
@@ -34,7 +35,7 @@ T = TypeVar("T")
 
 class InlineHost(Host):
     def __init__(self) -> None:
-        self.db = Session()
+        self.db, self.code = Session(), code_digest()
         self.enclosed = in_transaction(self.db.connection)
         if self.enclosed:
             self.around_step = self._as_if_in_autocommit

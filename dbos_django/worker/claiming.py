@@ -4,7 +4,7 @@ from collections import Counter, deque
 from typing import Any, NamedTuple
 
 from ..store import claims, queues
-from ..store.claims import Backlog, Claim, Lane, Quota, Usage
+from ..store.claims import Backlog, Claim, Claimant, Lane, Quota, Usage
 from ..store.db import Db
 
 _MAX_PAGE = 1000
@@ -23,7 +23,7 @@ class Haul(NamedTuple):
 class Claimer:
     """One worker's place in one queue's round of partitions."""
 
-    def __init__(self, worker: str) -> None:
+    def __init__(self, worker: Claimant) -> None:
         self._worker = worker
         #: By whether the rate allows starts. A search for begun work alone must not cost the
         #: partitions that it passes their turns.
@@ -77,11 +77,11 @@ class Claimer:
             return Haul(taken, more=len(taken) == room)
 
         page, cursor = max(self._page, 2 * room), self._cursors[starts > 0]
-        lanes = claims.lanes(db, queue, names, cursor, page, room)
+        lanes = claims.lanes(db, self._worker, queue, names, cursor, page, room)
         if len(lanes) < page:
             self._idle_rounds += 1
             if cursor:
-                start = claims.lanes(db, queue, names, "", page - len(lanes), room)
+                start = claims.lanes(db, self._worker, queue, names, "", page - len(lanes), room)
                 lanes += [lane for lane in start if lane.key < cursor]
         quotas, last = share(lanes, room, starts, backlog.limits)
         taken = claims.claim(db, self._worker, queue, names, quotas) if quotas else []

@@ -13,7 +13,8 @@ from ..store.claims import Backlog
 from ..store.link import Link
 from .claiming import Claimer
 from .executor import Executor
-from .service import Pace, Service
+from .healing import heal
+from .service import Pace, Service, logger
 from .sweeping import sweep
 
 _POLL_SECONDS = 0.9
@@ -21,6 +22,7 @@ _POLL_SECONDS_UNAIDED = 0.2
 #: With no room for more work there is no hurry, and under load notifications never stop.
 _BUSY_SURVEY_SECONDS = 0.02
 _AUDIT_SECONDS = 0.9
+_HEAL_SECONDS = 1.8
 
 
 @dataclass
@@ -43,7 +45,7 @@ class Dispatcher(Service):
         self._hot: deque[str] = deque()
         self._nudges = self._nudges_seen = 0
         self._surveyed_at = self._survey_at = self._follow_up_at = 0.0
-        self._audit_at = self._tidied_at = 0.0
+        self._audit_at = self._tidied_at = self._heal_at = 0.0
         self._skew = 0.0
         self._pace = Pace()
         self._more_is_due = True
@@ -87,6 +89,8 @@ class Dispatcher(Service):
             executor.hand_back_unstarted()
             if executor.stopping or now >= executor.lease_until:
                 return 0.05
+            if now >= self._heal_at:
+                self._heal(now)
             if now >= self._next_survey():
                 self._survey(now)
             again = self._claim_round()
@@ -133,7 +137,7 @@ class Dispatcher(Service):
         backlogs = [b for b in survey.backlogs if listing.serves_queue(self._served, b.queue)]
         known, self._queues = self._queues, {}
         for backlog in backlogs:
-            queue = known.get(backlog.queue) or _Queue(backlog, Claimer(self._executor.id))
+            queue = known.get(backlog.queue) or _Queue(backlog, Claimer(self._executor.claimant))
             queue.backlog = backlog
             self._queues[backlog.queue] = queue
         # A queue that has just got work goes before those that have been having turns.
@@ -142,6 +146,13 @@ class Dispatcher(Service):
         if now >= self._tidied_at + (5 if any(b.limits for b in backlogs) else 60):
             self._tidied_at = now
             claims.forget_spent_rates(self._link)
+
+    def _heal(self, now: float) -> None:
+        if offered := heal(self._link, self._executor.code, self._served):
+            logger.info("Blocked workflows to be tried against this code: %d", offered)
+            self.nudge(urgent=True)
+        else:
+            self._heal_at = now + _HEAL_SECONDS
 
     def _survey_by(self, moment: int) -> None:
         self._survey_at = min(self._survey_at, moment / 1000 + self._skew)

@@ -11,6 +11,7 @@ from typing import Any, NamedTuple, TypeVar
 from ..conf import config
 from ..execution import registry, stops
 from ..execution.call import drive
+from ..execution.code_digest import code_digest
 from ..execution.host import Host
 from ..execution.run import Run
 from ..execution.runner import execute
@@ -50,7 +51,7 @@ class Offer(NamedTuple):
 
 class Executor(Host):
     def __init__(self, id: str, concurrency: int, async_concurrency: int) -> None:
-        self.id = id
+        self.id, self.code = id, code_digest()
         self.lease_until = 0
         #: By workflow id and token: a resumed workflow may be here twice.
         self.runs: dict[tuple[str, str], Run] = {}
@@ -169,7 +170,7 @@ class Executor(Host):
                 self._conclude(run, stops.released(unclaim=run.claim.fresh))
 
     def release_orphan(self, id: str, owner: str) -> None:
-        row = {"id": id, "owner": owner, "unclaim": False}
+        row = stops.released().row | {"id": id, "owner": owner}
         self.outbox.submit((parking.write_releases, _ignore), row, None)
 
     def take_stopped(self) -> list[str]:

@@ -22,6 +22,7 @@ class Heartbeat(Service):
         self._session_lock: int | None = None
         self._beat_at: float | None = None
         self._judges_from = 0.0
+        self._has_failed = False
         #: Set by the watchdog, for ``workflows health``.
         self.stalled_ms = 0
         #: When it last found no other worker dead or dying.
@@ -36,6 +37,7 @@ class Heartbeat(Service):
             pulse = self._beat()
         except BaseException:
             executor.lease_until = 0
+            self._has_failed = True
             raise
         if not pulse.known:
             if self._beat_at is not None:
@@ -43,7 +45,10 @@ class Heartbeat(Service):
                 executor.give_up(hand_back=False)
             workers.register(self._link, executor.id, **self._describe())
             return 0
-        if self._beat_at is not None and time.monotonic() > self._beat_at + safe * 0.75:
+        # After a failed beat, the others may be a beat further behind than this worker.
+        patience = safe * (0.4 if self._has_failed else 0.75)
+        self._has_failed = False
+        if self._beat_at is not None and time.monotonic() > self._beat_at + patience:
             # Whatever kept this worker away may have kept the others away too.
             self._judges_from = time.monotonic() + min(lease, workers.GRACE_MS / 1000)
         had_lapsed = executor.lease_until <= time.monotonic()

@@ -4,8 +4,7 @@ import time
 from functools import partial
 from typing import TYPE_CHECKING
 
-from django.db import InterfaceError, OperationalError
-
+from .. import failures
 from ..calls import plans, ticks
 from ..conf import config
 from ..errors import WorkflowExists
@@ -76,9 +75,9 @@ class Ticker:
                 with db.transaction():
                     _fire(row, now, missed_before)
                 row.problem = row.retry_at = None
-            except (OperationalError, InterfaceError):
-                raise
             except Exception as error:
+                if failures.is_outage(error, engine_sql=True):
+                    raise
                 # The tick stays owed, and the other schedules go on.
                 if (problem := f"{type(error).__name__}: {error}") != row.problem:
                     text = "The schedule %r cannot start its workflow, and keeps trying. %s"

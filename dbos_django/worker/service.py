@@ -6,14 +6,22 @@ import time
 from abc import ABC, abstractmethod
 
 import psycopg
-from django.db import InterfaceError, OperationalError
+from django.db import OperationalError
 
+from .. import failures
 from ..errors import OutcomeUnknown
 from ..execution.scope import start_thread
 
 logger = logging.getLogger("dbos_django")
 
-_OUTAGES = (psycopg.OperationalError, OperationalError, InterfaceError, OutcomeUnknown)
+
+def _is_outage(error: BaseException) -> bool:
+    """A service's own connection is always to the engine's database."""
+    cause = failures.driver_error(error)
+    return isinstance(error, OperationalError | OutcomeUnknown) or (
+        cause is not None
+        and (isinstance(cause, psycopg.OperationalError) or failures.is_bad_session(cause))
+    )
 
 
 class Pace:
@@ -73,7 +81,7 @@ class Service(ABC):
         if time.monotonic() < self._complained_at + 10:
             return
         self._complained_at = time.monotonic()
-        if isinstance(error, _OUTAGES):
+        if _is_outage(error):
             first_line = str(error).strip().partition("\n")[0]
             logger.warning(
                 "The %s has a database error and will try again: %s", self.name, first_line
@@ -82,19 +90,19 @@ class Service(ABC):
             logger.error("The %s failed and will try again", self.name, exc_info=error)
 
     def _loop(self) -> None:
-        failures = 0
+        streak = 0
         while not self._finished:
             self.turns += 1
             # Cleared before the turn, so that a wake during it brings another.
             self._woken.clear()
             try:
-                pause, failures = self.turn(), 0
+                pause, streak = self.turn(), 0
             except Exception as error:
                 # A connection that was dropped while idle is replaced without a word.
-                if failures or not isinstance(error, _OUTAGES):
+                if streak or not _is_outage(error):
                     self.complain(error)
-                time.sleep(min(0.01 * 2**failures, 0.5))
-                failures = min(failures + 1, 10)
+                time.sleep(min(0.01 * 2**streak, 0.5))
+                streak = min(streak + 1, 10)
             else:
                 if pause > 0 and not self._finished:
                     self._woken.wait(min(pause, 1))

@@ -10,9 +10,9 @@ from collections.abc import Callable
 from dataclasses import dataclass
 
 from ..calls.limits import declared
-from ..execution import guards, registry
+from ..execution import guards, registry, threads
 from ..execution.hub import hub
-from ..store import queues, waking
+from ..store import blocking, queues
 from ..store.db import News
 from ..store.notices import Notice
 from ..store.session import Session
@@ -85,11 +85,13 @@ class Worker:
         guards.install()
         db = Session()
         queues.declare(db, declared())
-        if retried := waking.retry_blocked(db, list(registry.workflows)):
-            logger.info("Blocked workflows to be tried against this code: %d", retried)
+        # A restart may follow a fix that the digest cannot see, such as a new secret.
+        names = list(registry.workflows)
+        blocking.forget_harmless_tries(db, self.executor.code, names, self.options.queues)
         db.connection.close()
         hub.relay, hub.on_notice = self._relay, self._hear
         hub.listen()
+        threads.in_worker = True
         # The project's modules live for good, and each full collection would walk them again.
         gc.freeze()
         served = ", ".join(self.options.queues) if self.options.queues else "all queues"
@@ -161,6 +163,7 @@ class Worker:
         for service in self._services:
             service.finish()
         hub.relay = hub.on_notice = None
+        threads.in_worker = False
         logger.info("Worker %s has stopped", self.id)
 
     def _has_told_all(self) -> bool:

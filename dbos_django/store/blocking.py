@@ -1,0 +1,156 @@
+"""Blocking a workflow that this code cannot run, and offering it to other code."""
+
+from ..conf import config
+from ..status import DEFAULT_QUEUE, INTERNAL_QUEUE, Reason, StepName
+from . import endings, reopening
+from .db import LIVE, STATE, Db, Statement, among, each
+from .fence import EACH_OWNED, Verdict, Write, fenced_batch, verdicts
+
+_BATCH = 2000
+
+_WRITE_BLOCKS = fenced_batch(
+    "write_blocks",
+    """detail text, code text, progressed bool, error text, format text, error_type text,
+    failed_step text, failure jsonb""",
+    f"""
+    blocked AS (
+        UPDATE dbos_workflow_status w SET
+            status = 'SUSPENDED', reason = '{Reason.BLOCKED}', detail = owned.detail,
+            owner_xid = NULL, updated_at = (SELECT dbos_now()), on_trial = false, outages = NULL,
+            error_type = owned.error_type, failed_step = owned.failed_step, failure = owned.failure,
+            -- Code that failed further back may do better from here.
+            blocked_by = CASE WHEN progressed THEN '[]' ELSE coalesce(w.blocked_by, '[]') END
+                || to_jsonb(owned.code)
+        {EACH_OWNED}
+    ),
+    -- The traceback goes where a failed workflow's does, until the workflow is tried again.
+    saved AS (
+        INSERT INTO dbos_workflow_output (workflow_uuid, error, serialization)
+        SELECT id, error, format FROM owned WHERE error IS NOT NULL
+        ON CONFLICT (workflow_uuid) DO UPDATE
+        SET error = excluded.error, serialization = excluded.serialization
+    )
+    """,
+)
+
+
+def write_blocks(db: Db, rows: list[Write]) -> dict[int, Verdict]:
+    """The failed step loses its checkpoint at once, so it runs again after any wake-up."""
+    with db.transaction():
+        missed = verdicts(db.run(_WRITE_BLOCKS, rows=rows))
+        reopening.reopen(db, [row["id"] for index, row in enumerate(rows) if index not in missed])
+    return missed
+
+
+_WITH_COMPENSATING_ANCESTOR = Statement(
+    "with_compensating_ancestor",
+    f"""
+    WITH RECURSIVE line(origin, id) AS (
+        SELECT id COLLATE "C", id COLLATE "C" FROM {each("ids")} id
+        UNION
+        SELECT origin, parent_workflow_id FROM line, LATERAL (
+            SELECT parent_workflow_id FROM dbos_workflow_status
+            WHERE workflow_uuid = line.id LIMIT 1
+        ) above
+        WHERE parent_workflow_id IS NOT NULL
+    ),
+    compensating AS MATERIALIZED (
+        SELECT id FROM (SELECT DISTINCT id FROM line) ancestor
+        WHERE (SELECT {STATE} IN {LIVE} FROM dbos_workflow_status w WHERE workflow_uuid = id)
+            AND EXISTS (
+                SELECT FROM dbos_operation_outputs
+                WHERE workflow_uuid = id AND function_name = '{StepName.COMPENSATE}' OFFSET 0
+            )
+    )
+    SELECT DISTINCT origin FROM line JOIN compensating USING (id)
+    """,
+)
+
+
+def write_childrens_code_errors(db: Db, rows: list[Write]) -> dict[int, Verdict]:
+    """Blocks the workflows that have an ancestor with something to compensate, and fails the rest.
+
+    Each row has the fields for both, and is told which it got in ``blocks``.
+    """
+    missed: dict[int, Verdict] = {}
+    with db.transaction():
+        found = db.run(_WITH_COMPENSATING_ANCESTOR, ids=[row["id"] for row in rows])
+        blocking = {id for (id,) in found}
+        for row in rows:
+            row["blocks"] = row["id"] in blocking
+        for blocks, write in ((True, write_blocks), (False, endings.write_endings)):
+            if indexes := [index for index, row in enumerate(rows) if row["blocks"] is blocks]:
+                some_missed = write(db, [rows[index] for index in indexes])
+                missed |= {indexes[index]: verdict for index, verdict in some_missed.items()}
+    return missed
+
+
+_BLOCKED_HERE = f"""
+    reason = '{Reason.BLOCKED}' AND name = {among("names")}
+    AND coalesce(application_name = %(app)s::text, true)
+    AND (%(queues)s::json IS NULL OR queue_name = {among("queues")})
+"""
+
+# The status and the missing end time are how the index dbos_troubled finds these rows.
+_LOCK_UNTRIED = Statement(
+    "lock_untried",
+    f"""
+    SELECT workflow_uuid, failure -> 'awaited' <> '[]' FROM dbos_workflow_status
+    WHERE status = 'SUSPENDED' AND completed_at IS NULL AND {_BLOCKED_HERE}
+        AND (blocked_by ? %(code)s::text) IS NOT TRUE
+    LIMIT {_BATCH} FOR NO KEY UPDATE SKIP LOCKED
+    """,
+)
+
+
+def _served(names: list[str], queues: list[str] | None) -> dict[str, object]:
+    if queues is not None and DEFAULT_QUEUE in queues:
+        queues = [*queues, INTERNAL_QUEUE]
+    return {"names": names, "queues": queues, "app": config().app_name}
+
+
+def lock_untried(db: Db, code: str, names: list[str], queues: list[str] | None) -> dict[str, bool]:
+    """Blocked workflows that this code has not tried, each with whether it awaited others."""
+    return dict(db.run(_LOCK_UNTRIED, code=code, **_served(names, queues)))
+
+
+# It keeps its reason until it is claimed, and so is claimed by no code that has failed on it.
+_OFFER = Statement(
+    "offer_blocked",
+    f"""
+    WITH offered AS (
+        UPDATE dbos_workflow_status SET
+            status = 'ENQUEUED', updated_at = (SELECT dbos_now()),
+            error_type = NULL, failed_step = NULL, failure = NULL,
+            -- The version that it is bound to cannot run it, and a fix is a new version.
+            application_version = coalesce(%(version)s::text, application_version)
+        WHERE workflow_uuid = {among("ids")}
+    )
+    DELETE FROM dbos_workflow_output WHERE workflow_uuid = {among("ids")}
+    """,
+)
+
+
+def offer(db: Db, ids: list[str]) -> None:
+    """Puts locked, blocked workflows back on their queues."""
+    db.run(_OFFER, ids=ids, version=config().app_version)
+    db.news.work = True
+
+
+_FORGET_TRIES = Statement(
+    "forget_tries",
+    f"""
+    UPDATE dbos_workflow_status SET blocked_by = blocked_by - %(code)s::text
+    WHERE workflow_uuid = ANY(ARRAY(
+        SELECT workflow_uuid FROM dbos_workflow_status
+        WHERE status IN ('SUSPENDED', 'ENQUEUED') AND completed_at IS NULL AND {_BLOCKED_HERE}
+            AND failed_step IS NULL AND blocked_by ? %(code)s::text
+        FOR NO KEY UPDATE SKIP LOCKED
+    ))
+    """,
+)
+
+
+def forget_harmless_tries(db: Db, code: str, names: list[str], queues: list[str] | None) -> None:
+    """Lets this code try again where that is only a replay, and so repeats no step's effects."""
+    db.run(_FORGET_TRIES, code=code, **_served(names, queues))
