@@ -62,6 +62,7 @@ from .calls.reruns import (
     rewind,
     rewind_many,
 )
+from .calls.retrying import aretry, aretry_many, retry, retry_many
 from .calls.steps import Step, step, transaction
 from .calls.timers import (
     anow,
@@ -117,13 +118,13 @@ __all__ = [
     "WorkflowNotFound", "WrongState", "acancel", "acancel_many", "aclose_stream", "acompensate",
     "acontinue_as_new", "adelete", "adelete_many", "adeprecate_patch", "afork", "afork_many",
     "agather", "aget_event", "alist_workflows", "anow", "apatch", "arandom", "aread_stream",
-    "aread_stream_value", "arecv", "aresume", "aresume_many", "arewind", "arewind_many", "aselect",
-    "asend", "asend_many", "aset_attributes", "aset_delay", "aset_event", "asleep", "asleep_until",
-    "auuid", "awrite_stream", "cancel", "cancel_many", "close_stream", "compensate",
-    "continue_as_new", "current", "delete", "delete_many", "deprecate_patch", "fork", "fork_many",
-    "gather", "get_event", "handle", "list_workflows", "message", "named", "now", "patch", "queues",
-    "random", "read_stream", "read_stream_value", "recv", "register_type", "resume", "resume_many",
-    "rewind", "rewind_many", "schedule", "schedules", "select", "send", "send_many",
-    "set_attributes", "set_delay", "set_event", "sleep", "sleep_until", "step", "timer",
-    "transaction", "uuid", "workflow", "write_stream",
+    "aread_stream_value", "arecv", "aresume", "aresume_many", "aretry", "aretry_many", "arewind",
+    "arewind_many", "aselect", "asend", "asend_many", "aset_attributes", "aset_delay", "aset_event",
+    "asleep", "asleep_until", "auuid", "awrite_stream", "cancel", "cancel_many", "close_stream",
+    "compensate", "continue_as_new", "current", "delete", "delete_many", "deprecate_patch", "fork",
+    "fork_many", "gather", "get_event", "handle", "list_workflows", "message", "named", "now",
+    "patch", "queues", "random", "read_stream", "read_stream_value", "recv", "register_type",
+    "resume", "resume_many", "retry", "retry_many", "rewind", "rewind_many", "schedule",
+    "schedules", "select", "send", "send_many", "set_attributes", "set_delay", "set_event", "sleep",
+    "sleep_until", "step", "timer", "transaction", "uuid", "workflow", "write_stream",
 ]  # fmt: skip

@@ -64,6 +64,7 @@ class StepName(StrEnum):
     PATCH = "DBOS.patch-"
     CANCEL = "DBOS.cancelWorkflow"
     RESUME = "DBOS.resumeWorkflow"
+    RETRY = "DBOS.retryWorkflow"
     FORK = "DBOS.forkWorkflow"
     REWIND = "DBOS.rewindWorkflow"
     DELETE = "DBOS.deleteWorkflow"

@@ -54,7 +54,7 @@ class Targets:
     def lock_all(self, db: Db, ids: list[str], mode: str = "no key update") -> list[Target]:
         """In the order given. One that is missing fails the call."""
         if self._verb != "fork":
-            self._refuse_caller({id: id for id in ids})
+            self.refuse_caller({id: id for id in ids})
         found = {target.id: target for target in lifecycle.lock(db, ids, mode)}
         for id in ids:
             if id not in found:
@@ -90,7 +90,7 @@ class Targets:
         """
         seen, level, locked = set(roots), roots, []
         while level:
-            self._refuse_caller(level)
+            self.refuse_caller(level)
             found = lifecycle.lock(db, list(level), mode)
             locked += found
             if follow is None:
@@ -101,7 +101,7 @@ class Targets:
             seen.update(level)
         return locked
 
-    def _refuse_caller(self, reached: Mapping[str, str]) -> None:
+    def refuse_caller(self, reached: Mapping[str, str]) -> None:
         if self._caller is None or (target := reached.get(id := self._caller.id)) is None:
             return
         what = "which is itself" if target == id else "whose tree holds it"

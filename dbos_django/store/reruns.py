@@ -3,7 +3,7 @@
 from dataclasses import asdict, dataclass
 from typing import NamedTuple, TypedDict
 
-from ..status import StepName
+from ..status import Reason, StepName
 from .db import Db, Statement, among, each
 from .published import STREAM_CLOSED
 
@@ -22,7 +22,11 @@ class Landmarks(NamedTuple):
 _LANDMARKS = Statement(
     "landmarks",
     f"""
-    SELECT id, last, last_failure, last_named, (
+    -- A programming error that blocks a workflow leaves no checkpoint, so it is after the last.
+    SELECT id, last, CASE WHEN (
+        SELECT error_type IS NOT NULL AND (reason = '{Reason.BLOCKED}' OR status = 'CANCELLED')
+        FROM dbos_workflow_status WHERE workflow_uuid = id
+    ) THEN coalesce(last, 0) + 1 ELSE last_failure END, last_named, (
         SELECT min(function_id) FROM dbos_operation_outputs
         WHERE workflow_uuid = id AND function_id > first_compensation
             AND function_name <> '{StepName.COMPENSATE}'
@@ -33,7 +37,7 @@ _LANDMARKS = Statement(
             max(function_id) FILTER (WHERE function_name = %(name)s::text) AS last_named,
             min(function_id) FILTER (WHERE function_name = '{StepName.COMPENSATE}')
                 AS first_compensation
-        FROM dbos_operation_outputs WHERE workflow_uuid = id
+        FROM dbos_operation_outputs WHERE workflow_uuid = id AND superseded IS NOT TRUE
     ) history
     """,
 )
@@ -101,10 +105,10 @@ _FORK = Statement(
     steps AS (
         INSERT INTO dbos_operation_outputs (
             workflow_uuid, function_id, function_name, output, error, serialization,
-            child_workflow_id, started_at_epoch_ms, completed_at_epoch_ms
+            child_workflow_id, started_at_epoch_ms, completed_at_epoch_ms, fingerprint, superseded
         )
         SELECT cut.id, function_id, function_name, output, error, serialization,
-            child_workflow_id, started_at_epoch_ms, completed_at_epoch_ms
+            child_workflow_id, started_at_epoch_ms, completed_at_epoch_ms, fingerprint, superseded
         FROM {_of_source("dbos_operation_outputs")} WHERE function_id < cut.step
     ),
     past_events AS (
@@ -189,6 +193,37 @@ _CUT_CHILDREN = Statement(
 def children_from_cut(db: Db, cuts: list[Cut]) -> dict[str, str]:
     """The children that were started from the cuts on, each with its parent."""
     return dict(db.run(_CUT_CHILDREN, cuts=cuts))
+
+
+class Repeated(NamedTuple):
+    """The finished work that lies from the cuts on, and so would be done again."""
+
+    steps: int
+    children: int
+    succeeded_children: int
+
+
+# Of the engine's own calls, only a message has an effect that somebody would see twice.
+_REPEATED = Statement(
+    "repeated_work",
+    f"""
+    WITH cut AS (SELECT * FROM {_CUTS})
+    SELECT count(*) FILTER (WHERE child_workflow_id IS NULL), count(child_workflow_id),
+        count(*) FILTER (WHERE (
+            SELECT status = 'SUCCESS' FROM dbos_workflow_status
+            WHERE workflow_uuid = child_workflow_id
+        ))
+    FROM {_of_source("dbos_operation_outputs")}
+    WHERE function_id >= cut.step AND error IS NULL AND superseded IS NOT TRUE AND (
+        NOT starts_with(function_name, 'DBOS.')
+        OR function_name IN ('{StepName.SEND}', '{StepName.SEND_MANY}')
+    )
+    """,
+)
+
+
+def repeated(db: Db, cuts: list[Cut]) -> Repeated:
+    return Repeated(*db.run(_REPEATED, cuts=cuts)[0])
 
 
 def _from_cut(table: str, condition: str = "true") -> str:
