@@ -78,7 +78,7 @@ def test_migrate_carries_a_changed_statement_to_its_function(monkeypatch):
 
 
 def test_the_statements_keep_the_signatures_that_migrated_triggers_call():
-    """A change here needs a migration that replaces the function and its callers."""
+    """A change here needs the same change in the callers, in interop/sql."""
     assert {s.name: sorted(s.parameters) for s in schema.ENGINE_STATEMENTS} == {
         "cancel": ["ids", "reason"],
         "leave_queue": ["ids", "queue"],
@@ -96,3 +96,26 @@ def test_sqlmigrate_prints_it(capsys):
     call_command("sqlmigrate", "dbos_interop", "0001")
     assert "CREATE VIEW dbos.workflow_status" in capsys.readouterr().out
     assert catalog() == before
+
+
+def test_functions_may_name_later_columns_and_migrate_replaces_any_of_them(monkeypatch):
+    def body(name):
+        return sql("SELECT prosrc FROM pg_proc WHERE oid = %s::regproc", f"dbos.{name}")
+
+    with monkeypatch.context() as patch:
+        patch.setattr(lifecycle.ORPHAN, "text", "SELECT later FROM dbos_workflow_status")
+        migrate("0001")
+    try:
+        enqueue = body("_on_enqueue")
+        sql("""
+            CREATE OR REPLACE FUNCTION dbos._on_enqueue() RETURNS trigger LANGUAGE plpgsql
+            AS 'BEGIN RETURN NEW; END';
+            DROP FUNCTION dbos._cancel;
+            CREATE FUNCTION dbos._cancel(other text) RETURNS void LANGUAGE sql AS ''
+        """)
+        migrate()
+        assert body("_on_enqueue") == enqueue
+        assert "SELECT later" not in body("_orphan")[0][0]
+        assert "CANCELLED" in body("_cancel")[0][0]
+    finally:
+        migrate("zero")

@@ -1,5 +1,7 @@
 """Creating, refreshing and dropping the ``dbos`` schema, whose SQL is in ``sql/``."""
 
+import re
+from collections.abc import Callable
 from importlib.resources import files
 from typing import Any
 
@@ -14,8 +16,8 @@ from ..store import lifecycle, undo
 from ..store.db import Statement
 
 #: These become the functions ``dbos._<name>``, so that a client's cancel, resume and delete are
-#: the engine's own. ``refresh`` carries a change of text to a database. A change of name or of
-#: parameters changes the callers in ``sql/`` too, and needs a migration.
+#: the engine's own. ``refresh`` carries any change to a database. A change of name or of
+#: parameters changes the callers in ``sql/`` too.
 ENGINE_STATEMENTS = (
     lifecycle.CANCEL,
     lifecycle.LEAVE_QUEUE,
@@ -33,7 +35,16 @@ _OCCUPANTS = """
     ORDER BY 1 LIMIT 3
 """
 
-_BODIES = "SELECT proname, prosrc FROM pg_proc WHERE pronamespace = to_regnamespace('dbos')"
+_INSTALLED = """
+    SELECT proname, prosrc, coalesce(proargnames, '{}') FROM pg_proc
+    WHERE pronamespace = to_regnamespace('dbos')
+"""
+
+_SCRIPTS = ("arrivals", "management", "forks", "functions")
+
+# In the scripts, only a new statement or its comment starts a line with one of these words.
+_STATEMENT_START = re.compile(r"^(?=CREATE |ALTER |DROP |-- )", re.MULTILINE)
+_FUNCTION = re.compile(r"FUNCTION dbos\.(\w+)\(.*?\$\$(.*)\$\$", re.DOTALL)
 
 
 def _body(statement: Statement) -> str:
@@ -55,31 +66,61 @@ def _script(name: str) -> str:
     return (files(__package__) / "sql" / f"{name}.sql").read_text()
 
 
-def create(editor: BaseDatabaseSchemaEditor) -> None:
-    if not editor.collect_sql:
-        _check_vacant(editor)
-    for sql in (
-        _script("views"),
+def _functions() -> list[str]:
+    """Today's definition of every function that a view does not depend on."""
+    statements = _STATEMENT_START.split("".join(map(_script, (*_SCRIPTS, "guards"))))
+    return [
         *map(_as_function, ENGINE_STATEMENTS),
-        *map(_script, ("arrivals", "management", "forks", "functions", "privileges")),
-    ):
+        *(
+            sql.replace("CREATE", "CREATE OR REPLACE", 1)
+            for sql in statements
+            if sql.startswith("CREATE FUNCTION")
+        ),
+    ]
+
+
+def _install(editor: BaseDatabaseSchemaEditor, *scripts: str) -> None:
+    # Today's functions may name columns that a later migration adds.
+    editor.execute("SET LOCAL check_function_bodies = off", None)
+    # Replacing a function keeps its owner and its grants, but not its search path.
+    for sql in (*scripts, _script("privileges")):
         editor.execute(sql, None)
+    editor.execute("SET LOCAL check_function_bodies = DEFAULT", None)
+
+
+def create(editor: BaseDatabaseSchemaEditor) -> None:
+    """What all the migrations together create."""
+    CreateSchema.forwards(editor)
+    AddGuards.forwards(editor)
+
+
+def drop(editor: BaseDatabaseSchemaEditor) -> None:
+    AddGuards.backwards(editor)
+    CreateSchema.backwards(editor)
 
 
 def refresh(using: str, **kwargs: Any) -> None:
-    """After each ``migrate``, replaces the functions whose statements have changed."""
+    """After each ``migrate``, replaces the functions if any of them has changed."""
     connection = connections[using]
     if not _has_engine(connection):
         return
     with connection.cursor() as cursor:
-        cursor.execute(_BODIES)
-        bodies = dict(cursor.fetchall())
-    stale = [s for s in ENGINE_STATEMENTS if bodies.get(f"_{s.name}") not in (None, _body(s))]
-    if stale and _is_migrated(connection):
-        with connection.schema_editor() as editor:
-            # Replacing a function keeps its owner and its grants, but not its search path.
-            for sql in (*map(_as_function, stale), _script("privileges")):
-                editor.execute(sql, None)
+        cursor.execute(_INSTALLED)
+        installed = cursor.fetchall()
+    bodies = {(name, body) for name, body, _ in installed}
+    functions = _functions()
+    wanted = {found.groups() for sql in functions if (found := _FUNCTION.search(sql))}
+    if not installed or wanted <= bodies or not _is_migrated(connection):
+        return
+    # Postgres cannot replace a function with one that has other parameters.
+    parameters = {f"_{s.name}": sorted(s.parameters) for s in ENGINE_STATEMENTS}
+    drops = [
+        f"DROP FUNCTION dbos.{name}({', '.join(['text'] * len(names))})"
+        for name, _, names in installed
+        if parameters.get(name, names) != names
+    ]
+    with connection.schema_editor() as editor:
+        _install(editor, *drops, *functions)
 
 
 def _is_migrated(connection: BaseDatabaseWrapper) -> bool:
@@ -87,10 +128,6 @@ def _is_migrated(connection: BaseDatabaseWrapper) -> bool:
     executor = MigrationExecutor(connection)
     leaves = executor.loader.graph.leaf_nodes
     return not executor.migration_plan([*leaves("dbos_django"), *leaves("dbos_interop")])
-
-
-def drop(editor: BaseDatabaseSchemaEditor) -> None:
-    editor.execute(_script("drop"), None)
 
 
 def _check_vacant(editor: BaseDatabaseSchemaEditor) -> None:
@@ -104,20 +141,49 @@ def _check_vacant(editor: BaseDatabaseSchemaEditor) -> None:
             )
 
 
-class CreateSchema(Operation):
-    def describe(self) -> str:
-        return "Create the dbos schema for stock DBOS clients"
+class _SchemaOperation(Operation):
+    forwards: Callable[[BaseDatabaseSchemaEditor], None]
+    backwards: Callable[[BaseDatabaseSchemaEditor], None]
 
     def state_forwards(self, app_label: str, state: Any) -> None:
         pass
 
     def database_forwards(self, app_label: str, schema_editor: Any, *a: Any, **kw: Any) -> None:
         if _has_engine(schema_editor.connection):
-            create(schema_editor)
+            self.forwards(schema_editor)
 
     def database_backwards(self, app_label: str, schema_editor: Any, *a: Any, **kw: Any) -> None:
         if _has_engine(schema_editor.connection):
-            drop(schema_editor)
+            self.backwards(schema_editor)
+
+
+class CreateSchema(_SchemaOperation):
+    def describe(self) -> str:
+        return "Create the dbos schema for stock DBOS clients"
+
+    @staticmethod
+    def forwards(editor: BaseDatabaseSchemaEditor) -> None:
+        if not editor.collect_sql:
+            _check_vacant(editor)
+        engine = map(_as_function, ENGINE_STATEMENTS)
+        _install(editor, _script("views"), *engine, *map(_script, _SCRIPTS))
+
+    @staticmethod
+    def backwards(editor: BaseDatabaseSchemaEditor) -> None:
+        editor.execute(_script("drop"), None)
+
+
+class AddGuards(_SchemaOperation):
+    def describe(self) -> str:
+        return "Keep clients from writing inputs, steps and outcomes"
+
+    @staticmethod
+    def forwards(editor: BaseDatabaseSchemaEditor) -> None:
+        _install(editor, _script("lock"), _script("guards"))
+
+    @staticmethod
+    def backwards(editor: BaseDatabaseSchemaEditor) -> None:
+        editor.execute(_script("drop_guards"), None)
 
 
 def _has_engine(connection: BaseDatabaseWrapper) -> bool:

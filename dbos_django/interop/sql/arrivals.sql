@@ -39,7 +39,7 @@ DECLARE
             THEN 'There are no durable objects here. Use a queue partition key.'
         WHEN NEW.client_serialization = 'js_superjson'
             THEN 'Django cannot read js_superjson. Use enqueuePortable().'
-        WHEN NEW.name = 'dbos.undo' AND NEW.forked_from IS NULL
+        WHEN NEW.name = 'dbos.undo'
             THEN 'Only the engine starts dbos.undo. Cancel the workflow that is to be undone.'
         WHEN EXISTS (
             SELECT FROM unnest(ARRAY[NEW.workflow_uuid, NEW.name, NEW.queue_name]) word
@@ -50,12 +50,16 @@ BEGIN
     IF why IS NOT NULL THEN
         PERFORM dbos._refuse(why);
     END IF;
+    NEW.from_client := true;
     NEW.serialization := NEW.client_serialization;
     NEW.client_serialization := 'portable_json';
     NEW.queue_partition_key := nullif(NEW.queue_partition_key, '');
 
     IF NEW.forked_from IS NOT NULL THEN
         SELECT * INTO STRICT source FROM dbos_workflow_status WHERE workflow_uuid = NEW.forked_from;
+        IF NEW.name IS DISTINCT FROM source.name THEN
+            PERFORM dbos._refuse('A fork keeps the name of its source. Enqueue a new workflow.');
+        END IF;
         NEW.serialization := source.serialization;
         NEW.context := source.context;
         NEW.subjects := source.subjects;

@@ -8,8 +8,15 @@ CREATE FUNCTION dbos._copy_step() RETURNS trigger LANGUAGE plpgsql AS $$
 DECLARE
     source text := dbos._source_of(NEW.workflow_uuid);
 BEGIN
-    IF NEW.function_name <> 'DBOS.compensate'
-        AND (SELECT undo_id FROM dbos_workflow_status WHERE workflow_uuid = source) IS NOT NULL
+    IF source IS NULL THEN
+        PERFORM dbos._refuse('A client cannot record a step. It can only copy one into a fork.');
+    END IF;
+    IF (SELECT undo_id FROM dbos_workflow_status WHERE workflow_uuid = source) IS NOT NULL
+        AND EXISTS (
+            SELECT FROM dbos_operation_outputs
+            WHERE workflow_uuid = source AND function_id = NEW.function_id
+                AND function_name <> 'DBOS.compensate'
+        )
     THEN
         PERFORM dbos._refuse(format(
             'The fork would reuse step %s of %L, which its compensations have undone. '
@@ -21,10 +28,10 @@ BEGIN
     END IF;
     INSERT INTO dbos_operation_outputs (
         workflow_uuid, function_id, function_name, output, error, serialization,
-        child_workflow_id, started_at_epoch_ms, completed_at_epoch_ms
+        child_workflow_id, started_at_epoch_ms, completed_at_epoch_ms, fingerprint, superseded
     )
     SELECT NEW.workflow_uuid, function_id, function_name, output, error, serialization,
-        NEW.child_workflow_id, started_at_epoch_ms, completed_at_epoch_ms
+        NEW.child_workflow_id, started_at_epoch_ms, completed_at_epoch_ms, fingerprint, superseded
     FROM dbos_operation_outputs WHERE workflow_uuid = source AND function_id = NEW.function_id;
     RETURN CASE WHEN FOUND THEN NEW END;
 END $$;

@@ -93,6 +93,8 @@ BEGIN
         -- A debouncer starts a new workflow if this one has left.
         IF w.status <> 'DELAYED' OR w.reason = 'settling' THEN
             RETURN NULL;
+        ELSIF 'serialization' = ANY(changed) AND (w.from_client AND w.is_debounced) IS NOT TRUE THEN
+            PERFORM dbos._refuse('A client can debounce only a workflow that a client debounced.');
         END IF;
         UPDATE dbos_workflow_status SET updated_at = dbos_now(),
             delay_until_epoch_ms = NEW.delay_until_epoch_ms,
