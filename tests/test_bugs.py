@@ -306,3 +306,18 @@ def test_a_new_version_takes_over_what_the_old_one_is_blocked_on(settings, relea
     release("mended")
     testing.drain()
     assert (handle.result(), row(handle).application_version) == ("PARCEL", "2")
+
+
+def test_a_child_that_failed_before_there_was_anything_to_compensate_heals_too(release):
+    def early():
+        child = courier.start()
+        dbos.sleep(60)
+        charge()
+        return child.result()
+
+    handle = ran(early)
+    testing.advance(60)
+    assert (is_blocked(handle), row(f"{handle.id}-1").status) == (True, "ERROR")
+    release("mended")
+    testing.drain()
+    assert (handle.result(), marks("refunded")) == ("PARCEL", [])

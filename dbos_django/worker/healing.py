@@ -1,5 +1,6 @@
 """Gives blocked workflows to code that has not tried them yet."""
 
+from ..calls.retrying import retry_awaited
 from ..execution import registry
 from ..store import blocking
 from ..store.db import Db
@@ -13,5 +14,7 @@ def heal(db: Db, code: str, queues: list[str] | None) -> int:
         return 0
     with db.transaction():
         untried = blocking.lock_untried(db, code, names, queues)
+        # A child may have failed on a bug before its parent had anything to compensate.
+        retry_awaited(db, [id for id, awaited_others in untried.items() if awaited_others])
         blocking.offer(db, list(untried))
     return len(untried)
