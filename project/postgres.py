@@ -68,7 +68,8 @@ class Cluster:
         """Create the cluster if it is new, and return once it accepts connections."""
         self._prepare()
         if not self.data.exists():
-            self._create()
+            identity = ("--username=postgres", "--auth-local=trust", "--auth-host=reject")
+            self._create("initdb", "--locale=C", "--encoding=UTF8", *identity)
         settings = {"listen_addresses": "", "unix_socket_directories": self.socket_dir}
         settings |= {**self.options, "port": PORT}
         flags = shlex.join(f"--{name}={value}" for name, value in settings.items())
@@ -90,6 +91,18 @@ class Cluster:
         if self.running and not self._run(self.data, "pg_ctl", "stop", "--silent", "-m", mode):
             raise self._failure("stop")
         shutil.rmtree(self._runtime, ignore_errors=True)
+
+    def follow(self, primary: "Cluster") -> None:
+        """Create the cluster as a streaming standby of a running `primary`, and start it."""
+        self._prepare()
+        copy = ("--write-recovery-conf", "--checkpoint=fast", "--no-sync", "--no-manifest")
+        self._create("pg_basebackup", f"--dbname={primary.url}", *copy)
+        self.start()
+
+    def promote(self) -> None:
+        """Turn a standby into a primary, and return once it accepts writes."""
+        if not self._run(self.data, "pg_ctl", "promote", "--silent"):
+            raise self._failure("be promoted")
 
     def join(self) -> str:
         """Keep the server running until `leave` or this process's exit, and return its URL."""
@@ -158,12 +171,11 @@ class Cluster:
             path.chmod(0o755)
         draft.rename(self._site)
 
-    def _create(self) -> None:
+    def _create(self, program: str, *args: str) -> None:
         # Renamed when whole, so that an interrupted initdb leaves no broken cluster.
         draft = Path(tempfile.mkdtemp(prefix="new-", dir=self.directory))
         self._hand_over(draft)
-        identity = ("--username=postgres", "--auth-local=trust", "--auth-host=reject")
-        if not self._run(draft, "initdb", "--locale=C", "--encoding=UTF8", *identity):
+        if not self._run(draft, program, *args):
             shutil.rmtree(draft)
             raise self._failure("create its data folder")
         draft.rename(self.data)
@@ -184,6 +196,8 @@ class Cluster:
                 env["PGDATA"] = f"/proc/self/fd/{folder}"
                 user = {"user": account.pw_uid, "group": account.pw_gid, "extra_groups": []}
                 user["pass_fds"] = [folder]
+            if program == "pg_basebackup":  # It alone does not read PGDATA.
+                args = (*args, f"--pgdata={env['PGDATA']}")
             done = subprocess.run(
                 [Path(programs, program), *args],
                 cwd="/",

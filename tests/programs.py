@@ -10,12 +10,17 @@ import shutil
 import pytest
 
 
-def need(name):
-    """Returns the path of a program on the PATH, or skips the test."""
+def find(name):
+    """Returns the path of a program on the PATH, or None."""
     path = os.get_exec_path()
     if "/usr/bin" in path:
         path.append("/usr/sbin")  # Debian keeps pgbouncer there, off an ordinary user's PATH.
-    return shutil.which(name, path=os.pathsep.join(path)) or missing(f"`{name}` on the PATH")
+    return shutil.which(name, path=os.pathsep.join(path))
+
+
+def need(name):
+    """Returns the path of a program on the PATH, or skips the test."""
+    return find(name) or missing(f"`{name}` on the PATH")
 
 
 def missing(what):

@@ -5,22 +5,50 @@ import signal
 import sys
 import tempfile
 import time
+from pathlib import Path
 
 import django
 
-from project.postgres import Cluster
+from tests.programs import find
 
-# Frequent checkpoints keep each recovery short, and the mix deadlocks on purpose.
-SERVER = {"max_connections": 150, "max_wal_size": "96MB", "deadlock_timeout": "50ms"}
+from .servers import Servers
+from .worker import REMOVALS
+
+#: Each round of faults is a shuffle of these. ``Mischief`` or ``Incidents`` has a method for each.
+ROUND = (
+    *("kill", "freeze", "terminate", "drop_connections", "lose_answers") * 2,
+    *("cut_off", "crash_postgres", "crash_backend", "restart_behind_pgbouncer"),
+    *("read_only", "fill_disk", "fail_over", "rolling_deploy", "bad_deploy"),
+)
+
+
+def kinds(text):
+    if unknown := set(text.split(",")) - set(ROUND):
+        raise argparse.ArgumentTypeError(
+            f"there is no fault {min(unknown)!r}. Choose from {', '.join(sorted(set(ROUND)))}."
+        )
+    return text.split(",")
 
 
 def parse():
     parser = argparse.ArgumentParser(prog="python -m tests.faults")
-    parser.add_argument("--workflows", type=int, default=1500, help="Children included.")
-    parser.add_argument("--faults", type=int, default=13)
+    parser.add_argument("--workflows", type=int, default=1500, help="At least, children included.")
+    parser.add_argument("--faults", type=int, help="By default, one round of every kind.")
     parser.add_argument("--seed", type=int, default=1, help="Chooses the mix and the faults.")
-    parser.add_argument("--without-fence", action="store_true", help="The run must then fail.")
-    return parser.parse_args()
+    parser.add_argument("--only", type=kinds, metavar="KIND,...", help="Inject only these faults.")
+    parser.add_argument(
+        "--without", choices=REMOVALS, help="Take this out of the workers. The run must then fail."
+    )
+    options = parser.parse_args()
+    options.round = list(options.only or ROUND)
+    if "restart_behind_pgbouncer" in options.round and not find("pgbouncer"):
+        if options.only:
+            parser.error("restart_behind_pgbouncer needs PgBouncer, which is not installed.")
+        print("PgBouncer is not installed, so restart_behind_pgbouncer is left out.")
+        options.round.remove("restart_behind_pgbouncer")
+    if options.faults is None:
+        options.faults = len(options.round)
+    return options
 
 
 def counts(counter):
@@ -47,25 +75,26 @@ def summarize(trial, seconds):
 def main():
     options, began = parse(), time.monotonic()
     signal.signal(signal.SIGTERM, lambda *_: sys.exit("Stopped."))
-    cluster = Cluster(tempfile.mkdtemp(prefix="faults-"), SERVER)
+    # Short enough for a socket's path, and within reach of PgBouncer's account.
+    servers = Servers(Path(tempfile.mkdtemp(prefix="faults-", dir="/tmp")))
     os.environ |= {
         "DJANGO_SETTINGS_MODULE": "tests.faults.settings",
-        "FAULTS_SOCKETS": str(cluster.socket_dir),
-        "FAULTS_HOST": str(cluster.socket_dir),
+        "FAULTS_DIRECTORY": str(servers.directory),
+        "FAULTS_HOST": str(servers.host),
     }
     django.setup()
     from .trial import Trial
 
-    trial = Trial(options, cluster)
+    trial = Trial(options, servers)
     try:
-        cluster.start()
+        servers.primary.start()
         trial.run()
     finally:
-        cluster.stop()
+        servers.stop()
     summarize(trial, time.monotonic() - began)
     if trial.violations:
-        sys.exit(f"The logs and the database are in {cluster.directory}")
-    shutil.rmtree(cluster.directory)
+        sys.exit(f"The logs and the database are in {servers.directory}")
+    shutil.rmtree(servers.directory)
     print("No violations.")
 
 

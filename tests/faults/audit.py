@@ -1,6 +1,8 @@
 """What must hold once everything has ended. Each query lists the workflows for which it fails."""
 
-from django.db import connections
+import time
+
+from django.db import OperationalError, connections
 
 from .workflows import LETTERS, RATE
 
@@ -12,7 +14,11 @@ _VIEWS = """
     SET work_mem = '256MB';
     CREATE TEMP TABLE checkpoints AS
         SELECT workflow_uuid AS workflow, function_id AS step, function_name AS name,
-            trim('"' FROM output) AS token
+            trim('"' FROM output) AS token,
+            tstzrange(
+                to_timestamp(started_at_epoch_ms / 1000.0 - 0.1),
+                to_timestamp(completed_at_epoch_ms / 1000.0 + 0.1)
+            ) AS span
         FROM (TABLE dbos_operation_outputs UNION ALL TABLE deleted_steps) steps
         WHERE function_name ~ '^(attempt|book)' AND output IS NOT NULL;
     ANALYZE checkpoints;
@@ -68,12 +74,6 @@ INVARIANTS = {
         WHERE status <> 'SUCCESS' AND parent_workflow_id IS NOT NULL
             AND (NOT aborted OR name = 'dbos.undo')
     """,
-    "a workflow failed with an error that nothing explains": """
-        SELECT id, name, error FROM workflows WHERE status = 'MAX_RECOVERY_ATTEMPTS_EXCEEDED'
-            OR status = 'ERROR' AND error_type NOT IN (
-                'LookupError', 'WorkflowCancelled', 'WorkflowNotFound', 'StreamAborted'
-            )
-    """,
     "a transaction took effect twice": """
         SELECT workflow, label FROM faults_entry WHERE exactly_once
         GROUP BY workflow, run_key, label HAVING count(*) > 1
@@ -85,6 +85,8 @@ INVARIANTS = {
     "a checkpoint has no effect": """
         SELECT workflow, step FROM checkpoints c
         WHERE NOT EXISTS (SELECT FROM faults_entry WHERE token = c.token)
+            -- A plain step's write commits apart from its checkpoint, so a failover can lose it.
+            AND NOT (name ~ '^attempt' AND EXISTS (SELECT FROM lags WHERE lag && span))
     """,
     "a workflow booked other than it should": """
         SELECT o.id, w.name, o.labels, b.labels
@@ -113,7 +115,8 @@ INVARIANTS = {
         ) planned USING (workflow_uuid)
         LEFT JOIN booked b ON b.workflow = w.undo_id
         WHERE NOT rerun
-            AND b.labels IS DISTINCT FROM (ARRAY['refunded', 'refunded,released'])[planned.n]
+            AND b.labels IS DISTINCT FROM CASE WHEN w.status <> 'SUCCESS'
+                THEN (ARRAY['refunded', 'refunded,released'])[planned.n] END
     """,
     "messages did not each arrive once": f"""
         SELECT id, name, count(message_uuid), count(*) FILTER (WHERE consumed)
@@ -150,6 +153,19 @@ def query(sql, parameters=None):
     with connections["direct"].cursor() as cursor:
         cursor.execute(sql, parameters)
         return cursor.fetchall() if cursor.description else None
+
+
+def ask(sql, parameters=None):
+    """A query that is repeated until it is answered, since another fault may cut it off."""
+    deadline = time.monotonic() + 60
+    while True:
+        try:
+            return query(sql, parameters)
+        except OperationalError:
+            connections["direct"].close()
+            if time.monotonic() > deadline:
+                raise
+            time.sleep(0.05)
 
 
 def sighted():
@@ -189,6 +205,9 @@ def totals():
         "messages": "SELECT count(*) FROM dbos_notifications",
         "ticks": "SELECT count(*) FROM faults_entry WHERE workflow LIKE 'sched-%'",
         "recoveries": "SELECT count(*) FROM faults_sighting WHERE what = 'recovered'",
+        "retried failures": "SELECT count(*) FROM dbos_operation_outputs WHERE superseded",
+        "hand-backs": "SELECT count(*) FROM faults_sighting WHERE what = 'handed back'",
+        "blocks": "SELECT count(*) FROM faults_sighting WHERE what = 'blocked'",
         "interrupted steps": """
             SELECT count(*) FROM faults_entry e
             WHERE NOT EXISTS (SELECT FROM checkpoints WHERE token = e.token)

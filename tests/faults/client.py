@@ -10,12 +10,13 @@ from contextlib import contextmanager, suppress
 from django.db import Error, connection, transaction
 
 import dbos_django as dbos
-from dbos_django.models import WorkflowStatus
+from dbos_django.models import Notification, WorkflowStatus
 
-from . import workflows
+from . import releases, workflows
 from .models import Order, Touch
-from .workflows import KINDS, LETTERS
+from .workflows import LETTERS
 
+KINDS = [*workflows.KINDS, *releases.CHANGED, *releases.MISSPELT]
 #: The client waits while this many are queued, so that it measures the workers' progress.
 _BACKLOG = 600
 _UNSURE = (Error, dbos.OutcomeUnknown)
@@ -43,6 +44,22 @@ class Actor(threading.Thread):
         self.random = random.Random(f"{seed} {type(self).__name__}")
         self.stopping = False
         self.failure = None
+        self._rest_wanted = self._resting = False
+
+    def rest(self):
+        """Yields until the actor has finished what it was doing. It then waits for ``carry_on``."""
+        self._rest_wanted = True
+        while not self._resting:
+            yield
+
+    def carry_on(self):
+        self._rest_wanted = False
+
+    def _rest_if_wanted(self):
+        while self._rest_wanted and not self.stopping:
+            self._resting = True
+            time.sleep(0.01)
+        self._resting = False
 
     def run(self):
         try:
@@ -58,35 +75,90 @@ class RollBackError(Exception):
 
 
 class Client(Actor):
-    """Starts ``total`` workflows, children included, evenly over at least ``seconds``."""
+    """Starts workflows until it is stopped, at ``total`` in ``seconds``, children included."""
 
     def __init__(self, seed, total, seconds):
         super().__init__(seed)
         self.total, self.started, self._rate = total, 0, total / seconds
         self.acknowledged = []
         self._serial = 0
+        # Every kind comes first once, so that the shortest run has them all.
+        self._owed = deque(self.random.sample(KINDS, len(KINDS)))
+        self._asked_for = deque()
+        #: While this is set, new mailboxes have to wait for their letters.
+        self.withholding, self._unsent = False, deque()
+        #: The starts and sends that a failover may lose. Between failovers, only the latest.
+        self._batches, self._mailed, self._doubting = [], [], False
+
+    def ask_for(self, *kinds):
+        """A fault wants a burst of each of these next."""
+        self._asked_for += kinds
+
+    def doubt_from_now(self):
+        self._doubting = True
+
+    def reconcile(self):
+        """Forgets the starts that a failover lost, and sends the letters again. Counts both.
+
+        Only what was acknowledged while the standby lagged is excused. The client is at rest.
+        """
+        lost = Counter()
+        for kind, orders in self._batches:
+            ids = {order.id for order in orders}
+            kept = set(insist(WorkflowStatus.objects.only("pk").in_bulk, ids))
+            insist(Order.objects.filter(pk__in=ids - kept).delete)
+            for id in (ids - kept).intersection(self.acknowledged):
+                self.acknowledged.remove(id)
+                self.started -= kind.size
+                lost["starts lost"] += 1
+        for orders in self._mailed:
+            letters = Notification.objects.filter(destination_uuid__in=[o.id for o in orders])
+            before = insist(letters.count)
+            self._write_to(orders)
+            lost["sends lost"] += insist(letters.count) - before
+        self._doubting = False
+        self._batches, self._mailed = [], []
+        return lost
 
     def act(self):
         due = time.monotonic()
-        # Every kind comes first once, so that the shortest run has them all.
-        owed = self.random.sample(KINDS, len(KINDS))
         queued = WorkflowStatus.objects.filter(status="ENQUEUED")
-        while self.started < self.total and not self.stopping:
-            time.sleep(max(due - time.monotonic(), 0))
-            if self.random.random() < 0.2:
-                while insist(queued.count) > _BACKLOG and not self.stopping:
-                    time.sleep(0.1)
-            kind = owed[-1] if owed else self.random.choices(KINDS, [k.weight for k in KINDS])[0]
+        while not self.stopping:
+            self._send_letters()
+            self._rest_if_wanted()
+            if not self._asked_for:
+                time.sleep(max(due - time.monotonic(), 0))
+                if self.random.random() < 0.2:
+                    while insist(queued.count) > _BACKLOG and not (
+                        self.stopping or self._rest_wanted
+                    ):
+                        time.sleep(0.1)
+            owed = self._asked_for or self._owed
+            kind = owed[0] if owed else self.random.choices(KINDS, [k.weight for k in KINDS])[0]
+            was_owed = bool(owed)
             # Only a burst reaches a queue's limit.
-            count = 8 if kind.workflow.definition.queue else self.random.randint(1, 8)
+            count = (
+                8
+                if kind.workflow.definition.queue or owed is self._asked_for
+                else self.random.randint(1, 8)
+            )
             orders = [self._order(kind) for _ in range(count)]
+            self._batches = [*(self._batches if self._doubting else []), (kind, orders)]
             if self._place(kind, orders):
-                del owed[-1:]
+                if was_owed:
+                    owed.popleft()
                 self.acknowledged += [order.id for order in orders]
                 self.started += count * kind.size
                 due = max(due, time.monotonic() - 0.5) + count * kind.size / self._rate
             if kind.workflow is workflows.mailbox:
-                self._write_to(orders)
+                self._unsent.append(orders)
+        self._send_letters()
+
+    def _send_letters(self):
+        while self._unsent and not self.withholding:
+            orders = self._unsent.popleft()
+            self._mailed = [*(self._mailed if self._doubting else []), orders]
+            self._write_to(orders)
 
     def _order(self, kind):
         self._serial += 1
@@ -130,7 +202,17 @@ class Client(Actor):
 class Operator(Actor):
     """Acts on recent workflows, and mostly on those that are running."""
 
-    ACTIONS = ("resume", "pause", "cancel", "delete", "fork", "rewind", "amend", "hold_queue")
+    ACTIONS = (
+        "resume",
+        "pause",
+        "cancel",
+        "delete",
+        "fork",
+        "rewind",
+        "retry",
+        "amend",
+        "hold_queue",
+    )
 
     def __init__(self, seed, client):
         super().__init__(seed)
@@ -144,13 +226,19 @@ class Operator(Actor):
         while not self.stopping:
             for action in self.random.sample(self.ACTIONS, len(self.ACTIONS)):
                 time.sleep(0.04)
+                if self._rest_wanted:
+                    self._undo_all()
+                    self._rest_if_wanted()
                 while self._to_undo and self._to_undo[0][0] < time.monotonic():
                     insist(*self._to_undo.popleft()[1:])
                 with may_fail(), suppress(dbos.WrongState):
                     if getattr(self, action)() is not False:
                         self.done[action] += 1
-        for _, *call in self._to_undo:
-            insist(*call)
+        self._undo_all()
+
+    def _undo_all(self):
+        while self._to_undo:
+            insist(*self._to_undo.popleft()[1:])
 
     def _choose(self, action, statuses, allows=lambda kind, status: True):
         recent = self._client.acknowledged[-150:]
@@ -219,6 +307,26 @@ class Operator(Actor):
     def rewind(self):
         id = self._choose("rewind", ["SUCCESS", "ERROR"], lambda kind, _: not kind.once)
         return bool(id) and dbos.rewind(id, self._step())
+
+    def retry(self):
+        """Retries the failed shipments. Other workflows must come to no harm by a retry."""
+
+        def allows(kind, status):
+            return kind.status == "SUCCESS" and kind.workflow is not workflows.shipment
+
+        self.retry_shipments()
+        id = self._choose("needless retry", ["SUSPENDED", "SUCCESS"], allows)
+        return bool(id) and dbos.retry(id)
+
+    def retry_shipments(self):
+        """Some are retried by their own ids, and some by their children's."""
+        failed = WorkflowStatus.objects.filter(status="ERROR", name=workflows.shipment.name)
+        ids = [id for id in failed.values_list("pk", flat=True) if id not in self._aborted]
+        Touch.objects.bulk_create(Touch(family=id, action="retry") for id in ids)
+        if self.random.random() < 0.5:
+            children = WorkflowStatus.objects.filter(parent_workflow_id__in=ids)
+            ids = list(children.values_list("pk", flat=True))
+        return ids and dbos.retry_many(ids)
 
     def amend(self):
         if not (id := self._choose("amend", self._live())):

@@ -16,7 +16,7 @@ THREADS = 12
 GRACE = 1
 #: Besides its pool a worker has its own loops, and the threads of async code's ORM calls.
 MOST_THREADS = MOST_CONNECTIONS = THREADS + 24
-_ALARMS = ("The engine failed", "failed and will try again", "A job failed", "has hung", "blocked:")
+_ALARMS = ("The engine failed", "failed and will try again", "A job failed", "has hung")
 
 
 class Usage(NamedTuple):
@@ -26,16 +26,57 @@ class Usage(NamedTuple):
     connections: int
 
 
-class Member:
-    """One place in the fleet, refilled whenever its process exits."""
+class Release(NamedTuple):
+    """A version of the code in ``releases``."""
 
-    def __init__(self, log, host, arguments):
-        self.log, self._host, self._arguments = log, host, arguments
+    number: int = 0
+    typo: bool = False
+
+    def next(self):
+        return Release(self.number + 1)
+
+
+class Fleet:
+    """The first worker lives through the whole run, so that a leak would show.
+
+    No deploy replaces it, so it has no release, and lacks the workflows that deploys change.
+    """
+
+    def __init__(self, directory, hosts, without):
+        self._directory, self._without = directory, without
+        self.release, self.members = Release(), []
+        for host in hosts:
+            self._add(host, self.release if self.members else None)
+
+    def _add(self, host, release):
+        env = {"FAULTS_HOST": host, "FAULTS_WITHOUT": self._without or ""}
+        if release is not None:
+            env |= {"FAULTS_RELEASE": str(release.number), "FAULTS_TYPO": str(release.typo)}
+        self.members.append(Member(self._directory / f"worker{len(self.members)}.log", env))
+        return self.members[-1]
+
+    def add_successor(self, member):
+        return self._add(member.host, self.release)
+
+    def deployed(self):
+        return [member for member in self.members[1:] if not member.retired]
+
+    def close(self):
+        for member in self.members:
+            member.close()
+
+
+class Member:
+    """One place in the fleet, refilled whenever its process exits, until it is retired."""
+
+    def __init__(self, log, env):
+        self.log, self._env, self.host = log, env, env["FAULTS_HOST"]
         self.complaints = []
+        self.retired = self.gone = False
         self._spawn()
 
     def _spawn(self):
-        command = [sys.executable, "-m", "tests.faults.worker", *self._arguments]
+        command = [sys.executable, "-m", "tests.faults.worker"]
         with self.log.open("a") as log:
             self._log_start = log.tell()
             self.process = subprocess.Popen(
@@ -45,7 +86,7 @@ class Member:
                     "--async-concurrency=50",
                     f"--grace={GRACE}",
                 ],
-                env={**os.environ, "FAULTS_HOST": self._host},
+                env={**os.environ, **self._env},
                 stdout=log,
                 stderr=log,
             )
@@ -67,6 +108,10 @@ class Member:
         self._exit_by = time.monotonic() + GRACE + 30
         self.process.send_signal(number)
 
+    def retire(self):
+        self.retired = True
+        self.end(signal.SIGTERM)
+
     def freeze(self):
         self.frozen = True
         self.process.send_signal(signal.SIGSTOP)
@@ -76,6 +121,8 @@ class Member:
         self.frozen = False
 
     def supervise(self):
+        if self.gone:
+            return
         if (code := self.process.poll()) is None:
             if self._exit_by and time.monotonic() > self._exit_by:
                 self.complaints.append(f"a worker ignored SIGTERM: see {self.log}")
@@ -84,7 +131,9 @@ class Member:
         # One that starts during an outage says so and exits, for its supervisor to try again.
         if code != self._exit_code and "The database cannot be used" not in self._own_log(4000):
             self.complaints.append(f"a worker exited with {code}:\n{self._own_log()[-1500:]}")
-        self._spawn()
+        self.gone = self.retired
+        if not self.gone:
+            self._spawn()
 
     def usage(self):
         sockets = 0

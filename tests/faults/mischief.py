@@ -9,6 +9,7 @@ from collections import Counter
 from django.conf import settings
 
 from .audit import query
+from .incidents import Incidents
 
 #: Requests whose answers are worth losing: each commits something that must not happen twice.
 _WORKERS_COMMITS = [
@@ -31,21 +32,27 @@ _CLIENTS_COMMITS = [
     *((b"dbos" + mark + name, b"") for mark in (b":", b"_") for name in (b"start_", b"send")),
 ]
 _SECONDS_TO_AIM = 3
+#: Faults of one group do not overlap each other.
+_GROUPS = [
+    {
+        "read_only",
+        "fill_disk",
+        "fail_over",
+        "crash_postgres",
+        "crash_backend",
+        "restart_behind_pgbouncer",
+    },
+    {"rolling_deploy", "bad_deploy"},
+]
 
 
 class Mischief:
-    #: Each round of faults is a shuffle of these.
-    ROUND = (
-        *("kill", "freeze", "terminate", "drop_connections", "lose_answers") * 2,
-        "cut_off",
-        "crash_postgres",
-        "crash_backend",
-    )
-
-    def __init__(self, seed, cluster, members, worker_proxy, client_proxy):
+    def __init__(self, options, servers, fleet, actors, worker_proxy, client_proxy):
         self.struck = Counter()
-        self._random = random.Random(f"{seed} faults")
-        self._cluster, self._members = cluster, members
+        self._kinds, self._random = options.round, random.Random(f"{options.seed} faults")
+        self._servers, self._fleet = servers, fleet
+        self.incidents = Incidents(self._random, servers, fleet, *actors)
+        self._under_way = {}
         self._worker_proxy, self._client_proxy = worker_proxy, client_proxy
         self._round, self._healing, self._losses = [], [], []
         self._struck_at = time.monotonic()
@@ -56,15 +63,25 @@ class Mischief:
 
     @property
     def healed(self):
-        return not self._healing
+        return not (self._healing or self._under_way)
 
     def strike(self):
-        self._round = self._round or self._random.sample(self.ROUND, len(self.ROUND))
-        if getattr(self, self._round[-1])():
-            self.struck[self._round.pop()] += 1
-            self._struck_at = time.monotonic()
+        self._round = self._round or self._random.sample(self._kinds, len(self._kinds))
+        busy = {kind for group in _GROUPS if group & self._under_way.keys() for kind in group}
+        if (kind := next((kind for kind in self._round if kind not in busy), None)) is None:
+            return
+        if hasattr(self.incidents, kind):
+            self._under_way[kind] = getattr(self.incidents, kind)()
+        elif not getattr(self, kind)():
+            return
+        self._round.remove(kind)
+        self.struck[kind] += 1
+        self._struck_at = time.monotonic()
 
     def heal(self):
+        for kind, incident in list(self._under_way.items()):
+            if next(incident, "over") == "over":
+                del self._under_way[kind]
         for entry in [entry for entry in self._healing if entry[0] <= time.monotonic()]:
             self._healing.remove(entry)
             entry[1]()
@@ -87,8 +104,7 @@ class Mischief:
         return self._random.choice(available) if available else None
 
     def _end(self, number):
-        # The first member lives through the whole run, so that a leak would show.
-        if member := self._victim(self._members[1:]):
+        if member := self._victim(self._fleet.deployed()):
             member.end(number)
         return member
 
@@ -99,7 +115,7 @@ class Mischief:
         return self._end(signal.SIGTERM)
 
     def freeze(self):
-        if member := self._victim(self._members):
+        if member := self._victim(self._fleet.members):
             member.freeze()
             self._after_the_lease(member.thaw)
         return member
@@ -131,9 +147,17 @@ class Mischief:
         return True
 
     def crash_postgres(self):
-        self._cluster.stop("immediate")
-        self._cluster.start()
+        self._servers.primary.stop("immediate")
+        self._servers.primary.start()
         return True
+
+    def restart_behind_pgbouncer(self):
+        """PgBouncer stays up, so its worker's connections are accepted and then fail."""
+        pooled = [member for member in self._fleet.members if member.host.endswith("pgbouncer")]
+        if member := self._victim(pooled):
+            self._servers.primary.stop("fast")
+            self._servers.primary.start()
+        return member
 
     def crash_backend(self):
         """The server then recovers by itself, and keeps its start time."""

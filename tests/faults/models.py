@@ -15,7 +15,7 @@ class Order(models.Model):
 class Touch(models.Model):
     """Written before an operator acts on an order's family: its children, forks and undos."""
 
-    family = models.TextField(db_collation="C")
+    family = models.TextField(db_collation="C", db_index=True)
     action = models.TextField()
 
 

@@ -14,6 +14,14 @@ DATABASES = {
         "PORT": PORT,
     }
 }
-# For the harness's own looks at the database, which no proxy disturbs.
-DATABASES["direct"] = {**DATABASES["default"], "HOST": os.environ["FAULTS_SOCKETS"]}
+# For the harness's own looks at the database, which no proxy and no read-only spell disturbs.
+DATABASES["direct"] = {
+    **DATABASES["default"],
+    "HOST": f"{os.environ['FAULTS_DIRECTORY']}/primary",
+    "OPTIONS": {"options": "-c default_transaction_read_only=off"},
+}
 DBOS = {"LEASE_SECONDS": 2}
+
+# Which code ``releases`` defines.
+RELEASE = int(os.environ.get("FAULTS_RELEASE", "0"))
+TYPO = os.environ.get("FAULTS_TYPO") == "True"

@@ -13,9 +13,9 @@ from . import audit, fleet, witness
 from .client import Client, Operator, insist
 from .mischief import Mischief
 from .models import Account
+from .servers import pgbouncer
 from .workflows import ACCOUNTS
 
-WORKERS = 3
 #: Workers need about this long to feel one fault before the next comes.
 SECONDS_PER_FAULT = 1.2
 #: With nothing moving for this long, what is left is stuck.
@@ -23,8 +23,8 @@ PATIENCE = 60
 
 
 class Trial:
-    def __init__(self, options, cluster):
-        self.options, self._cluster = options, cluster
+    def __init__(self, options, servers):
+        self.options, self._servers = options, servers
         self.client = Client(
             options.seed, options.workflows, max(options.faults, 1) * SECONDS_PER_FAULT
         )
@@ -35,16 +35,17 @@ class Trial:
 
     def run(self):
         call_command("migrate", run_syncdb=True, verbosity=0)
-        audit.query(witness.TRIGGERS)
+        audit.query(witness.TRIGGERS + witness.FULL_DISK)
         Account.objects.bulk_create(Account(number) for number in range(ACCOUNTS))
         with ExitStack() as stack:
             self._assemble(stack)
             self._load()
             self._calm_down()
-        self._cluster.start()
+        self._servers.primary.start()
         connections["direct"].close()
         audit.prepare()
         self.totals = {**audit.totals(), "answers lost": self.mischief.answers_lost}
+        self.totals |= self.mischief.incidents.lost
         # A run that was cut short would fail most of the audit, for no better reason than that.
         self.violations = self.violations or audit.violations(self.client.acknowledged)
         self.violations += [line for member in self._members for line in member.alarms()]
@@ -53,29 +54,34 @@ class Trial:
     def _assemble(self, stack):
         worker_proxy, client_proxy = stack.enter_context(Proxy()), stack.enter_context(Proxy())
         client_proxy.route()
-        hosts = [worker_proxy.directory, *[str(self._cluster.socket_dir)] * (WORKERS - 1)]
-        arguments = ["--without-fence"] * self.options.without_fence
-        self._members = [
-            stack.enter_context(
-                closing(fleet.Member(self._cluster.directory / f"worker{n}.log", host, arguments))
-            )
-            for n, host in enumerate(hosts)
-        ]
+        direct = last = str(self._servers.host)
+        if "restart_behind_pgbouncer" in self.options.round:
+            last = stack.enter_context(pgbouncer(self._servers))
+        hosts = [worker_proxy.directory, direct, last]
+        workers = fleet.Fleet(self._servers.directory, hosts, self.options.without)
+        self._members = stack.enter_context(closing(workers)).members
+        actors = (self.client, self.operator)
         self.mischief = Mischief(
-            self.options.seed, self._cluster, self._members, worker_proxy, client_proxy
+            self.options, self._servers, workers, actors, worker_proxy, client_proxy
         )
         while not all(member.available for member in self._members) and self._tick():
             pass
         # However long the start took, it is neither a standstill nor a worker's growth.
         self._moved_at, self.samples = time.monotonic(), []
-        for actor in (self.client, self.operator):
+        for actor in actors:
             actor.start()
             stack.callback(setattr, actor, "stopping", True)
 
     def _load(self):
         """A fault comes each time the client has got a step further, so each meets running work."""
         faults, struck = self.options.faults, self.mischief.struck
-        while (self.client.is_alive() or struck.total() < faults) and self._tick():
+        while self._tick():
+            if (
+                self.client.started >= self.client.total
+                and struck.total() == faults
+                and self.mischief.healed
+            ):
+                return
             due = min(self.client.started * (faults + 1) // self.client.total, faults)
             if struck.total() < due:
                 try:
@@ -85,12 +91,11 @@ class Trial:
 
     def _calm_down(self):
         self.client.stopping = self.operator.stopping = True
-        while not self.mischief.healed and self._tick():
-            pass
         if not self.violations:
             insist(dbos.schedules.pause, "beat")
         while self._tick():
-            if not self.operator.is_alive() and self._is_quiet():
+            acting = self.client.is_alive() or self.operator.is_alive()
+            if not acting and self._is_quiet() and not insist(self.operator.retry_shipments):
                 return
 
     def _is_quiet(self):
@@ -133,7 +138,9 @@ class Trial:
         if progress != self._progress:
             self._progress, self._moved_at = progress, time.monotonic()
         elif time.monotonic() > self._moved_at + PATIENCE:
-            self.violations.append(f"nothing has succeeded for {PATIENCE} s{audit.stuck()}")
+            self.violations.append(
+                f"workflows were left blocked or stuck for {PATIENCE} s{audit.stuck()}"
+            )
 
     def _shortfalls(self):
         """A run in which little happened shows nothing."""
@@ -142,10 +149,14 @@ class Trial:
             "workflows": options.workflows * 0.95,
             "transactions": options.workflows // 10,
             "messages": 1,
+            "retried failures": 1,
             "ticks": options.faults // 2,
             "recoveries": struck["kill"] // 2,
             "interrupted steps": struck.total() // 4,
             "answers lost": struck["lose_answers"],
+            "hand-backs": struck["read_only"] + struck["fill_disk"],
+            "blocks": struck["bad_deploy"],
+            "debits lost": (struck["fail_over"] + 1) // 2,
             **dict.fromkeys(Operator.ACTIONS, options.faults // 4),
         }
         for what, count in {**dict.fromkeys(least, 0), **self.totals, **self.operator.done}.items():

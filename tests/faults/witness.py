@@ -2,8 +2,15 @@
 
 from .workflows import CONCURRENCY
 
+#: Matches the names of the workflows that deploys change.
+_CHANGES = "^tests.faults.releases"
+#: Matches the names of those that fail until the operator retries them.
+_RETRIED = "(shipment|courier)$"
+
 TRIGGERS = f"""
 CREATE TABLE deleted_steps (LIKE dbos_operation_outputs INCLUDING DEFAULTS);
+-- The spans of time whose commits a failover has lost.
+CREATE TABLE lags (lag tstzrange);
 
 CREATE FUNCTION sight(violation bool, what text, workflow text, number bigint DEFAULT NULL)
 RETURNS void LANGUAGE plpgsql AS $$ BEGIN
@@ -39,10 +46,12 @@ BEGIN
     RETURN NULL;
 END $$;
 
--- Only a delete, a rewind or a continue_as_new removes checkpoints, and the last two requeue.
+-- Only a delete, a rewind or a continue_as_new removes a result, and the last two requeue.
+-- A typo's error is removed too, and so is one that is retried, so that the step runs again.
 CREATE FUNCTION step_deleted() RETURNS trigger LANGUAGE plpgsql SET enable_seqscan = off AS $$ BEGIN
     INSERT INTO deleted_steps SELECT old.*;
-    IF (SELECT status <> 'ENQUEUED' FROM dbos_workflow_status
+    IF (SELECT status <> 'ENQUEUED' AND (old.error IS NULL OR name !~ '{_CHANGES}|{_RETRIED}')
+        FROM dbos_workflow_status
         WHERE workflow_uuid = old.workflow_uuid)
     THEN
         PERFORM sight(true, 'a checkpoint was deleted', old.workflow_uuid, old.function_id);
@@ -69,11 +78,74 @@ BEGIN
     RETURN NULL;
 END $$;
 
+CREATE FUNCTION aborted(workflow text) RETURNS bool LANGUAGE sql AS $$
+    SELECT EXISTS (
+        SELECT FROM faults_touch WHERE family = left(workflow, 8)
+            AND action IN ('cancel', 'delete')
+    )
+$$;
+
+-- Whether the workflow's own logic, its timeout or an operator has brought it to this end.
+CREATE FUNCTION explained(w dbos_workflow_status) RETURNS bool LANGUAGE sql AS $$
+    SELECT CASE
+        WHEN w.status = 'CANCELLED' THEN w.name ~ 'overdue$' OR aborted(w.workflow_uuid)
+        WHEN w.status <> 'ERROR' THEN false
+        WHEN w.error_type = 'LookupError' THEN w.name ~ 'saga$'
+        WHEN w.error_type = 'ConnectionRefusedError' THEN w.name ~ '{_RETRIED}'
+        WHEN w.error_type IN ('WorkflowCancelled', 'WorkflowNotFound', 'StreamAborted')
+            THEN aborted(w.workflow_uuid)
+        ELSE false
+    END
+$$;
+
+CREATE FUNCTION demand_explanation() RETURNS trigger LANGUAGE plpgsql AS $$ BEGIN
+    IF NOT explained(new) THEN
+        PERFORM sight(true, concat_ws(', ', TG_ARGV[0], new.name, new.status, new.error_type),
+            new.workflow_uuid);
+    END IF;
+    RETURN NULL;
+END $$;
+
+CREATE FUNCTION blocked() RETURNS trigger LANGUAGE plpgsql AS $$ BEGIN
+    IF new.name ~ '{_CHANGES}' THEN
+        PERFORM sight(false, 'blocked', new.workflow_uuid);
+    ELSE
+        PERFORM sight(true, 'blocked with no change of code: ' || new.detail, new.workflow_uuid);
+    END IF;
+    RETURN NULL;
+END $$;
+
+CREATE FUNCTION credited() RETURNS trigger LANGUAGE plpgsql AS $$ BEGIN
+    IF NOT EXISTS (SELECT FROM faults_entry WHERE token = new.saw) THEN
+        PERFORM sight(true, 'a credit has no debit', new.workflow);
+    END IF;
+    RETURN NULL;
+END $$;
+
+CREATE TRIGGER failed AFTER UPDATE ON dbos_workflow_status FOR EACH ROW
+WHEN (old.status <> new.status AND new.status IN ('ERROR', 'MAX_RECOVERY_ATTEMPTS_EXCEEDED'))
+EXECUTE FUNCTION demand_explanation('a failure that the workflow did not cause');
+
+CREATE TRIGGER compensated AFTER UPDATE ON dbos_workflow_status FOR EACH ROW
+WHEN (old.undo_id IS NULL AND new.undo_id IS NOT NULL)
+EXECUTE FUNCTION demand_explanation('a compensation that the workflow did not cause');
+
+CREATE TRIGGER blocked AFTER UPDATE ON dbos_workflow_status FOR EACH ROW
+WHEN (old.status = 'PENDING' AND new.reason = 'blocked') EXECUTE FUNCTION blocked();
+
+CREATE TRIGGER handed_back AFTER UPDATE ON dbos_workflow_status FOR EACH ROW
+WHEN (old.status = 'PENDING' AND new.reason = 'passed_on' AND new.name !~ '{_CHANGES}')
+EXECUTE FUNCTION tally('handed back');
+
+CREATE TRIGGER credited AFTER INSERT ON faults_entry FOR EACH ROW
+WHEN (new.label = 'credit') EXECUTE FUNCTION credited();
+
 CREATE TRIGGER written AFTER INSERT ON dbos_operation_outputs
 FOR EACH ROW EXECUTE FUNCTION step_written();
 
-CREATE TRIGGER changed AFTER UPDATE ON dbos_operation_outputs
-FOR EACH ROW EXECUTE FUNCTION violation('a checkpoint was changed');
+CREATE TRIGGER changed AFTER UPDATE ON dbos_operation_outputs FOR EACH ROW
+WHEN (to_jsonb(old) - 'superseded' <> to_jsonb(new) - 'superseded')
+EXECUTE FUNCTION violation('a checkpoint was changed');
 
 CREATE TRIGGER deleted AFTER DELETE ON dbos_operation_outputs
 FOR EACH ROW EXECUTE FUNCTION step_deleted();
@@ -99,4 +171,25 @@ WHEN (new.recovery_attempts > old.recovery_attempts) EXECUTE FUNCTION tally('rec
 
 CREATE TRIGGER deleted AFTER DELETE ON dbos_workflow_status
 FOR EACH ROW EXECUTE FUNCTION tally('deleted');
+"""
+
+#: Writes to the tables that ``full_disk`` lists fail as they do on a full disk.
+FULL_DISK = """
+CREATE TABLE full_disk AS SELECT '{}'::text[] AS tables;
+
+CREATE FUNCTION need_space() RETURNS trigger LANGUAGE plpgsql AS $$ BEGIN
+    IF (SELECT TG_TABLE_NAME = ANY(tables) FROM public.full_disk) THEN
+        RAISE disk_full USING MESSAGE = 'could not extend file: No space left on device';
+    END IF;
+    RETURN NULL;
+END $$;
+
+DO $$ DECLARE name text; BEGIN
+    FOR name IN SELECT tablename FROM pg_tables
+        WHERE tablename ~ '^(dbos|faults)_' AND tablename <> 'faults_sighting'
+    LOOP
+        EXECUTE 'CREATE TRIGGER need_space AFTER INSERT OR UPDATE ON ' || name
+            || ' FOR EACH ROW EXECUTE FUNCTION need_space()';
+    END LOOP;
+END $$;
 """

@@ -1,35 +1,66 @@
-"""``runworkflows`` for the fault suite, which can take the fence out of its own process."""
+"""``runworkflows`` for the fault suite, which can take a safeguard out of its own process."""
 
 import gc
+import os
 import re
 import sys
+from importlib import import_module
 
 import django
 from django.core.management import execute_from_command_line
 
+from dbos_django import failures
 from dbos_django.store import fence
 from dbos_django.store.db import Statement
 
 
-def remove_fence():
-    """Leaves each fenced statement finding its row by the workflow's id alone."""
-    check = (
-        re.escape(fence.owned_by("ID", "OWNER")).replace("ID", r"(\S+)").replace("OWNER", r"\S+")
-    )
+def _rewrite_statements(pattern, replacement):
     statements = [
         found
         for found in gc.get_objects()
-        if type(found) is Statement and re.search(check, found.text)
+        if type(found) is Statement and re.search(pattern, found.text)
     ]
-    assert statements, "No statement has the fence."
+    assert statements, f"No statement matches {pattern}."
     for statement in statements:
-        statement.__init__(statement.name, re.sub(check, r"w.workflow_uuid = \1", statement.text))
+        statement.__init__(statement.name, re.sub(pattern, replacement, statement.text))
 
+
+def _pattern(sql, **placeholders):
+    """A regular expression for a piece of SQL, given one for each placeholder in it."""
+    return re.sub(
+        "|".join(placeholders),
+        lambda found: placeholders[found[0]],
+        re.escape(" ".join(sql.split())),
+    )
+
+
+def remove_fence():
+    """Leaves each fenced statement finding its row by the workflow's id alone."""
+    check = _pattern(fence.owned_by("ID", "OWNER"), ID=r"(\S+)", OWNER=r"\S+")
+    _rewrite_statements(check, r"w.workflow_uuid = \1")
+
+
+def remove_proof():
+    """A fenced write no longer checks that the execution's latest checkpoint exists."""
+    _rewrite_statements(_pattern(fence.intact("ID", "AFTER"), ID=r"\S+", AFTER=".+?"), "true")
+
+
+def _never(function):
+    """Replaces the function's code, so that modules which have imported it get the change too."""
+    function.__code__ = (lambda *args, **kwargs: False).__code__
+
+
+REMOVALS = {
+    "fence": remove_fence,
+    "checkpoint-proof": remove_proof,
+    "outage-handling": lambda: _never(failures.is_outage),
+    "code-error-handling": lambda: _never(failures.is_code_error),
+}
 
 if __name__ == "__main__":
     django.setup()
-    arguments = sys.argv[1:]
-    if "--without-fence" in arguments:
-        arguments.remove("--without-fence")
-        remove_fence()
-    execute_from_command_line(["manage.py", "runworkflows", *arguments])
+    if "FAULTS_RELEASE" in os.environ:
+        import_module("tests.faults.releases")
+    if without := os.environ["FAULTS_WITHOUT"]:
+        REMOVALS[without]()
+    execute_from_command_line(["manage.py", "runworkflows", *sys.argv[1:]])

@@ -4,15 +4,16 @@ import asyncio
 import os
 import threading
 import time
+from pathlib import Path
 from typing import NamedTuple
 
-from django.db import Error, connection
+from django.db import connection
 from django.db.models import F
 
 import dbos_django as dbos
 from dbos_django.execution.scope import current
 
-from .models import Account, Entry, Sighting
+from .models import Account, Entry, Sighting, Touch
 
 ACCOUNTS = 8
 CONCURRENCY, WORKER_CONCURRENCY = 3, 2
@@ -24,9 +25,6 @@ limited_queue = dbos.Queue(
 )
 rated_queue = dbos.Queue("rated", rate_limit=RATE)
 locked_queue = dbos.Queue("locked", partition_concurrency=1)
-
-# The engine answers for its own queries in an outage, and a plain step for those that it makes.
-PATIENT = {"retries": 1000, "retry_on": Error, "retry_delay": 0.05, "max_retry_delay": 0.5}
 
 
 def entry(label, saw=None, *, exactly_once):
@@ -50,14 +48,14 @@ def write(line):
     return line.token
 
 
-@dbos.step(name="attempt", **PATIENT)
+@dbos.step(name="attempt")
 def attempt(label, seconds=0):
     token = write(entry(label, exactly_once=False))
     time.sleep(seconds)
     return token
 
 
-@dbos.step(name="attempt_async", **PATIENT)
+@dbos.step(name="attempt_async")
 async def attempt_async(label, seconds=0):
     line = entry(label, exactly_once=False)
     await line.asave(force_insert=True)
@@ -72,7 +70,14 @@ def book(label, saw=None, seconds=0):
     return token
 
 
-@dbos.transaction(name="book_transfer", isolation="serializable", **PATIENT)
+@dbos.transaction(
+    name="book_transfer",
+    isolation="serializable",
+    retries=1000,
+    retry_on=dbos.TransactionConflict,
+    retry_delay=0.05,
+    max_retry_delay=0.5,
+)
 def book_transfer(n):
     """Takes its locks in any order, so that it deadlocks and conflicts."""
     for account in (n % ACCOUNTS, n * 5 // 3 % ACCOUNTS):
@@ -102,7 +107,7 @@ def dawdle():
 _places = threading.Semaphore(WORKER_CONCURRENCY)
 
 
-@dbos.step(**PATIENT)
+@dbos.step
 def take_a_place():
     if not _places.acquire(blocking=False):
         Sighting.objects.create(
@@ -113,11 +118,22 @@ def take_a_place():
     _places.release()
 
 
-@dbos.step(**PATIENT)
+@dbos.step
 def query_slowly():
     with connection.cursor() as cursor:
         cursor.execute("SELECT pg_sleep(0.05)")
     dbos.set_event("queried", True)
+
+
+def gate_file(name):
+    return Path(os.environ["FAULTS_DIRECTORY"], f"{name}.gate")
+
+
+@dbos.step
+def pass_gate(name):
+    """Lasts for as long as a fault wants it to, and makes no query."""
+    while gate_file(name).exists():
+        time.sleep(0.02)
 
 
 @dbos.workflow
@@ -146,6 +162,16 @@ def marathon(n):
 
 
 @dbos.workflow
+def payout(n):
+    """A failover loses its debit while it is at the second gate."""
+    pass_gate("debit")
+    debit = book("debit")
+    pass_gate("credit")
+    book("credit", debit)
+    return n
+
+
+@dbos.workflow
 def transfer(n):
     book_transfer(n)
     return n
@@ -168,6 +194,31 @@ def saga(n):
     dbos.compensate(book, "released")
     attempt("reserve", 0.02)
     raise LookupError(n)
+
+
+@dbos.step
+def call_courier():
+    """Fails until an operator has retried it."""
+    if not Touch.objects.filter(family=dbos.current().workflow_id[:8], action="retry").exists():
+        raise ConnectionRefusedError
+
+
+@dbos.workflow
+def courier():
+    book("packed")
+    call_courier()
+
+
+@dbos.workflow
+def shipment(n):
+    book("paid")
+    try:
+        courier.start().result()
+    except ConnectionRefusedError:
+        book("alerted")
+        raise
+    book("shipped")
+    return n
 
 
 @dbos.workflow
@@ -328,13 +379,16 @@ class Kind(NamedTuple):
     #: How many workflows one start makes, at least.
     size: int = 1
     status: str = "SUCCESS"
-    #: It needs messages, which a paused workflow or a fork of a live one would miss.
+    #: It depends on messages or on a live parent, so it is neither paused nor forked while live.
     talks: bool = False
     #: A fork or a rewind of it would meet what the first run has left behind.
     once: bool = False
 
 
+MAILBOX = Kind(mailbox, 3, "read", talks=True)
+PAYOUT = Kind(payout, 0.5, "credit,debit")
 KINDS = [
+    PAYOUT,
     Kind(quick, 25),
     Kind(purchase, 15, "paid"),
     Kind(slow, 4, "paid"),
@@ -342,9 +396,10 @@ KINDS = [
     Kind(transfer, 3, "transfer"),
     Kind(flaky, 2, "timed out"),
     Kind(saga, 3, "paid", 2, "ERROR"),
+    Kind(shipment, 2, "alerted,paid,shipped", 2, once=True),
     Kind(sleeper, 3, "woke"),
     Kind(overdue, 2, None, status="CANCELLED", once=True),
-    Kind(mailbox, 3, "read", talks=True),
+    MAILBOX,
     Kind(conversation, 2, size=2, talks=True),
     Kind(racer, 2, size=2, talks=True),
     Kind(family, 3, size=10),
