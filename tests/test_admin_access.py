@@ -43,6 +43,7 @@ CHANGES = [
     (WorkflowStatus, "live", "cancel", "cancel_workflow", {}),
     (WorkflowStatus, "live", "resume", "resume_workflow", {}),
     (WorkflowStatus, "live", "send", "send_message", {"message": "1"}),
+    (WorkflowStatus, "failed", "retry", "retry_workflow", {}),
     (WorkflowStatus, "failed", "fork", "fork_workflow", {}),
     (WorkflowStatus, "failed", "rewind", "rewind_workflow", {}),
     (WorkflowStatus, "failed", "delete", "delete_workflow", {}),

@@ -148,17 +148,17 @@ def test_a_live_page_follows_a_cancel_and_a_resume_and_keeps_what_is_open(page):
     expect(page.locator("[data-refresh]")).to_have_count(0)
 
 
-def test_all_the_failures_of_an_outage_are_forked_at_once(page):
+def test_all_the_failures_of_an_outage_are_retried_at_once(page):
     dbos.gather(sale.start_many([(n,) for n in range(55)]), return_exceptions=True)
     mark("mended")
     page.goto(OVERVIEW)
     click(page, "Refused")
     page.locator("#action-toggle").check()
     click(page, "Select all 55 that match", "button")
-    page.locator("select[name=action]").select_option("fork")
+    page.locator("select[name=action]").select_option("retry")
     page.locator("button[name=index]").click()
-    click(page, "Yes, fork", "button")
-    expect(page.locator(".messagelist")).to_contain_text("Forked 55 workflows.")
+    click(page, "Yes, retry", "button")
+    expect(page.locator(".messagelist")).to_contain_text("Retried 55 workflows.")
     mended = WorkflowStatus.objects.filter(name="console.sale", status=Status.SUCCESS)
     wait_until(lambda: mended.count() == 55)
 
@@ -167,7 +167,8 @@ def test_every_page_fits_a_phone_and_obeys_the_policy(page):
     handle = sale.using(id="x" * 255, attributes={"long": "y" * 150}).start("z" * 500)
     wait_for_status(handle, Status.ERROR)
     dbos.schedules.create("daily", dbos.named("elsewhere"), "0 6 * * *")
-    pages = [OVERVIEW, LIST, *(url(handle.id, v) for v in ("change", "fork", "delete", "payload"))]
+    views = ("change", "retry", "fork", "delete", "payload")
+    pages = [OVERVIEW, LIST, *(url(handle.id, view) for view in views)]
     for model, key in [
         ("queuestate", "mail"),
         ("schedule", "daily"),

@@ -13,15 +13,15 @@ from django.http import HttpRequest
 from ..arguments import epoch_ms
 from ..calls.limits import declared
 from ..calls.listing import known_names
+from ..calls.stuck import BLOCKED
 from ..calls.wording import DAY, HOUR, MINUTE
 from ..models import QueueState, Worker
 from ..serialization.text import is_clean
-from ..status import LIVE, Reason, Status
+from ..status import LIVE, Status
 from . import words
 
 #: Live, and taken over from a dead worker more than once.
 CRASHING = Q(status__in=[Status.ENQUEUED, Status.PENDING], recovery_attempts__gte=2)
-BLOCKED = Q(status=Status.SUSPENDED, reason=Reason.BLOCKED)
 PERIODS = {
     "15m": ("15 minutes", 15 * MINUTE),
     "1h": ("hour", HOUR),

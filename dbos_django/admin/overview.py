@@ -6,12 +6,14 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 from django.db.models import Q, QuerySet
 from django.http import HttpRequest
 
+from ..calls import explaining, stuck
+from ..calls.stuck import BLOCKED
 from ..models import QueueState
 from ..status import Status
 from ..store import listing
 from . import backlogs, links, words
 from .chart import PERIODS, Chart
-from .filters import BLOCKED, CRASHING
+from .filters import CRASHING
 from .listing import COLUMNS
 
 if TYPE_CHECKING:
@@ -59,7 +61,8 @@ def context(admin: "WorkflowAdmin", request: HttpRequest) -> dict[str, Any]:
         url = links.workflows(site, **filters)
         return Tile(label, words.capped(count, _CAP), tone if count else "quiet", url)
 
-    stuck = [rows.filter(kind).only(*COLUMNS)[:5] for kind in (BLOCKED, CRASHING, crashed)]
+    blocked, handed_back = stuck.blocked(rows, now), stuck.handed_back(rows, now)
+    troubled = [rows.filter(kind).only(*COLUMNS)[:5] for kind in (BLOCKED, CRASHING, crashed)]
     return {
         "title": "Overview",
         "is_live": True,
@@ -79,7 +82,11 @@ def context(admin: "WorkflowAdmin", request: HttpRequest) -> dict[str, Any]:
         "chart": chart,
         "failures": _failures(admin, failed, chart.since),
         "grouped": _GROUPED if chart.failed > _GROUPED else None,
-        "stuck": [row for kind in stuck for row in kind],
+        "stuck": [row for kind in troubled for row in kind],
+        "blocked": blocked,
+        "blocked_why": blocked and explaining.why_parked(blocked.row),
+        "handed_back": handed_back,
+        "handed_back_why": handed_back and explaining.why_parked(handed_back.row),
         "workers": listing.workers(now),
         "queues": sorted(queues, key=lambda queue: -queue.depth)[:20],
         "stalled": [queue for queue in queues if queue.problem],

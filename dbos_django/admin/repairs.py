@@ -9,6 +9,7 @@ from django.db.models import QuerySet
 
 from .. import arguments
 from ..calls import management, messages, queues
+from ..calls.stuck import is_blocked
 from ..models import OperationOutput, WorkflowStatus
 from ..status import LIVE, UNDO_WORKFLOW, Reason, Status
 from ..store.messages import NO_TOPIC
@@ -71,7 +72,10 @@ class Cancel(WorkflowVerb):
 class Resume(WorkflowVerb):
     name, label, codename = "resume", "Resume", "resume_workflow"
     effect = "A workflow goes on from its last checkpoint, with its crash count and deadline reset."
-    exclusion = "One that has succeeded, failed or been compensated can only be forked or rewound."
+    exclusion = (
+        "One that has failed can be retried instead. One that has succeeded or been compensated "
+        "can only be forked or rewound."
+    )
     form_class = MoveForm
     preview_template = "admin/dbos_django/previews/resume.html"
 
@@ -82,7 +86,7 @@ class Resume(WorkflowVerb):
     @classmethod
     def offered(cls, obj: WorkflowStatus) -> bool:
         # For one that is queued, it is the way to another queue.
-        stuck = obj.reason == Reason.BLOCKED or obj.status == Status.ENQUEUED
+        stuck = is_blocked(obj) or obj.status == Status.ENQUEUED
         return cls.applies(obj) and (stuck or obj.status not in LIVE)
 
     def preview(self, data: dict[str, Any]) -> dict[str, Any]:
@@ -90,7 +94,7 @@ class Resume(WorkflowVerb):
             "kept": OperationOutput.objects.filter(workflow_uuid__in=self.ids).count(),
             "running": sum(row.status == Status.PENDING for row in self.targets),
             "delayed": sum(row.status == Status.DELAYED for row in self.targets),
-            "blocked": sum(row.reason == Reason.BLOCKED for row in self.targets),
+            "blocked": sum(is_blocked(row) for row in self.targets),
         }
 
     def apply(self, data: dict[str, Any]) -> Done:

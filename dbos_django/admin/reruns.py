@@ -11,9 +11,10 @@ from django.db.models import Q
 from .. import arguments
 from ..calls import reruns
 from ..calls.reruns import FromStep, Landmark, RerunOptions
-from ..errors import InvalidArgument
+from ..calls.stuck import is_blocked
+from ..errors import InvalidArgument, WrongState
 from ..models import OperationOutput, WorkflowStatus
-from ..status import LIVE, Reason
+from ..status import LIVE
 from ..store import reruns as store
 from ..store.lifecycle import Target
 from ..store.session import Session
@@ -55,6 +56,11 @@ class ForkForm(RerunForm):
     new_id = forms.CharField(required=False, help_text="Empty makes one up.")
 
 
+class RewindForm(RerunForm):
+    #: How many finished steps and children the page said would be repeated.
+    repeats = forms.IntegerField(required=False, widget=forms.HiddenInput)
+
+
 @dataclass
 class Side:
     """The steps on one side of the cut."""
@@ -81,7 +87,7 @@ def cut_points(rows: list[WorkflowStatus], from_step: FromStep | None) -> list[i
     for row in rows:
         marks = landmarks[row.pk]
         point = marks.last_failure or marks.last or 1
-        if row.reason == Reason.BLOCKED and (found := _DIVERGENCE.match(row.detail or "")):
+        if is_blocked(row) and (found := _DIVERGENCE.match(row.detail or "")):
             point = int(found[1])
         points.append(min(point, marks.first_covered or point) if row.undo_id else point)
     return points
@@ -120,7 +126,9 @@ class Rerun(WorkflowVerb):
 
     def _plan(self, row: WorkflowStatus, point: int) -> dict[str, Any]:
         steps = OperationOutput.objects.filter(workflow_uuid=row.pk)
-        named = steps.values("function_id", "function_name", failed=Q(error__isnull=False))
+        named = steps.exclude(superseded=True).values(
+            "function_id", "function_name", failed=Q(error__isnull=False)
+        )
         before, after = named.filter(function_id__lt=point), named.filter(function_id__gte=point)
         return {
             "row": row,
@@ -156,7 +164,7 @@ class Fork(Rerun):
 
     def preview(self, data: dict[str, Any]) -> dict[str, Any]:
         return super().preview(data) | {
-            "live": sum(r.status in LIVE and r.reason != Reason.BLOCKED for r in self.targets),
+            "live": sum(r.status in LIVE and not is_blocked(r) for r in self.targets),
             "forked": sum(row.was_forked_from for row in self.targets),
         }
 
@@ -176,10 +184,23 @@ class Rewind(Rerun):
     effect = "A workflow runs again under its own id. The steps that run again lose their history."
     exclusion = "Only one that has ended can be rewound. Cancel it first, or fork it."
     dangerous = True
+    form_class = RewindForm
 
     @classmethod
     def applies(cls, obj: WorkflowStatus) -> bool:
         return obj.status not in LIVE
+
+    def initial(self) -> dict[str, Any]:
+        return super().initial() | {"repeats": 0}
+
+    def _repeated(self, from_step: FromStep | None) -> tuple[int, str]:
+        return reruns.repeated_work(Session(), self.ids, cut_points(self.targets, from_step))
+
+    def preview(self, data: dict[str, Any]) -> dict[str, Any]:
+        if not (preview := super().preview(data)):
+            return preview
+        count, warning = self._repeated(data["from_step"])
+        return preview | {"repeats": warning, "carried": [("repeats", count)]}
 
     def _plan(self, row: WorkflowStatus, point: int) -> dict[str, Any]:
         cut: store.Cut = {"source": row.pk, "id": row.pk, "step": point}
@@ -192,6 +213,10 @@ class Rewind(Rerun):
         }
 
     def apply(self, data: dict[str, Any]) -> Done:
+        # The step may have been changed in the form since the warning was shown.
+        shown = data["repeats"]
+        if shown is not None and self._repeated(data["from_step"])[0] > shown:
+            raise WrongState("This repeats more than you were shown. Look again, then confirm.")
         done = self.done("Rewound")
         for point, ids in self.groups(data).items():
             reruns.rewind_many(ids, point, **self.options(data))

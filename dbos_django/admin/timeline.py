@@ -55,6 +55,8 @@ class Step:
     finished: bool = False
     #: A fork took it over from its source.
     reused: bool = False
+    #: It ran in an ``except`` or ``finally`` block, for a failure that has since been retried.
+    superseded: bool = False
     output: payloads.Value | None = None
     error: ErrorRecord | None = None
     child_id: str | None = None
@@ -117,7 +119,7 @@ class Timeline:
         undo = When(function_name=StepName.COMPENSATE, then=F("output"))
         return self._checkpoints.filter(here).values(
             *("function_id", "function_name", "serialization", "child_workflow_id"),
-            *("started_at_epoch_ms", "completed_at_epoch_ms"),
+            *("started_at_epoch_ms", "completed_at_epoch_ms", "superseded"),
             failed=Q(error__isnull=False),
             text=Case(undo, default=output, output_field=TextField()),
             problem=payloads.error_head() if self._readable else Value(""),
@@ -135,7 +137,7 @@ class Timeline:
     def _step(self, found: dict[str, Any]) -> Step:
         name, format = found["function_name"], found["serialization"]
         step = Step(found["function_id"], name, failed=found["failed"], finished=True)
-        step.child_id = found["child_workflow_id"]
+        step.child_id, step.superseded = found["child_workflow_id"], bool(found["superseded"])
         if name == StepName.COMPENSATE:
             step.note = f"undo with {payloads.undo_step(found['text'], format)}"
         if self._readable:

@@ -163,12 +163,13 @@ class Verb(Generic[M]):
         ]
         carried += [("as_of", str(data.get("as_of") or words.now()))]
         carried += [("shown", str(len(self.targets))), ("post", "yes")]
+        carried += preview.get("carried", [])
         fields = sorted(form.visible_fields(), key=_place)
         context = {
             "title": f"{self.label} {self._name(self.ids)}?" if self.ids else "Nothing to do",
             "verb": self,
             "fields": fields,
-            "hidden": [f for f in form.hidden_fields() if f.name not in ("as_of", "shown")],
+            "hidden": [f for f in form.hidden_fields() if f.name not in dict(carried)],
             "problems": problems,
             "preview": preview,
             "sample": [self.admin.summary(obj) for obj in self.targets[:SAMPLE]],

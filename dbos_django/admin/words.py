@@ -6,6 +6,7 @@ from django.utils.html import format_html
 from django.utils.safestring import SafeString
 
 from ..calls.explaining import TIMER
+from ..calls.stuck import is_blocked
 from ..calls.wording import MINUTE, SECOND, counted, duration, local_time, stamp
 from ..models import WorkflowStatus
 from ..status import Reason, Status
@@ -42,8 +43,8 @@ BADGES: dict[str | None, Badge] = {
 
 
 def badge(row: WorkflowStatus) -> Badge:
-    if row.reason == Reason.BLOCKED:
-        return Badge("Blocked", "warn", Status.SUSPENDED)
+    if is_blocked(row):
+        return Badge("Blocked", "warn", row.status or "")
     return BADGES.get(row.status) or Badge(row.status or "Unknown", "quiet")
 
 

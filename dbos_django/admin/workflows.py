@@ -18,6 +18,7 @@ from .base import ConsoleAdmin, Summary, action, permission
 from .listing import COLUMNS, LINKED, WorkflowList, newest_first
 from .repairs import Cancel, Delete, Release, Resume, Send
 from .reruns import Fork, Rewind
+from .retrying import Retry
 from .verbs import ReasonForm
 
 
@@ -39,8 +40,9 @@ class WorkflowAdmin(ConsoleAdmin):
     search_help_text = search.HELP
     detail_template = "workflow.html"
 
-    verbs = [Resume, Release, Send, Fork, Rewind, Cancel, Delete]
-    actions = ["cancel", "resume", "fork", "rewind", "release", "send", "delete_selected"]
+    verbs = [Retry, Resume, Release, Send, Fork, Rewind, Cancel, Delete]
+    actions = ["retry", "cancel", "resume", "fork", "rewind", "release", "send", "delete_selected"]
+    retry, has_retry_permission = action(Retry), permission(Retry)
     cancel, has_cancel_permission = action(Cancel), permission(Cancel)
     resume, has_resume_permission = action(Resume), permission(Resume)
     fork, has_fork_permission = action(Fork), permission(Fork)

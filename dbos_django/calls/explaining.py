@@ -1,4 +1,4 @@
-"""Why a workflow is, or is not, moving, in one sentence."""
+"""Why a workflow is, or is not, moving, in a sentence or two."""
 
 from typing import TYPE_CHECKING, Any
 
@@ -20,6 +20,8 @@ def why(db: Db, id: str) -> str:
     if row is None:
         raise endings.not_found(id)
     if row.status == Status.ENQUEUED:
+        if row.reason == Reason.BLOCKED:
+            return f"{_blocked(row)} Other code is about to try it. {_queued(db, row)}"
         return _queued(db, row)
     if row.status == Status.PENDING:
         if row.executor_id in [worker.id for worker in listing.workers(clock.now(db))]:
@@ -30,17 +32,37 @@ def why(db: Db, id: str) -> str:
             return "Waiting for the cancelled workflow's running step to return, to undo it then."
         word = "Debounced" if row.is_debounced else "Delayed"
         return f"{word} until {_local(row.delay_until_epoch_ms)}."
-    return _parked(row) if row.status == Status.SUSPENDED else _ended(row)
+    return why_parked(row) if row.status == Status.SUSPENDED else _ended(row)
 
 
 def _local(epoch_ms: int | None) -> str:
     return stamp(local_time(epoch_ms or 0))
 
 
-def _parked(row: "WorkflowStatus") -> str:
+def _blocked(row: "WorkflowStatus") -> str:
+    detail = (row.detail or "cannot go on with this code").rstrip(".")
+    return f"Blocked: it {detail}."
+
+
+def why_parked(row: "WorkflowStatus") -> str:
+    """Why a suspended or blocked workflow is not moving, and what to do about it."""
     detail = (row.detail or "").rstrip(".")
     if row.reason == Reason.BLOCKED:
-        return f"Blocked: it {detail}. Deploy code that fits its history, or fork it."
+        if row.error_type:
+            return (
+                f"{_blocked(row)} Deploy a fix and it goes on by itself. If the cause was not in "
+                "the code, mend that and retry it. To give up and compensate, cancel it."
+            )
+        return (
+            f"{_blocked(row)} Deploy code that fits its history and it goes on by itself, or "
+            "fork it from a step before the change."
+        )
+    if row.reason == Reason.PASSED_ON and row.outages:
+        times = f" {row.outages:,} times in a row" * (row.outages > 1)
+        return (
+            f"Handed back{times} because of database trouble: it {detail}. It is tried again at "
+            f"{_local(row.delay_until_epoch_ms)}, and goes on by itself once the database is well."
+        )
     if row.reason == Reason.PASSED_ON:
         return f"Put aside, to be tried again shortly: it {detail}."
     if row.delay_until_epoch_ms is None:
@@ -60,7 +82,7 @@ def _ended(row: "WorkflowStatus") -> str:
     if row.status == Status.CANCELLED:
         cause = " because its timeout passed" if row.reason == Reason.DEADLINE else ""
         return f"Cancelled{cause} at {_local(row.completed_at or row.updated_at)}.{undo}"
-    return f"Stopped after {row.recovery_attempts} crashes of its workers. Resume it after a fix."
+    return f"Stopped after {row.recovery_attempts} crashes of its workers. Retry it after a fix."
 
 
 def _queued(db: Db, row: "WorkflowStatus") -> str:

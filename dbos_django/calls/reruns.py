@@ -22,10 +22,12 @@ from .limits import Queue, optional_queue_name
 from .management import cancel_live
 from .steps import Step
 from .targets import Ids, Targets, check_moves, id_list, perform_for_handles
+from .wording import counted
 
 
 class Landmark(Enum):
-    #: The last step that failed or, if none did, the last step.
+    #: The last step that failed or, if none did, the last step. For a workflow that a programming
+    #: error has blocked, the step after its last checkpoint.
     LAST_FAILURE = "last failure"
     LAST_STEP = "last step"
 
@@ -63,7 +65,7 @@ def _changes(
     )
 
 
-def _checked(from_step: FromStep | Step[..., Any]) -> FromStep:
+def checked_step(from_step: FromStep | Step[..., Any]) -> FromStep:
     if isinstance(from_step, Step):
         return from_step.definition.name
     if isinstance(from_step, str):
@@ -98,6 +100,20 @@ def cut_points(db: Db, sources: list[Target], from_step: FromStep) -> list[int]:
     return points
 
 
+def repeated_work(db: Db, ids: list[str], points: list[int]) -> tuple[int, str]:
+    """How much finished work a rewind to these steps would repeat, and a warning that says so."""
+    steps, children, succeeded = reruns.repeated(db, _cuts(ids, ids, points))
+    parts = [f"runs {counted(steps, 'step')} that succeeded again"] * bool(steps)
+    if children:
+        started = counted(children, "child workflow")
+        parts.append(f"starts {started} anew, of which {succeeded:,} had succeeded")
+    warning = (
+        f"This rewind repeats finished work: it {', and '.join(parts)}. To run only what failed, "
+        "use retry."
+    )
+    return steps + children, warning if parts else ""
+
+
 async def _fork_many(
     call: Call,
     ids: Ids,
@@ -107,7 +123,7 @@ async def _fork_many(
 ) -> list[Handle[Any]]:
     """``fork``, for all of them or for none. ``from_step`` is resolved for each."""
     targets, changes = Targets(call, "fork", ids), _changes(**options)
-    from_step = _checked(from_step)
+    from_step = checked_step(from_step)
     chosen = None if new_ids is None else id_list(new_ids, "new_ids takes a list of ids")
     creator = os.urandom(8).hex()
     # Kept between tries, so that a try after a lost answer finds the forks that it made.
@@ -171,7 +187,7 @@ async def _rewind_many(
 ) -> list[Handle[Any]]:
     """``rewind``, for all of them or for none. ``from_step`` is resolved for each."""
     targets, changes = Targets(call, "rewind", ids), _changes(**options)
-    from_step = _checked(from_step)
+    from_step = checked_step(from_step)
 
     def work(db: Db) -> list[str]:
         ids = targets.ids()

@@ -114,7 +114,8 @@ def _gauges() -> Iterator[Metric]:
     )
     for queue, status, reason, count, since in groups:
         names.add(queue)
-        counts[queue, "blocked" if reason == Reason.BLOCKED else _STATES[status]] += count
+        blocked = reason == Reason.BLOCKED and status != Status.PENDING
+        counts[queue, "blocked" if blocked else _STATES[status]] += count
         if status == Status.ENQUEUED:
             ready_since[queue] = min(since, ready_since.get(queue, since))
     now = clock.now(db)

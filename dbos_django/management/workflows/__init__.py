@@ -9,6 +9,7 @@ SUBCOMMANDS: list[Subcommand] = [
     reading.Export(),
     starting.Start(),
     starting.Send(),
+    changing.Retry(),
     changing.Cancel(),
     changing.Resume(),
     changing.Fork(),

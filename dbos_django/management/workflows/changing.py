@@ -1,15 +1,18 @@
 """The subcommands that change workflows. Each applies to all its targets or to none."""
 
+import sys
 from abc import abstractmethod
 from argparse import ArgumentParser, Namespace
 from typing import Any, TypeAlias
 
-from ...calls import management, reruns
+from ...calls import management, reruns, retrying
 from ...calls.handles import Handle
 from ...calls.wording import counted
 from ...errors import InvalidArgument
 from ...models import WorkflowQuerySet, WorkflowStatus
-from ...status import Status
+from ...status import ENDED, Status
+from ...store.lifecycle import Target
+from ...store.session import Session
 from . import selecting, times, words
 from .base import Answer, Progress, Subcommand
 from .display import table
@@ -27,7 +30,7 @@ def _listed(lines: list[str]) -> list[str]:
 class _Bulk(Subcommand):
     def add_arguments(self, parser: ArgumentParser) -> None:
         parser.add_argument("ids", nargs="*", metavar="ID")
-        parser.add_argument("--yes", action="store_true", help="Needed with filters.")
+        parser.add_argument("--yes", action="store_true", help="Do not ask. Needed with filters.")
         parser.add_argument("--dry-run", action="store_true", help="Only list the targets.")
         selecting.add_filters(parser)
 
@@ -44,22 +47,76 @@ class _Bulk(Subcommand):
         targets = words.ids(options.ids) if options.ids else selecting.selected(options)
         changes = self.changes(options)
         if options.dry_run:
-            ids = _ids(targets)
-            more = ", not counting descendants" * changes.get("children", False)
-            title = f"Selected {counted(len(ids), 'workflow')}{more}. Nothing was changed."
-            return Answer({"targets": ids}, [title, *_listed(ids)])
-        if not (isinstance(targets, list) or options.yes):
+            return self.dry_run(_ids(targets), changes)
+        if not options.yes:
+            self.confirm(targets, changes)
+        return self.apply(targets, **changes)
+
+    def dry_run(self, ids: list[str], changes: dict[str, Any]) -> Answer:
+        more = ", not counting descendants" * changes.get("children", False)
+        title = f"Selected {counted(len(ids), 'workflow')}{more}. Nothing was changed."
+        return Answer({"targets": ids}, [title, *_listed(ids)])
+
+    def confirm(self, targets: Targets, changes: dict[str, Any]) -> None:
+        """Raises unless the change may be made without ``--yes``."""
+        if not isinstance(targets, list):
             raise InvalidArgument(
                 f"The filters match {counted(targets.count(), 'workflow')}. Add --yes to "
                 f"{self.name} them, or --dry-run to list them."
             )
-        return self.apply(targets, **changes)
+
+
+def _agrees(question: str) -> bool:
+    """Asks a person at a terminal. The question goes to stderr, since stdout may be JSON."""
+    if not (sys.stdin and sys.stdin.isatty()):
+        return False
+    sys.stderr.write(question)
+    sys.stderr.flush()
+    return sys.stdin.readline().strip().lower() in ("y", "yes")
 
 
 def _ids(targets: Targets) -> list[str]:
     if isinstance(targets, list):
         return list(dict.fromkeys(targets))
     return list(targets.order_by("created_at", "position").values_list("pk", flat=True))
+
+
+class Retry(_Bulk):
+    """Runs failed, blocked or crashed workflows on from their failures, under the same ids."""
+
+    name = "retry"
+
+    def add_arguments(self, parser: ArgumentParser) -> None:
+        super().add_arguments(parser)
+        parser.add_argument(
+            "--new-keys", action="store_true", help="Give the steps new idempotency keys."
+        )
+
+    def changes(self, options: Namespace) -> dict[str, Any]:
+        return {"new_keys": options.new_keys}
+
+    def dry_run(self, ids: list[str], changes: dict[str, Any]) -> Answer:
+        plan = retrying.preview(ids)
+        notes = {id: f"failed because of {other}" for id, other in plan.ancestors.items()}
+        notes |= {id: f"needed by {other}" for id, other in plan.descendants.items()}
+        lines = [f"Would retry {counted(len(plan.ids), 'workflow')}. Nothing was changed."]
+        lines += _listed(table((id, notes.get(id)) for id in plan.ids))
+        if plan.outsiders:
+            lines += ["Waited for, but outside the tree and not retried:"]
+            lines += _listed(list(plan.outsiders))
+        left = [id for id in ids if id not in plan.traces]
+        data = {"targets": ids, "would_retry": plan.ids, "unchanged": left}
+        return Answer(data, lines + self._left_alone(left))
+
+    def apply(self, targets: Targets, **changes: Any) -> Answer:
+        ids = _ids(targets)
+        retried = retrying.retry_and_list(ids, **changes)
+        left = sorted(set(ids) - set(retried))
+        lines = [f"Retried {counted(len(retried), 'workflow')}.", *_listed(retried)]
+        return Answer({"retried": retried, "unchanged": left}, lines + self._left_alone(left))
+
+    def _left_alone(self, ids: list[str]) -> list[str]:
+        return ["Live or succeeded, so left alone:", *_listed(ids)] if ids else []
 
 
 class Cancel(_Bulk):
@@ -127,7 +184,7 @@ class Resume(_Requeuing):
         moved = [id for id in ids if id not in left]
         lines = [f"Resumed {counted(len(moved), 'workflow')}.", *_listed(moved)]
         if left:
-            lines += ["Succeeded or failed, so only fork or rewind can run them again:"]
+            lines += ["Succeeded or failed, so left alone. Use retry for one that failed:"]
             lines += _listed(sorted(left))
         failure = "Nothing was resumed." if left and not moved else None
         return Answer({"resumed": moved, "unchanged": sorted(left)}, lines, failure)
@@ -181,6 +238,31 @@ class Rewind(_Rerunning):
     """Runs ended workflows again from a step, under the same ids."""
 
     name = "rewind"
+
+    def _warning(self, ids: list[str], changes: dict[str, Any]) -> str:
+        rows = WorkflowStatus.objects.filter(pk__in=ids, status__in=ENDED)
+        ended = [
+            Target(id, name or "", status or "", None, None, undo_id)
+            for id, name, status, undo_id in rows.values_list("pk", "name", "status", "undo_id")
+        ]
+        if len(ended) < len(ids):
+            return ""  # The rewind itself refuses these, and says why.
+        db = Session()
+        points = reruns.cut_points(db, ended, reruns.checked_step(changes["from_step"]))
+        return reruns.repeated_work(db, [target.id for target in ended], points)[1]
+
+    def dry_run(self, ids: list[str], changes: dict[str, Any]) -> Answer:
+        answer, warning = super().dry_run(ids, changes), self._warning(ids, changes)
+        return Answer(answer.data, answer.lines + [warning] * bool(warning))
+
+    def confirm(self, targets: Targets, changes: dict[str, Any]) -> None:
+        warning = self._warning(_ids(targets), changes)
+        try:
+            super().confirm(targets, changes)
+        except InvalidArgument as error:
+            raise InvalidArgument(f"{error} {warning}".strip()) from None
+        if warning and not _agrees(f"{warning}\nRewind anyway? [y/N] "):
+            raise InvalidArgument(f"Nothing was changed. {warning} Add --yes to rewind anyway.")
 
     def apply(self, targets: Targets, **changes: Any) -> Answer:
         ids = [handle.id for handle in reruns.rewind_many(targets, **changes)]

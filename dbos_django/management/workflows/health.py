@@ -5,6 +5,7 @@ from argparse import ArgumentParser, Namespace
 from datetime import timedelta
 from typing import Any
 
+from ...calls import explaining, stuck
 from ...calls.wording import counted, duration
 from ...conf import config
 from ...execution.helper import in_one_transaction
@@ -52,14 +53,20 @@ class Health(Subcommand):
         add("--max-stall", metavar="DURATION", help="For a worker's loops. Default: the lease.")
         add("--max-wait", metavar="DURATION", help="Fail if a due workflow has waited longer.")
         add("--max-transaction", metavar="DURATION", help="Fail if a transaction is older.")
+        add(
+            "--max-blocked",
+            metavar="DURATION",
+            help="Fail if a workflow has been blocked, or held up by database trouble, for longer.",
+        )
 
     def run(self, options: Namespace, progress: Progress) -> Answer:
-        max_stall, max_wait, max_transaction = (
+        max_stall, max_wait, max_transaction, max_blocked = (
             None if text is None else times.duration(text, flag) // timedelta(milliseconds=1)
             for flag, text in {
                 "--max-stall": options.max_stall,
                 "--max-wait": options.max_wait,
                 "--max-transaction": options.max_transaction,
+                "--max-blocked": options.max_blocked,
             }.items()
         )
         data = in_one_transaction(lambda: _observe(local=options.local))
@@ -76,6 +83,8 @@ class Health(Subcommand):
         for found, limit, usual, describe, otherwise in (
             (waiting, max_wait, _LONG_WAIT_MS, _wait, "No workflow is waiting for a worker."),
             (transaction, max_transaction, _OLD_TRANSACTION_MS, _open, "No transaction is open."),
+            (data["blocked"], max_blocked, -1, _summary, "No workflow is blocked."),
+            (data["handed_back"], max_blocked, -1, _summary, ""),
         ):
             text = describe(found) if found else otherwise
             if found and limit is not None and found["age_ms"] > limit:
@@ -83,7 +92,7 @@ class Health(Subcommand):
             elif found and limit is None and found["age_ms"] > usual:
                 warnings.append(text)
                 text = f"Warning: {text}"
-            lines.append(text)
+            lines += [text] * bool(text)
         data = {"ok": not problems, "problems": problems, "warnings": warnings} | data
         return Answer(data, lines, " ".join(problems) or None)
 
@@ -100,11 +109,26 @@ def _observe(*, local: bool) -> dict[str, Any]:
     ]
     fields = ("age_ms", "pid", "application", "state")
     open_ones = [dict(zip(fields, row, strict=True)) for row in db.run(_OLDEST_TRANSACTION)]
+    rows = WorkflowStatus.objects.of_this_app()
     return {
         "workers": workers,
         "waiting": _oldest_waiting(now),
         "transaction": open_ones[0] if open_ones else None,
+        "blocked": _stuck(stuck.blocked(rows, now), "blocked"),
+        "handed_back": _stuck(stuck.handed_back(rows, now), "held up by database trouble"),
     }
+
+
+def _stuck(found: stuck.Stuck | None, how: str) -> dict[str, Any] | None:
+    if found is None:
+        return None
+    id, age, why = found.row.pk, max(found.age_ms, 0), explaining.why_parked(found.row)
+    summary = f"{found.how_many} {how}, {id!r} for {duration(age)}. {why}"
+    return {"count": found.total, "id": id, "age_ms": age, "why": why, "summary": summary}
+
+
+def _summary(found: dict[str, Any]) -> str:
+    return str(found["summary"])
 
 
 def _worker(worker: Worker, now: int) -> dict[str, Any]:

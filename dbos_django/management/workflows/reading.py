@@ -7,10 +7,10 @@ from typing import Any
 from ... import arguments
 from ...calls import histories
 from ...calls.handles import Handle
+from ...calls.stuck import is_blocked, is_retryable
 from ...calls.wording import duration
 from ...models import OperationOutput, StepAttempt, WorkflowOutput, WorkflowStatus
 from ...serialization import preview
-from ...status import Reason
 from ...store import endings, listing
 from . import selecting, words
 from .base import Answer, Progress, Subcommand
@@ -42,7 +42,7 @@ def _summary(row: WorkflowStatus) -> dict[str, Any]:
 
 
 def _status(row: WorkflowStatus) -> str:
-    return f"{row.status}{' (blocked)' * (row.reason == Reason.BLOCKED)}"
+    return f"{row.status}{' (blocked)' * is_blocked(row)}"
 
 
 class List(Subcommand):
@@ -123,7 +123,10 @@ class Show(Subcommand):
         ):
             if text is not None:
                 lines += ["", title, *block(preview(text, its_format, _SHOWN_CHARACTERS))]
-        return Answer(data, [*lines, *_steps(steps, data["step_count"]), *_tracebacks(data)])
+        lines += [*_steps(steps, data["step_count"]), *_tracebacks(data)]
+        if is_retryable(row) and not is_blocked(row):
+            lines += ["", "Once the cause is mended, `workflows retry` lets it go on."]
+        return Answer(data, lines)
 
 
 def _step(step: OperationOutput) -> dict[str, Any]:
@@ -133,6 +136,7 @@ def _step(step: OperationOutput) -> dict[str, Any]:
         "output": stored_json(step.output, step.serialization),
         "error": stored_error(step.error, step.serialization),
         "workflow": step.child_workflow_id,
+        "superseded": bool(step.superseded),
         "started_at": moment(step.started_at_epoch_ms),
         "completed_at": moment(step.completed_at_epoch_ms),
     }
@@ -170,6 +174,8 @@ def _steps(steps: list[OperationOutput], count: int) -> list[str]:
             outcome = one_line(step.output, step.serialization)
         if step.child_workflow_id is not None:
             outcome = f"[{step.child_workflow_id}] {outcome}"
+        if step.superseded:
+            outcome = f"(superseded) {outcome}"
         took = duration(ended - started) if started and ended else ""
         rows.append((step.function_id, step.function_name, local(moment(started)), took, outcome))
     title = "Steps" if len(steps) == count else f"The last {len(steps):,} of {count:,} steps"
@@ -182,7 +188,9 @@ def _tracebacks(data: dict[str, Any]) -> list[str]:
         (f"Step {step['id']}, {step['name']}, raised", step["error"])
         for step in data["steps"]
         # The workflow's own traceback holds that of the step that ended it.
-        if step["error"] and not (final and step["error"]["traceback"] in final["traceback"])
+        if step["error"]
+        and not step["superseded"]
+        and not (final and step["error"]["traceback"] in final["traceback"])
     ][-_SHOWN_TRACEBACKS:]
     failures += [
         (f"Attempt {a['attempt']} of step {a['id']}, {a['name']}, raised", a["error"])

@@ -13,10 +13,11 @@ from ... import arguments
 from ...calls import plans, queues
 from ...calls.listing import known_names
 from ...calls.reruns import LAST_FAILURE, LAST_STEP, FromStep
+from ...calls.stuck import BLOCKED
 from ...calls.wording import did_you_mean
 from ...errors import InvalidArgument, WorkflowNotFound
 from ...models import Schedule, WorkflowStatus
-from ...status import ENDED, LIVE, Reason, Status
+from ...status import ENDED, LIVE, Status
 
 _STATUSES = {status.lower(): Q(status=status) for status in Status} | {
     "queued": Q(status=Status.ENQUEUED),
@@ -26,7 +27,7 @@ _STATUSES = {status.lower(): Q(status=status) for status in Status} | {
     "succeeded": Q(status=Status.SUCCESS),
     "failed": Q(status=Status.ERROR),
     "canceled": Q(status=Status.CANCELLED),
-    "blocked": Q(status=Status.SUSPENDED, reason=Reason.BLOCKED),
+    "blocked": BLOCKED,
     "live": Q(status__in=LIVE),
     "ended": Q(status__in=ENDED),
 }
