@@ -4,6 +4,7 @@ import asyncio
 from contextlib import suppress
 
 import pytest
+from asgiref.sync import async_to_sync
 from django.db import connection, transaction
 from django.test.utils import CaptureQueriesContext
 
@@ -80,7 +81,7 @@ def test_new_keys_reach_the_child_that_failed(worker, settled):
     handle = tree.start({"bad": False})
     settled(handle)
     mark("mended")
-    assert result(asyncio.run(dbos.aretry(handle, new_keys=True))) == ["bad"]
+    assert result(async_to_sync(dbos.aretry)(handle, new_keys=True)) == ["bad"]
     assert len(set(marks("tried bad"))) == 2
 
 
@@ -138,6 +139,23 @@ def test_what_an_except_block_did_is_superseded(worker, settled, wrap):
     assert OperationOutput.objects.get(superseded=True).function_id == 2
     assert result(dbos.fork(handle, 99)) == "thanks"
     assert marks("mail") == ["sorry", "thanks"]
+
+
+@dbos.workflow(name="retry.clumsy")
+def clumsy():
+    try:
+        call("bad")
+    except ConnectionError:
+        note("mail", "sorry")
+        return {}["typo"]
+
+
+def test_a_typo_in_an_except_block_repeats_nothing(worker, settled):
+    handle = clumsy.start()
+    settled(handle)
+    dbos.retry(handle)
+    settled(handle)
+    assert (len(marks("tried bad")), marks("mail")) == (2, ["sorry"])
 
 
 @dbos.workflow(name="retry.overlapping")

@@ -92,7 +92,7 @@ class Terminal(io.StringIO):
 
 
 def test_the_command_asks_before_a_rewind_repeats_work(top, monkeypatch):
-    warning = "starts 2 child workflows anew, of which 1 had succeeded"
+    warning = "starts 2 child workflows anew from step 1, of which 1 had succeeded"
     assert warning in run("rewind top --dry-run").out
     assert warning in run("rewind --name tree").error
     assert "runs 1 step that succeeded again" in run("rewind bad").error
@@ -158,7 +158,7 @@ def test_a_programming_error_is_reported_and_retried(worker, admin_client):
     assert "in ship" in run("show blocked").out.partition("The workflow raised")[2]
     page = admin_client.get(url("blocked"))
     assert "in ship" in text(page, "dbos-error")
-    assert "Blocked Retry" in text(page, "dbos-heading")
+    assert "retry.mistyped Retry Resume" in text(page, "dbos-heading")
     assert "from step 3" in text(admin_client.get(url("blocked", "fork")), "dbos-again")
     assert "raised KeyError" in text(admin_client.get(OVERVIEW), "dbos-blocked")
     assert "raised KeyError" in run("health --max-blocked 0").error
@@ -193,7 +193,7 @@ def test_health_and_the_overview_report_what_is_handed_back(admin_client):
     plant(["once"], status="SUSPENDED", outages=1, **fields)
     assert run("health --json").data["handed_back"] is None
     plant(["often"], status="SUSPENDED", outages=5, started_at_epoch_ms=1, **fields)
-    said = "Handed back 5 times in a row because of database trouble: it met DiskFull."
+    said = "Handed back 5 times in a row: it met DiskFull."
     ran = run("health")
     assert (ran.code, said in ran.out) == (0, True)
     assert "1 workflow is held up by database trouble" in run("health --max-blocked 1h").error

@@ -71,6 +71,13 @@ with override_settings(TASKS=TASKS):
         }
 
     @task
+    def flaky():
+        mark("flaky", dbos.current().idempotency_key)
+        if len(marks("flaky")) == 1:
+            raise Declined
+        return "done"
+
+    @task
     def fan_out():
         book("plain call")
         return [add.enqueue(1).id, child.start().id]
@@ -333,6 +340,15 @@ def test_times_are_naive_without_use_tz(db, settings):
     settings.USE_TZ, settings.TIME_ZONE = False, "Asia/Tokyo"
     result = drained(add.using(run_after=timezone.now() - timedelta(seconds=1)).enqueue(1))
     assert abs(result.finished_at - timezone.now()) < timedelta(minutes=5)
+
+
+def test_a_failed_task_can_be_retried(worker):
+    result = flaky.enqueue()
+    assert finished(result).status == "FAILED"
+    dbos.retry(result.id)
+    again = finished(flaky.get_result(result.id))
+    assert (again.return_value, again.attempts, again.errors) == ("done", 2, [])
+    assert len(set(marks("flaky"))) == 1
 
 
 def test_a_killed_workers_task_runs_again_elsewhere(start_worker):

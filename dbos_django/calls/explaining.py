@@ -21,7 +21,7 @@ def why(db: Db, id: str) -> str:
         raise endings.not_found(id)
     if row.status == Status.ENQUEUED:
         if row.reason == Reason.BLOCKED:
-            return f"{_blocked(row)} Other code is about to try it. {_queued(db, row)}"
+            return f"{why_parked(row)} {_queued(db, row)}"
         return _queued(db, row)
     if row.status == Status.PENDING:
         if row.executor_id in [worker.id for worker in listing.workers(clock.now(db))]:
@@ -48,6 +48,8 @@ def why_parked(row: "WorkflowStatus") -> str:
     """Why a suspended or blocked workflow is not moving, and what to do about it."""
     detail = (row.detail or "").rstrip(".")
     if row.reason == Reason.BLOCKED:
+        if row.status == Status.ENQUEUED:
+            return f"{_blocked(row)} Other code is about to try it."
         if row.error_type:
             return (
                 f"{_blocked(row)} Deploy a fix and it goes on by itself. If the cause was not in "
@@ -60,7 +62,7 @@ def why_parked(row: "WorkflowStatus") -> str:
     if row.reason == Reason.PASSED_ON and row.outages:
         times = f" {row.outages:,} times in a row" * (row.outages > 1)
         return (
-            f"Handed back{times} because of database trouble: it {detail}. It is tried again at "
+            f"Handed back{times}: it {detail}. It is tried again at "
             f"{_local(row.delay_until_epoch_ms)}, and goes on by itself once the database is well."
         )
     if row.reason == Reason.PASSED_ON:

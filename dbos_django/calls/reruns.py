@@ -106,7 +106,8 @@ def repeated_work(db: Db, ids: list[str], points: list[int]) -> tuple[int, str]:
     parts = [f"runs {counted(steps, 'step')} that succeeded again"] * bool(steps)
     if children:
         started = counted(children, "child workflow")
-        parts.append(f"starts {started} anew, of which {succeeded:,} had succeeded")
+        done = f", of which {succeeded:,} had succeeded" * bool(succeeded)
+        parts.append(f"starts {started} anew from step 1{done}")
     warning = (
         f"This rewind repeats finished work: it {', and '.join(parts)}. To run only what failed, "
         "use retry."

@@ -78,11 +78,15 @@ def _cause(member: Member, standing: Standing, failures: list[Checkpoint]) -> Ch
     """The checkpoint whose exception ended the workflow, itself or as the cause of another."""
     if member.failed_step is not None:
         return next((step for step in reversed(failures) if step.name == member.failed_step), None)
-    traceback = describe_error(standing.error, standing.format).traceback
+    final = describe_error(standing.error, standing.format)
+    # A typo in an `except` block is no reason to repeat the step whose error it was handling.
+    definition = registry.workflows.get(member.name)
+    if definition and final.name.rpartition(".")[2] in {k.__name__ for k in definition.pause_on}:
+        return None
     for step in reversed(failures):
         error = describe_error(step.error, step.format)
         line = error.name + (f": {error.message}" if error.message else "")
-        if f"{line}\n" in traceback:
+        if f"{line}\n" in final.traceback:
             return step
     return None
 

@@ -24,7 +24,8 @@ _LANDMARKS = Statement(
     f"""
     -- A programming error that blocks a workflow leaves no checkpoint, so it is after the last.
     SELECT id, last, CASE WHEN (
-        SELECT error_type IS NOT NULL AND (reason = '{Reason.BLOCKED}' OR status = 'CANCELLED')
+        SELECT reason = '{Reason.BLOCKED}' AND starts_with(detail, 'raised ')
+            OR status = 'CANCELLED' AND error_type IS NOT NULL
         FROM dbos_workflow_status WHERE workflow_uuid = id
     ) THEN coalesce(last, 0) + 1 ELSE last_failure END, last_named, (
         SELECT min(function_id) FROM dbos_operation_outputs
