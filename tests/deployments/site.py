@@ -7,10 +7,10 @@ import socket
 import subprocess
 import sys
 import tempfile
-from contextlib import ExitStack
+from contextlib import ExitStack, contextmanager
 from pathlib import Path
 
-from django.db import connection
+from django.db import connection, connections
 from django.utils import timezone
 
 from dbos_django.models import Worker
@@ -27,6 +27,19 @@ def database(**changes):
     return {key: connection.settings_dict[key] for key in keys} | changes
 
 
+@contextmanager
+def connected_to(**changes):
+    """Points this process's default database somewhere else, and ``database()`` with it."""
+    before = connection.settings_dict.copy()
+    connections.close_all()
+    connection.settings_dict.update(changes)
+    try:
+        yield
+    finally:
+        connections.close_all()
+        connection.settings_dict.update(before)
+
+
 def accepts(path):
     """A server's socket is there a moment before it listens."""
     with socket.socket(socket.AF_UNIX) as probe:
@@ -34,8 +47,11 @@ def accepts(path):
 
 
 class Site(ExitStack):
-    def __init__(self):
+    """``code`` is a folder whose ``dbos_django`` the processes import in place of today's."""
+
+    def __init__(self, code=ROOT):
         super().__init__()
+        self.code = code
         # Short enough for a socket's path, and within reach of PgBouncer's account.
         self.directory = Path(tempfile.mkdtemp(prefix="site-", dir="/tmp"))
         self.callback(shutil.rmtree, self.directory)
@@ -57,7 +73,7 @@ class Site(ExitStack):
 
     @property
     def _process_options(self):
-        path = os.pathsep.join([str(self.directory), str(ROOT)])
+        path = os.pathsep.join(map(str, [self.directory, self.code, ROOT]))
         env = {**os.environ, "PYTHONPATH": path, "DJANGO_SETTINGS_MODULE": "deployed"}
         return {"env": env, "cwd": self.directory, "stderr": subprocess.STDOUT}
 
@@ -102,10 +118,10 @@ class Site(ExitStack):
         wait_until(lambda: accepts(path), "gunicorn to start")
         return path
 
-    def pgbouncer(self, *, size, on_connect="SELECT 1"):
+    def pgbouncer(self, *, size, on_connect="SELECT 1", **changes):
         """Returns the settings of a database alias that goes through it, in transaction mode."""
         program = need("pgbouncer")
-        target = {key.lower(): value for key, value in database().items() if value}
+        target = {key.lower(): value for key, value in database(**changes).items() if value}
         target["dbname"] = target.pop("name")
         del target["engine"]
         sockets = self.directory / "bouncer"
@@ -118,6 +134,7 @@ class Site(ExitStack):
             f"pool_mode = transaction\ndefault_pool_size = {size}\nmax_client_conn = 200\n"
             # Each transaction then gets another session than the last, as on a busy server.
             "server_round_robin = 1\nlog_connections = 0\nlog_disconnections = 0\n"
+            "server_login_retry = 1\n"  # By default it shuns a restarted server for 15 seconds.
         )
         # It refuses to run as root. The embedded Postgres then runs as the same account.
         account = "nobody" if os.geteuid() == 0 else getpass.getuser()
