@@ -62,6 +62,10 @@ FINISHED = {
     "succeeded": ("done", BOTH),
     "forked": ("done", ["after"]),
     "forked today": ("done", ["after"]),
+    # Retried: only the step that failed has run again.
+    "tree": (["fine", "delivered"], BOTH),
+    "tree-2": ("fine", ["echo"]),
+    "tree-3": ("delivered", ["before", "deliver"]),
     "undoing-undo": (None, ["release", "slow refund", "slow refund", "refund"]),
     "failed-undo": (None, ["refund"]),
     "cancelled-undo": (None, ["refund"]),
@@ -93,11 +97,11 @@ def wait_for_the_end():
 def test_workflows_in_every_state_survive_the_upgrade(db_server, release, settings, serializer):
     settings.DBOS = {"SERIALIZER": serializer} if serializer else {}
     with project_on(release, **settings.DBOS) as site:
-        site.manage(*script(site, "fill", "create_queues()"))
-        [crashing] = site.workers(1, "--queues=crashing")
-        [worker] = site.workers(1, "--queues=default,held,accounts,made")
+        site.manage("workflows", "start", "crasher", "--id=crashed")
+        site.manage("runworkflows", "--burst", expect=-signal.SIGKILL)
+        [worker] = site.workers()
         site.manage(*script(site, "fill", f"run({worker.pid})"))
-        assert worker.wait() == crashing.wait() == -signal.SIGKILL
+        assert worker.wait() == -signal.SIGKILL
         site.forget_logs()
 
         upgrade(site)
@@ -139,6 +143,8 @@ def check_what_is_stored(site):
             dbos.handle(id).result()
     with pytest.raises(dbos.WrongState):
         dbos.resume("cancelled")  # It has been compensated.
+    with pytest.raises(dbos.WrongState):
+        dbos.retry("failed")  # So has this.
 
     for found in ({"subject": Account.objects.get()}, {"attributes": {"tenant": 7}}):
         assert {info.id for info in dbos.list_workflows(**found)} == {"succeeded", "forked"}
@@ -160,6 +166,7 @@ def check_the_pages():
 
 def let_everything_go_on():
     dbos.send("woken", "repeated", "go", idempotency_key="webhook-1")
+    dbos.retry("tree")
     dbos.resume_many(["paused", "crashed"])
     dbos.fork("succeeded", from_step=3, new_id="forked today")
     dbos.set_delay(named("delayed task"), 0)

@@ -1,4 +1,4 @@
-"""Run by a release, beside its workers: leaves workflows in every state, and kills the worker."""
+"""Run by a release, beside its worker: leaves workflows in every state, and kills the worker."""
 
 import os
 import signal
@@ -72,19 +72,16 @@ def name(label, id, status):
     expect(status, id)
 
 
-def create_queues():
+def start_workflows():
     dbos.queues.pause("held")
     dbos.queues.update("held", concurrency=2)
     dbos.queues.create("made", rate_limit=(100, 60))
-
-
-def start_workflows():
     dbos.schedules.create(
         "made", w.tick, "0 9 1 1 *", args=(VALUES["enums"],), timezone="Asia/Tokyo"
     )
     dbos.schedules.pause("made")
 
-    start("MAX_RECOVERY_ATTEMPTS_EXCEEDED", "crashed", w.crasher)
+    expect("MAX_RECOVERY_ATTEMPTS_EXCEEDED", "crashed")  # It has killed an earlier worker.
     for plan in PARKED:
         start("SUSPENDED", plan, w.order, plan)
     expect("SUSPENDED", "child-3", "gather-4")

@@ -16,7 +16,6 @@ from tests.upgrade.values import ERRORS, VALUES, describe, tenant
 SOON = 6
 
 dbos.Queue("held", concurrency=5)
-dbos.Queue("crashing")
 dbos.Queue("accounts", partition_concurrency=1)
 
 
@@ -169,7 +168,7 @@ def order(plan):
     return result
 
 
-@dbos.workflow(name="crasher", queue="crashing", max_recoveries=0)
+@dbos.workflow(name="crasher", max_recoveries=0)
 def crasher():
     book("before")
     return crash()
@@ -228,7 +227,8 @@ def produce():
 
 @dbos.step
 def throw(kind):
-    raise ERRORS[kind][0]()
+    make, _ = ERRORS[kind]
+    raise make()
 
 
 @dbos.workflow(name="failure")
