@@ -14,7 +14,6 @@ def standby(shop, cluster, tmp_path):
     standby = Cluster(tmp_path / "standby", cluster.options)
     standby.follow(cluster)
     yield standby
-    shop.open("outage")
     shop.close()  # The workers stop while they still have a database.
     standby.stop("immediate")
 

@@ -6,7 +6,6 @@ from collections import Counter
 
 import psycopg
 import pytest
-from django.db import connection
 
 import dbos_django as dbos
 from dbos_django.models import StepAttempt, WorkflowStatus
@@ -158,5 +157,3 @@ def shop(cluster, django_db_blocker):
         Shop(cluster) as shop,
     ):
         yield shop
-        shop.open("outage")
-        connection.close()

@@ -16,6 +16,7 @@ from tests.programs import missing, need
 RELEASES = ["13653b4"]
 
 INSTALLED_APPS = [
+    "django.contrib.admin",
     "django.contrib.auth",
     "django.contrib.contenttypes",
     "django.contrib.sessions",
@@ -54,6 +55,8 @@ def project_on(release, **dbos_settings):
         with connected_to(NAME=name), Site(release) as site:
             site.configure(
                 INSTALLED_APPS=INSTALLED_APPS,
+                # Only this process shows the admin, so the project lacks what its checks ask for.
+                SILENCED_SYSTEM_CHECKS=[f"admin.E{n}" for n in (403, 406, 408, 409, 410)],
                 TASKS={"default": {"BACKEND": "dbos_django.tasks.DurableBackend"}},
                 DBOS={"CONTEXT": ["tests.upgrade.values.Tenant"], **dbos_settings},
             )
