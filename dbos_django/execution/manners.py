@@ -55,6 +55,18 @@ def after_outage(error: BaseException) -> None:
         getattr(pool, "drain", pool.check)()
 
 
+def after_reconnect() -> None:
+    """The worker's own session was lost, so the idle ones in Django's pool may be dead as well.
+
+    With CONN_HEALTH_CHECKS no step would find that out. The pool would test them one at a time and
+    double its pause after each, until the step's wait for a connection timed out.
+    """
+    pool = getattr(connections[config().database], "pool", None)
+    # Before psycopg-pool 3.3 there is only check(), which can wait on the network for too long.
+    if pool is not None and hasattr(pool, "drain"):
+        pool.drain()
+
+
 def _is_pool_timeout(error: BaseException) -> bool:
     """The pool's connections are then in use, and nothing is wrong with them."""
     causes = failures.engine_database_errors(error)

@@ -5,6 +5,7 @@ import time
 from collections.abc import Callable
 
 from ..conf import config
+from ..execution import manners
 from ..execution.hub import hub
 from ..store import workers
 from ..store.link import Link
@@ -73,6 +74,8 @@ class Heartbeat(Service):
     def _beat(self) -> workers.Pulse:
         executor, wire = self._executor, self._link.wire
         if wire is not self._session:
+            if self._session is not None:
+                manners.after_reconnect()
             # A new key each time, since the server may not yet know that the old session is gone.
             key = secrets.randbits(62)
             self._session_lock = (
