@@ -51,7 +51,7 @@ def test_connections_that_stay_read_only_after_the_spell(shop, cluster):
 @pytest.mark.parametrize("mode", ["fast", "immediate"])
 def test_a_restart_while_steps_use_the_orm(shop, cluster, mode):
     with connection.cursor() as cursor:
-        cursor.execute("SELECT pg_advisory_lock(12)")
+        cursor.execute("SELECT pg_advisory_lock(12)")  # pause_in_a_query waits for it.
     shop.begin(in_each_kind_of_step("pause_between_queries", "pause_in_a_query") * 4)
     wait_until(lambda: shop.sessions("wait_event = 'advisory'") == 16, "the queries to run")
     with stopped(cluster, mode):

@@ -3,15 +3,14 @@
 import pytest
 from django.db import connection
 
-from project.postgres import Cluster
 from tests.deployments.site import connected_to
-from tests.outages.shop import WRITES, address, cluster, drop_sessions, shop, sql  # noqa: F401
+from tests.outages.shop import WRITES, address, cluster, drop_sessions, new_cluster, shop, sql  # noqa: F401
 from tests.support import marks, wait_until
 
 
 @pytest.fixture
 def standby(shop, cluster, tmp_path):
-    standby = Cluster(tmp_path / "standby", cluster.options)
+    standby = new_cluster(tmp_path / "standby")
     standby.follow(cluster)
     yield standby
     shop.close()  # The workers stop while they still have a database.

@@ -1,6 +1,7 @@
 """The test's side: a server to break, workers on it, and what the workflows did meanwhile."""
 
 import json
+import os
 import time
 from collections import Counter
 
@@ -25,6 +26,12 @@ WRITES = [
     *in_each_kind_of_step("write", "write_in_atomic", "write_and_wrap_errors", "publish"),
     *("set_event", "write_stream", "send", "start a child", "sleep"),
 ]
+
+
+def new_cluster(directory):
+    """Of the version of Postgres that the other tests use."""
+    options = {"max_connections": 200, "fsync": "off"}
+    return Cluster(directory, options, os.environ.get("POSTGRES_BIN", ""))
 
 
 def sql(cluster, *statements):
@@ -125,7 +132,7 @@ class Shop(Site):
 @pytest.fixture(scope="module")
 def cluster(tmp_path_factory, django_db_blocker):
     """Has a migrated database, ``empty``, for each test to copy."""
-    cluster = Cluster(tmp_path_factory.mktemp("outages"), {"max_connections": 200, "fsync": "off"})
+    cluster = new_cluster(tmp_path_factory.mktemp("outages"))
     cluster.start()
     try:
         sql(cluster, "CREATE ROLE app LOGIN", "CREATE DATABASE empty OWNER app")
