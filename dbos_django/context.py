@@ -11,7 +11,9 @@ from django.utils import timezone, translation
 from django.utils.module_loading import import_string
 
 from .conf import config
+from .errors import CodeChanged, SerializationError
 from .serialization import plain_json
+from .serialization.formats import TAG, explain, unwrap, wrap
 
 
 class Hook(Protocol):
@@ -59,12 +61,32 @@ def hooks() -> dict[str, Hook]:
 def capture() -> str | None:
     """What the hooks want kept, as JSON. None, the usual case, costs the steps nothing."""
     values = {key: value for key, hook in hooks().items() if (value := hook.capture()) is not None}
-    return plain_json(values, "the captured context") if values else None
+    if not values:
+        return None
+    text = plain_json(values, "the captured context")
+    if (serializer := config().serializer) is None:
+        return text
+    # The triggers of migration 0003 know an encoded context by how this text starts.
+    encoded, format = wrap(text, serializer)
+    return orjson.dumps({TAG: "encoded", "format": format, "value": encoded}).decode()
+
+
+def decode(captured: str) -> dict[str, Any]:
+    """Each hook's value. Raises ``CodeChanged``, as running without them is never right."""
+    try:
+        values = orjson.loads(captured)
+        if values.get(TAG) == "encoded":
+            values = orjson.loads(unwrap(values["value"], values["format"]).text)
+        return dict(values)
+    except SerializationError as error:
+        raise CodeChanged(f"The stored context cannot be read. {error}") from error
+    except (ValueError, TypeError, KeyError, AttributeError) as error:
+        raise CodeChanged(f"The stored context is corrupt ({explain(error)}).") from error
 
 
 @contextmanager
 def restored(captured: str) -> Iterator[None]:
-    values = orjson.loads(captured)
+    values = decode(captured)
     with ExitStack() as stack:
         for key, hook in hooks().items():
             if key in values:

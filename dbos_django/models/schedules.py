@@ -1,5 +1,6 @@
 """Schedules, and how far each has got."""
 
+from collections.abc import Iterable
 from datetime import datetime
 from itertools import islice
 from typing import Self
@@ -7,12 +8,18 @@ from typing import Self
 from django.db import models
 from django.db.models import Q
 
+from ..arguments import subject_keys
 from ..conf import config
 from ..cron import Cron
 from .base import NOW, EngineManager
 
 
 class ScheduleQuerySet(models.QuerySet["Schedule"]):
+    def about(self, subject: models.Model | Iterable[models.Model]) -> Self:
+        """The schedules that start workflows with this subject, or with any of these."""
+        matches = [Q(options__contains={"subject": [key]}) for key in subject_keys(subject)]
+        return self.filter(Q(*matches, _connector=Q.OR)) if matches else self.none()
+
     def of_this_app(self) -> Self:
         """The rows of ``DBOS["APP_NAME"]`` and the unnamed ones; all rows if it is unset."""
         if (name := config().app_name) is None:

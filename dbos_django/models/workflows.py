@@ -1,6 +1,6 @@
 """A workflow's row, its arguments and its outcome."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from typing import Any, Self
 
 from django.db import models
@@ -21,6 +21,7 @@ from .base import (
     keep_order,
     workflow_relation,
 )
+from .schedules import Schedule, ScheduleQuerySet
 
 _LIVE = Q(status__in=[status.value for status in LIVE])
 
@@ -28,8 +29,28 @@ _LIVE = Q(status__in=[status.value for status in LIVE])
 class WorkflowQuerySet(models.QuerySet["WorkflowStatus"]):
     def about(self, subject: models.Model | Iterable[models.Model]) -> Self:
         """The workflows started with this subject, or any of these, and their descendants."""
+        subject = list(subject) if isinstance(subject, Iterator) else subject
         matches = [Q(subjects__contains=[key]) for key in subject_keys(subject)]
-        return self.filter(Q(*matches, _connector=Q.OR)) if matches else self.none()
+        found = self.filter(Q(*matches, _connector=Q.OR)) if matches else self.none()
+        # On the query, because that is what a chained queryset copies.
+        vars(found.query)["dbos_subject"] = subject if matches else None
+        return found
+
+    def schedules_to_erase(self) -> ScheduleQuerySet | None:
+        """The schedules that ``delete`` takes too: none unless ``about`` is the only filter."""
+        if (subject := vars(self.query).get("dbos_subject")) is None or self.query.is_sliced:
+            return None
+        workflows = WorkflowQuerySet(self.model)
+        # A declared schedule is part of the code, and a worker would create it again.
+        schedules = Schedule.objects.about(subject).exclude(
+            declaration__isnull=False, removed_at=None
+        )
+        if self.query.where == workflows.about(subject).query.where:
+            return schedules
+        ours = workflows.of_this_app().about(subject), workflows.about(subject).of_this_app()
+        if any(self.query.where == rows.query.where for rows in ours):
+            return schedules.of_this_app()
+        return None
 
     def live(self) -> Self:
         return self.filter(_LIVE)
@@ -42,10 +63,13 @@ class WorkflowQuerySet(models.QuerySet["WorkflowStatus"]):
 
     def delete(self) -> tuple[int, dict[str, int]]:
         # A plain DELETE would leave steps behind, to be replayed by the next owner of the id.
+        from ..calls.erasure import erase
         from ..calls.management import delete_many
 
-        count = delete_many(self)
-        return count, {self.model._meta.label: count} if count else {}
+        schedules = self.schedules_to_erase()
+        counts = (delete_many(self), 0) if schedules is None else erase(self, schedules)
+        labels = self.model._meta.label, Schedule._meta.label
+        return sum(counts), {label: n for label, n in zip(labels, counts, strict=True) if n}
 
     delete.alters_data = True  # type: ignore[attr-defined]
     delete.queryset_only = True  # type: ignore[attr-defined]

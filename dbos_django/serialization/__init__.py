@@ -1,6 +1,6 @@
 """Values and exceptions as text for the database, and back.
 
-Nothing is unpickled. Stored text can name a class that is already loaded, and never imports one.
+Nothing is unpickled. Stored text imports a module only if this project has signed its name.
 """
 
 from .capture import dump_error

@@ -3,13 +3,14 @@
 from contextlib import suppress
 from types import MemberDescriptorType
 from typing import Any, cast
+from urllib.error import HTTPError
 
 import orjson
 import psycopg
 
 from .. import conf
 from ..errors import SerializationError
-from . import classes
+from . import classes, http, imports
 from .encoder import Encoder, Node
 from .formats import MAX_DEPTH, PORTABLE, Payload, size_of, wrap
 from .refusal import Refusal, too_deep
@@ -20,6 +21,9 @@ PYDANTIC_ERROR = "pydantic_core._pydantic_core:ValidationError"
 
 # Where an exception that was rebuilt as another class keeps the name and classes that it had.
 ORIGIN = "__dbos_origin__"
+
+# Where a rebuilt exception lists the attributes that it lacks.
+NOT_KEPT = "__dbos_not_kept__"
 
 _MAX_TRACEBACK = 64 * 1024
 _MAX_NESTED_EXCEPTIONS = 5000
@@ -66,7 +70,8 @@ def _record(exc: BaseException, room: int) -> Node:
         data = plain.encode(vars(exc).get("data")) if "data" in attributes else None
         record["data"] = None if plain.used_tags else data
     record["traceback"] = clean_text(shorten(format_traceback(exc), min(room // 4, _MAX_TRACEBACK)))
-    return record
+    # HTTP clients put the whole URL in their messages, and other exceptions quote those.
+    return cast(Node, http.scrubbed(record)) if http.involves_client(exc) else record
 
 
 def _identity(exc: BaseException) -> tuple[str, list[str]]:
@@ -74,6 +79,12 @@ def _identity(exc: BaseException) -> tuple[str, list[str]]:
         return origin[0], origin[1]
     kinds = [cls for cls in type(exc).__mro__ if issubclass(cls, BaseException)]
     return type(exc).__name__, [clean_text(classes.name_of(cls)) for cls in kinds[:-1]]
+
+
+def _signatures(exc: BaseException) -> dict[str, str]:
+    """For its real classes only. The names in ``ORIGIN`` come from stored text."""
+    modules = (cls.__module__ for cls in type(exc).__mro__ if issubclass(cls, BaseException))
+    return {module: signature for module in modules if (signature := imports.sign(module))}
 
 
 def _attributes(exc: BaseException) -> dict[str, Any]:
@@ -91,6 +102,10 @@ def _attributes(exc: BaseException) -> dict[str, Any]:
     if isinstance(exc, AttributeError):
         found["name"] = exc.name
     found.update(vars(exc))
+    if isinstance(exc, HTTPError):
+        # These belong to the open file that it wraps.
+        for name in ("fp", "file", "delete", "_closer"):
+            found.pop(name, None)
     if isinstance(exc, psycopg.Error):
         # This holds the server's diagnostics as data, in place of libpq's result.
         with suppress(Exception):
@@ -108,7 +123,7 @@ class _ErrorEncoder(Encoder):
     """Also takes exceptions, and puts text in place of an unsupported value inside another."""
 
     def __init__(self, room: int, longest_text: int) -> None:
-        super().__init__(room)
+        super().__init__(room, signed=True)
         self.longest_text = longest_text
         self.open: list[BaseException] = []
         self.exceptions_left = _MAX_NESTED_EXCEPTIONS
@@ -119,6 +134,8 @@ class _ErrorEncoder(Encoder):
         if self.open:
             self.spend(len(message) + sum(map(len, chain)) + 80)
         record: Node = {"name": name, "message": message, "classes": chain}
+        if signatures := _signatures(exc):
+            record["signatures"] = signatures
         # An exception takes more levels of JSON than other values do.
         depth += 2
         self.open.append(exc)
@@ -132,11 +149,12 @@ class _ErrorEncoder(Encoder):
                 record["members"] = self.those_that_fit(lines, depth)
             if not isinstance(exc, BaseExceptionGroup):
                 record["args"] = [self.attempt_or_text(arg, depth) for arg in exc.args[:100]]
-            record["attributes"] = {
-                key: node
-                for key, value in _attributes(exc).items()
-                if (node := self.attribute(value, depth)) is not _LEFT_OUT
-            }
+            nodes = {key: self.attribute(value, depth) for key, value in _attributes(exc).items()}
+            kept = record["attributes"] = {k: n for k, n in nodes.items() if n is not _LEFT_OUT}
+            if not_kept := {*nodes, *vars(exc).get(NOT_KEPT, ())} - kept.keys():
+                record["not_kept"] = sorted(not_kept)[:100]
+            if isinstance(exc, HTTPError):
+                record["body"] = self.encode(http.urllib_body(exc, self.room))
             if exc.__cause__ is not None and not isinstance(exc.__cause__, StoredTraceback):
                 record["causes"] = self.those_that_fit([exc.__cause__], depth)
         finally:
@@ -166,10 +184,10 @@ class _ErrorEncoder(Encoder):
         return nodes
 
     def attribute(self, value: Any, depth: int) -> Any:
-        """Text in place of a whole attribute, a response say, would only mislead."""
-        if issubclass(type(value), str | list | tuple | dict | BaseException):
+        """Text in place of a whole attribute, a connection say, would only mislead."""
+        if issubclass(type(value), str | list | tuple | dict | BaseException) or http.tag_of(value):
             return self.attempt(value, depth)
-        strict = Encoder(self.room)
+        strict = Encoder(self.room, signed=True)
         try:
             node = strict.encode(value, depth)
         except Exception:
@@ -178,6 +196,8 @@ class _ErrorEncoder(Encoder):
         return node
 
     def other(self, value: Any, depth: int) -> Any:
+        if tag := http.tag_of(value):
+            return self.tagged(tag, self.dictionary(http.fields_of(value, tag, self.room), depth))
         if not issubclass(type(value), BaseException):
             return super().other(value, depth)
         # Django's ValidationError lists itself.

@@ -3,12 +3,13 @@
 import dataclasses
 import functools
 import sys
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from typing import Any, TypeVar
 
 from django.utils.functional import Promise, cached_property
 
 from ..errors import CodeChanged, InvalidArgument, SerializationError
+from .imports import import_if_signed
 from .refusal import Refusal
 from .scalars import Codec
 
@@ -60,8 +61,17 @@ def findable_name(cls: type) -> str:
     return name
 
 
-def require(name: str, kind: str, is_kind: Callable[[type], bool]) -> Any:
-    cls = find(name)
+def load(name: str, signature: object) -> type | None:
+    """``find``, after importing the class's module if that is needed and allowed."""
+    if (cls := find(name)) is not None:
+        return cls
+    import_if_signed(name.partition(":")[0], signature)
+    return find(name)
+
+
+def require(node: dict[str, Any], kind: str, is_kind: Callable[[type], bool]) -> Any:
+    name = node["class"]
+    cls = load(name, node.get("signature"))
     if cls is None or not is_kind(cls):
         raise CodeChanged(
             f"The stored value needs the {kind} {name[:200]}, which is not loaded. Import its "
@@ -111,7 +121,12 @@ def other_attributes(instance: object) -> dict[str, Any]:
 def restore_dataclass(cls: type, stored: dict[str, Any], others: dict[str, Any]) -> Any:
     """Skips the constructor, as `__post_init__` has already had its effect on what was stored."""
     instance: Any = object.__new__(cls)
-    for name, field in fields_of(cls).items():
+    fields = fields_of(cls)
+    if gone := stored.keys() - fields.keys():
+        # A field that the constructor does not take may simply never have been set.
+        absent = fields.keys() - stored.keys() - others.keys()
+        _refuse_rename(cls, gone, [name for name in absent if fields[name].init])
+    for name, field in fields.items():
         if name in stored:
             object.__setattr__(instance, name, stored[name])
         elif field.default is not dataclasses.MISSING:
@@ -126,6 +141,7 @@ def restore_dataclass(cls: type, stored: dict[str, Any], others: dict[str, Any])
 
 
 def restore_namedtuple(cls: Any, stored: dict[str, Any]) -> Any:
+    _refuse_rename(cls, stored.keys() - cls._fields, cls._fields - stored.keys())
     values = cls._field_defaults | stored
     for name in cls._fields:
         if name not in values:
@@ -133,9 +149,15 @@ def restore_namedtuple(cls: Any, stored: dict[str, Any]) -> Any:
     return tuple.__new__(cls, [values[name] for name in cls._fields])
 
 
-def restore_model(cls: Any, stored: dict[str, Any], unset: list[str]) -> Any:
+def restore_model(
+    cls: Any, stored: dict[str, Any], unset: list[str], extra: list[str] | None
+) -> Any:
     """Skips validation, as the validators have already had their effect on what was stored."""
     fields = cls.model_fields
+    if extra is None:
+        # Where the text does not say which names were extras, any unknown one may have been.
+        extra = list(stored) if cls.model_config.get("extra") == "allow" else []
+    _refuse_rename(cls, stored.keys() - fields.keys() - set(extra), fields.keys() - stored.keys())
     for name, field in fields.items():
         if name not in stored and field.is_required():
             raise _missing_field(cls, name)
@@ -145,6 +167,17 @@ def restore_model(cls: Any, stored: dict[str, Any], unset: list[str]) -> Any:
     # model_construct() prefers aliases, and one field's alias can be another's name.
     vars(instance).update({name: stored[name] for name in fields if name in stored})
     return instance
+
+
+def _refuse_rename(cls: type, gone: Iterable[str], new: Iterable[str]) -> None:
+    """A field that is gone beside one that is new looks like a rename, which would lose a value."""
+    old_names, new_names = (", ".join(map(repr, sorted(names)))[:200] for names in (gone, new))
+    if old_names and new_names:
+        raise CodeChanged(
+            f"The stored {cls.__qualname__} has the field {old_names}, which the class lacks, and "
+            f"lacks its field {new_names}. A renamed field would lose its value. Keep the old "
+            "field in the class while stored values have it."
+        )
 
 
 def _missing_field(cls: type, name: str) -> SerializationError:

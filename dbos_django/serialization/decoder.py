@@ -14,9 +14,10 @@ from . import classes
 from .encoder import Node
 from .formats import TAG
 from .scalars import DEFAULT_FACTORIES, SCALARS
+from .sets import StableFrozenSet, StableSet
 
 _READERS = {codec.tag: codec.read for codec in SCALARS.values()}
-_COLLECTIONS = {"tuple": tuple, "set": set, "frozenset": frozenset}
+_COLLECTIONS = {"tuple": tuple, "set": StableSet, "frozenset": StableFrozenSet}
 _CONTAINERS = frozenset((list, dict))
 
 
@@ -56,19 +57,20 @@ class Decoder:
             case "dict":
                 return self.pairs(value)
             case "dataclass":
-                cls = classes.require(node["class"], tag, dataclasses.is_dataclass)
+                cls = classes.require(node, tag, dataclasses.is_dataclass)
                 others = self.fields(node.get("attributes", {}))
                 return classes.restore_dataclass(cls, self.fields(value), others)
             case "enum":
-                return _member(node["class"], self.decode(value))
+                return _member(node, self.decode(value))
             case "namedtuple":
-                cls = classes.require(node["class"], tag, classes.is_namedtuple)
+                cls = classes.require(node, tag, classes.is_namedtuple)
                 return classes.restore_namedtuple(cls, self.fields(value))
             case "pydantic":
-                cls = classes.require(node["class"], "pydantic model", classes.is_pydantic_model)
-                return classes.restore_model(cls, self.fields(value), node.get("unset", []))
+                cls = classes.require(node, "pydantic model", classes.is_pydantic_model)
+                unset, extra = node.get("unset", []), node.get("extra")
+                return classes.restore_model(cls, self.fields(value), unset, extra)
             case "url":
-                return classes.require(node["class"], "URL type", classes.is_pydantic_url)(value)
+                return classes.require(node, "URL type", classes.is_pydantic_url)(value)
             case "ordereddict":
                 return OrderedDict(self.pairs(value))
             case "counter":
@@ -94,8 +96,8 @@ def _in_zone(moment: datetime | time, node: Node) -> datetime | time:
     return moment.replace(fold=1) if "fold" in node else moment
 
 
-def _member(name: str, stored: Any) -> Any:
-    cls = classes.require(name, "enum", lambda found: issubclass(found, Enum))
+def _member(node: Node, stored: Any) -> Any:
+    cls = classes.require(node, "enum", lambda found: issubclass(found, Enum))
     if issubclass(cls, Flag):
         return cls(stored)
     if stored not in cls.__members__:

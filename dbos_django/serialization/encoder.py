@@ -8,12 +8,14 @@ from enum import Enum, Flag
 from typing import Any
 from zoneinfo import ZoneInfo
 
+import orjson
 from django.utils.safestring import SafeString
 
-from . import classes
+from . import classes, imports
 from .formats import MAX_DEPTH, TAG
 from .refusal import Refusal, too_deep, too_large, unsupported
 from .scalars import DEFAULT_FACTORIES, SCALARS
+from .sets import StableFrozenSet, StableSet
 from .text import has_surrogates
 
 Node = dict[str, Any]
@@ -23,15 +25,22 @@ SMALLEST_INT, LARGEST_INT = -(2**63), 2**63 - 1
 # A part this large is remembered, so a value that shares it a billion times is refused at once.
 WORTH_REMEMBERING = 2048
 
-_COLLECTIONS: dict[type, str] = {tuple: "tuple", set: "set", frozenset: "frozenset"}
+_SETS: dict[type, str] = {
+    set: "set",
+    StableSet: "set",
+    frozenset: "frozenset",
+    StableFrozenSet: "frozenset",
+}
 _MAPPINGS: dict[type, str] = {dict: "dict", OrderedDict: "ordereddict", Counter: "counter"}
 
 
 class Encoder:
     """Encodes one value. It spends `room` by the least size that each part can have as text."""
 
-    def __init__(self, room: int) -> None:
+    def __init__(self, room: int, *, signed: bool = False) -> None:
         self.room = room
+        #: Whether a reader may import the modules of the classes. See ``imports``.
+        self.signed = signed
         self.used_tags = False
         self.used_classes = False
         # An entry holds on to its value, so that no other can take the id.
@@ -86,7 +95,12 @@ class Encoder:
     def instance(self, tag: str, name: str, value: Any) -> Node:
         self.used_tags = self.used_classes = True
         self.spend(len(tag) + len(name) + 35)
-        return {TAG: tag, "class": name, "value": value}
+        node = {TAG: tag, "class": name, "value": value}
+        is_signed = self.signed and tag != "registered"
+        if is_signed and (signature := imports.sign(name.partition(":")[0])):
+            self.spend(len(signature) + 15)
+            node["signature"] = signature
+        return node
 
     def unicode(self, text: str) -> Any:
         if has_surrogates(text):
@@ -161,8 +175,11 @@ class Encoder:
 
     def other(self, value: Any, depth: int) -> Any:
         kind: type = type(value)
-        if kind in _COLLECTIONS:
-            return self.tagged(_COLLECTIONS[kind], self.items(value, depth))
+        if kind is tuple:
+            return self.tagged("tuple", self.items(value, depth))
+        if kind in _SETS:
+            # Sorted, so that equal sets have the same text in every process.
+            return self.tagged(_SETS[kind], sorted(self.items(value, depth), key=orjson.dumps))
         if kind in _MAPPINGS:
             return self.tagged(_MAPPINGS[kind], self.pairs(value, depth))
         if codec := classes.CODECS_BY_TYPE.get(kind):
@@ -209,6 +226,8 @@ class Encoder:
         node = self.instance("pydantic", name, self.fields(value, state.items(), depth))
         if unset := state.keys() - value.model_fields_set:
             node["unset"] = sorted(unset)
+        if value.model_extra is not None:
+            node["extra"] = list(value.model_extra)
         return node
 
     def default_dict(self, value: defaultdict[Any, Any], depth: int) -> Node:

@@ -17,6 +17,10 @@ PICKLE = "py_pickle"
 # we write as PORTABLE means the same when read as TAGGED.
 TAG = "__dbos__"
 
+# The database puts this before the format of a row whose context is encoded, so that workers which
+# cannot decode contexts leave the row alone. See migration 0003.
+ENCODED_CONTEXT = "encoded_context:"
+
 # A level takes up to two of JSON, and orjson writes 255.
 MAX_DEPTH = 100
 
@@ -69,6 +73,7 @@ def wrap(text: str, path: str) -> Payload:
 
 def unwrap(text: str, format: str | None) -> Payload:
     """The payload in a built-in format. A row that names no format is taken for plain JSON."""
+    format = format and format.removeprefix(ENCODED_CONTEXT)
     if format is None or format in (PORTABLE, TAGGED):
         return Payload(text, format or PORTABLE)
     if format == PICKLE:

@@ -2,13 +2,14 @@
 
 from contextlib import suppress
 from dataclasses import dataclass
-from functools import cache
+from functools import lru_cache
 from types import BuiltinFunctionType, MemberDescriptorType
 from typing import Any
+from urllib.error import HTTPError
 
-from ..errors import RemoteError, SerializationError
-from . import classes
-from .capture import ORIGIN, PYDANTIC_ERROR
+from ..errors import CodeChanged, RemoteError, SerializationError
+from . import classes, http
+from .capture import NOT_KEPT, ORIGIN, PYDANTIC_ERROR
 from .decoder import Decoder
 from .encoder import Node
 from .formats import explain, unwrap
@@ -82,6 +83,12 @@ def _rebuild(record: Node) -> Exception:
     chain = record.get("classes") or []
     if "builtins:Exception" not in chain:
         return _remote(record)
+    signatures = record.get("signatures", {})
+    for name in chain:
+        # If its module is gone, a base stands in for it below.
+        with suppress(CodeChanged):
+            if classes.load(name, signatures.get(name.partition(":")[0])):
+                break
     decoder = _ErrorDecoder()
     title, members = decoder.decode(record.get("title")), decoder.decode(record.get("members"))
     if chain[0] == PYDANTIC_ERROR:
@@ -98,8 +105,11 @@ def _rebuild(record: Node) -> Exception:
     decoder.fill(exc, record)
     if name != chain[0]:
         vars(exc)[ORIGIN] = (record["name"], chain)
-    if clean_text(message_of(exc)) != record["message"]:
-        exc = _with_stored_message(exc, record, title, members)
+    if NOT_KEPT in vars(exc) or clean_text(message_of(exc)) != record["message"]:
+        exc = _as_subclass(exc, record, title, members)
+    if isinstance(exc, HTTPError):
+        with suppress(Exception):
+            http.reopen(exc, decoder.decode(record.get("body")))
     return exc
 
 
@@ -116,11 +126,11 @@ def _allocate(cls: type[Exception], title: Any, members: Any) -> Exception:
     raise TypeError(f"{cls} cannot be made without its constructor")
 
 
-def _with_stored_message(exc: Exception, record: Node, title: Any, members: Any) -> Exception:
-    """The exception as a subclass that prints the stored message, as its own `__str__` cannot."""
+def _as_subclass(exc: Exception, record: Node, title: Any, members: Any) -> Exception:
+    """The exception as a subclass that prints the stored message, and says what was not kept."""
     try:
         cls: type = type(exc)
-        twin = _allocate(_subclass(cls), title, members)
+        twin = _allocate(_subclass(cls, vars(exc).get(NOT_KEPT, ())), title, members)
     except Exception:
         return exc
     origin = (record["name"], record["classes"])
@@ -133,9 +143,20 @@ def _with_stored_message(exc: Exception, record: Node, title: Any, members: Any)
     return twin
 
 
-@cache
-def _subclass(cls: type) -> Any:
-    namespace = {
+class _NotKept:
+    """Stands for an attribute that was left out. It also hides a default that the class has."""
+
+    def __init__(self, name: str) -> None:
+        self.name = name
+
+    def __get__(self, exc: object, cls: type) -> Any:
+        raise http.not_kept(cls.__name__, self.name)
+
+
+@lru_cache(maxsize=1024)
+def _subclass(cls: type, not_kept: tuple[str, ...]) -> Any:
+    namespace: dict[str, Any] = {
+        **{name: _NotKept(name) for name in not_kept if not name.startswith("__")},
         "__module__": cls.__module__,
         "__qualname__": cls.__qualname__,
         "__str__": lambda self: vars(self).get(_MESSAGE, ""),
@@ -184,15 +205,25 @@ class _ErrorDecoder(Decoder):
             _set(exc, "args", (record["message"],))
             with suppress(Exception):
                 _set(exc, "args", self.decode(record["args"]))
+        not_kept = list(record.get("not_kept", ()))
         for name, node in record.get("attributes", {}).items():
             if name == "__notes__" or not name.startswith("__"):
+                try:
+                    value = self.decode(node)
+                except Exception:
+                    not_kept.append(name)
+                    continue
                 with suppress(Exception):
-                    _set(exc, name, self.decode(node))
+                    _set(exc, name, value)
+        if not_kept:
+            vars(exc)[NOT_KEPT] = tuple(not_kept)
         for cause in self.decode(record.get("causes", [])):
             if cause is not exc:
                 _set(exc, "__cause__", cause)
 
     def tagged(self, tag: str, node: Node) -> Any:
+        if tag in http.READERS:
+            return http.READERS[tag](self.decode(node["value"]))
         if tag == "exception":
             return _rebuild(node["value"])
         return self.exc if tag == "self" else super().tagged(tag, node)

@@ -87,7 +87,7 @@ def _write(value: object, what: str, depth: int) -> tuple[Payload, bool]:
     try:
         data = write_if_plain(value, limit, depth)
         if data is None:
-            encoder = Encoder(limit)
+            encoder = Encoder(limit, signed=True)
             data = orjson.dumps(encoder.encode(value, depth))
             format, may_not_load = TAGGED if encoder.used_tags else PORTABLE, encoder.used_classes
         if data == _STREAM_CLOSED:

@@ -5,7 +5,7 @@ from abc import abstractmethod
 from argparse import ArgumentParser, Namespace
 from typing import Any, TypeAlias
 
-from ...calls import management, reruns, retrying
+from ...calls import erasure, management, reruns, retrying
 from ...calls.handles import Handle
 from ...calls.wording import counted
 from ...errors import InvalidArgument
@@ -155,6 +155,11 @@ class Delete(_Bulk):
         return {"children": options.children}
 
     def apply(self, targets: Targets, **changes: Any) -> Answer:
+        if not isinstance(targets, list) and (schedules := targets.schedules_to_erase()):
+            # Descendants have their parents' subjects, so --children would add none.
+            count, stopped = erasure.erase(targets, schedules)
+            line = f"Deleted {counted(count, 'workflow')} and {counted(stopped, 'schedule')}."
+            return Answer({"deleted": count, "deleted_schedules": stopped}, [line])
         count = management.delete_many(targets, **changes)
         return Answer({"deleted": count}, [f"Deleted {counted(count, 'workflow')}."])
 

@@ -3,20 +3,21 @@
 import time
 from argparse import ArgumentParser, Namespace
 from collections import defaultdict
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
+from itertools import chain
 from typing import Any, NamedTuple
 
 from django.db.models import Count, Min
 
-from ... import serialization
-from ...calls import histories, queues
+from ... import context, serialization
+from ...calls import histories, queues, ticks
 from ...calls.histories import Recording
 from ...calls.wording import counted
 from ...conf import config
-from ...errors import BadSignature, SerializationError
+from ...errors import BadSignature, CodeChanged, SerializationError
 from ...execution import registry
 from ...execution.replay import replay
-from ...models import Worker, WorkflowQuerySet
+from ...models import Notification, Schedule, Worker, WorkflowQuerySet
 from ...status import INTERNAL_QUEUE, Status, StepName
 from ...store import clock, listing
 from ...store.session import Session
@@ -50,7 +51,7 @@ class Check(Subcommand):
         rows = rows if options.status else rows.live()
         counts: defaultdict[Finding, int] = defaultdict(int)
         examples: defaultdict[Finding, list[str]] = defaultdict(list)
-        for finding, count, example in _unserved(rows):
+        for finding, count, example in chain(_unserved(rows), _unreadable(rows, options)):
             counts[finding] += count
             examples[finding].append(example)
         ids = list(_ours(rows).values_list("pk", flat=True))
@@ -115,6 +116,36 @@ def _examine(recording: Recording) -> Finding | None:
     if stop.row.get("status") == Status.ERROR and stop.row["failed_step"] is None:
         return Finding(name, f"would fail with {stop.row['error_type']}", fails=False)
     return None
+
+
+def _unreadable(rows: WorkflowQuerySet, options: Namespace) -> Iterator[tuple[Finding, int, str]]:
+    """Stored values that a replay does not reach: unread messages, contexts and schedules."""
+    found: set[tuple[Finding, str]] = set()
+
+    def read(name: str | None, id: str, what: str, load: Callable[..., Any], *stored: Any) -> None:
+        try:
+            load(*stored)
+        except CodeChanged as error:
+            found.add((Finding(str(name), f"cannot read {what}: {error}"), id))
+        except SerializationError:
+            pass  # No deploy caused that, and none mends it.
+
+    ours = _ours(rows)
+    unread = Notification.objects.filter(consumed=False, destination_uuid__in=ours.values("pk"))
+    columns = "workflow__name", "destination_uuid", "message", "serialization"
+    for name, id, text, format in unread.values_list(*columns).iterator(_BATCH):
+        read(name, id, "a waiting message", serialization.load, text, format)
+    for name, id, text in ours.exclude(context=None).values_list("name", "pk", "context"):
+        read(name, id, "its context", context.decode, text)
+    if not selecting.has_filters(options):
+        for row in Schedule.objects.of_this_app().filter(
+            workflow_name__in=list(registry.workflows)
+        ):
+            stored = row.inputs, row.serialization
+            read(
+                row.workflow_name, row.name, "its schedule's arguments", ticks.arguments_of, *stored
+            )
+    return ((finding, 1, id) for finding, id in found)
 
 
 def _unserved(rows: WorkflowQuerySet) -> Iterator[tuple[Finding, int, str]]:

@@ -1,0 +1,37 @@
+"""Deleting everything that is about a subject: its schedules as well as its workflows."""
+
+from typing import TYPE_CHECKING
+
+from ..execution import helper
+from ..execution.call import Call, blocking
+from ..status import StepName
+from ..store import lifecycle
+from ..store.db import Db
+from ..store.planning import FEW, by_index
+from .targets import Targets
+
+if TYPE_CHECKING:
+    from ..models import ScheduleQuerySet, WorkflowQuerySet
+
+
+async def _erase(
+    call: Call, workflows: "WorkflowQuerySet", schedules: "ScheduleQuerySet"
+) -> tuple[int, int]:
+    """Returns how many workflows and how many schedules it deleted, in one transaction."""
+    targets = Targets(call, "delete", workflows)
+
+    def work(db: Db) -> int | tuple[int, int]:
+        # Schedules first. That waits for a tick that is firing, so its workflow is found below.
+        stopped = schedules.all().delete()[0]
+        ids = targets.ids()
+        with by_index(db, len(ids) > FEW):
+            if found := targets.lock_to_delete(db, ids, children=False):
+                lifecycle.delete(db, found)
+        # A bare count is the checkpoint of any other delete, which a replay may meet here.
+        return (len(found), stopped) if stopped else len(found)
+
+    counts = await helper.perform(call, StepName.DELETE, work)
+    return (counts, 0) if isinstance(counts, int) else counts
+
+
+erase = blocking(_erase)

@@ -1,0 +1,1 @@
+"""A project for workers that start in a fresh interpreter, with none of the tests loaded."""
