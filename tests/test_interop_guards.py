@@ -73,7 +73,9 @@ def test_forgeries_are_refused_and_the_real_undo_runs(start_worker, as_client):
     for text, why in FORGERIES.items():
         with pytest.raises(DatabaseError, match=why):
             as_client(text)
-    as_client(INPUT.format(debounced.id) + REPLACE)
+    with pytest.raises(DatabaseError, match="a client debounced"):
+        as_client(INPUT.format(debounced.id) + REPLACE)
+    as_client(INPUT.format("saga") + REPLACE)
     as_client("DELETE FROM dbos.workflow_input; DELETE FROM dbos.operation_outputs")
     after = list(WorkflowInput.objects.order_by("pk").values()), OperationOutput.objects.count()
     assert after == before

@@ -148,6 +148,7 @@ def test_erasing_a_subject_takes_its_schedules(worker):
     both = {"dbos_django.WorkflowStatus": 1, "dbos_django.Schedule": 1}
     assert WorkflowStatus.objects.about(a).order_by("pk").delete() == (2, both)
     assert result(forget.start(b.pk)) == both
+    assert run(f"delete --about app.Account:{c.pk} --dry-run --json").data["schedules"] == ["c"]
     ran = run(f"delete --about app.Account:{c.pk} --yes")
     assert ran.out == "Deleted 1 workflow and 1 schedule.\n"
     assert WorkflowStatus.objects.about(d).filter(status="SUCCESS").delete()[0] == 1

@@ -27,6 +27,8 @@ BEGIN
         PERFORM dbos._refuse(format('There is no workflow %L to take inputs.', NEW.workflow_uuid));
     ELSIF w.name = 'dbos.undo' THEN
         PERFORM dbos._refuse('Only the engine writes the inputs of dbos.undo.');
+    ELSIF w.is_debounced AND w.status = 'DELAYED' AND w.from_client IS NOT TRUE THEN
+        PERFORM dbos._refuse('A client can debounce only a workflow that a client debounced.');
     ELSIF EXISTS (SELECT FROM dbos_workflow_input WHERE workflow_uuid = w.workflow_uuid) THEN
         -- A repeated enqueue changes nothing. Only a client's own debounce replaces inputs.
         IF (w.from_client AND w.is_debounced AND w.status = 'DELAYED' AND w.forked_from IS NULL)

@@ -154,6 +154,14 @@ class Delete(_Bulk):
     def changes(self, options: Namespace) -> dict[str, Any]:
         return {"children": options.children}
 
+    def run(self, options: Namespace, progress: Progress) -> Answer:
+        answer = super().run(options, progress)
+        if options.dry_run and (schedules := selecting.selected(options).schedules_to_erase()):
+            names = sorted(schedule.name for schedule in schedules)
+            lines = [*answer.lines, f"Also selected {counted(len(names), 'schedule')}."]
+            return Answer(answer.data | {"schedules": names}, [*lines, *_listed(names)])
+        return answer
+
     def apply(self, targets: Targets, **changes: Any) -> Answer:
         if not isinstance(targets, list) and (schedules := targets.schedules_to_erase()):
             # Descendants have their parents' subjects, so --children would add none.
