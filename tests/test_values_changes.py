@@ -90,12 +90,15 @@ def define(kind, *fields):
 @pytest.mark.parametrize("kind", ["dataclass", "tuple", "model", "open"])
 def test_a_renamed_field_is_refused_and_an_added_or_removed_one_is_not(kind):
     stored = s.dump(define(kind, "id", "weight")(id=1, weight=5))
+    error = s.dump_error(ValueError(s.load(*stored)))
     for fields in (["id"], ["id", "weight", "height"]):
         define(kind, *fields)
         assert s.load(*stored).id == 1
     define(kind, "id", "grams")
     with pytest.raises(CodeChanged, match=r"Parcel has the field 'weight'.*'grams'"):
         s.load(*stored)
+    with pytest.raises(CodeChanged, match="'weight'"):
+        s.load_error(*error)
 
 
 @dbos.step(name="values.weigh")

@@ -19,6 +19,10 @@ CODECS_BY_TYPE: dict[type, Codec] = {}
 CODECS_BY_NAME: dict[str, Codec] = {}
 
 
+class FieldRenamed(CodeChanged):
+    """A stored value has a field that its class seems to have renamed."""
+
+
 def register_type(
     cls: type[T], name: str, *, encode: Callable[[T], Any], decode: Callable[[Any], T]
 ) -> None:
@@ -173,7 +177,7 @@ def _refuse_rename(cls: type, gone: Iterable[str], new: Iterable[str]) -> None:
     """A field that is gone beside one that is new looks like a rename, which would lose a value."""
     old_names, new_names = (", ".join(map(repr, sorted(names)))[:200] for names in (gone, new))
     if old_names and new_names:
-        raise CodeChanged(
+        raise FieldRenamed(
             f"The stored {cls.__qualname__} has the field {old_names}, which the class lacks, and "
             f"lacks its field {new_names}. A renamed field would lose its value. Keep the old "
             "field in the class while stored values have it."

@@ -17,6 +17,7 @@ from .text import clean_text, parse, text_of
 from .tracebacks import StoredTraceback, message_of
 
 _MESSAGE = "__dbos_message__"
+_UNREADABLE = object()
 
 
 @dataclass(frozen=True)
@@ -40,13 +41,18 @@ def describe_error(text: str | None, format: str | None) -> ErrorRecord:
 
 
 def load_error(text: str | None, format: str | None) -> Exception:
-    """The exception to raise. For an unreadable row, that is a SerializationError."""
+    """The exception to raise. For an unreadable row, that is a SerializationError.
+
+    It raises ``FieldRenamed``, so that a replay blocks instead of going on without the value.
+    """
     try:
         record = _read(text, format)
     except SerializationError as unreadable:
         return unreadable
     try:
         exc = _rebuild(record)
+    except classes.FieldRenamed:
+        raise
     except Exception:
         exc = _remote(record)
     if record["traceback"]:
@@ -203,14 +209,13 @@ class _ErrorDecoder(Decoder):
         self.exc = exc
         if not isinstance(exc, BaseExceptionGroup):
             _set(exc, "args", (record["message"],))
-            with suppress(Exception):
-                _set(exc, "args", self.decode(record["args"]))
+            if "args" in record and (args := self.part(record["args"])) is not _UNREADABLE:
+                with suppress(TypeError):
+                    _set(exc, "args", args)
         not_kept = list(record.get("not_kept", ()))
         for name, node in record.get("attributes", {}).items():
             if name == "__notes__" or not name.startswith("__"):
-                try:
-                    value = self.decode(node)
-                except Exception:
+                if (value := self.part(node)) is _UNREADABLE:
                     not_kept.append(name)
                     continue
                 with suppress(Exception):
@@ -220,6 +225,14 @@ class _ErrorDecoder(Decoder):
         for cause in self.decode(record.get("causes", [])):
             if cause is not exc:
                 _set(exc, "__cause__", cause)
+
+    def part(self, node: Any) -> Any:
+        try:
+            return self.decode(node)
+        except classes.FieldRenamed:
+            raise
+        except Exception:
+            return _UNREADABLE
 
     def tagged(self, tag: str, node: Node) -> Any:
         if tag in http.READERS:

@@ -3,7 +3,7 @@
 import sys
 from abc import abstractmethod
 from argparse import ArgumentParser, Namespace
-from typing import Any, TypeAlias
+from typing import Any, TypeAlias, cast
 
 from ...calls import erasure, management, reruns, retrying
 from ...calls.handles import Handle
@@ -159,7 +159,9 @@ class Delete(_Bulk):
         if options.dry_run and (schedules := selecting.selected(options).schedules_to_erase()):
             names = sorted(schedule.name for schedule in schedules)
             lines = [*answer.lines, f"Also selected {counted(len(names), 'schedule')}."]
-            return Answer(answer.data | {"schedules": names}, [*lines, *_listed(names)])
+            return Answer(
+                cast(dict[str, Any], answer.data) | {"schedules": names}, [*lines, *_listed(names)]
+            )
         return answer
 
     def apply(self, targets: Targets, **changes: Any) -> Answer:
