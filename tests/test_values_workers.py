@@ -141,7 +141,6 @@ def test_a_context_that_cannot_be_decoded_is_changed_code(settings):
 
 
 @pytest.mark.usefixtures("encrypted")
-@pytest.mark.xfail(strict=True, reason="The runner takes CodeChanged from a context for a failure.")
 def test_a_worker_blocks_a_workflow_whose_context_it_cannot_decode(start_worker):
     with flows.Tenant().restore("acme"):
         handle = flows.tenanted.start("ran")

@@ -33,6 +33,11 @@ async def execute(run: Run) -> Stop:
     except SerializationError as unreadable_arguments:
         return stops.unreadable(run, "its arguments", unreadable_arguments)
     claim.inputs = None
+    try:
+        if claim.context:
+            context.decode(claim.context)
+    except SerializationError as unreadable_context:
+        return stops.unreadable(run, "its context", unreadable_context)
     if claim.crashes:
         host.report(partial(report.recovered, claim))
     elif claim.number == 1:

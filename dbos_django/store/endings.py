@@ -155,7 +155,7 @@ class Standing(NamedTuple):
         elif self.status == Status.MAX_RECOVERY_ATTEMPTS_EXCEEDED:
             error = errors.TooManyRecoveries(
                 f"Workers kept dying while they ran the workflow {id!r}. Fix the cause, "
-                "and resume it."
+                "and retry it."
             )
         elif self.status != Status.CANCELLED:
             error = errors.RemoteError(f"The workflow {id!r} ended as {self.status}.")
