@@ -42,7 +42,7 @@ _BAD_SESSION = (
 #: The server cannot do its work, whatever the query is.
 _BAD_SERVER = (
     *("53000", "53100", "53200", "53300"),  # Out of disk, memory or connections.
-    "58",  # Errors of the operating system, such as I/O errors.
+    "580",  # I/O errors and the like. A missing file (58P01) may be one that the query names.
 )
 #: In the engine's own SQL, only these come from what the caller passed or did before.
 _CALLERS_FAULT = (
@@ -78,6 +78,17 @@ def is_outage(error: BaseException, *, engine_sql: bool = False) -> bool:
         is_bad_session(cause) or (cause.sqlstate or "").startswith(_BAD_SERVER)
         for cause in engine_database_errors(error)
     )
+
+
+def is_from_users_trigger(error: BaseException) -> bool:
+    """Whether a function in the database raised it, other than on the engine's tables.
+
+    A deferred trigger runs in the COMMIT, which is sent together with the engine's checkpoint.
+    Only the context that Postgres reports tells its error from the checkpoint's.
+    """
+    cause = driver_error(error)
+    context = cause.diag.context if cause is not None else None
+    return context is not None and "dbos_" not in context
 
 
 def is_bad_session(error: psycopg.Error) -> bool:

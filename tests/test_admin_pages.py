@@ -168,7 +168,7 @@ def mixed(order):
     WorkflowStatus.objects.update(created_at=F("created_at") - 2 * DAY, application_version="v1")
     ran(waiter, "wait-1", subject=order, attributes={"tenant": 7, "vip": True})
     ran(waiter, "wait-10", queue="mail")
-    blocked = {"reason": "blocked", "blocked_by": [code_digest()]}
+    blocked = {"reason": "blocked", "blocked_by": {code_digest(): 0}}
     WorkflowStatus.objects.filter(pk="wait-10").update(**blocked)
     sale.using(id="queued").start()
     WorkflowStatus.objects.filter(pk="queued").update(recovery_attempts=2)

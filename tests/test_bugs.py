@@ -321,3 +321,63 @@ def test_a_child_that_failed_before_there_was_anything_to_compensate_heals_too(r
     release("mended")
     testing.drain()
     assert (handle.result(), marks("refunded")) == ("PARCEL", [])
+
+
+def test_a_rollback_heals_although_that_code_once_failed_further_back(release):
+    @dbos.step(name="stage")
+    def stage(broken_in):
+        return {}["key"] if broken_in == django.conf.settings.RELEASE else broken_in
+
+    def stages():
+        charge()
+        stage("first")
+        dbos.sleep(60)
+        return stage("second")
+
+    release("first")
+    handle = ran(stages)
+    release("second")
+    testing.advance(0)
+    testing.advance(60)
+    assert is_blocked(handle)
+    release("first")
+    testing.drain()
+    assert handle.status() == "SUCCESS"
+
+
+def test_a_step_that_won_a_race_with_its_bug_runs_again(release):
+    async def racing():
+        await dbos.acompensate(book, "refunded")
+        return (await dbos.aselect(ship("a")))[1]
+
+    handle = ran(racing)
+    assert is_blocked(handle)
+    release("mended")
+    testing.drain()
+    assert (handle.status(), marks("refunded")) == ("SUCCESS", [])
+
+
+@dbos.step(name="stubborn", retries=1, retry_delay=60)
+def stubborn():
+    return ship()
+
+
+def pausing():
+    try:
+        ship()
+    finally:
+        dbos.sleep(60)
+
+
+@pytest.mark.parametrize("failing", [stubborn, pausing])
+def test_two_broken_releases_do_not_take_turns_at_a_failure_that_parks(release, failing):
+    def serve(name):
+        release(name)
+        testing.drain()
+        testing.advance(60)
+        assert is_blocked(handle)
+        return len(marks("shipping parcel"))
+
+    handle = ran(lambda: (charge(), failing()))
+    first, second = serve("broken"), serve("broken too")
+    assert (second, serve("broken"), serve("broken too")) == (2 * first, second, second)

@@ -215,3 +215,19 @@ def test_a_body_that_joins_its_thread_late_is_still_refused(db):
 
     with pytest.raises(dbos.UsageError, match="another thread"):
         testing.run(dbos.workflow(body, name="late join"))
+
+
+def test_a_pools_job_that_outlives_its_step_is_outside_the_workflow(start_worker):
+    pool = ThreadPoolExecutor(1)
+
+    def later():
+        gate("later")
+        report.using(id="later").start("later")
+
+    hand_over = dbos.step(lambda: bool(pool.submit(later)), name="hand over")
+    handle = dbos.workflow(lambda: hand_over(), name="handing over").start()  # noqa: PLW0108
+    start_worker()
+    result(handle)
+    open_gate("later")
+    wait_until(lambda: marks("reported") == ["later"])
+    assert row("later").parent_workflow_id is None

@@ -273,3 +273,23 @@ def test_under_a_serializer_a_fingerprint_needs_the_secret_key(settings):
     keyed = fingerprint("1234")
     settings.SECRET_KEY = "another"
     assert len({plain, keyed, fingerprint("1234")}) == 3
+
+
+@pytest.mark.parametrize(
+    "receive",
+    [
+        lambda seconds: dbos.recv("ok", seconds),
+        lambda seconds: dbos.recv("ok", timeout=seconds),
+        lambda seconds: dbos.select(dbos.message("ok"), dbos.timer(seconds))[1],
+    ],
+)
+def test_a_deploy_that_edits_timeouts_blocks_nothing(receive):
+    deploy(NAME, lambda: [receive(100), receive(200)])
+    handle = checkout.start()
+    dbos.send(handle.id, 1, "ok")
+    testing.drain()
+    deploy(NAME, lambda: [receive(200), receive(100)])
+    dbos.send(handle.id, 2, "ok")
+    testing.drain()
+    assert handle.status() == "SUCCESS"
+    assert handle.result() == [1, 2]

@@ -10,6 +10,7 @@ from .. import arguments
 from ..arguments import When
 from ..errors import InvalidArgument
 from ..execution.call import Call, Work, awaitable, blocking
+from ..execution.fingerprints import fingerprint
 from ..execution.helper import Outcomes
 from ..execution.stops import Need
 from ..execution.watching import Watch, watch
@@ -132,6 +133,8 @@ def _select(call: Call, *waitables: Waitable) -> Work[tuple[int, Any]]:
             )
     if not waitables:
         raise InvalidArgument("select() needs something to wait for.")
+    # As with any timeout, a deploy may edit a timer.
+    call.fingerprints = [fingerprint(*(None if isinstance(w, Timer) else w for w in waitables))]
     return _race(call, waitables, steps)
 
 

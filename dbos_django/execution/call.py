@@ -27,6 +27,7 @@ P = ParamSpec("P")
 S = TypeVar("S")
 T = TypeVar("T")
 Work: TypeAlias = Coroutine[Any, Any, T]
+Arguments: TypeAlias = tuple[tuple[Any, ...], dict[str, Any]]
 
 
 class Call:
@@ -50,7 +51,7 @@ class Call:
         what: str,
         *,
         is_async: bool,
-        arguments: tuple[tuple[Any, ...], dict[str, Any]] | None = None,
+        arguments: Arguments | None = None,
     ) -> None:
         self.what = what
         self.is_async = is_async
@@ -201,22 +202,41 @@ def drive(work: Work[T]) -> T:
 _CONVERTED = "coroutine raised StopIteration"
 
 
+def _without_timeout(
+    fn: Callable[..., Any],
+) -> Callable[[tuple[Any, ...], dict[str, Any]], Arguments]:
+    """Picks the arguments for a call's fingerprint.
+
+    Two waits for the same thing have no results to swap, so a deploy may edit their timeouts.
+    """
+    code = fn.__code__
+    positional = [name for name in code.co_varnames[: code.co_argcount] if name != "call"]
+    if "timeout" not in positional:
+        return lambda args, kwargs: (args, kwargs)
+    at = positional.index("timeout")
+    return lambda args, kwargs: (
+        args[:at] + args[at + 1 :],
+        {key: value for key, value in kwargs.items() if key != "timeout"},
+    )
+
+
 def blocking(fn: Callable[Concatenate[Call, P], Work[T]]) -> Callable[P, T]:
     """The sync form of a call."""
-    name = fn.__name__.lstrip("_")
+    name, identifying = fn.__name__.lstrip("_"), _without_timeout(fn)
 
     def form(*args: P.args, **kwargs: P.kwargs) -> T:
-        return drive(fn(Call(name, is_async=False, arguments=(args, kwargs)), *args, **kwargs))
+        call = Call(name, is_async=False, arguments=identifying(args, kwargs))
+        return drive(fn(call, *args, **kwargs))
 
     return _dress(form, fn, name, 0)
 
 
 def awaitable(fn: Callable[Concatenate[Call, P], Work[T]]) -> Callable[P, Work[T]]:
     """The async form. It is no ``async def``, since it takes its step id when it is written."""
-    name = "a" + fn.__name__.lstrip("_")
+    name, identifying = "a" + fn.__name__.lstrip("_"), _without_timeout(fn)
 
     def form(*args: P.args, **kwargs: P.kwargs) -> Work[T]:
-        call = Call(name, is_async=True, arguments=(args, kwargs))
+        call = Call(name, is_async=True, arguments=identifying(args, kwargs))
         return call.result(fn(call, *args, **kwargs))
 
     return markcoroutinefunction(_dress(form, fn, name, 0))
@@ -225,10 +245,10 @@ def awaitable(fn: Callable[Concatenate[Call, P], Work[T]]) -> Callable[P, Work[T
 def blocking_method(
     fn: Callable[Concatenate[S, Call, P], Work[T]],
 ) -> Callable[Concatenate[S, P], T]:
-    name = fn.__name__.lstrip("_")
+    name, identifying = fn.__name__.lstrip("_"), _without_timeout(fn)
 
     def form(self: S, /, *args: P.args, **kwargs: P.kwargs) -> T:
-        call = Call(name, is_async=False, arguments=((self, *args), kwargs))
+        call = Call(name, is_async=False, arguments=identifying((self, *args), kwargs))
         return drive(fn(self, call, *args, **kwargs))
 
     return _dress(form, fn, name, 1)
@@ -237,10 +257,10 @@ def blocking_method(
 def awaitable_method(
     fn: Callable[Concatenate[S, Call, P], Work[T]],
 ) -> Callable[Concatenate[S, P], Work[T]]:
-    name = "a" + fn.__name__.lstrip("_")
+    name, identifying = "a" + fn.__name__.lstrip("_"), _without_timeout(fn)
 
     def form(self: S, /, *args: P.args, **kwargs: P.kwargs) -> Work[T]:
-        call = Call(name, is_async=True, arguments=((self, *args), kwargs))
+        call = Call(name, is_async=True, arguments=identifying((self, *args), kwargs))
         return call.result(fn(self, call, *args, **kwargs))
 
     return markcoroutinefunction(_dress(form, fn, name, 1))

@@ -42,7 +42,7 @@ def _functions() -> Iterator[str]:
 
 def _settings() -> Iterator[str]:
     with warnings.catch_warnings(action="ignore"):  # Reading a deprecated setting warns.
-        for name in sorted(filter(str.isupper, dir(settings))):
+        for name in sorted(set(filter(str.isupper, dir(settings)))):
             with suppress(AttributeError, ImproperlyConfigured):
                 yield f"{name} {sketch(getattr(settings, name))}"
 

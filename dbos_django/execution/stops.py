@@ -74,15 +74,14 @@ def parked(needs: list[Need]) -> Stop:
 
 def blocked(run: "Run", why: str) -> Stop:
     """This code does not fit the history."""
-    row = _block(run, why, [])
+    row = _block(run, why)
     return Stop(
         blocking.write_blocks, row | {"reason": Reason.BLOCKED}, partial(report.blocked, why)
     )
 
 
-def _block(run: "Run", why: str, reopened: list[int]) -> Write:
-    progressed = run.witnesses.first not in (None, *reopened)
-    return {"detail": clean_text(why), "code": run.host.code, "progressed": progressed}
+def _block(run: "Run", why: str) -> Write:
+    return {"detail": clean_text(why), "code": run.host.code}
 
 
 def unreadable(run: "Run", what: str, error: SerializationError) -> Stop:
@@ -154,7 +153,7 @@ def raised(run: "Run", error: BaseException) -> Stop:
         return Stop(writer, row | {"status": Status.ERROR}, report_failure)
 
     why = f"raised {kind} in " + (f"the step {step}" if step else "its body")
-    row |= _block(run, why, trace["steps"] + trace["reactions"])
+    row |= _block(run, why)
     report_block = partial(report.blocked, why, error=error, step=step)
     if run.has_compensations:
         return Stop(blocking.write_blocks, row | {"reason": Reason.BLOCKED}, report_block)

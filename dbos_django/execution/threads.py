@@ -102,17 +102,13 @@ def step_or_refuse(what: str) -> StepScope | None:
     return None if starter is None or starter.over else starter
 
 
-def _steps_thread(source: keys.KeySource, target: Callable[[], None]) -> None:
-    _starter.set(source.attempt)
-    source.call(target)
-
-
-def _steps_job(source: keys.KeySource, fn: Callable[..., T], /, *args: Any, **kwargs: Any) -> T:
-    token = current.set(source.attempt)
+def _for_step(source: keys.KeySource, fn: Callable[..., T], /, *args: Any, **kwargs: Any) -> T:
+    """Runs a step's thread or job. One that outlives the step is then outside the workflow."""
+    token = _starter.set(source.attempt)
     try:
         return source.call(fn, *args, **kwargs)
     finally:
-        current.reset(token)
+        _starter.reset(token)
 
 
 def install() -> None:
@@ -126,7 +122,7 @@ def install() -> None:
             self.run = partial(started.run_thread, self.run)
             self.join = partial(started.wait, self.join)
         elif scope is not None:
-            self.run = partial(_steps_thread, keys.source(scope), self.run)
+            self.run = partial(_for_step, keys.source(scope), self.run)
         start(self)
 
     @wraps(submit)
@@ -138,7 +134,7 @@ def install() -> None:
         # The job is tied to the caller, and not the pool's thread, which may serve others later.
         submit_untied = partial(Context().run, submit, self)
         if isinstance(scope, StepScope):
-            return submit_untied(_steps_job, keys.source(scope), fn, *args, **kwargs)
+            return submit_untied(_for_step, keys.source(scope), fn, *args, **kwargs)
         started = _BodyThread(scope)
         future: Any = submit_untied(started.run, fn, *args, **kwargs)
         future.result = partial(started.wait, future.result)

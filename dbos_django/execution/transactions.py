@@ -167,7 +167,10 @@ class Transaction(Generic[T]):
         # The abort of a step cancels whichever query is running, which is no fault of the server.
         scope = threads.where()
         aborted = isinstance(scope, StepScope) and scope.is_aborted
-        return failures.is_outage(error, engine_sql=not (self._in_users_code or aborted))
+        users = self._in_users_code or (
+            self.step is not None and failures.is_from_users_trigger(error)
+        )
+        return failures.is_outage(error, engine_sql=not (users or aborted))
 
     def _is_engines_conflict(self, error: Exception) -> bool:
         """Only the conflicts of a ``@transaction`` step's own queries are a workflow's errors."""

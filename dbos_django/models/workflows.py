@@ -141,7 +141,8 @@ class WorkflowStatus(Reference, models.Model):
     failed_step = models.TextField(null=True)
     # Which checkpoints the failure came from, for a retry. See ``store.reopening.FailureTrace``.
     failure = models.JSONField(null=True)
-    # Digests of the code that has tried it and blocked. They count only while it is blocked.
+    # The digest of each code that has tried it and blocked, with how many checkpoints it had then.
+    # They count only while it is blocked.
     blocked_by = models.JSONField(null=True)
     # How many executions in a row database trouble has ended before they got any further.
     outages = models.IntegerField(null=True)

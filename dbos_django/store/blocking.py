@@ -8,9 +8,18 @@ from .fence import EACH_OWNED, Verdict, Write, fenced_batch, verdicts
 
 _BATCH = 2000
 
+# How far the workflow has got: the checkpoints that stay once its failure is taken back. A retry's
+# pause or a handler's calls add nothing to it, so two broken releases cannot take turns for ever.
+_PROGRESS = """
+    SELECT count(*) AS reached FROM dbos_operation_outputs
+    WHERE workflow_uuid = owned.id AND superseded IS NOT TRUE AND (
+        ((owned.failure -> 'steps') || (owned.failure -> 'reactions')) @> to_jsonb(function_id)
+    ) IS NOT TRUE
+"""
+
 _WRITE_BLOCKS = fenced_batch(
     "write_blocks",
-    """detail text, code text, progressed bool, error text, format text, error_type text,
+    """detail text, code text, error text, format text, error_type text,
     failed_step text, failure jsonb""",
     f"""
     blocked AS (
@@ -19,8 +28,13 @@ _WRITE_BLOCKS = fenced_batch(
             owner_xid = NULL, updated_at = (SELECT dbos_now()), on_trial = false, outages = NULL,
             error_type = owned.error_type, failed_step = owned.failed_step, failure = owned.failure,
             -- Code that failed further back may do better from here.
-            blocked_by = CASE WHEN progressed THEN '[]' ELSE coalesce(w.blocked_by, '[]') END
-                || to_jsonb(owned.code)
+            blocked_by = (
+                SELECT jsonb_build_object(owned.code, reached) || coalesce((
+                    SELECT jsonb_object_agg(key, value) FROM jsonb_each(w.blocked_by)
+                    WHERE value::bigint >= reached
+                ), '{{}}')
+                FROM ({_PROGRESS}) progress
+            )
         {EACH_OWNED}
     ),
     -- The traceback goes where a failed workflow's does, until the workflow is tried again.

@@ -62,7 +62,6 @@ _WRITE_PARKS = fenced_batch(
             -- To reach a wait is to have got past whatever crashed.
             recovery_attempts =
                 CASE WHEN owned.reason = '{Reason.WAITING}' THEN 0 ELSE w.recovery_attempts END,
-            blocked_by = CASE WHEN owned.reason <> '{Reason.WAITING}' THEN w.blocked_by END,
             on_trial = false, outages = owned.outages
         {EACH_OWNED}
     ),
