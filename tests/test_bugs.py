@@ -373,11 +373,22 @@ def pausing():
 def test_two_broken_releases_do_not_take_turns_at_a_failure_that_parks(release, failing):
     def serve(name):
         release(name)
-        testing.drain()
-        testing.advance(60)
+        for _ in range(2):
+            testing.drain()
+            testing.advance(60)
         assert is_blocked(handle)
         return len(marks("shipping parcel"))
 
     handle = ran(lambda: (charge(), failing()))
     first, second = serve("broken"), serve("broken too")
     assert (second, serve("broken"), serve("broken too")) == (2 * first, second, second)
+
+
+def test_a_fix_that_arrives_between_the_bug_and_the_block_heals(release):
+    handle = ran(lambda: (charge(), pausing()))
+    assert row(handle).reason == "waiting"
+    release("mended")
+    testing.advance(60)  # The mended code replays the stored error.
+    testing.advance(60)
+    testing.advance(60)
+    assert (handle.status(), marks("refunded")) == ("SUCCESS", [])

@@ -73,6 +73,8 @@ class Run:
         #: For each topic, the calls that are receiving on it.
         self.receivers: dict[str, dict[int, None]] = {}
         self.witnesses = Witnesses()
+        #: The positions of the errors that it has read from the history.
+        self.replayed_failures: set[int] = set()
         self._skew = claim.now - time.monotonic() * 1000
 
     def now(self) -> int:
@@ -155,6 +157,8 @@ class Run:
         before = self.history.fingerprints.get(position)
         if before != fingerprint and before is not None and fingerprint is not None:
             self._check_for_swap(position, name, before, fingerprint)
+        if found[1].error is not None:
+            self.replayed_failures.add(position)
         return found[1]
 
     def _check_for_swap(self, position: int, name: str, before: int | None, now: int) -> None:

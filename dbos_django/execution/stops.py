@@ -154,6 +154,7 @@ def raised(run: "Run", error: BaseException) -> Stop:
 
     why = f"raised {kind} in " + (f"the step {step}" if step else "its body")
     row |= _block(run, why)
+    row["replayed"] = not run.replayed_failures.isdisjoint(trace["steps"])
     report_block = partial(report.blocked, why, error=error, step=step)
     if run.has_compensations:
         return Stop(blocking.write_blocks, row | {"reason": Reason.BLOCKED}, report_block)

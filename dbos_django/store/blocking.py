@@ -19,7 +19,7 @@ _PROGRESS = """
 
 _WRITE_BLOCKS = fenced_batch(
     "write_blocks",
-    """detail text, code text, error text, format text, error_type text,
+    """detail text, code text, replayed bool, error text, format text, error_type text,
     failed_step text, failure jsonb""",
     f"""
     blocked AS (
@@ -29,11 +29,15 @@ _WRITE_BLOCKS = fenced_batch(
             error_type = owned.error_type, failed_step = owned.failed_step, failure = owned.failure,
             -- Code that failed further back may do better from here.
             blocked_by = (
-                SELECT jsonb_build_object(owned.code, reached) || coalesce((
-                    SELECT jsonb_object_agg(key, value) FROM jsonb_each(w.blocked_by)
-                    WHERE value::bigint >= reached
-                ), '{{}}')
-                FROM ({_PROGRESS}) progress
+                SELECT kept || jsonb_build_object(CASE
+                    -- Other code may have recorded that failure, so this code gets one more try.
+                    WHEN owned.replayed AND NOT kept ? (owned.code || ' replayed')
+                    THEN owned.code || ' replayed' ELSE owned.code
+                END, reached)
+                FROM ({_PROGRESS}) progress, LATERAL (
+                    SELECT coalesce(jsonb_object_agg(key, value), '{{}}') AS kept
+                    FROM jsonb_each(w.blocked_by) WHERE value::bigint >= reached
+                ) earlier
             )
         {EACH_OWNED}
     ),
