@@ -141,7 +141,7 @@ _OFFER = Statement(
             status = 'ENQUEUED', updated_at = (SELECT dbos_now()),
             error_type = NULL, failed_step = NULL, failure = NULL,
             -- The version that it is bound to cannot run it, and a fix is a new version.
-            application_version = coalesce(%(version)s::text, application_version)
+            application_version = CASE WHEN %(version)s::text IS NULL THEN application_version END
         WHERE workflow_uuid = {among("ids")}
     )
     DELETE FROM dbos_workflow_output WHERE workflow_uuid = {among("ids")}
