@@ -9,6 +9,10 @@ class DbosConfig(AppConfig):
 
     def ready(self) -> None:
         from . import checks  # noqa: F401
+        from .calls.erasure import delete_queryset
+        from .models import WorkflowQuerySet
+
+        WorkflowQuerySet.delete_through_engine = delete_queryset
 
         autodiscover_modules("workflows")
         # Only for our backend: another task queue's tasks.py is not ours to import.

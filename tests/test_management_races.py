@@ -8,9 +8,8 @@ import pytest
 from django.db import connection, connections, transaction
 
 import dbos_django as dbos
-from dbos_django.execution import transactions
 from dbos_django.models import WorkflowStatus
-from dbos_django.store import lifecycle, reruns, starts
+from dbos_django.store import lifecycle, reruns, starts, transactions
 from tests.management_support import (
     all_ids,
     elsewhere,

@@ -1,11 +1,13 @@
 """Hot statements read a few rows, however large the tables and whatever the statistics say."""
 
+from unittest.mock import Mock
+
 import pytest
 from django.db import connection
 
 import dbos_django as dbos
-from dbos_django.execution import stops
-from dbos_django.execution.stops import Need
+from dbos_django import causes
+from dbos_django.execution.results import ContinuedAsNew, Need, Succeeded, Suspended
 from dbos_django.serialization import dump
 from dbos_django.store import (
     blocking,
@@ -25,6 +27,7 @@ from dbos_django.store.fence import Witnesses
 from dbos_django.store.link import Link
 from dbos_django.store.outcomes import Outcome
 from dbos_django.store.session import Session
+from dbos_django.worker import saving
 from dbos_django.worker.claiming import Claimer
 from dbos_django.worker.healing import heal
 
@@ -136,13 +139,16 @@ def life_cycle(db):
         }
         messages.send(db, [message])
         assert messages.consume(db, id, "t", 5)
-        need = Need(detail="it", waits=[{"kind": "result", "target": second["id"], "batch": 1}])
-        for row, stop in [
-            (first, stops.parked([need])),
-            (second, stops.succeeded(dump(1))),
-            (third, stops.restarted(dump({}))),
+        need = Need(
+            cause=causes.Timer(), waits=[{"kind": "result", "target": second["id"], "batch": 1}]
+        )
+        for owned, ending in [
+            (first, Suspended([need])),
+            (second, Succeeded(dump(1))),
+            (third, ContinuedAsNew(dump({}))),
         ]:
-            assert not stop.writer(db, [row | stop.row])
+            writer, row = saving.as_write(Mock(own=owned.__or__), ending)
+            assert not writer(db, [row])
         assert waking.deliver(db) == 1
         waits = [{"kind": kind, "target": id, "key": "k"} for kind in ("result", "event", "stream")]
         assert waking.which_are_over(db, [wait | {"stream_offset": 9} for wait in waits]) == [1]

@@ -37,7 +37,8 @@ LINKED = {
 #: What a row of a list needs. The rest may be large.
 COLUMNS = (
     "status", "name", "queue_name", "queue_partition_key", "created_at", "completed_at", "reason",
-    "detail", "error_type", "failed_step", "delay_until_epoch_ms", "recovery_attempts", "undo_id",
+    "detail", "cause",
+    "error_type", "failed_step", "delay_until_epoch_ms", "recovery_attempts", "undo_id",
     "was_forked_from", "forked_from", "suspend_key", "subjects",
 )  # fmt: skip
 

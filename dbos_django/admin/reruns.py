@@ -12,6 +12,7 @@ from .. import arguments
 from ..calls import reruns
 from ..calls.reruns import FromStep, Landmark, RerunOptions
 from ..calls.stuck import is_blocked
+from ..causes import CallMoved, Diverged
 from ..errors import InvalidArgument, WrongState
 from ..models import OperationOutput, WorkflowStatus
 from ..status import LIVE
@@ -24,7 +25,6 @@ from .verbs import SAMPLE, Done, ReasonForm
 
 #: How many steps the preview names on each side of the cut.
 _NEAR = 12
-_DIVERGENCE = re.compile(r"diverges at step (\d+)")
 
 
 class RerunForm(MoveForm):
@@ -87,8 +87,8 @@ def cut_points(rows: list[WorkflowStatus], from_step: FromStep | None) -> list[i
     for row in rows:
         marks = landmarks[row.pk]
         point = marks.last_failure or marks.last or 1
-        if is_blocked(row) and (found := _DIVERGENCE.match(row.detail or "")):
-            point = int(found[1])
+        if is_blocked(row) and isinstance(cause := row.current_cause, Diverged | CallMoved):
+            point = cause.position
         points.append(min(point, marks.first_covered or point) if row.undo_id else point)
     return points
 

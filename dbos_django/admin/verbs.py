@@ -13,7 +13,7 @@ from django.http import HttpRequest, HttpResponse, HttpResponseRedirect
 
 from ..calls.wording import counted
 from ..errors import WorkflowError
-from ..execution import helper
+from ..store.transactions import in_one_transaction
 from . import words
 
 if TYPE_CHECKING:
@@ -115,7 +115,7 @@ class Verb(Generic[M]):
             form.add_error(None, "More match now than you were shown. Look again, then confirm.")
             return self._ask(form, back)
         try:
-            done = helper.in_one_transaction(lambda: self._commit(form.cleaned_data))
+            done = in_one_transaction(lambda: self._commit(form.cleaned_data))
         except WorkflowError as error:
             form.add_error(None, str(error))
             return self._ask(form, back)

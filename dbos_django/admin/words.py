@@ -5,9 +5,9 @@ from typing import NamedTuple
 from django.utils.html import format_html
 from django.utils.safestring import SafeString
 
-from ..calls.explaining import TIMER
 from ..calls.stuck import is_blocked
 from ..calls.wording import MINUTE, SECOND, counted, duration, local_time, stamp
+from ..causes import Timer
 from ..models import WorkflowStatus
 from ..status import Reason, Status
 from ..store import clock
@@ -55,7 +55,7 @@ def hint(row: WorkflowStatus) -> str:
         return f"{row.error_type or 'An error'}{place}"
     if row.reason == Reason.DEADLINE:
         return "Its timeout passed"
-    if row.status == Status.DELAYED or row.detail == TIMER:
+    if row.status == Status.DELAYED or row.current_cause == Timer():
         return f"Until {moment(row.delay_until_epoch_ms)}"
     if row.detail:
         return f"{'For' if row.reason == Reason.WAITING else 'It'} {row.detail}"

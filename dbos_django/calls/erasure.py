@@ -8,6 +8,7 @@ from ..status import StepName
 from ..store import lifecycle
 from ..store.db import Db
 from ..store.planning import FEW, by_index
+from .management import delete_many
 from .targets import Targets
 
 if TYPE_CHECKING:
@@ -30,8 +31,14 @@ async def _erase(
         # A bare count is the checkpoint of any other delete, which a replay may meet here.
         return (len(found), stopped) if stopped else len(found)
 
-    counts = await helper.perform(call, StepName.DELETE, work)
+    counts = await helper.write(call, StepName.DELETE, work)
     return (counts, 0) if isinstance(counts, int) else counts
 
 
 erase = blocking(_erase)
+
+
+def delete_queryset(workflows: "WorkflowQuerySet") -> tuple[int, int]:
+    """What ``WorkflowStatus.objects.delete()`` does. Returns the two counts, as ``erase`` does."""
+    schedules = workflows.schedules_to_erase()
+    return (delete_many(workflows), 0) if schedules is None else erase(workflows, schedules)

@@ -2,6 +2,7 @@
 
 from typing import TYPE_CHECKING, Any
 
+from .. import causes
 from ..status import Reason, Status
 from ..store import clock, endings, listing, queues
 from ..store.db import Db
@@ -10,9 +11,6 @@ from .wording import local_time, stamp
 
 if TYPE_CHECKING:
     from ..models import WorkflowStatus
-
-#: The ``detail`` of a workflow that is parked in ``sleep``.
-TIMER = "a timer"
 
 
 def why(db: Db, id: str) -> str:
@@ -69,7 +67,7 @@ def why_parked(row: "WorkflowStatus") -> str:
         return f"Put aside, to be tried again shortly: it {detail}."
     if row.delay_until_epoch_ms is None:
         return f"Waiting for {detail}."
-    if detail == TIMER:
+    if row.current_cause == causes.Timer():
         return f"Asleep until {_local(row.delay_until_epoch_ms)}."
     return f"Waiting for {detail}, until {_local(row.delay_until_epoch_ms)} at the latest."
 

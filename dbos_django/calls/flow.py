@@ -4,17 +4,18 @@ from typing import Any, NoReturn, ParamSpec
 
 from asgiref.sync import markcoroutinefunction
 
-from .. import arguments, serialization
+from .. import arguments, causes, serialization
 from ..errors import InvalidArgument
-from ..execution import registry, stops
+from ..execution import registry
 from ..execution.call import Call, Work, awaitable, blocking, drive
 from ..execution.fingerprints import fingerprint
+from ..execution.helper import remember
+from ..execution.results import ContinuedAsNew, Released
 from ..execution.scope import current
 from ..failures import is_code_error
 from ..status import UNDO_WORKFLOW, StepName
 from ..store.outcomes import Outcome
 from .steps import Step
-from .timers import remember
 from .workflows import workflow
 
 P = ParamSpec("P")
@@ -69,7 +70,7 @@ def undo(compensations: list[tuple[str, str]]) -> None:
         entry = call.decode(Outcome(text, None, format))
         definition = registry.find_step(entry["step"], entry["origin"])
         if definition is None:
-            raise run.halt(stops.passed_on(f"needs the step {entry['step']}", run.now(), 10))
+            raise run.halt(Released(causes.MissingStep(entry["step"]), seconds=10))
         try:
             Step(definition)(*entry["args"], **entry["kwargs"])
         except Exception as error:
@@ -116,7 +117,7 @@ def continue_as_new(*args: Any, **kwargs: Any) -> NoReturn:
     run = call.body
     run.definition.check_arguments(args, kwargs)
     inputs = serialization.dump_arguments(args, kwargs)
-    raise run.halt(run.unread(call.id) or stops.restarted(inputs))
+    raise run.halt(run.unread(call.id) or ContinuedAsNew(inputs))
 
 
 def acontinue_as_new(*args: Any, **kwargs: Any) -> Work[NoReturn]:

@@ -6,12 +6,12 @@ from typing import Any, NamedTuple
 from ..errors import InvalidArgument
 from ..execution import registry
 from ..execution.replay import replay
-from ..execution.stops import Stop
-from ..execution.transactions import Transaction
+from ..execution.results import RunResult
 from ..store import endings, history, listing
 from ..store.db import Db
 from ..store.history import Attempt, History
 from ..store.outcomes import Outcome
+from ..store.transactions import Transaction
 
 _FORMAT = "dbos_django.history/1"
 
@@ -38,7 +38,7 @@ def read(ids: list[str]) -> list[Recording]:
             )
         ]
 
-    return Transaction(work=work, repeatable=True, isolation="REPEATABLE READ").commit()
+    return Transaction(work, repeatable=True, isolation="REPEATABLE READ").commit()
 
 
 def export(id: str) -> dict[str, Any]:
@@ -67,7 +67,7 @@ def export(id: str) -> dict[str, Any]:
     }
 
 
-def replay_exported(document: Mapping[str, Any]) -> Stop:
+def replay_exported(document: Mapping[str, Any]) -> RunResult:
     if not isinstance(document, Mapping) or document.get("format") != _FORMAT:
         raise InvalidArgument(
             "This is no workflow history. Download one from a workflow's page in the admin."

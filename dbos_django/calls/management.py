@@ -38,7 +38,7 @@ async def _cancel_many(
         with by_index(db, children or len(roots) > FEW):
             return cancel_live(db, targets.lock_to_cancel(db, roots, children=children), compensate)
 
-    return await helper.perform(call, StepName.CANCEL, work)
+    return await helper.write(call, StepName.CANCEL, work)
 
 
 async def _cancel(call: Call, id: Id, children: bool = False, compensate: bool = True) -> list[str]:
@@ -100,7 +100,7 @@ async def _delete_many(call: Call, ids: Ids, children: bool = False) -> int:
                 lifecycle.delete(db, found)
         return len(found)
 
-    return await helper.perform(call, StepName.DELETE, work)
+    return await helper.write(call, StepName.DELETE, work)
 
 
 async def _delete(call: Call, id: Id, children: bool = False) -> int:
@@ -114,7 +114,7 @@ async def _set_delay(call: Call, id: Id, delay: When) -> bool:
     if delay is None:
         raise InvalidArgument("set_delay() needs a duration or a datetime. Zero starts it now.")
     span, moment = arguments.span_or_moment(delay, "delay")
-    return await helper.perform(
+    return await helper.write(
         call, StepName.SET_DELAY, lambda db: lifecycle.set_delay(db, id, span, moment), single=True
     )
 
@@ -129,7 +129,7 @@ async def _set_attributes(
         if not lifecycle.set_attributes(db, target, stored, merge):
             raise endings.not_found(target)
 
-    await helper.perform(call, StepName.SET_ATTRIBUTES, work, single=True, repeatable=True)
+    await helper.write(call, StepName.SET_ATTRIBUTES, work, single=True, repeatable=True)
 
 
 cancel, acancel = blocking(_cancel), awaitable(_cancel)

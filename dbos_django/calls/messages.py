@@ -8,20 +8,19 @@ from typing import TYPE_CHECKING, Any, Generic, Never, TypeVar
 
 from django.db.models import QuerySet
 
-from .. import arguments, serialization
+from .. import arguments, causes, serialization
 from ..arguments import Id, Key, When
 from ..errors import InvalidArgument, WaitTimeout
 from ..execution import helper
 from ..execution.call import Call, awaitable, blocking
-from ..execution.helper import Outcomes
 from ..execution.hub import hub
-from ..execution.stops import Need
-from ..execution.watching import Watch, watch_one
+from ..execution.results import Need
+from ..execution.watching import Watch
 from ..status import StepName
 from ..store import endings, messages
 from ..store.db import Db
 from ..store.messages import NO_TOPIC
-from ..store.outcomes import Outcome
+from ..store.outcomes import Outcome, Outcomes
 from ..store.parking import Wait
 
 if TYPE_CHECKING:
@@ -114,7 +113,7 @@ async def _send(
 ) -> bool:
     """Sends a message. False if the workflow has ended, and with ``to_forks`` all its forks too."""
     batch = [_stored(Message(id, message, topic, idempotency_key))]
-    return await helper.perform(
+    return await helper.write(
         call,
         StepName.SEND,
         lambda db: _deliver(db, batch, to_forks)[0],
@@ -132,7 +131,7 @@ async def _send_many(
     if call.is_async and isinstance(entries, QuerySet):
         entries = [row async for row in entries]
     batch = [_stored(_as_message(entry)) for entry in entries]
-    return await helper.perform(
+    return await helper.write(
         call,
         StepName.SEND_MANY,
         lambda db: _deliver(db, batch, to_forks),
@@ -163,7 +162,7 @@ class Inbox:
     def __init__(self, call: Call, topic: str) -> None:
         self._run, self._step, self.topic = call.body, call.id, topic
         self.wait: Wait = {"kind": "message", "target": self._run.id, "key": topic}
-        self.detail = "a message" if topic == NO_TOPIC else f"a message on the topic {topic!r}"
+        self.cause = causes.Message(None if topic == NO_TOPIC else topic)
 
     @contextmanager
     def in_line(self) -> Iterator[None]:
@@ -206,7 +205,7 @@ class _Receive(Watch):
         return {} if message is None else {0: message}
 
     def need(self) -> Need:
-        return Need(detail=self._inbox.detail, waits=[self._inbox.wait])
+        return Need(cause=self._inbox.cause, waits=[self._inbox.wait])
 
     def timed_out(self) -> Outcomes:
         return {} if self._contested else super().timed_out()
@@ -229,7 +228,7 @@ async def _recv(
     """The oldest unread message. At the timeout: ``default`` if given, else ``WaitTimeout``."""
     inbox = Inbox(call, topic_name(topic))
     with inbox.in_line():
-        outcome = await watch_one(call, _Receive(call, inbox), timeout)
+        outcome = (await helper.wait(call, _Receive(call, inbox), timeout))[0]
     message: M | D = or_default(call, StepName.RECV, outcome, default)
     return message
 

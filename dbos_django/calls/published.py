@@ -3,19 +3,19 @@
 from collections.abc import AsyncIterator, Iterator
 from typing import Any
 
-from .. import arguments, serialization
+from .. import arguments, causes, serialization
 from ..arguments import Id, When
 from ..errors import StreamAborted, StreamClosed, UsageError, WaitTimeout
 from ..execution import helper
 from ..execution.call import Call, awaitable, blocking, drive
-from ..execution.helper import Outcomes
-from ..execution.stops import Need
-from ..execution.watching import Watch, watch, watch_one
+from ..execution.results import Need
+from ..execution.watching import Watch
 from ..serialization import Payload
 from ..status import LIVE, Status, StepName
 from ..store import endings, published
 from ..store.db import Db
-from ..store.outcomes import Outcome
+from ..store.history import Seal
+from ..store.outcomes import Outcome, Outcomes
 from .messages import NO_DEFAULT, or_default
 
 
@@ -31,7 +31,7 @@ async def _set_event(call: Call, key: str, value: Any) -> None:
     """Publishes a value under a key, in place of any earlier one."""
     by = _publisher(call)
     key, (stored, _) = arguments.name(key, "event key"), serialization.round_trip(value)
-    await helper.perform(
+    await helper.write(
         call,
         StepName.SET_EVENT,
         lambda db: published.set_event(db, by, key, stored),
@@ -61,7 +61,7 @@ class _Event(Watch):
 
     def need(self) -> Need:
         return Need(
-            detail=f"the event {self._key!r} of {self.ids[0]!r}",
+            cause=causes.Event(self.ids[0], self._key),
             waits=[{"kind": "event", "target": self.ids[0], "key": self._key}],
         )
 
@@ -75,7 +75,7 @@ async def _get_event(
     ``WaitTimeout``.
     """
     event = _Event(arguments.workflow_id(id), arguments.name(key, "event key"))
-    return or_default(call, event.name, await watch_one(call, event, timeout), default)
+    return or_default(call, event.name, (await helper.wait(call, event, timeout))[0], default)
 
 
 async def _append(call: Call, name: str, key: str, value: Payload) -> None:
@@ -87,10 +87,10 @@ async def _append(call: Call, name: str, key: str, value: Payload) -> None:
             raise StreamClosed(f"The stream {key!r} is closed, and takes no more values.")
 
     # Streams are written in tight loops, a token at a time say.
-    if not await helper.shortcut(
-        call, name, lambda db, seal: published.append_and_seal(db, seal, key, value)
-    ):
-        await helper.perform(call, name, work)
+    def shortcut(db: Db, seal: Seal) -> Outcome | None:
+        return Outcome() if published.append_and_seal(db, seal, key, value) else None
+
+    await helper.write(call, name, work, shortcut=shortcut)
 
 
 async def _write_stream(call: Call, key: str, value: Any) -> None:
@@ -133,7 +133,7 @@ class _Stream(Watch):
     def need(self) -> Need:
         (id,), key = self.ids, self._key
         return Need(
-            detail=f"value {self._offset} of the stream {key!r} of {id!r}",
+            cause=causes.StreamValue(id, key, self._offset),
             waits=[{"kind": "stream", "target": id, "key": key, "stream_offset": self._offset}],
         )
 
@@ -143,7 +143,7 @@ async def _read_stream_value(
 ) -> Any:
     """Waits for the value at one offset. ``StreamClosed`` if the stream ends before it."""
     stream = _Stream(id, key, offset)
-    return call.deliver(stream.name, await watch_one(call, stream, timeout), stream.ids)
+    return call.deliver(stream.name, (await helper.wait(call, stream, timeout))[0], stream.ids)
 
 
 async def _next_values(
@@ -153,7 +153,7 @@ async def _next_values(
     try:
         if call.run is not None:
             return [await _read_stream_value(call, id, key, offset, timeout)]
-        page = await watch(call, _Stream(id, key, offset, published.PAGE), timeout)
+        page = await helper.wait(call, _Stream(id, key, offset, published.PAGE), timeout)
         return [outcome.unwrap() for outcome in page.values()]
     except StreamClosed:
         return []

@@ -79,7 +79,7 @@ async def _create(call: Call, name: str, **limits: Unpack[Limits]) -> QueueInfo:
             )
         return _one(db, name)
 
-    return await helper.perform(call, StepName.QUEUES, work)
+    return await helper.write(call, StepName.QUEUES, work)
 
 
 async def _change(
@@ -97,7 +97,7 @@ async def _change(
         queues.change(db, name, limits, paused, reset)
         return _one(db, name)
 
-    return await helper.perform(call, StepName.QUEUES, work, repeatable=True)
+    return await helper.write(call, StepName.QUEUES, work, repeatable=True)
 
 
 async def _update(call: Call, queue: Queue | str, **limits: Unpack[Limits]) -> QueueInfo:
@@ -135,7 +135,7 @@ async def _delete(call: Call, queue: Queue | str) -> bool:
             )
         return deleted
 
-    return await helper.perform(call, StepName.QUEUES, work)
+    return await helper.write(call, StepName.QUEUES, work)
 
 
 list, alist = blocking(_list), awaitable(_list)

@@ -6,19 +6,19 @@ from contextlib import ExitStack
 from dataclasses import dataclass
 from typing import Any, TypeAlias
 
-from .. import arguments
+from .. import arguments, causes
 from ..arguments import When
 from ..errors import InvalidArgument
+from ..execution import helper
 from ..execution.call import Call, Work, awaitable, blocking
 from ..execution.fingerprints import fingerprint
-from ..execution.helper import Outcomes
-from ..execution.stops import Need
-from ..execution.watching import Watch, watch
+from ..execution.overlap import TrackedCall
+from ..execution.results import Need
+from ..execution.watching import Watch
 from ..status import StepName
 from ..store import endings
 from ..store.db import Db
-from ..store.outcomes import Outcome
-from .explaining import TIMER
+from ..store.outcomes import Outcome, Outcomes
 from .handles import Handle
 from .messages import Inbox, Topic, topic_name
 from .results import check_awaitable
@@ -100,13 +100,12 @@ class _Race(Watch):
         return {0: Outcome.of([winner, self._call.decode(outcome)], outcome.child)}
 
     def need(self) -> Need:
-        details = [inbox.detail for inbox in self.inboxes.values()][::-1]
+        parts: list[causes.Cause] = [inbox.cause for inbox in reversed(self.inboxes.values())]
         if ids := list(dict.fromkeys(self._handles.values())):
-            details.append(
-                f"the result of {ids[0]!r}" if len(ids) == 1 else f"one of {len(ids):,} workflows"
-            )
+            parts.append(causes.Results(ids[0], len(ids), needs_all=False))
+        parts = parts or [causes.Timer() if self._timers else causes.RunningStep()]
         need = Need(
-            detail=" or ".join(details) or (TIMER if self._timers else "a step"),
+            cause=parts[0] if len(parts) == 1 else causes.Several(tuple(parts), needs_all=False),
             waits=[inbox.wait for inbox in self.inboxes.values()],
             wake_at=min([*self._due().values(), *self.finished.values()], default=None),
         )
@@ -122,7 +121,7 @@ def _select(call: Call, *waitables: Waitable) -> Work[tuple[int, Any]]:
     """
     overlap = call.body.overlap
     unstarted = {id(c.coroutines[0]): c for c in overlap.unstarted.values()} if overlap else {}
-    steps: dict[int, Call] = {}
+    steps: dict[int, TrackedCall] = {}
     for index, waitable in enumerate(waitables):
         if (step := unstarted.get(id(waitable))) is not None and step.is_step:
             steps[index] = step
@@ -139,9 +138,10 @@ def _select(call: Call, *waitables: Waitable) -> Work[tuple[int, Any]]:
 
 
 async def _race(
-    call: Call, waitables: tuple[Waitable, ...], steps: dict[int, Call]
+    call: Call, waitables: tuple[Waitable, ...], steps: dict[int, TrackedCall]
 ) -> tuple[int, Any]:
-    run, race, latch = call.body, _Race(call, waitables), call.latch()
+    run, race = call.body, _Race(call, waitables)
+    latch = race.latch = call.latch()
     tasks: dict[int, asyncio.Task[Any]] = {}
     winner = None
 
@@ -152,21 +152,23 @@ async def _race(
         latch.set()
 
     try:
-        if (outcome := call.recorded(race.name)) is None:
+        if not call.replay(race.name):
             for index, step in steps.items():
                 tasks[index] = asyncio.ensure_future(step.coroutines[0])
                 tasks[index].add_done_callback(lambda _, index=index: finish(index))  # type: ignore[misc]
-            with ExitStack() as stack:
-                for inbox in race.inboxes.values():
-                    stack.enter_context(inbox.in_line())
-                outcome = (await watch(call, race, None, latch))[0]
+        with ExitStack() as stack:
+            for inbox in race.inboxes.values():
+                stack.enter_context(inbox.in_line())
+            outcome = (await helper.wait(call, race, None))[0]
         winner, value = call.deliver(race.name, outcome)
     finally:
         for index, step in steps.items():
             if index == winner:
                 continue
             if index in tasks:
-                if run.stop is None:  # Otherwise nothing has won, and it may reach its checkpoint.
+                if (
+                    run.result is None
+                ):  # Otherwise nothing has won, and it may reach its checkpoint.
                     tasks[index].cancel()
             elif run.overlap is not None:
                 run.overlap.drop(step)

@@ -3,17 +3,19 @@
 from collections.abc import Iterable
 from typing import Any
 
+from .. import causes
 from ..arguments import When
 from ..errors import InvalidArgument, SelfTarget
+from ..execution import helper
 from ..execution.call import Call
 from ..execution.fingerprints import fingerprint
-from ..execution.helper import Outcomes
-from ..execution.stops import Need
-from ..execution.watching import Watch, watch
+from ..execution.results import Need
+from ..execution.watching import Watch
 from ..status import StepName
 from ..store import endings, queues
 from ..store.db import Db
 from ..store.endings import Standing
+from ..store.outcomes import Outcome, Outcomes
 
 
 def check_awaitable(db: Db, call: Call, live: Iterable[Standing]) -> None:
@@ -41,13 +43,22 @@ class Results(Watch):
     name = StepName.RESULT
 
     def __init__(
-        self, call: Call, wanted: dict[int, str], *, fail_fast: bool, wait_for_start: bool
+        self, call: Call, ids: list[str], *, fail_fast: bool, wait_for_start: bool
     ) -> None:
-        self.ids = list(wanted.values())
+        self.ids = ids
         self._call, self._fail_fast, self._wait_for_start = call, fail_fast, wait_for_start
-        self._pending = wanted
+        self._pending = dict(enumerate(ids))
         self._found: Outcomes = {}
         self._unborn = False
+
+    def is_answered(self, recorded: Outcomes) -> bool:
+        for index in recorded:
+            del self._pending[index]
+        return not self._pending or any(map(self.is_raised, recorded.values()))
+
+    def is_raised(self, outcome: Outcome) -> bool:
+        """An error that names no workflow is the wait's own, such as its timeout."""
+        return outcome.error is not None and (self._fail_fast or not outcome.child)
 
     def probe(self, db: Db) -> Outcomes:
         standings = endings.standings(db, list(self._pending.values()))
@@ -69,15 +80,15 @@ class Results(Watch):
     def need(self) -> Need:
         ids = list(dict.fromkeys(self._pending.values()))
         if self._unborn:
-            detail = f"the workflow {ids[0]!r} to be started"
+            cause = causes.Start(ids[0])
             if (run := self._call.run) is None:
-                return Need(detail=detail, waits=[{"kind": "start", "target": ids[0]}])
+                return Need(cause=cause, waits=[{"kind": "start", "target": ids[0]}])
             # There is no row yet whose change could wake us, so look again, less and less often.
             pause = min(max((run.now() - self.began) // 10, 500), 60_000)
-            return Need(detail=detail, wake_at=run.now() + pause)
+            return Need(cause=cause, wake_at=run.now() + pause)
         batch, fail_fast = self._call.id, self._fail_fast
         return Need(
-            detail=f"the result of {ids[0]!r}" if len(ids) == 1 else f"{len(ids):,} workflows",
+            cause=causes.Results(ids[0], len(ids)),
             waits=[
                 {"kind": "result", "target": id, "batch": batch, "fail_fast": fail_fast}
                 for id in ids
@@ -96,27 +107,13 @@ async def results_of(
     return_exceptions: bool = False,
     wait_for_start: bool = False,
 ) -> list[Any]:
-    known: Outcomes = {}
-
-    def raise_first_failure() -> None:
-        for index in sorted(known):
-            outcome = known[index]
-            # An error with no workflow to it is the wait's own, such as its timeout.
-            if outcome.error is not None and not (return_exceptions and outcome.child):
-                raise call.exception(StepName.RESULT, outcome, index, ids)
-
-    if (run := call.run) is not None:
+    if call.run is not None:
         call.fingerprints = [fingerprint(id) for id in ids]
-        for index in range(len(ids) if run.frontier else 0):
-            if outcome := call.recorded(StepName.RESULT, index):
-                known[index] = outcome
-        raise_first_failure()
-    if wanted := {index: id for index, id in enumerate(ids) if index not in known}:
-        watched = Results(
-            call, wanted, fail_fast=not return_exceptions, wait_for_start=wait_for_start
-        )
-        known |= await watch(call, watched, timeout)
-        raise_first_failure()
+    results = Results(call, ids, fail_fast=not return_exceptions, wait_for_start=wait_for_start)
+    known = await helper.wait(call, results, timeout)
+    for index in sorted(known):
+        if results.is_raised(known[index]):
+            raise call.exception(StepName.RESULT, known[index], index, ids)
     return [
         call.decode(known[index])
         if known[index].error is None

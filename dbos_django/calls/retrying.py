@@ -9,14 +9,14 @@ from ..arguments import Id
 from ..errors import WrongState
 from ..execution import helper
 from ..execution.call import Call, awaitable, blocking
-from ..execution.transactions import Transaction
+from ..execution.failure_log import FailureTrace
 from ..status import Status, StepName
 from ..store import endings, lifecycle, retrying
 from ..store.db import Db
 from ..store.lifecycle import Target
 from ..store.planning import by_index
-from ..store.reopening import FailureTrace
 from ..store.retrying import Member
+from ..store.transactions import Transaction
 from .handles import Handle
 from .targets import Ids, Targets, perform_for_handles
 from .traces import traces
@@ -215,7 +215,7 @@ async def _retry(call: Call, id: Id, new_keys: bool = False) -> Handle[Any]:
 async def _retry_and_list(call: Call, ids: Ids, new_keys: bool = False) -> list[str]:
     """``retry_many`` for the admin and the command, which report every workflow that went on."""
     targets = Targets(call, "retry", ids)
-    return await helper.perform(
+    return await helper.write(
         call, StepName.RETRY, lambda db: _retry_trees(db, targets, new_keys)[1]
     )
 
@@ -227,7 +227,7 @@ def preview(ids: list[str]) -> Plan:
         with by_index(db):
             return plan(db, ids)
 
-    return Transaction(work=work, repeatable=True).commit()
+    return Transaction(work, repeatable=True).commit()
 
 
 retry, aretry = blocking(_retry), awaitable(_retry)

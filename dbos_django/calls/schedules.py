@@ -116,7 +116,7 @@ async def _change(call: Call, name: str, change: "Callable[[Db, Schedule], None]
         row.save(using=config().database)
         return _info(row)
 
-    return await helper.perform(call, StepName.SCHEDULES, work, repeatable=True)
+    return await helper.write(call, StepName.SCHEDULES, work, repeatable=True)
 
 
 def _refuse_declared(name: str, row: "Schedule | None" = None) -> None:
@@ -166,7 +166,7 @@ async def _put(
         row.save(using=config().database)
         return _info(row)
 
-    return await helper.perform(call, StepName.SCHEDULES, work, repeatable=replace)
+    return await helper.write(call, StepName.SCHEDULES, work, repeatable=replace)
 
 
 async def _create(
@@ -272,7 +272,7 @@ async def _trigger(call: Call, name: str) -> Handle[Any]:
         (handle,) = ticks.start(row, [(id, clock.now(db))], alone=row.overlap == "skip")
         return handle.id, handle.id == id
 
-    return Handle(*await helper.perform(call, StepName.SCHEDULES, work, repeatable=True))
+    return Handle(*await helper.write(call, StepName.SCHEDULES, work, repeatable=True))
 
 
 async def _backfill(
@@ -299,7 +299,7 @@ async def _backfill(
             )
         return [(handle.id, handle.created) for handle in ticks.start(row, due, alone=False)]
 
-    started = await helper.perform(call, StepName.SCHEDULES, work, repeatable=True)
+    started = await helper.write(call, StepName.SCHEDULES, work, repeatable=True)
     return [Handle(*each) for each in started]
 
 
@@ -312,7 +312,7 @@ async def _delete(call: Call, name: str) -> bool:
         _refuse_declared(name, row)
         return row is not None and schedules.rows().filter(pk=name).delete()[0] > 0
 
-    return await helper.perform(call, StepName.SCHEDULES, work)
+    return await helper.write(call, StepName.SCHEDULES, work)
 
 
 create, acreate = blocking(_create), awaitable(_create)

@@ -18,7 +18,7 @@ from ..status import DEFAULT_QUEUE
 from ..store import starts
 from ..store.db import Db, as_json
 from ..store.history import Seal
-from ..store.outcomes import Outcome
+from ..store.outcomes import Outcome, Outcomes
 from ..store.starts import Common, New
 from .handles import Handle
 from .limits import check_destination
@@ -58,23 +58,26 @@ class Launch:
 
     async def one(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Handle[Any]:
         call = self.call
-        if call.run is None:
-            new = self._new(0, args, kwargs)
-            common = self._common()
-            return await helper.unrecorded(
-                call, lambda db: self._create(db, common, new), single=True, repeatable=True
-            )
-        call.fingerprints = [self._fingerprint(args, kwargs)]
-        outcome = call.recorded(self.name)
-        if outcome is None:
-            new, common = self._new(0, args, kwargs), self._common()
-            if await self._at_once(common, new):
-                return Handle(new["id"])
-            recorded = await helper.record(
-                call, self.name, lambda db: {0: _outcome(self._create(db, common, new))}
-            )
-            outcome = recorded[0]
-        return self._handle(outcome)
+        if call.run is not None:
+            call.fingerprints = [self._fingerprint(args, kwargs)]
+        # A replay neither checks nor serializes the arguments again.
+        rows = [self._new(0, args, kwargs) for _ in call.unrecorded(self.name)]
+        common = self._common()
+
+        def shortcut(db: Db, seal: Seal) -> Outcome | None:
+            self._prepare(db, common)
+            return Outcome(child=rows[0]["id"]) if starts.insert(db, common, rows, seal) else None
+
+        outcomes = await helper.write_outcomes(
+            call,
+            self.name,
+            lambda db: {0: _outcome(self._create(db, common, rows[0]))},
+            single=True,
+            repeatable=True,
+            # An insert waits for whoever is taking the same key. Only a transaction bounds that.
+            shortcut=None if self.options.id or common.dedup_key else shortcut,
+        )
+        return self._handle(outcomes[0])
 
     async def many(self, batch: list[Any]) -> list[Handle[Any]]:
         call, options = self.call, self.options
@@ -83,52 +86,30 @@ class Launch:
                 "start_many() cannot give one id, dedup_key or debounce key to many workflows. "
                 "Call start() for each."
             )
-        known: helper.Outcomes = {}
-        if (run := call.run) is not None:
+        if call.run is not None:
             call.fingerprints = [self._fingerprint(args, {}) for args in batch]
-            for index in range(len(batch) if run.frontier else 0):
-                if outcome := call.recorded(self.name, index):
-                    known[index] = outcome
-                    self._handle(outcome)  # A failure stands for the whole call.
-        rows = {
-            i: self._new(i, _as_tuple(args), {}) for i, args in enumerate(batch) if i not in known
-        }
+        rows = {i: self._new(i, _as_tuple(batch[i]), {}) for i in call.unrecorded(self.name)}
         common = self._common()
-        if run is None:
-            if rows:
-                await helper.unrecorded(
-                    call, lambda db: self._create_all(db, common, rows.values()), repeatable=True
-                )
-            return [Handle(row["id"]) for row in rows.values()]
 
-        def work(db: Db) -> helper.Outcomes:
+        def work(db: Db) -> Outcomes:
             self._create_all(db, common, rows.values())
             return {index: Outcome(child=row["id"]) for index, row in rows.items()}
 
-        if rows:
-            known |= await helper.record(call, self.name, work)
-        return [self._handle(known[index]) for index in sorted(known)]
+        if not batch:
+            return []
+        outcomes = await helper.write_outcomes(call, self.name, work, repeatable=True)
+        return [self._handle(outcomes[index]) for index in sorted(outcomes)]
 
     def _fingerprint(self, args: object, kwargs: dict[str, Any]) -> int:
         options = self.options
         return fingerprint(args, kwargs, options.id, options.dedup_key, options.partition)
 
-    async def _at_once(self, common: Common, new: New) -> bool:
-        """Starts a child in one round trip."""
-        # An insert waits for whoever is taking the same key, and only a transaction bounds that.
-        if self.options.id or common.dedup_key:
-            return False
-
-        def insert(db: Db, seal: Seal) -> bool:
-            self._prepare(db, common)
-            return bool(starts.insert(db, common, [new], seal))
-
-        return await helper.shortcut(self.call, self.name, insert)
-
     def _handle(self, outcome: Outcome) -> Handle[Any]:
         if outcome.child is None and outcome.error is None:
             run = self.call.body
             raise run.halt(run.divergence(self.call.id, f"the step {self.name}", "a child start"))
+        if outcome.child is not None and outcome.output is outcome.error is None:
+            return Handle(outcome.child)
         found_existing = self.call.deliver(self.name, outcome)
         assert outcome.child is not None
         return Handle(outcome.child, not found_existing)
@@ -157,8 +138,7 @@ class Launch:
             creator=options.id and os.urandom(8).hex(),
             # A workflow whose code is elsewhere may be another project's to claim.
             app_name=config().app_name if definition else None,
-            # A task that enqueues its successor would grow one tree that retention never prunes.
-            parent=parent.id if parent and parent.definition.instead is None else None,
+            parent=parent.id if parent and parent.definition.has_children else None,
         )
         common.delay_ms, common.delay_until = options.delay
         own_timeout = definition.timeout if definition else (None, None)

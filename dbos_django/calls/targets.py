@@ -14,7 +14,7 @@ from ..status import UNDO_WORKFLOW
 from ..store import endings, lifecycle, listing
 from ..store.db import Db
 from ..store.lifecycle import Child, Target
-from ..store.outcomes import Outcome
+from ..store.outcomes import Outcome, Outcomes
 from .handles import Handle
 from .limits import check_destination
 
@@ -132,13 +132,13 @@ def check_moves(db: Db, targets: list[Target], queue: str | None, partition: str
 async def perform_for_handles(
     call: Call, name: str, work: Callable[[Db], list[str]], *, repeatable: bool = False
 ) -> list[Handle[Any]]:
-    """``helper.perform``, with a lone workflow named in the checkpoint, where retention looks."""
+    """``helper.write``, with a lone workflow named in the checkpoint, where retention looks."""
 
-    def recording(db: Db) -> helper.Outcomes:
+    def recording(db: Db) -> Outcomes:
         ids = work(db)
         return {0: Outcome.of(ids, ids[0] if len(ids) == 1 else None)}
 
-    if call.run is None:
-        return [Handle(id) for id in await helper.unrecorded(call, work, repeatable=repeatable)]
-    outcome = call.recorded(name) or (await helper.record(call, name, recording))[0]
-    return [Handle(id) for id in call.deliver(name, outcome)]
+    if call.run is None:  # Nothing is stored, so no limit on a stored value's size applies.
+        return [Handle(id) for id in await helper.write(call, name, work, repeatable=repeatable)]
+    outcomes = await helper.write_outcomes(call, name, recording)
+    return [Handle(id) for id in call.deliver(name, outcomes[0])]

@@ -1,45 +1,22 @@
 """Time and chance, recorded so that a replay sees the same."""
 
 import random as _chance
-from collections.abc import Callable
 from datetime import datetime
-from typing import TypeVar
 from uuid import UUID, uuid4
 
-from .. import arguments
+from .. import arguments, causes
 from ..arguments import Duration
 from ..execution import waits
 from ..execution.call import Call, awaitable, blocking
+from ..execution.helper import remember
 from ..status import StepName
-from ..store.outcomes import Outcome
-from .explaining import TIMER
-
-T = TypeVar("T")
-
-
-async def remember(call: Call, name: str, make: Callable[[], T]) -> T:
-    """A step whose work is only to choose a value."""
-    run = call.body
-    outcome = call.recorded(name)
-    if outcome is None:
-        outcome = Outcome.of(make())
-        await waits.until_allowed(call)
-        await call.checkpoint(name, outcome, run.now())
-    value: T = call.deliver(name, outcome)
-    return value
 
 
 async def _sleep_to(call: Call, moment: int) -> None:
-    run = call.body
     call.fingerprints = ()  # Two sleeps have no results to swap, and a deploy may edit both.
-    if (outcome := call.recorded(StepName.SLEEP)) is not None:
-        moment = round(call.deliver(StepName.SLEEP, outcome) * 1000)
-    else:
-        await waits.until_allowed(call)
-        # As in DBOS, the checkpoint comes first and holds the wake time in epoch seconds.
-        now = run.now()
-        await call.checkpoint(StepName.SLEEP, Outcome.of(moment / 1000), now, max(moment, now))
-    await waits.until(call, moment, TIMER)
+    # As in DBOS, the checkpoint comes first and holds the wake time in epoch seconds.
+    seconds = await remember(call, StepName.SLEEP, lambda: moment / 1000, ends_at=moment)
+    await waits.until(call, round(seconds * 1000), causes.Timer())
 
 
 async def _sleep(call: Call, duration: Duration) -> None:

@@ -6,12 +6,12 @@ succeeded runs again.
 """
 
 from ..execution import registry
+from ..execution.failure_log import FailureTrace
 from ..serialization import describe_error
 from ..status import UNDO_WORKFLOW, Status, StepName
 from ..store import endings, retrying
 from ..store.db import Db
 from ..store.endings import Standing
-from ..store.reopening import FailureTrace
 from ..store.retrying import Checkpoint, Member
 
 #: The calls of one ``asyncio.gather`` are taken to begin within this time of each other.

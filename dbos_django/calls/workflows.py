@@ -164,8 +164,8 @@ class Workflow(Generic[P, R]):
         return self(*args, **kwargs)  # type: ignore[return-value]
 
     async def _call_child(self, call: Call, args: tuple[Any, ...], kwargs: dict[str, Any]) -> R:
-        handle = await self._launch(call).one(args, kwargs)
-        result: R = await result_of(call.following(), handle.id)
+        handle = await self._launch(call.part(0)).one(args, kwargs)
+        result: R = await result_of(call.part(1), handle.id)
         return result
 
     def _start_many(self, batch: list[Any], what: str, *, is_async: bool) -> Work[list[Handle[R]]]:

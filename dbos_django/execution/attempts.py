@@ -11,12 +11,13 @@ from functools import partial
 from typing import Any
 
 from .. import context, serialization, signals
-from ..store.outcomes import Outcome
-from . import helper, manners, report
+from ..store.outcomes import Outcome, Outcomes
+from . import manners, report
 from .call import Call, drive
 from .registry import StepDefinition
+from .results import Interrupt
+from .run_transactions import StepTransaction
 from .scope import StepScope, alarms, current
-from .stops import Interrupt
 
 
 class Attempt(StepScope):
@@ -37,7 +38,6 @@ class Attempt(StepScope):
     ) -> None:
         super().__init__(call.body, call.id, step.name, number)
         self._call, self._step, self._args, self._kwargs = call, step, args, kwargs
-        self.started = self.run.now()
 
     async def make_elsewhere(self) -> None:
         """For an async step of a sync workflow, and the other way round.
@@ -111,8 +111,7 @@ class Attempt(StepScope):
         """In a copy of the context: a language that one step activates is not there on replay."""
         step = self._step
         if step.isolation is not None:
-            call = self._call
-            helper.sealed(call, self.name, self._work, self.started, self, step.isolation).commit()
+            StepTransaction(self._call, self, self._work, step.isolation).commit()
             return
         isolated = copy_context()
         try:
@@ -122,7 +121,7 @@ class Attempt(StepScope):
             return
         self._keep(await _within(isolated, result) if step.is_async else result)
 
-    def _work(self, db: object) -> helper.Outcomes:
+    def _work(self, db: object) -> Outcomes:
         self.keys = None  # After a rollback, its nested steps get the same keys again.
         self._keep(copy_context().run(self._step.fn, *self._args, **self._kwargs))
         if self.is_aborted and not self.timed_out:
@@ -137,7 +136,7 @@ class Attempt(StepScope):
     def _surroundings(self) -> ExitStack:
         with ExitStack() as stack:
             if (around := self.run.host.around_step) is not None:
-                stack.enter_context(around(self))
+                stack.enter_context(around())
             if (captured := self.run.claim.context) is not None:
                 stack.enter_context(context.restored(captured))
             return stack.pop_all()

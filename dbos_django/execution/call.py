@@ -14,14 +14,14 @@ from ..errors import LimitExceeded, SerializationError, UsageError
 from ..serialization.formats import unwrap
 from ..store import history
 from ..store.fence import BatchWriter, Write
-from ..store.outcomes import Outcome
-from . import escaping, fingerprints, manners, stops, threads
+from ..store.outcomes import Outcome, Outcomes
+from . import error_results, escaping, fingerprints, manners, threads
 from .failure_log import Failure
 from .latches import Latch, LoopLatch, ThreadLatch
-from .overlap import timing_error
+from .overlap import TrackedCall, timing_error
+from .results import Interrupt
 from .run import MAX_STEPS, Run
 from .scope import StepScope, current
-from .stops import Interrupt
 
 P = ParamSpec("P")
 S = TypeVar("S")
@@ -30,21 +30,16 @@ Work: TypeAlias = Coroutine[Any, Any, T]
 Arguments: TypeAlias = tuple[tuple[Any, ...], dict[str, Any]]
 
 
-class Call:
+class Call(TrackedCall):
     #: The run whose body made the call, and the step id that the call took when it was written.
     run: Run | None = None
     id = 0
     #: How many step ids it took, and the fingerprint of its arguments for each.
-    count = 0
+    count = 1
     fingerprints: Sequence[int] = ()
-    #: Shared by calls that are awaited together, whose failures a retry takes back together.
-    group: object = None
     #: The attempt that made the call, if a step did.
     scope: StepScope | None = None
-    #: For ``Overlap``: the call's unstarted coroutines, and the gather that awaits it.
-    coroutines: tuple[Work[Any], ...] = ()
-    gathering: object = None
-    is_step = False
+    _replayed: Outcomes | None = None
 
     def __init__(
         self,
@@ -67,13 +62,20 @@ class Call:
         if (handled := sys.exception()) is not None:
             where.failures.add_reaction(handled, self)
 
+    @classmethod
+    def for_engine(cls, run: Run) -> "Call":
+        """A call at the first step id, for what the engine does for a run outside of any body."""
+        call = cls(run.claim.name, is_async=run.definition.is_async)
+        call.run, call.id = run, 1
+        return call
+
     def _admit(self, run: Run) -> None:
         overlap = run.overlap
         if threading.get_ident() != run.thread or (
             overlap is not None and asyncio.current_task() is not overlap.main
         ):
             raise UsageError(timing_error(f"Calling {self.what} from another thread or task"))
-        if run.stop is not None:
+        if run.result is not None:
             run.refusals += 1
             if run.refusals > escaping.PATIENCE:
                 escaping.force_out(run.refusals)
@@ -92,11 +94,11 @@ class Call:
 
     def take(self, count: int) -> None:
         """Sets how many step ids the call uses. Only before anything is awaited."""
+        self.count = count
         if (run := self.run) is not None:
             for position in run.history.superseded:  # In ascending order.
                 if self.id <= position < self.id + count:
                     self.id = position + 1
-            self.count = count
             if self.id + count > MAX_STEPS + 1:
                 raise LimitExceeded(
                     f"{run.claim.name} has reached the limit of {MAX_STEPS:,} steps in one run. "
@@ -104,18 +106,34 @@ class Call:
                 )
             run.next_id = self.id + count
 
-    def following(self) -> "Call":
-        """The same call at its second step id."""
-        second = copy.copy(self)
-        second.id += 1
-        return second
+    def part(self, offset: int) -> "Call":
+        """One of this call's step ids, as a call of its own."""
+        part = copy.copy(self)
+        part.id, part.count = self.id + offset, 1
+        return part
 
     def fingerprint(self, offset: int = 0) -> int | None:
         return self.fingerprints[offset] if offset < len(self.fingerprints) else None
 
-    def recorded(self, name: str, offset: int = 0) -> Outcome | None:
-        """What an earlier execution recorded for this call, or for a later one of its step ids."""
-        return self.body.recorded(self.id + offset, name, self.fingerprint(offset))
+    def replay(self, name: str) -> Outcomes:
+        """What earlier runs recorded at this call's step ids. It blocks if that does not fit."""
+        if (run := self.run) is None or not run.frontier:
+            return {}
+        if self._replayed is None:
+            self._replayed = found = {}
+            for offset in range(self.count):
+                outcome = run.recorded(self.id + offset, name, self.fingerprint(offset))
+                if outcome is not None:
+                    found[offset] = outcome
+        return self._replayed
+
+    def unrecorded(self, name: str) -> Sequence[int]:
+        """The offsets that a write still has to do. A recorded error stands for the whole call."""
+        if not (recorded := self.replay(name)):
+            return range(self.count)
+        if any(outcome.error is not None for outcome in recorded.values()):
+            return ()
+        return [offset for offset in range(self.count) if offset not in recorded]
 
     @property
     def body(self) -> Run:
@@ -158,7 +176,9 @@ class Call:
         except SerializationError as error:
             if self.run is None:
                 raise
-            raise self.run.halt(stops.unreadable(self.run, f"step {self.id}", error)) from error
+            raise self.run.halt(
+                error_results.for_unreadable(self.run, f"step {self.id}", error)
+            ) from error
 
     def deliver(self, name: str, outcome: Outcome, awaited: list[str] | None = None) -> Any:
         """Returns the stored value, or raises the stored exception."""

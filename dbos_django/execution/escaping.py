@@ -4,7 +4,7 @@ import sys
 from types import FrameType
 from typing import Any
 
-from .stops import Interrupt
+from .results import Interrupt
 
 #: More durable calls than this after the execution is over are no mere ``finally`` blocks.
 PATIENCE = 200

@@ -2,9 +2,18 @@
 
 from collections.abc import Iterator
 from dataclasses import dataclass, field
-from typing import Protocol
+from typing import Protocol, TypedDict
 
-from ..store.reopening import FailureTrace
+
+class FailureTrace(TypedDict):
+    """Where the exception that ended an execution came from. It is the ``failure`` column."""
+
+    #: The checkpoints that hold the exception, and those that failed beside it in one gather.
+    steps: list[int]
+    #: The calls that the body made in ``except`` and ``finally`` blocks as the exception passed.
+    reactions: list[int]
+    #: The workflows that the failed calls were waiting for.
+    awaited: list[str]
 
 
 class Positioned(Protocol):

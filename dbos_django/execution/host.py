@@ -5,14 +5,10 @@ from abc import ABC, abstractmethod
 from collections.abc import Awaitable, Callable, Coroutine
 from concurrent.futures import Future
 from contextlib import AbstractContextManager
-from typing import TYPE_CHECKING, Any, TypeVar
+from typing import Any, TypeVar
 
-from ..store.claims import Claimant
+from ..store.claims import Claim, Claimant
 from ..store.fence import BatchWriter, Write
-from .scope import StepScope
-
-if TYPE_CHECKING:
-    from .run import Run
 
 T = TypeVar("T")
 
@@ -30,7 +26,7 @@ class Host(ABC):
     #: Everything happens inside somebody's open transaction, as under a ``TestCase``.
     enclosed = False
     #: Entered around each attempt of a step.
-    around_step: Callable[[StepScope], AbstractContextManager[object]] | None = None
+    around_step: Callable[[], AbstractContextManager[object]] | None = None
 
     @property
     def claimant(self) -> Claimant:
@@ -55,11 +51,11 @@ class Host(ABC):
     def report(self, report: Callable[[], None]) -> None:
         """Calls log handlers and signal receivers where they may block and use the ORM."""
 
-    def may_linger(self, run: "Run") -> bool:
+    def may_linger(self, claim: Claim) -> bool:
         """Whether a wait may keep its place for a moment. ``done_lingering`` follows."""
         return False
 
-    def done_lingering(self, run: "Run") -> None:  # noqa: B027
+    def done_lingering(self, claim: Claim) -> None:  # noqa: B027
         pass
 
     def transaction_settings(self, *, in_step: bool) -> str | None:

@@ -10,15 +10,14 @@ from contextlib import contextmanager, suppress
 import psycopg
 from django.db import Error as DjangoError
 
+from ..background import start_thread
 from ..conf import config
 from ..store import link, notices
 from ..store.db import News
 from ..store.notices import Notice
-from ..store.prepared import session
-from ..store.session import engine_connection
+from ..store.session import Session
 from ..store.wire import Wire
 from .latches import Latch
-from .scope import start_thread
 
 logger = logging.getLogger("dbos_django")
 
@@ -72,7 +71,7 @@ class Hub:
             if news.work:
                 self._quiet_until = now + notices.QUIET_SECONDS
             with suppress(DjangoError):  # The call has succeeded, and polls will find it.
-                db = session(engine_connection())
+                db = Session()
                 notices.send(
                     db, self.name, work=news.work, aborted=news.aborted, changed=news.changed
                 )

@@ -7,10 +7,10 @@ import time
 from ..store import waking
 from ..store.db import Db
 from ..store.parking import Wait
-from . import helper
 from .call import Call
 from .hub import hub
 from .latches import Latch
+from .run_transactions import commit_unrecorded
 
 _POLL_SECONDS = 0.9
 POLL_SECONDS_UNAIDED = 0.25
@@ -35,7 +35,9 @@ class Lookout:
                 if await latch.wait(min(until, self._due) - now):
                     return
                 if self._take_turn():
-                    await helper.look(call, self._poll)
+                    await commit_unrecorded(
+                        call, self._poll, writes=False, single=True, repeatable=True
+                    )
         finally:
             with self._lock:
                 del self._waits[latch]

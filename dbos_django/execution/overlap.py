@@ -4,12 +4,9 @@ import asyncio
 import heapq
 from collections.abc import Callable, Coroutine, Sized
 from contextlib import suppress
-from typing import TYPE_CHECKING, Any, TypeVar
+from typing import Any, TypeVar
 
 from ..errors import UsageError
-
-if TYPE_CHECKING:
-    from .call import Call
 
 T = TypeVar("T")
 
@@ -32,6 +29,20 @@ def is_gathered(future: asyncio.Future[Any], callback: Callable[..., object]) ->
         future.cancel()
         raise UsageError(timing_error("asyncio.wait(), as_completed(), shield() or TaskGroup"))
     return True
+
+
+class TrackedCall:
+    """What ``Overlap`` knows of a durable call."""
+
+    what: str
+    id = 0
+    #: Its coroutines, until they are started.
+    coroutines: tuple[Coroutine[Any, Any, Any], ...] = ()
+    #: The ``asyncio.gather`` that awaits it.
+    gathering: object = None
+    #: Shared by calls that are awaited together, whose failures a retry takes back together.
+    group: object = None
+    is_step = False
 
 
 class BodyTask(asyncio.Task[Any]):
@@ -59,12 +70,14 @@ class BodyTask(asyncio.Task[Any]):
 
 
 class Overlap:
-    def __init__(self) -> None:
+    def __init__(self, on_change: Callable[[], None]) -> None:
+        """``on_change`` is called when a call stops running, since the rest may all be waiting."""
+        self._on_change = on_change
         self.main: Any = asyncio.current_task()
         self.tasks: set[asyncio.Task[Any]] = set()
         #: Calls that have their ids and have not been awaited yet.
-        self.unstarted: dict[int, Call] = {}
-        self.active: dict[int, Call] = {}
+        self.unstarted: dict[int, TrackedCall] = {}
+        self.active: dict[int, TrackedCall] = {}
         #: The body has returned, so what still waits is dropped.
         self.closing = False
         self.calls_begun = 0
@@ -78,19 +91,19 @@ class Overlap:
         if not task.cancelled():
             task.exception()  # Otherwise asyncio logs each Interrupt as never retrieved.
 
-    def track(self, call: "Call", work: Coroutine[Any, Any, T]) -> Coroutine[Any, Any, T]:
+    def track(self, call: TrackedCall, work: Coroutine[Any, Any, T]) -> Coroutine[Any, Any, T]:
         self.unstarted[call.id] = call
         tracked = self._tracked(call, work)
         call.coroutines = (tracked, work)
         return tracked
 
-    def drop(self, call: "Call") -> None:
+    def drop(self, call: TrackedCall) -> None:
         """Gives up a call that has not started."""
         del self.unstarted[call.id]
         for coroutine in call.coroutines:
             coroutine.close()
 
-    async def _tracked(self, call: "Call", work: Coroutine[Any, Any, T]) -> T:
+    async def _tracked(self, call: TrackedCall, work: Coroutine[Any, Any, T]) -> T:
         self.active[call.id] = self.unstarted.pop(call.id)
         call.coroutines = ()
         self.calls_begun += 1
@@ -115,14 +128,14 @@ class Overlap:
             elif call.gathering is not None:
                 self._release_first(task.round)
             if self.active:
-                call.body.reconsider_parking()
+                self._on_change()
 
-    async def _wait_for_earlier_calls(self, call: "Call", round: int) -> None:
+    async def _wait_for_earlier_calls(self, call: TrackedCall, round: int) -> None:
         """gather() raises whichever failure comes first, so failures come in the order written."""
         await asyncio.sleep(0)  # Its siblings start.
         turn = self._held[call.id] = asyncio.get_running_loop().create_future()
         self._release_first(round)
-        call.body.reconsider_parking()
+        self._on_change()
         try:
             await turn
         finally:
@@ -156,7 +169,7 @@ class Overlap:
                 return False
         return True
 
-    async def wind_down(self, wake_waits: Callable[[], None]) -> "Call | None":
+    async def wind_down(self, wake_waits: Callable[[], None]) -> TrackedCall | None:
         """Lets running steps reach their checkpoints. Returns a call that was never awaited."""
         if self.tasks:
             await asyncio.sleep(0)

@@ -1,17 +1,13 @@
 """The workflows, steps and queues that this process's code defines."""
 
 import inspect
-from collections.abc import Awaitable, Callable
+from collections.abc import Callable
 from dataclasses import dataclass, field
 from datetime import datetime
 from functools import cached_property
-from typing import TYPE_CHECKING, Any, TypeAlias
+from typing import Any, TypeAlias
 
 from ..errors import BadSignature, InvalidArgument
-
-if TYPE_CHECKING:
-    from .run import Run
-    from .stops import Stop
 
 RetryOn: TypeAlias = (
     type[BaseException] | tuple[type[BaseException], ...] | Callable[[Exception], bool]
@@ -53,8 +49,8 @@ class WorkflowDefinition(Function):
     max_recoveries: int = 10
     #: The exceptions that mean that the code is wrong.
     pause_on: tuple[type[BaseException], ...] = ()
-    #: For a task: takes the run and its arguments in place of a body, and says how it has ended.
-    instead: "Callable[[Run, Any, dict[str, Any]], Awaitable[Stop]] | None" = None
+    #: The workflows that it starts become its children.
+    has_children: bool = True
 
 
 @dataclass(kw_only=True, eq=False)

@@ -14,9 +14,9 @@ from . import guards, registry
 from .call import drive
 from .host import Host
 from .loop import WorkflowLoop
+from .results import RunResult
 from .run import Run
 from .runner import execute
-from .stops import Stop
 
 T = TypeVar("T")
 
@@ -43,8 +43,10 @@ class _DryHost(Host):
         pass
 
 
-def replay(id: str, name: str, inputs: str | None, format: str | None, history: History) -> Stop:
-    """The write that a worker would make at the end of this history. ``Stop.blocks`` if it misfits.
+def replay(
+    id: str, name: str, inputs: str | None, format: str | None, history: History
+) -> RunResult:
+    """How a run would end that had this history and could do nothing new.
 
     The name must be registered. The history is used up.
     """

@@ -8,6 +8,7 @@ from collections import Counter
 from django.dispatch import Signal
 
 from .. import signals
+from ..causes import Cause
 from ..errors import TooManyRecoveries
 from ..store.claims import Claim
 from . import registry
@@ -83,9 +84,9 @@ def recovered(claim: Claim) -> None:
     send(signals.workflow_recovered, claim.id, claim.name, crashes=claim.crashes)
 
 
-def parked(detail: str, claim: Claim) -> None:
+def parked(claim: Claim, cause: Cause) -> None:
     if routine.admits("parked"):
-        _log(logging.INFO, claim.id, claim.name, f"waits for {detail}")
+        _log(logging.INFO, claim.id, claim.name, f"waits for {cause}")
 
 
 def succeeded(claim: Claim) -> None:
@@ -100,24 +101,22 @@ def cancelled(id: str, name: str) -> None:
     send(signals.workflow_cancelled, id, name)
 
 
-def failed(error: BaseException, claim: Claim, step: str | None = None) -> None:
+def failed(claim: Claim, error: BaseException, step: str | None = None) -> None:
     text = f"failed with {type(error).__name__}" + (f" in step {step}" if step else "")
     _log(logging.ERROR, claim.id, claim.name, text, error, step)
     send(signals.workflow_failed, claim.id, claim.name, exception=error)
 
 
 def crashed_too_often(claim: Claim) -> None:
-    failed(TooManyRecoveries(f"Workers died {claim.crashes} times while they ran it."), claim)
+    failed(claim, TooManyRecoveries(f"Workers died {claim.crashes} times while they ran it."))
 
 
-def blocked(
-    why: str, claim: Claim, error: BaseException | None = None, step: str | None = None
-) -> None:
-    _log(logging.ERROR, claim.id, claim.name, f"is blocked: {why}", error, step)
-    send(signals.workflow_blocked, claim.id, claim.name, reason=why, exception=error)
+def blocked(claim: Claim, cause: Cause, error: BaseException | None, step: str | None) -> None:
+    _log(logging.ERROR, claim.id, claim.name, f"is blocked: {cause}", error, step)
+    send(signals.workflow_blocked, claim.id, claim.name, reason=str(cause), exception=error)
 
 
-def outage(message: str, claim: Claim) -> None:
+def outage(claim: Claim, message: str) -> None:
     text = f"met trouble with the database, and will go on from its last checkpoint: {message}"
     _log(logging.WARNING, claim.id, claim.name, text)
 

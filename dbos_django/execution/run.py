@@ -2,34 +2,39 @@
 
 import threading
 import time
-from typing import TYPE_CHECKING
+from collections.abc import Callable
+from typing import Protocol
 
+from .. import causes
 from ..status import StepName
 from ..store.claims import Claim
 from ..store.fence import Witnesses, Write
 from ..store.history import History
 from ..store.outcomes import Outcome
-from . import registry, stops
+from . import registry
 from .failure_log import FailureLog
 from .fingerprints import SwapDetector
 from .host import Host
 from .latches import Latch
+from .overlap import Overlap
 from .registry import WorkflowDefinition
-from .scope import StepScope
-from .stops import Interrupt, Need, Stop
-
-if TYPE_CHECKING:
-    from .overlap import Overlap
+from .results import Blocked, Interrupt, Need, Released, RunResult, Stopped
 
 #: A longer history makes every wake-up slow.
 MAX_STEPS = 250_000
+
+
+class Abortable(Protocol):
+    """A step that is running."""
+
+    def abort(self) -> None: ...
 
 
 class Run:
     #: The id that the next durable call gets.
     next_id = 1
     #: Once this is set the execution is over, whatever the body goes on to do.
-    stop: Stop | None = None
+    result: RunResult | None = None
     #: How many durable calls the body has made since.
     refusals = 0
     #: The workflow is somebody else's now, or nobody's.
@@ -45,9 +50,11 @@ class Run:
     #: The thread of the body.
     thread = 0
     #: Set for an async workflow.
-    overlap: "Overlap | None" = None
+    overlap: Overlap | None = None
     _failures: FailureLog | None = None
     _swaps: SwapDetector | None = None
+    #: Called once the result has been saved.
+    after_saving: Callable[[], None] | None = None
     #: A refusal that the body could not have seen.
     mistake: Exception | None = None
 
@@ -67,7 +74,7 @@ class Run:
         self.frontier = max([0, *history.steps, *history.unfinished]) if claim.has_history else 0
         #: Guards the attempts that are running, and their aborts.
         self.lock = threading.RLock()
-        self.attempts: set[StepScope] = set()
+        self.attempts: set[Abortable] = set()
         #: The calls that are waiting, by id.
         self.waiting: dict[int, tuple[Need, Latch]] = {}
         #: For each topic, the calls that are receiving on it.
@@ -103,15 +110,20 @@ class Run:
         names = [*(name for name, _ in history.steps.values()), *history.superseded.values()]
         return self.compensates or StepName.COMPENSATE in names
 
+    @property
+    def outages_without_progress(self) -> int:
+        """How many runs in a row an outage has ended since the workflow's last checkpoint."""
+        return self.claim.outages if self.witnesses.first is None else 0
+
     def own(self, row: Write) -> Write:
         row["id"], row["owner"] = self.id, self.claim.owner
         row.setdefault("after", self.witnesses)
         return row
 
-    def halt(self, stop: Stop) -> Interrupt:
+    def halt(self, result: RunResult) -> Interrupt:
         """Ends the execution, unless it has ended. The caller raises what this returns."""
-        if self.stop is None:
-            self.stop = stop
+        if self.result is None:
+            self.result = result
             self.wake_waits()
         return Interrupt()
 
@@ -121,7 +133,7 @@ class Run:
             self.lost = True
             for attempt in self.attempts:
                 attempt.abort()
-        return self.halt(stops.released())
+        return self.halt(Released())
 
     def wake_waits(self) -> None:
         for _, latch in list(self.waiting.values()):
@@ -130,12 +142,12 @@ class Run:
     def may_work(self) -> bool:
         """Whether something new may start now. Raises if nothing ever will."""
         host, deadline = self.host, self.claim.deadline
-        if self.stop is not None:
+        if self.result is not None:
             raise Interrupt
         if host.stopping:
-            raise self.halt(stops.released())
+            raise self.halt(Released())
         if deadline is not None and self.now() >= deadline:
-            raise self.halt(stops.expired())
+            raise self.halt(Stopped("deadline"))
         return time.monotonic() < host.lease_until and not host.dry
 
     def reconsider_parking(self) -> None:
@@ -164,21 +176,14 @@ class Run:
     def _check_for_swap(self, position: int, name: str, before: int | None, now: int) -> None:
         self._swaps = self._swaps or SwapDetector()
         if swap := self._swaps.note(position, name, before, now):
-            recorded_at, made_at = swap
-            why = (
-                f"diverges at step {min(swap)}: the call of {name} that was recorded as step "
-                f"{recorded_at} is now step {made_at}, so a call would get another's result"
-            )
-            raise self.halt(stops.blocked(self, why))
+            raise self.halt(Blocked(causes.CallMoved(min(swap), name, *swap)))
 
-    def divergence(self, position: int, recorded: str, now: str) -> Stop:
-        why = f"diverges at step {position}: recorded {recorded}, now {now}"
-        if recorded.startswith(StepName.PATCH):
-            # Newer code wrote this, and a worker that has that code can go on with it.
-            return stops.passed_on(why, self.now())
-        return stops.blocked(self, why)
+    def divergence(self, position: int, recorded: str, now: str) -> Blocked | Released:
+        cause = causes.Diverged(position, recorded, now)
+        # Newer code wrote a patch's marker, and a worker that has that code can go on with it.
+        return Released(cause) if recorded.startswith(StepName.PATCH) else Blocked(cause)
 
-    def unread(self, position: int = 0, raised: BaseException | None = None) -> Stop | None:
+    def unread(self, position: int = 0, raised: BaseException | None = None) -> RunResult | None:
         """Code that ends where an earlier execution went on does not fit the history either."""
         position = position or self.next_id
         if position > self.frontier:

@@ -1,62 +1,85 @@
-"""Running a workflow's body, and deciding how the execution has ended."""
+"""Runs a workflow's body, and decides how the run has ended."""
 
 import threading
 from contextlib import nullcontext
+from dataclasses import dataclass
 from functools import partial
 from typing import Any
 
-from .. import context, failures, serialization
+from .. import causes, context, failures, serialization
 from ..errors import SerializationError, UsageError
-from ..store import parking
-from . import escaping, report, stops
+from ..store import history, parking
+from . import error_results, escaping, report
+from .call import Call
 from .overlap import Overlap
+from .registry import WorkflowDefinition
+from .results import Blocked, Failed, Interrupt, Released, RunResult, Stopped, Succeeded
 from .run import Run
+from .run_transactions import BodyTransaction, outside_body
 from .scope import current
-from .stops import Stop
 
 
-async def execute(run: Run) -> Stop:
-    """Returns the write that ends the execution. It suspends only for an async workflow."""
-    claim, host, is_async = run.claim, run.host, run.definition.is_async
+@dataclass(kw_only=True, eq=False)
+class BodilessDefinition(WorkflowDefinition):
+    """A workflow whose function is no body and is never replayed, such as a task's."""
+
+    async def execute(self, run: Run, args: Any, kwargs: dict[str, Any]) -> RunResult:
+        raise NotImplementedError
+
+
+async def execute(run: Run) -> RunResult:
+    """Runs a claimed workflow as far as it goes. It suspends only for an async workflow."""
+    result = await _execute(run)
+    run.forget_failures()
+    if isinstance(result, Failed) and result.is_bug:
+        return await _block_or_fail(run, result)
+    return result
+
+
+async def _execute(run: Run) -> RunResult:
+    claim, host = run.claim, run.host
     if run.on_trial:
         row = run.own({"trial": True})
         if not (
             await host.asave(parking.write_trials, row)
-            if is_async
+            if run.definition.is_async
             else host.save(parking.write_trials, row)
         ):
             run.lose()
-    if run.stop is not None:
-        return run.stop
+    if run.result is not None:
+        return run.result
     try:
         args, kwargs = serialization.load_arguments(claim.inputs, claim.format)
-    except SerializationError as unreadable_arguments:
-        return stops.unreadable(run, "its arguments", unreadable_arguments)
+    except SerializationError as error:
+        return error_results.for_unreadable(run, "its arguments", error)
     claim.inputs = None
     try:
         if claim.context:
             context.decode(claim.context)
-    except SerializationError as unreadable_context:
-        return stops.unreadable(run, "its context", unreadable_context)
+    except SerializationError as error:
+        return error_results.for_unreadable(run, "its context", error)
     if claim.crashes:
         host.report(partial(report.recovered, claim))
     elif claim.number == 1:
         host.report(partial(report.started, claim))
+    if isinstance(run.definition, BodilessDefinition):
+        return await run.definition.execute(run, args, kwargs)
+    return await _run_body(run, args, kwargs)
 
-    if (instead := run.definition.instead) is not None:
-        return await instead(run, args, kwargs)
 
+async def _run_body(run: Run, args: Any, kwargs: dict[str, Any]) -> RunResult:
+    claim, is_async = run.claim, run.definition.is_async
     run.thread = threading.get_ident()
-    overlap = run.overlap = Overlap() if is_async else None
-    result = error = None
+    overlap = run.overlap = Overlap(run.reconsider_parking) if is_async else None
+    value = error = None
     token = current.set(run)
     try:
         with context.restored(claim.context) if claim.context else nullcontext():
             run.in_body = True
             try:
-                result = run.definition.fn(*args, **kwargs)
+                value = run.definition.fn(*args, **kwargs)
                 if is_async:
-                    result = await result
+                    value = await value
             finally:
                 run.in_body = False
     except BaseException as raised:
@@ -69,21 +92,34 @@ async def execute(run: Run) -> Stop:
             f"{claim.name} called {forgotten.what} as step {forgotten.id} and never awaited it. "
             "In an async workflow every durable call needs an await, sync steps too."
         )
-    stop = run.stop or ending(run, result, run.mistake if error is None else error)
-    run.forget_failures()
-    return stop
+    return run.result or ending(run, value, run.mistake if error is None else error)
 
 
-def ending(run: Run, result: Any, error: BaseException | None) -> Stop:
+def ending(run: Run, value: Any, error: BaseException | None) -> RunResult:
+    """The result of a run whose function has returned this value, or raised this error."""
     if error is not None and failures.is_outage(error):
-        return stops.after_outage(run, error)
+        return error_results.for_outage(run, error)
     if unread := run.unread(raised=error):
         return unread
     if (deadline := run.claim.deadline) is not None and run.now() >= deadline:
-        return stops.expired()
+        return Stopped("deadline")
     if error is None:
         try:
-            return stops.succeeded(serialization.round_trip(result)[0])
+            return Succeeded(serialization.round_trip(value)[0])
         except SerializationError as refusal:
             error = refusal
-    return stops.raised(run, error)
+    return error_results.for_exception(run, error)
+
+
+async def _block_or_fail(run: Run, bug: Failed) -> RunResult:
+    """A bug blocks the workflow if its failure could set off a compensation, here or further up."""
+    compensates = run.has_compensations
+    if not compensates and run.claim.has_parent:
+        lookup = BodyTransaction(
+            run, partial(history.ancestor_compensates, id=run.id), single=True, repeatable=True
+        )
+        try:
+            compensates = await outside_body(Call.for_engine(run), lookup.commit)
+        except Interrupt:  # An outage. The replay will meet the bug again.
+            return run.result if isinstance(run.result, Released) else Released()
+    return Blocked(causes.Bug(bug.error_type, bug.step), bug) if compensates else bug

@@ -7,25 +7,18 @@ import threading
 import time
 from collections.abc import Callable
 from contextlib import suppress
-from contextvars import Context, ContextVar
-from typing import TYPE_CHECKING, Any
+from contextvars import ContextVar
+from typing import Any
 
 import psycopg
 from django.db.backends.base.base import BaseDatabaseWrapper
 
-if TYPE_CHECKING:
-    from .run import Run
+from ..background import start_thread
+from .run import Run
 
 logger = logging.getLogger("dbos_django")
 
 current: ContextVar["Run | StepScope | None"] = ContextVar("dbos_scope", default=None)
-
-
-def start_thread(name: str, target: Callable[[], object]) -> threading.Thread:
-    """A thread of the engine's own, which belongs to no workflow whoever happens to start it."""
-    thread = threading.Thread(name=f"dbos-{name}", target=target, daemon=True)
-    Context().run(thread.start)
-    return thread
 
 
 class StepScope:
@@ -50,11 +43,12 @@ class StepScope:
     _event: threading.Event | None = None
     _callbacks: tuple[Callable[[], object], ...] = ()
 
-    def __init__(self, run: "Run", step_id: int, name: str, attempt: int) -> None:
+    def __init__(self, run: Run, step_id: int, name: str, attempt: int) -> None:
         self.run = run
         self.step_id = step_id
         self.name = name
         self.attempt = attempt
+        self.started = run.now()
         #: Those that the step's own writes check: what was committed when it began.
         self.witnesses = run.witnesses.copy()
 

@@ -4,15 +4,15 @@ from datetime import datetime
 from functools import partial
 from typing import Any
 
-from .. import failures
+from .. import causes, failures
 from ..errors import SerializationError, StepTimeout, TransactionConflict, UsageError
 from ..store import history
 from ..store.outcomes import Outcome
-from . import report, stops, waits
+from . import error_results, report, waits
 from .attempts import Attempt
 from .call import Call
 from .registry import StepDefinition
-from .stops import Interrupt
+from .results import Interrupt
 
 
 async def run_step(
@@ -21,14 +21,14 @@ async def run_step(
     run, name = call.body, step.name
     number, due = 1, None
     if run.frontier:
-        if (recorded := call.recorded(name)) is not None:
+        if (recorded := call.replay(name).get(0)) is not None:
             return call.deliver(name, recorded)
         earlier = run.history.unfinished.get(call.id)
         if earlier is not None and earlier.name == name:
             number, due = earlier.number + 1, earlier.due
     while True:
         if due is not None:
-            await waits.until(call, due, f"attempt {number} of the step {name}")
+            await waits.until(call, due, causes.NextAttempt(name, number))
         if not run.may_work():
             await waits.until_allowed(call)
         attempt = Attempt(call, step, args, kwargs, number)
@@ -41,9 +41,9 @@ async def run_step(
                 await call.checkpoint(name, attempt.outcome, attempt.started)
             return attempt.value
         if run.lost or isinstance(error, Interrupt):
-            raise run.lose() if run.stop is None else Interrupt
+            raise run.lose() if run.result is None else Interrupt
         if failures.is_outage(error):
-            raise run.halt(stops.after_outage(run, error))
+            raise run.halt(error_results.for_outage(run, error))
         if attempt.timed_out:
             error = _timeout(step, error)
         error, delay = _next_delay(step, number, error)

@@ -4,11 +4,11 @@ import asyncio
 import math
 import time
 
-from . import stops
+from .. import causes
 from .call import Call
 from .latches import Latch
+from .results import Interrupt, Need, Suspended
 from .run import Run
-from .stops import Interrupt, Need
 
 _LINGER_SECONDS = 0.05
 _MAX_LINGER_SECONDS = 0.5
@@ -32,10 +32,10 @@ async def pause(call: Call, need: Need, latch: Latch, lingers_until: float) -> N
         only_time_helps = not need.waits and _seconds_left(run, need) > linger
         if not (linger <= 0 or only_time_helps):
             try:
-                if run.host.may_linger(run) and await _doze(run, need, latch, linger):
+                if run.host.may_linger(run.claim) and await _doze(run, need, latch, linger):
                     return
             finally:
-                run.host.done_lingering(run)
+                run.host.done_lingering(run.claim)
         if (overlap := run.overlap) is not None:
             await asyncio.sleep(0)  # The other calls of a gather start.
             while not await overlap.is_stuck(run.waiting):
@@ -49,13 +49,13 @@ async def pause(call: Call, need: Need, latch: Latch, lingers_until: float) -> N
                     return
         _check_wanted(run)
         if _seconds_left(run, need) > 0:
-            raise run.halt(stops.parked(_needs(run)))
+            raise run.halt(Suspended(_needs(run)))
     finally:
         del run.waiting[call.id]
 
 
 def _check_wanted(run: Run) -> None:
-    if run.stop is not None:
+    if run.result is not None:
         raise Interrupt
     if run.overlap is not None and run.overlap.closing:
         raise asyncio.CancelledError
@@ -82,13 +82,13 @@ def _needs(run: Run) -> list[Need]:
     return [need for need, _ in run.waiting.values()]
 
 
-async def until(call: Call, moment: int, detail: str) -> None:
+async def until(call: Call, moment: int, cause: causes.Cause) -> None:
     """Waits for a moment on the database's clock that is already on record."""
     run = call.body
     if run.host.dry or run.now() >= moment:
         return
     need, latch, lingers_until = (
-        Need(detail=detail, wake_at=moment),
+        Need(cause=cause, wake_at=moment),
         call.latch(),
         linger_until(run),
     )
@@ -103,6 +103,6 @@ async def until_allowed(call: Call) -> None:
         latch = call.latch()
         if run.host.dry:
             # Calls that overlap this one may yet have checkpoints to be compared with.
-            await pause(call, Need(detail="the end of its history"), latch, 0)
+            await pause(call, Need(cause=causes.EndOfHistory()), latch, 0)
         else:
             await latch.wait(0.02)

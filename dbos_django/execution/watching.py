@@ -7,15 +7,16 @@ from abc import ABC, abstractmethod
 from .. import arguments
 from ..errors import StepTimeout, UsageError, WaitTimeout
 from ..store.db import Db
-from ..store.outcomes import Outcome
+from ..store.outcomes import Outcome, Outcomes
+from ..store.parking import UnfinishedWait
 from ..store.session import engine_connection, in_transaction
-from . import helper, waits
+from . import waits
 from .call import Call
-from .helper import Outcomes
 from .hub import hub
 from .latches import Latch
 from .lookout import POLL_SECONDS_UNAIDED, lookout
-from .stops import Need
+from .results import Need
+from .run_transactions import commit_unrecorded, commit_with_checkpoints
 
 #: For each workflow that is still awaited: a few times what it adds to a probe.
 _PACE_SECONDS = 0.00004
@@ -32,6 +33,12 @@ class Watch(ABC):
     began = 0
     #: An earlier probe found nothing yet.
     has_waited = False
+    #: For a wait that something in this process can end too, by setting it.
+    latch: Latch | None = None
+
+    def is_answered(self, recorded: Outcomes) -> bool:
+        """Whether what earlier runs recorded leaves nothing to wait for."""
+        return bool(recorded)
 
     @abstractmethod
     def probe(self, db: Db) -> Outcomes:
@@ -42,17 +49,15 @@ class Watch(ABC):
         """What it still waits for, after a probe that found nothing."""
 
     def timed_out(self) -> Outcomes:
-        error = WaitTimeout(f"The time ran out while waiting for {self.need().detail}.")
+        error = WaitTimeout(f"The time ran out while waiting for {self.need().cause}.")
         return {0: Outcome.raising(error)}
 
 
-async def watch(
-    call: Call, watched: Watch, timeout: arguments.When | None, latch: Latch | None = None
-) -> Outcomes:
+async def watch(call: Call, watched: Watch, timeout: arguments.When | None) -> Outcomes:
     span, moment = arguments.span_or_moment(
         0 if arguments.is_negative(timeout) else timeout, "timeout"
     )
-    latch = latch or call.latch()
+    latch = watched.latch or call.latch()
     # Watching begins before the first probe, so that no change falls between the two.
     with hub.watch(watched.ids, latch):
         if call.run is not None:
@@ -68,11 +73,6 @@ async def watch(
                 call.scope.forget(latch.set)
 
 
-async def watch_one(call: Call, watched: Watch, timeout: arguments.When | None) -> Outcome:
-    recorded = call.recorded(watched.name) if call.run else None
-    return recorded or (await watch(call, watched, timeout))[0]
-
-
 async def _in_body(
     call: Call, watched: Watch, latch: Latch, span: int | None, due: int | None
 ) -> Outcomes:
@@ -83,7 +83,12 @@ async def _in_body(
     earlier = run.history.unfinished.get(call.id)
     if earlier is not None and earlier.name == name:
         watched.began, watched.has_waited, due = earlier.started, True, earlier.due
-    unfinished = {"step": call.id, "name": name, "started": watched.began, "due": due}
+    unfinished: UnfinishedWait = {
+        "step": call.id,
+        "name": name,
+        "started": watched.began,
+        "due": due,
+    }
 
     def probe(db: Db) -> Outcomes:
         overdue = due is not None and run.now() >= due
@@ -91,7 +96,7 @@ async def _in_body(
 
     lingers_until = waits.linger_until(run)
     while True:
-        if found := await helper.record(call, name, probe, watched.began):
+        if found := await commit_with_checkpoints(call, name, probe, watched.began):
             return found
         watched.has_waited = True
         need = watched.need()
@@ -114,7 +119,7 @@ async def _in_memory(call: Call, watched: Watch, latch: Latch, seconds: float) -
             return found
         if in_transaction(engine_connection()):
             raise UsageError(
-                f"Waiting for {watched.need().detail} inside an open transaction would hold its "
+                f"Waiting for {watched.need().cause} inside an open transaction would hold its "
                 "locks, and workers cannot see what it has not committed. Wait after the commit "
                 "(under ATOMIC_REQUESTS, in a view marked non_atomic_requests), or pass timeout=0. "
                 "In a TestCase, call dbos_django.testing.drain() first."
@@ -122,7 +127,9 @@ async def _in_memory(call: Call, watched: Watch, latch: Latch, seconds: float) -
         return {}
 
     while True:
-        if found := await helper.look(call, probe):
+        if found := await commit_unrecorded(
+            call, probe, writes=False, single=True, repeatable=True
+        ):
             return found
         watched.has_waited = True
         hub.listen()

@@ -17,7 +17,7 @@ from pathlib import Path
 from django.apps import apps
 from django.utils import autoreload
 
-from ..execution.scope import start_thread
+from ..background import start_thread
 
 logger = logging.getLogger("dbos_django")
 

@@ -27,6 +27,7 @@ class Migration(migrations.Migration):
 
     operations = [
         migrations.RunSQL([LOCK_TABLES], migrations.RunSQL.noop),
+        migrations.AddField("workflowstatus", "cause", models.JSONField(null=True)),
         migrations.AddField("workflowstatus", "failure", models.JSONField(null=True)),
         migrations.AddField("workflowstatus", "blocked_by", models.JSONField(null=True)),
         migrations.AddField("workflowstatus", "outages", models.IntegerField(null=True)),

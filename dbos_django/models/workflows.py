@@ -1,7 +1,7 @@
 """A workflow's row, its arguments and its outcome."""
 
-from collections.abc import Iterable, Iterator
-from typing import Any, Self
+from collections.abc import Callable, Iterable, Iterator
+from typing import Any, ClassVar, Self
 
 from django.db import models
 from django.db.models import F, Q, Value
@@ -9,6 +9,7 @@ from django.db.models.functions import Coalesce
 from django.db.models.signals import post_save
 
 from ..arguments import Reference, subject_keys
+from ..causes import Cause
 from ..conf import config
 from ..errors import UsageError
 from ..status import LIVE, Status
@@ -27,6 +28,10 @@ _LIVE = Q(status__in=[status.value for status in LIVE])
 
 
 class WorkflowQuerySet(models.QuerySet["WorkflowStatus"]):
+    #: A plain DELETE would leave steps behind, to be replayed by the next owner of the id. The app
+    #: sets this when it is ready, so that the models need not import the features.
+    delete_through_engine: ClassVar[Callable[["WorkflowQuerySet"], tuple[int, int]]]
+
     def about(self, subject: models.Model | Iterable[models.Model]) -> Self:
         """The workflows started with this subject, or any of these, and their descendants."""
         subject = list(subject) if isinstance(subject, Iterator) else subject
@@ -62,12 +67,7 @@ class WorkflowQuerySet(models.QuerySet["WorkflowStatus"]):
         return self.filter(Q(application_name=name) | Q(application_name=None))
 
     def delete(self) -> tuple[int, dict[str, int]]:
-        # A plain DELETE would leave steps behind, to be replayed by the next owner of the id.
-        from ..calls.erasure import erase
-        from ..calls.management import delete_many
-
-        schedules = self.schedules_to_erase()
-        counts = (delete_many(self), 0) if schedules is None else erase(self, schedules)
+        counts = self.delete_through_engine()
         labels = self.model._meta.label, Schedule._meta.label
         return sum(counts), {label: n for label, n in zip(labels, counts, strict=True) if n}
 
@@ -136,10 +136,12 @@ class WorkflowStatus(Reference, models.Model):
     # It is running its last allowed recovery, apart from other workflows that have crashed.
     on_trial = models.BooleanField(db_default=False)
     reason = models.TextField(null=True)
+    # Why it is suspended: in words, and as a code with fields. Read them by ``current_cause``.
     detail = models.TextField(null=True)
+    cause = models.JSONField(null=True)
     error_type = models.TextField(null=True)
     failed_step = models.TextField(null=True)
-    # Which checkpoints the failure came from, for a retry. See ``store.reopening.FailureTrace``.
+    # Which checkpoints the failure came from, for a retry. It is a ``FailureTrace``.
     failure = models.JSONField(null=True)
     # The digest of each code that has tried it and blocked, with how many checkpoints it had then.
     # They count only while it is blocked.
@@ -244,6 +246,10 @@ class WorkflowStatus(Reference, models.Model):
     @property
     def id(self) -> str:  # type: ignore[override]
         return self.workflow_uuid
+
+    @property
+    def current_cause(self) -> Cause | None:
+        return Cause.of_row(self.cause, self.detail)
 
     def delete(self, *args: Any, **kwargs: Any) -> tuple[int, dict[str, int]]:
         return WorkflowStatus.objects.filter(pk=self.pk).delete()

@@ -8,8 +8,8 @@ from collections.abc import Iterator
 from django.utils.log import AdminEmailHandler
 
 from ..execution import threads
+from ..execution.results import Suspended
 from ..execution.scope import StepScope
-from ..status import Reason
 
 logger = logging.getLogger("dbos_django")
 
@@ -35,7 +35,7 @@ class WorkflowFilter(logging.Filter):
         if run is None or step is not None or record.name == logger.name:
             return True
         # A `finally:` that runs as the workflow parks runs again when the code really leaves it.
-        parking = run.stop is not None and run.stop.row.get("reason") == Reason.WAITING
+        parking = isinstance(run.result, Suspended)
         return not (run.replaying or parking)
 
 

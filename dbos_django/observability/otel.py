@@ -9,6 +9,7 @@ from opentelemetry import context, propagate, trace
 from opentelemetry.context import Context
 from opentelemetry.trace import SpanKind
 
+from ..execution.results import Blocked, Released, Suspended
 from ..execution.run import Run
 from ..execution.scope import StepScope, current
 
@@ -61,8 +62,8 @@ class Tracing:
             try:
                 yield
             finally:
-                if run.stop is not None and (detail := run.stop.row.get("detail")):
-                    span.set_attribute("dbos.suspended", detail)
+                if isinstance(run.result, Suspended | Blocked | Released) and run.result.cause:
+                    span.set_attribute("dbos.suspended", str(run.result.cause))
 
     @contextmanager
     def _step(self, step: StepScope, carrier: dict[str, str]) -> Iterator[None]:

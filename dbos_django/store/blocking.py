@@ -1,9 +1,9 @@
 """Blocking a workflow that this code cannot run, and offering it to other code."""
 
 from ..conf import config
-from ..status import DEFAULT_QUEUE, INTERNAL_QUEUE, Reason, StepName
-from . import endings, reopening
-from .db import LIVE, STATE, Db, Statement, among, each
+from ..status import DEFAULT_QUEUE, INTERNAL_QUEUE, Reason
+from . import reopening
+from .db import Db, Statement, among
 from .fence import EACH_OWNED, Verdict, Write, fenced_batch, verdicts
 
 _BATCH = 2000
@@ -20,12 +20,13 @@ _PROGRESS = """
 _WRITE_BLOCKS = fenced_batch(
     "write_blocks",
     """detail text, code text, replayed bool, error text, format text, error_type text,
-    failed_step text, failure jsonb""",
+    failed_step text, failure jsonb, cause jsonb""",
     f"""
     blocked AS (
         UPDATE dbos_workflow_status w SET
             status = 'SUSPENDED', reason = '{Reason.BLOCKED}', detail = owned.detail,
-            owner_xid = NULL, updated_at = (SELECT dbos_now()), on_trial = false, outages = NULL,
+            cause = owned.cause, owner_xid = NULL, updated_at = (SELECT dbos_now()),
+            on_trial = false, outages = NULL,
             error_type = owned.error_type, failed_step = owned.failed_step, failure = owned.failure,
             -- Code that failed further back may do better from here.
             blocked_by = (
@@ -57,49 +58,6 @@ def write_blocks(db: Db, rows: list[Write]) -> dict[int, Verdict]:
     with db.transaction():
         missed = verdicts(db.run(_WRITE_BLOCKS, rows=rows))
         reopening.reopen(db, [row["id"] for index, row in enumerate(rows) if index not in missed])
-    return missed
-
-
-_WITH_COMPENSATING_ANCESTOR = Statement(
-    "with_compensating_ancestor",
-    f"""
-    WITH RECURSIVE line(origin, id) AS (
-        SELECT id COLLATE "C", id COLLATE "C" FROM {each("ids")} id
-        UNION
-        SELECT origin, parent_workflow_id FROM line, LATERAL (
-            SELECT parent_workflow_id FROM dbos_workflow_status
-            WHERE workflow_uuid = line.id LIMIT 1
-        ) above
-        WHERE parent_workflow_id IS NOT NULL
-    ),
-    compensating AS MATERIALIZED (
-        SELECT id FROM (SELECT DISTINCT id FROM line) ancestor
-        WHERE (SELECT {STATE} IN {LIVE} FROM dbos_workflow_status w WHERE workflow_uuid = id)
-            AND EXISTS (
-                SELECT FROM dbos_operation_outputs
-                WHERE workflow_uuid = id AND function_name = '{StepName.COMPENSATE}' OFFSET 0
-            )
-    )
-    SELECT DISTINCT origin FROM line JOIN compensating USING (id)
-    """,
-)
-
-
-def write_childrens_code_errors(db: Db, rows: list[Write]) -> dict[int, Verdict]:
-    """Blocks the workflows that have an ancestor with something to compensate, and fails the rest.
-
-    Each row has the fields for both, and is told which it got in ``blocks``.
-    """
-    missed: dict[int, Verdict] = {}
-    with db.transaction():
-        found = db.run(_WITH_COMPENSATING_ANCESTOR, ids=[row["id"] for row in rows])
-        blocking = {id for (id,) in found}
-        for row in rows:
-            row["blocks"] = row["id"] in blocking
-        for blocks, write in ((True, write_blocks), (False, endings.write_endings)):
-            if indexes := [index for index, row in enumerate(rows) if row["blocks"] is blocks]:
-                some_missed = write(db, [rows[index] for index in indexes])
-                missed |= {indexes[index]: verdict for index, verdict in some_missed.items()}
     return missed
 
 

@@ -190,7 +190,7 @@ class Quota(TypedDict):
     starts: int
 
 
-@dataclass(slots=True)
+@dataclass(slots=True, eq=False)
 class Claim:
     """A workflow that a worker now owns."""
 

@@ -6,7 +6,8 @@ from typing import Any, NamedTuple, TypedDict
 
 from django.db import DatabaseError
 
-from .db import WATCHED, Db, Statement, each, keyed
+from ..status import StepName
+from .db import LIVE, STATE, WATCHED, Db, Statement, each, keyed
 from .fence import Verdict, Write, fenced_batch, may_write, verdicts
 from .outcomes import Outcome
 
@@ -262,3 +263,28 @@ _STEPS = Statement(
 def steps(db: Db, id: str, page: slice) -> list[list[Any]]:
     limit = None if page.stop is None else page.stop - page.start
     return [list(row) for row in db.run(_STEPS, id=id, limit=limit, offset=page.start)]
+
+
+_ANCESTOR_COMPENSATES = Statement(
+    "ancestor_compensates",
+    f"""
+    WITH RECURSIVE line(id) AS (
+        SELECT %(id)s::text COLLATE "C"
+        UNION
+        SELECT (SELECT parent_workflow_id FROM dbos_workflow_status WHERE workflow_uuid = line.id)
+        FROM line WHERE id IS NOT NULL
+    )
+    SELECT true FROM line
+    WHERE (SELECT {STATE} IN {LIVE} FROM dbos_workflow_status w WHERE workflow_uuid = id)
+        AND EXISTS (
+            SELECT FROM dbos_operation_outputs
+            WHERE workflow_uuid = id AND function_name = '{StepName.COMPENSATE}' OFFSET 0
+        )
+    LIMIT 1
+    """,
+)
+
+
+def ancestor_compensates(db: Db, id: str) -> bool:
+    """Whether an ancestor that has not ended has registered a compensation."""
+    return bool(db.run(_ANCESTOR_COMPENSATES, id=id))

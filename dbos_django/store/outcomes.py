@@ -1,6 +1,6 @@
 """A value or an exception, as it is stored."""
 
-from typing import Any, NamedTuple, Self
+from typing import Any, NamedTuple, Self, TypeAlias
 
 from .. import serialization
 
@@ -35,3 +35,7 @@ class Outcome(NamedTuple):
         if self.error is not None:
             raise self.decode()
         return self.decode()
+
+
+#: The outcomes of one call, by distance from its first step id. Most calls have one, at 0.
+Outcomes: TypeAlias = dict[int, Outcome]

@@ -20,12 +20,21 @@ class Wait(TypedDict, total=False):
     fail_fast: bool
 
 
+class UnfinishedWait(TypedDict):
+    """When a wait began and when it times out, so that a replay keeps both."""
+
+    step: int
+    name: str
+    started: int
+    due: int | None
+
+
 # Whoever changes a flagged target writes a wake-up, and so does this statement. Each is handled
 # after its own commit, so the later one sees both the wait and the change.
 _WRITE_PARKS = fenced_batch(
     "write_parks",
     """wake_at bigint, reason text, detail text, topic text, waits json, unfinished json,
-    outages int""",
+    outages int, cause jsonb""",
     f"""
     waits AS MATERIALIZED (
         SELECT owned.id, wait.* FROM owned, json_to_recordset(owned.waits) AS wait(
@@ -51,7 +60,8 @@ _WRITE_PARKS = fenced_batch(
     parked AS (
         UPDATE dbos_workflow_status w SET
             status = 'SUSPENDED', owner_xid = NULL, updated_at = (SELECT dbos_now()),
-            reason = owned.reason, detail = owned.detail, suspend_key = owned.topic,
+            reason = owned.reason, detail = owned.detail, cause = owned.cause,
+            suspend_key = owned.topic,
             -- One statement cannot update a row twice, so targets that park too are flagged here.
             awaited = w.awaited OR owned.id IN (SELECT target FROM unflagged),
             -- A target that is held, or does not exist yet, cannot be flagged. Look again soon.
@@ -110,6 +120,11 @@ _WRITE_RELEASES = fenced_batch(
     )
     """,
 )
+
+
+def release_row(*, unclaim: bool = False) -> Write:
+    """It names no witnesses, since it is also how a run with a lost checkpoint gives way."""
+    return {"unclaim": unclaim, "after": []}
 
 
 def write_releases(db: Db, rows: list[Write]) -> dict[int, Verdict]:

@@ -1,102 +1,66 @@
-"""Django's connection with prepared statements, where those are safe and pay."""
+"""The fast path for the transactions that a worker opens for a body's calls and checkpoints.
+
+It borrows the libpq connection under Django's. Calls from users' code never come this way, so that
+their monitoring sees every query.
+"""
 
 import time
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from dataclasses import dataclass
 from typing import Any
 from weakref import WeakKeyDictionary
 
 import psycopg
 from django.db import ProgrammingError
 from django.db.backends.base.base import BaseDatabaseWrapper
-from psycopg.pq import TransactionStatus
 
 from .db import Row, Statement
 from .session import Session
-from .wire import WaitingWire, Wire
+from .wire import Wire
 
 # These sessions also run users' queries, so the planner's settings are not ours to change.
 # Instead plans are dropped now and then, before one made for an empty table can do harm.
 _PLAN_SECONDS = 2
 
-#: A connection that has made this many calls is a script's or a busy server's, and will make more.
-CALLS_BEFORE_PREPARING = 20
-
-
-@dataclass
-class _State:
-    """What is known about one of psycopg's connections."""
-
-    wire: Wire | None = None
-    planned_at: float = 0
-    calls: int = 0
-
-
-_states: WeakKeyDictionary[psycopg.Connection[Any], _State] = WeakKeyDictionary()
-
-
-def session(connection: BaseDatabaseWrapper, settings: str | None = None) -> Session:
-    """For one call. ``settings`` is the SQL with which a worker bounds a transaction of its own."""
-    connection.ensure_connection()
-    raw = connection.connection
-    state = _states.get(raw) or _states.setdefault(raw, _State())
-    state.calls += 1
-    if not (settings or (state.calls > CALLS_BEFORE_PREPARING and _is_plain(connection))):
-        return Session(connection)
-    if state.wire is None:
-        with connection.wrap_database_errors:
-            state.wire = Wire(raw) if settings else WaitingWire(raw)
-    if settings or state.wire.prepares:
-        return PreparedSession(connection, state, settings or "")
-    return Session(connection)
-
-
-def _is_plain(connection: BaseDatabaseWrapper) -> bool:
-    """Nobody watches the queries, and neither Django nor psycopg would add to one or refuse it."""
-    raw = connection.connection
-    return (
-        not (connection.execute_wrappers or connection.queries_logged or connection.needs_rollback)
-        # Tenant backends set the search path there.
-        and type(connection)._cursor is BaseDatabaseWrapper._cursor  # type: ignore[attr-defined]
-        and (raw.isolation_level, raw.read_only, raw.deferrable) == (None, None, None)
-        and raw.pgconn.transaction_status in (TransactionStatus.IDLE, TransactionStatus.INTRANS)
-        and not raw.pgconn.pipeline_status
-    )
+_wires: WeakKeyDictionary[psycopg.Connection[Any], Wire] = WeakKeyDictionary()
 
 
 class PreparedSession(Session):
-    """BEGIN travels with a transaction's first statement, and COMMIT with its last."""
+    """Runs prepared statements. BEGIN travels with the first one, and COMMIT with the last."""
 
-    def __init__(self, connection: BaseDatabaseWrapper, state: _State, settings: str) -> None:
+    def __init__(
+        self, connection: BaseDatabaseWrapper, settings: str, *, begin_at_once: bool
+    ) -> None:
+        """``settings`` follow each BEGIN. Users' code needs ``begin_at_once``."""
         super().__init__(connection)
-        assert state.wire is not None
-        self._state, self._wire, self._settings = state, state.wire, settings
+        raw = connection.connection
+        with connection.wrap_database_errors:
+            self._wire = _wires.get(raw) or _wires.setdefault(raw, Wire(raw))
+        self._settings, self._begin_at_once = settings, begin_at_once
         #: SQL that is to go ahead of whatever is sent next.
         self._unsent = ""
-        #: The transaction is the engine's, which can retry it.
-        self._is_own = False
+        self._in_transaction = False
 
     def run(self, statement: Statement, /, **parameters: object) -> list[Row]:
         return self._send(statement, parameters, "")
 
     def post(self, statement: Statement, /, **parameters: object) -> None:
-        if not (self._is_own and self._wire.prepares):
+        if not (self._in_transaction and self._wire.prepares):
             self.run(statement, **parameters)
             return
         with self.connection.wrap_database_errors:
             self._unsent += "; " + self._wire.as_text(statement, parameters)
 
     def run_last(self, statement: Statement, /, **parameters: object) -> None:
-        self._send(statement, parameters, "COMMIT" * self._is_own)
+        self._send(statement, parameters, "COMMIT" if self._in_transaction else "")
 
     @contextmanager
-    def own_transaction(self, isolation: str, *, eager: bool = False) -> Iterator[None]:
+    def own_transaction(self, isolation: str) -> Iterator[None]:
         # psycopg sends a BEGIN or a COMMIT of its own only if the connection still needs one.
         self._unsent = f"BEGIN ISOLATION LEVEL {isolation}; {self._settings}"
-        self._is_own = True
+        self._in_transaction = True
         with self.transaction():
-            if eager:
+            if self._begin_at_once:
                 self._flush()
                 yield
             else:
@@ -117,17 +81,12 @@ class PreparedSession(Session):
 
     def _send(self, statement: Statement, parameters: dict[str, object], after: str) -> list[Row]:
         before, self._unsent = self._unsent, ""
-        if (now := time.monotonic()) > self._state.planned_at + _PLAN_SECONDS:
-            self._state.planned_at = now
+        if (now := time.monotonic()) > self._wire.planned_at + _PLAN_SECONDS:
+            self._wire.planned_at = now
             before += "; DISCARD PLANS"
-        raw = self.connection.connection
         try:
             with self.connection.wrap_database_errors:
-                if self._is_own or raw.autocommit:
-                    return self._wire.run(statement, parameters, before, after)
-                # psycopg leaves the caller's BEGIN for the first query, which this may be.
-                begin = "BEGIN" * (raw.pgconn.transaction_status == TransactionStatus.IDLE)
-                return self._wire.run_enclosed(statement, parameters, begin + before)
+                return self._wire.run(statement, parameters, before, after)
         except ProgrammingError as error:
             self._explain(error)
             raise

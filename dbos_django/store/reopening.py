@@ -1,19 +1,6 @@
 """Taking a failure out of a workflow's history, so that the step which failed runs again."""
 
-from typing import TypedDict
-
 from .db import Db, Statement, each
-
-
-class FailureTrace(TypedDict):
-    """Where the exception that ended an execution came from. It is the ``failure`` column."""
-
-    #: The checkpoints that hold the exception, and those that failed beside it in one gather.
-    steps: list[int]
-    #: The calls that the body made in ``except`` and ``finally`` blocks as the exception passed.
-    reactions: list[int]
-    #: The workflows that the failed calls were waiting for.
-    awaited: list[str]
 
 
 def _named(table: str, key: str) -> str:

@@ -3,6 +3,7 @@
 from dataclasses import asdict, dataclass
 from typing import NamedTuple, TypedDict
 
+from ..causes import Bug
 from ..status import Reason, StepName
 from .db import Db, Statement, among, each
 from .published import STREAM_CLOSED
@@ -24,7 +25,7 @@ _LANDMARKS = Statement(
     f"""
     -- A programming error that blocks a workflow leaves no checkpoint, so it is after the last.
     SELECT id, last, CASE WHEN (
-        SELECT reason = '{Reason.BLOCKED}' AND starts_with(detail, 'raised ')
+        SELECT reason = '{Reason.BLOCKED}' AND cause ->> 'code' = '{Bug.code}'
             OR status = 'CANCELLED' AND error_type IS NOT NULL
         FROM dbos_workflow_status WHERE workflow_uuid = id
     ) THEN coalesce(last, 0) + 1 ELSE last_failure END, last_named, (

@@ -6,11 +6,11 @@ from typing import NamedTuple
 import orjson
 
 from ..conf import config
+from ..execution.failure_log import FailureTrace
 from ..status import Reason, Status
 from . import lifecycle, reopening
 from .db import Db, Statement, among, each, keyed
 from .lifecycle import Target
-from .reopening import FailureTrace
 
 
 class Member(NamedTuple):

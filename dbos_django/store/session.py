@@ -47,8 +47,8 @@ class Session(Db):
         return self.execute(statement.text, parameters)
 
     @contextmanager
-    def own_transaction(self, isolation: str, *, eager: bool = False) -> Iterator[None]:
-        """An outermost ``atomic()`` at this level. ``eager`` begins it at once, for users' code."""
+    def own_transaction(self, isolation: str) -> Iterator[None]:
+        """An outermost ``atomic()`` at this level."""
         with self.transaction():
             self.execute(f"SET TRANSACTION ISOLATION LEVEL {isolation}")
             yield

@@ -1,13 +1,11 @@
 """Prepared statements, sent through libpq with as little Python as can be."""
 
-import weakref
 from collections.abc import Mapping
 from typing import Any
 
 import orjson
 import psycopg
 from psycopg.adapt import Transformer
-from psycopg.generators import execute
 from psycopg.pq import ConnStatus, DiagnosticField, Escaping, ExecStatus
 from psycopg.pq.abc import PGresult
 
@@ -16,7 +14,6 @@ from .db import Row, Statement
 _OK = (ExecStatus.COMMAND_OK, ExecStatus.TUPLES_OK)
 # Somebody ran DEALLOCATE or DISCARD, or a migration changed the type of a result's column.
 _STALE = (b"26000", b"0A000")
-_PROBE = Statement("probe", "SELECT")
 
 
 class Wire:
@@ -32,6 +29,8 @@ class Wire:
         self._quote = Escaping(self._pgconn).escape_literal
         self._prepared: dict[str, bytes] = {}
         self._generation = 0
+        #: When the session last dropped its plans, on the monotonic clock.
+        self.planned_at = 0.0
         #: Whether the session is ours alone. A pooler makes up the process id that it reports.
         self.direct = self.script("SELECT pg_backend_pid()") == [(connection.info.backend_pid,)]
         # psycopg deallocates every statement at a rollback if it has prepared any of its own.
@@ -39,7 +38,7 @@ class Wire:
 
     def script(self, text: str) -> list[Row]:
         """Runs statements that have no parameters, in one round trip."""
-        return self._rows(self._ask("exec_", text.encode()))
+        return self._rows(self._pgconn.exec_(text.encode()))
 
     def run(
         self,
@@ -51,12 +50,12 @@ class Wire:
         """``before`` and ``after`` share its round trip. The last of the three gives the rows."""
         if self.prepares and (before or after):
             return self.script(f"{before}; {self.as_text(statement, parameters)}; {after}")
-        values = [_encode(parameters[name]) for name in statement.parameters]
+        values: Any = [_encode(parameters[name]) for name in statement.parameters]
         if self.prepares:
-            return self._rows(self._ask("exec_prepared", self._key(statement), values))
+            return self._rows(self._pgconn.exec_prepared(self._key(statement), values))
         if before:
             self.script(before)
-        rows = self._rows(self._ask("exec_params", statement.numbered, values))
+        rows = self._rows(self._pgconn.exec_params(statement.numbered, values))
         return self.script(after) if after else rows
 
     def as_text(self, statement: Statement, parameters: Mapping[str, object]) -> str:
@@ -65,32 +64,12 @@ class Wire:
         literals = b",".join([b"NULL" if v is None else self._quote(v) for v in values])
         return (b"EXECUTE %b%b" % (self._key(statement), literals and b"(%b)" % literals)).decode()
 
-    def run_enclosed(
-        self, statement: Statement, parameters: Mapping[str, object], before: str
-    ) -> list[Row]:
-        """In somebody's transaction, which must not break if the statements were deallocated.
-
-        The savepoint holds only a probe, since one that wrote would take a transaction id.
-        """
-        probe = f"SAVEPOINT dbos; {self.as_text(_PROBE, {})}; RELEASE dbos"
-        try:
-            return self.run(statement, parameters, f"{before}; {probe}")
-        except psycopg.errors.InvalidSqlStatementName:
-            self.script("ROLLBACK TO dbos; RELEASE dbos")
-            return self.run(statement, parameters)
-
     def _key(self, statement: Statement) -> bytes:
-        if not self._prepared and statement is not _PROBE:
-            self._key(_PROBE)  # The oldest, so that while it exists the others do.
         if (key := self._prepared.get(statement.name)) is None:
             key = f"dbos_{statement.name}_{self._generation}".encode()
-            self._rows(self._ask("prepare", key, statement.numbered))
+            self._rows(self._pgconn.prepare(key, statement.numbered))
             self._prepared[statement.name] = key
         return key
-
-    def _ask(self, method: str, *args: object) -> PGresult:
-        result: PGresult = getattr(self._pgconn, method)(*args)
-        return result
 
     def _rows(self, result: PGresult) -> list[Row]:
         if result.status not in _OK:
@@ -109,27 +88,6 @@ class Wire:
         rows = self._transformer.load_rows(0, result.ntuples, tuple)
         self._transformer.set_pgresult(None)
         return rows
-
-
-class WaitingWire(Wire):
-    """For users' processes. It waits as psycopg does, so Ctrl-C and gevent get their turns."""
-
-    _SENDS = {
-        "exec_": "send_query",
-        "exec_params": "send_query_params",
-        "exec_prepared": "send_query_prepared",
-        "prepare": "send_prepare",
-    }
-
-    def __init__(self, connection: psycopg.Connection[Any]) -> None:
-        # Whoever keeps this keeps it for as long as the connection lives.
-        self._connection: psycopg.Connection[Any] = weakref.proxy(connection)
-        super().__init__(connection)
-
-    def _ask(self, method: str, *args: object) -> PGresult:
-        getattr(self._pgconn, self._SENDS[method])(*args)
-        results: list[PGresult] = self._connection.wait(execute(self._pgconn))
-        return results[-1]
 
 
 def _encode(value: object) -> bytes | None:

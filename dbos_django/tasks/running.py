@@ -13,47 +13,48 @@ from ..errors import InvalidArgument
 from ..execution import registry, runner, waits
 from ..execution.attempts import Attempt
 from ..execution.call import Call
-from ..execution.registry import StepDefinition, WorkflowDefinition
+from ..execution.registry import StepDefinition
+from ..execution.results import Failed, Interrupt, RunResult, Succeeded
 from ..execution.run import Run
-from ..execution.stops import Interrupt, Stop
-from ..store.claims import Claim
 from ..store.outcomes import Outcome
 from . import results
 from .framework import Task, TaskContext, TaskResult, TaskResultStatus, normalize_json, signals
 
 
 @dataclass(kw_only=True, eq=False)
-class TaskDefinition(WorkflowDefinition):
+class TaskDefinition(runner.BodilessDefinition):
     task: Task[..., Any]
     #: The backend's class, which sends the signals.
     sender: type
 
     def __post_init__(self) -> None:
-        self.instead = self._run
+        # A task that enqueues its successor would grow one tree that retention never prunes.
+        self.has_children = False
         call = self._acall if self.is_async else self._call
         self._step = StepDefinition(fn=call, name=self.name, is_async=self.is_async)
 
     def check_arguments(self, args: tuple[object, ...], kwargs: dict[str, Any]) -> None:
         super().check_arguments((None, *args) if self.task.takes_context else args, kwargs)
 
-    async def _run(self, run: Run, args: Any, kwargs: dict[str, Any]) -> Stop:
-        call = Call(self.name, is_async=self.is_async)
-        call.run, call.id = run, 1
+    async def execute(self, run: Run, args: Any, kwargs: dict[str, Any]) -> RunResult:
+        call = Call.for_engine(run)
         try:
             if not run.may_work():
                 await waits.until_allowed(call)
             result = self._running(run, args, kwargs)
         except Interrupt:
-            assert run.stop is not None
-            return run.stop
+            assert run.result is not None
+            return run.result
         except (TypeError, ValueError) as not_json:  # It was started as a workflow, by name.
             return runner.ending(run, None, not_json)
         attempt = Attempt(call, self._step, (result,), {}, run.claim.number)
         await attempt.make()
-        if run.stop is not None:
-            return run.stop
-        stop = runner.ending(run, attempt.value, attempt.error)
-        return stop._replace(report=partial(self._finished, stop, result, attempt.error, run.now()))
+        if run.result is not None:
+            return run.result
+        ending = runner.ending(run, attempt.value, attempt.error)
+        if isinstance(ending, Succeeded | Failed):
+            run.after_saving = partial(self._finished, result, ending, run.now())
+        return ending
 
     def _running(self, run: Run, args: Any, kwargs: dict[str, Any]) -> TaskResult[..., Any]:
         claim = run.claim
@@ -87,23 +88,18 @@ class TaskDefinition(WorkflowDefinition):
         return self.fn(*context, *result.args, **result.kwargs)
 
     def _finished(
-        self,
-        stop: Stop,
-        result: TaskResult[..., Any],
-        error: BaseException | None,
-        ended_at: int,
-        claim: Claim,
+        self, result: TaskResult[..., Any], ending: Succeeded | Failed, ended_at: int
     ) -> None:
         """After the outcome has committed, so that a receiver who looks it up finds the same."""
-        assert stop.report is not None
-        stop.report(claim)
-        if "format" not in stop.row:  # Cancelled by an inherited deadline.
-            return
-        outcome = Outcome(stop.row.get("output"), stop.row.get("error"), stop.row["format"])
-        results.finish(result, outcome, ended_at)
+        if isinstance(ending, Failed):
+            results.finish(result, ending.stored, ended_at)
+        else:
+            results.finish(
+                result, Outcome(ending.output.text, None, ending.output.format), ended_at
+            )
         try:
-            if error is not None:
-                raise error
+            if isinstance(ending, Failed):
+                raise ending.error
         except BaseException:
             # Django's receiver, and error trackers', take the exception from sys.exc_info().
             signals.task_finished.send_robust(self.sender, task_result=result)

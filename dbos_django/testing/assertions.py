@@ -17,9 +17,8 @@ from ..calls.handles import Handle
 from ..calls.workflows import Workflow
 from ..conf import config
 from ..errors import InvalidArgument
-from ..execution import stops
+from ..execution.results import Blocked, Failed, Released, RunResult, Succeeded
 from ..execution.run import Run
-from ..execution.stops import Stop
 from ..status import Status
 from ..store import endings
 from ..store.fence import BatchWriter, Write
@@ -51,9 +50,9 @@ class _CrashingHost(InlineHost):
         place = f"between the step {row.get('name')} and its checkpoint"
         return not self._crashes(place) and super().save(writer, row)
 
-    def conclude(self, run: Run, stop: Stop) -> None:
+    def conclude(self, run: Run, result: RunResult) -> None:
         crashes = self._crashes(f"as an execution of {run.claim.name} was ending")
-        super().conclude(run, stops.released() if crashes else stop)
+        super().conclude(run, Released() if crashes else result)
 
 
 def assert_crash_safe(
@@ -123,8 +122,8 @@ def _summary(host: InlineHost, handle: Handle[Any]) -> dict[str, object]:
     document = histories.export(handle.id)
     outcome = standing.outcome().decode()
     if standing.status == Status.SUCCESS:
-        row = histories.replay_exported(document).row
-        replayed = serialization.load(row.get("output"), row.get("format"))
+        result = histories.replay_exported(document)
+        replayed = serialization.load(*result.output) if isinstance(result, Succeeded) else None
         if replayed != outcome and repr(replayed) != repr(outcome):
             raise AssertionError(
                 f"{document['name']} returned {outcome!r}, and {replayed!r} when it was replayed. "
@@ -145,14 +144,14 @@ def assert_replays(
     It takes what the admin downloads, as a path, as JSON or parsed, or else a handle.
     """
     document = _read(history)
-    stop = histories.replay_exported(document)
-    if stop.blocks:
-        error, format = stop.row.get("error"), stop.row.get("format")
-        bug = None if error is None else serialization.load_error(error, format)
-        raise AssertionError(f"{document['name']} {stop.row['detail']}.") from bug
-    if stop.row.get("status") == Status.ERROR and document.get("status") != Status.ERROR:
-        cause = serialization.load_error(stop.row["error"], stop.row["format"])
-        raise AssertionError(f"{document['name']} now raises {cause!r} on this history.") from cause
+    result, name = histories.replay_exported(document), document["name"]
+    match result:
+        case Blocked(cause, bug):
+            raise AssertionError(f"{name} {cause}.") from (bug.error if bug else None)
+        case Released(cause) if cause is not None:
+            raise AssertionError(f"{name} {cause}.")
+        case Failed(error=error) if document.get("status") != Status.ERROR:
+            raise AssertionError(f"{name} now raises {error!r} on this history.") from error
 
 
 def _read(history: object) -> Any:

@@ -14,20 +14,22 @@ from asgiref.current_thread_executor import CurrentThreadExecutor
 from asgiref.sync import ThreadSensitiveContext
 from django.db import connections, transaction
 
+from ..background import start_thread
 from ..execution import guards, registry
 from ..execution.call import drive
 from ..execution.code_digest import code_digest
 from ..execution.host import Host
 from ..execution.loop import WorkflowLoop
+from ..execution.results import RunResult
 from ..execution.run import Run
 from ..execution.runner import execute
-from ..execution.scope import StepScope, current, start_thread
-from ..execution.stops import Stop
-from ..execution.transactions import is_broken, run_hooks, take_hooks
+from ..execution.scope import current
 from ..store import history, undo
 from ..store.claims import Claim
 from ..store.fence import BatchWriter, Verdict, Write
 from ..store.session import Session, in_transaction
+from ..store.transactions import is_broken, run_hooks, take_hooks
+from ..worker import saving
 from ..worker.recovery import judge
 
 T = TypeVar("T")
@@ -50,18 +52,17 @@ class InlineHost(Host):
         past = history.read(self.db, [claim.id])[claim.id] if claim.has_history else None
         run = Run(self, claim, registry.workflows[claim.name], past)
         if claim.crashes:
-            run.stop = judge(run, ())
+            run.result = judge(run, ())
         if run.definition.is_async:
-            stop = self.on_loop(execute(run))
+            result = self.on_loop(execute(run))
         else:
-            stop = Context().run(drive, execute(run))
-        self.conclude(run, stop)
+            result = Context().run(drive, execute(run))
+        self.conclude(run, result)
         self.flush()
 
-    def conclude(self, run: Run, stop: Stop) -> None:
-        if InlineHost.save(self, stop.writer, run.own(stop.row)):
-            if stop.report is not None:
-                self.report(partial(stop.report, run.claim))
+    def conclude(self, run: Run, result: RunResult) -> None:
+        if InlineHost.save(self, *saving.as_write(run, result)):
+            self.report(partial(saving.announce, run, result))
         else:
             undo.settle(self.db, self.id, [run.id], 0)
 
@@ -109,7 +110,7 @@ class InlineHost(Host):
         self._reports.append(report)
 
     @contextmanager
-    def _as_if_in_autocommit(self, step: StepScope) -> Iterator[None]:
+    def _as_if_in_autocommit(self) -> Iterator[None]:
         """Under a worker, a step's writes stay when it raises, and its on_commit hooks run."""
         if threading.get_ident() != self._thread:
             yield

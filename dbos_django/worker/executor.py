@@ -8,18 +8,20 @@ from concurrent.futures import Future
 from functools import partial
 from typing import Any, NamedTuple, TypeVar
 
+from .. import causes
 from ..conf import config
-from ..execution import registry, stops
+from ..execution import registry
 from ..execution.call import drive
 from ..execution.code_digest import code_digest
 from ..execution.host import Host
+from ..execution.results import Released, RunResult, Suspended
 from ..execution.run import Run
 from ..execution.runner import execute
-from ..execution.stops import Stop
 from ..store import parking, workers
 from ..store.claims import Claim
 from ..store.fence import BatchWriter, Write
 from ..store.history import History
+from . import saving
 from .checkpoints import Checkpoints
 from .outbox import Outbox, Reporter
 from .pools import LoopThread, Pool
@@ -70,7 +72,7 @@ class Executor(Host):
         self._async_runs: set[Run] = set()
         self._borrowed: set[Future[Any]] = set()
         self._unstarted: dict[Run, float] = {}
-        self._lingering: set[Run] = set()
+        self._lingering: set[Claim] = set()
         self._limited: set[Run] = set()
         self._stopped: deque[str] = deque()
         self._finishes: deque[float] = deque(maxlen=_MAX_AHEAD)
@@ -140,13 +142,13 @@ class Executor(Host):
         for claim in claims:
             run = Run(self, claim, registry.workflows[claim.name], histories.get(claim.id))
             if claim.crashes:
-                run.stop = judge(run, self.runs.copy().values())
+                run.result = judge(run, self.runs.copy().values())
             self.runs[claim.id, claim.owner] = run
             if limited:
                 self._limited.add(run)
-            if run.stop is not None:
+            if run.result is not None:
                 self.passed_on_until = now + 0.5
-                self._conclude(run, run.stop)
+                self._conclude(run, run.result)
             elif run.definition.is_async:
                 self._async_runs.add(run)
                 coroutines.append(self._run_on_loop(run))
@@ -167,10 +169,10 @@ class Executor(Host):
                 break
             # Whoever pops a run, this or a pool thread, has it.
             if self._unstarted.pop(run, None) is not None:
-                self._conclude(run, stops.released(unclaim=run.claim.fresh))
+                self._conclude(run, Released(unclaim=run.claim.fresh))
 
     def release_orphan(self, id: str, owner: str) -> None:
-        row = stops.released().row | {"id": id, "owner": owner}
+        row = parking.release_row() | {"id": id, "owner": owner}
         self.outbox.submit((parking.write_releases, _ignore), row, None)
 
     def take_stopped(self) -> list[str]:
@@ -201,11 +203,11 @@ class Executor(Host):
 
     async def _run(self, run: Run) -> None:
         try:
-            stop = await execute(run)
+            result = await execute(run)
         except BaseException:
             logger.exception("The engine failed while it ran %r, and will try again", run.id)
-            stop = stops.passed_on("met an error of the engine's", run.now(), 30)
-        self._conclude(run, stop)
+            result = Released(causes.EngineError(), seconds=30)
+        self._conclude(run, result)
 
     def _thread_freed(self) -> None:
         if self._thread_room():
@@ -213,22 +215,25 @@ class Executor(Host):
         if not self.is_busy:
             self.outbox.hurry()
 
-    def _conclude(self, run: Run, stop: Stop) -> None:
+    def _conclude(self, run: Run, result: RunResult) -> None:
         run.concluding = True
-        self.outbox.submit((stop.writer, self._concluded), run.own(stop.row), (run, stop))
+        writer, row = saving.as_write(run, result)
+        self.outbox.submit((writer, self._concluded), row, (run, result))
         if run in self._limited and not self._unstarted:
             self.outbox.hurry()  # Its place under the limit is free only once this is written.
 
-    def _concluded(self, settled: list[tuple[tuple[Run, Stop], bool]]) -> None:
+    def _concluded(self, settled: list[tuple[tuple[Run, RunResult], bool]]) -> None:
         changed = freed = False
-        for (run, stop), written in settled:
+        for (run, result), written in settled:
             claim = run.claim
             del self.runs[claim.id, claim.owner]
             if not written:
                 self._stopped.append(run.id)
-            elif stop.report is not None:
-                self.reporter.add(partial(stop.report, claim))
-            changed |= not written or "status" not in stop.row  # A park may have set a timer.
+            else:
+                self.reporter.add(partial(saving.announce, run, result))
+            changed |= not written or isinstance(
+                result, Suspended | Released
+            )  # It may set a timer.
             freed |= run in self._limited
             self._limited.discard(run)
         if changed or freed:
@@ -255,21 +260,22 @@ class Executor(Host):
     def report(self, report: Callable[[], None]) -> None:
         self.reporter.add(report)
 
-    def may_linger(self, run: Run) -> bool:
+    def may_linger(self, claim: Claim) -> bool:
         """Most places stay free for work, so waits can never fill the pool."""
-        places = self._async_concurrency if run.definition.is_async else self._pool.size
+        is_async = registry.workflows[claim.name].is_async
+        places = self._async_concurrency if is_async else self._pool.size
         crowded = len(self._lingering) >= places // 4 or self._unstarted
-        if self.stopping or (crowded and run not in self._lingering):
+        if self.stopping or (crowded and claim not in self._lingering):
             return False
-        self._lingering.add(run)
+        self._lingering.add(claim)
         if not self.is_busy:
             # The pauses that fill batches would now only delay what it waits for.
             self.on_room()
             self.outbox.hurry()
         return True
 
-    def done_lingering(self, run: Run) -> None:
-        self._lingering.discard(run)
+    def done_lingering(self, claim: Claim) -> None:
+        self._lingering.discard(claim)
 
     def transaction_settings(self, *, in_step: bool) -> str:
         # A takeover finds a frozen worker's transactions by the tag, and ends them. That lets a

@@ -11,10 +11,11 @@ from typing import Any, TypeVar
 
 from asgiref.sync import ThreadSensitiveContext
 
+from ..background import start_thread
 from ..execution import manners
 from ..execution.call import drive
 from ..execution.loop import WorkflowLoop
-from ..execution.scope import StepScope, current, start_thread
+from ..execution.scope import StepScope, current
 
 logger = logging.getLogger("dbos_django")
 

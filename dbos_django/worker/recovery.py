@@ -2,12 +2,12 @@
 
 from collections.abc import Iterable
 
-from ..execution import stops
+from .. import causes
+from ..execution.results import Released, RunResult, Stopped
 from ..execution.run import Run
-from ..execution.stops import Stop
 
 
-def judge(run: Run, others: Iterable[Run]) -> Stop | None:
+def judge(run: Run, others: Iterable[Run]) -> RunResult | None:
     """The write to make instead of running it, if any.
 
     A crash counts against every workflow in the process, whichever one caused it. So none is
@@ -16,7 +16,7 @@ def judge(run: Run, others: Iterable[Run]) -> Stop | None:
     """
     claim, allowed = run.claim, run.definition.max_recoveries
     if claim.on_trial or allowed == 0:
-        return stops.crashed_too_often()
+        return Stopped("crashes")
     # A trial lasts until its last write has committed, since a crash before that would stop it.
     suspects = [
         other
@@ -25,8 +25,6 @@ def judge(run: Run, others: Iterable[Run]) -> Stop | None:
     ]
     needs_trial = claim.crashes >= allowed
     if any(other.on_trial for other in suspects) or (needs_trial and suspects):
-        return stops.passed_on(
-            "has crashed, and must run apart from others that have", run.now(), 0.3
-        )
+        return Released(causes.NeedsIsolation(), seconds=0.3)
     run.on_trial = needs_trial
     return None

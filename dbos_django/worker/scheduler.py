@@ -10,11 +10,11 @@ from ..conf import config
 from ..errors import WorkflowExists
 from ..execution import manners, registry
 from ..execution.host import Host
-from ..execution.transactions import Transaction
 from ..store import schedules
 from ..store.db import Db
 from ..store.schedules import Code
 from ..store.session import engine_connection
+from ..store.transactions import Transaction
 from .service import Service, logger
 
 if TYPE_CHECKING:
@@ -126,7 +126,7 @@ class Scheduler(Service):
             return 0.02
         manners.before_work()
         try:
-            survey = Transaction(work=ticker.survey, single=True, repeatable=True).commit()
+            survey = Transaction(ticker.survey, single=True, repeatable=True).commit()
             if not self._has_looked:
                 self._warn_of_clashes()
             wait = 1.0 if survey.next_due is None else (survey.next_due - survey.now) / 1000
@@ -136,10 +136,10 @@ class Scheduler(Service):
             self.idle_at, fired = None, False
             if survey.unsettled:
                 settle = partial(ticker.settle, names=survey.unsettled, now=survey.now)
-                Transaction(work=settle, repeatable=True).commit()
+                Transaction(settle, repeatable=True).commit()
             if wait <= 0:
                 fire = partial(ticker.fire, now=survey.now)
-                fired = Transaction(work=fire, repeatable=True).commit()
+                fired = Transaction(fire, repeatable=True).commit()
             self.busy_at = time.monotonic()
             return 0 if fired else 0.05
         finally:

@@ -9,8 +9,8 @@ import psycopg
 from django.db import OperationalError
 
 from .. import failures
+from ..background import start_thread
 from ..errors import OutcomeUnknown
-from ..execution.scope import start_thread
 
 logger = logging.getLogger("dbos_django")
 

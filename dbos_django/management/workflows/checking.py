@@ -17,8 +17,9 @@ from ...conf import config
 from ...errors import BadSignature, CodeChanged, SerializationError
 from ...execution import registry
 from ...execution.replay import replay
+from ...execution.results import Blocked, Failed, Released
 from ...models import Notification, Schedule, Worker, WorkflowQuerySet
-from ...status import INTERNAL_QUEUE, Status, StepName
+from ...status import INTERNAL_QUEUE, StepName
 from ...store import clock, listing
 from ...store.session import Session
 from . import selecting
@@ -110,11 +111,11 @@ def _examine(recording: Recording) -> Finding | None:
         return Finding(name, f"cannot be called: {error}")
     except SerializationError as error:
         return Finding(name, f"cannot be read: {error}")
-    stop = replay(id, name, inputs, format, history)
-    if stop.blocks:
-        return Finding(name, stop.row["detail"])
-    if stop.row.get("status") == Status.ERROR and stop.row["failed_step"] is None:
-        return Finding(name, f"would fail with {stop.row['error_type']}", fails=False)
+    match replay(id, name, inputs, format, history):
+        case Blocked(cause) | Released(cause) if cause is not None:
+            return Finding(name, str(cause))
+        case Failed(step=None, error_type=error_type):
+            return Finding(name, f"would fail with {error_type}", fails=False)
     return None
 
 

@@ -8,12 +8,12 @@ from typing import Any
 from ...calls import explaining, stuck
 from ...calls.wording import counted, duration
 from ...conf import config
-from ...execution.helper import in_one_transaction
 from ...models import QueueState, Worker, WorkflowStatus
 from ...status import Status
 from ...store import clock, listing
 from ...store.db import Statement
 from ...store.session import Session
+from ...store.transactions import in_one_transaction
 from . import times
 from .base import Answer, Progress, Subcommand
 from .display import table

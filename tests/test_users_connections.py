@@ -1,4 +1,4 @@
-"""A busy connection outside a worker prepares its statements, and nothing else changes."""
+"""Calls from users' code go through Django's cursor, however busy the connection is."""
 
 import gc
 import signal
@@ -12,7 +12,6 @@ from django.db.transaction import TransactionManagementError
 from django.test.utils import CaptureQueriesContext
 
 import dbos_django as dbos
-from dbos_django.store.prepared import CALLS_BEFORE_PREPARING
 from tests.management_support import all_ids, elsewhere, held_open, wait_for_lock
 
 pytestmark = pytest.mark.django_db(transaction=True)
@@ -29,19 +28,14 @@ def sql(text):
         return cursor.fetchone()[0] if cursor.description else None
 
 
-def prepared_runs():
-    return sql("SELECT coalesce(sum(generic_plans + custom_plans), 0) FROM pg_prepared_statements")
-
-
 @pytest.fixture(autouse=True)
 def busy(monkeypatch):
     connection.close()
     connection.ensure_connection()
     # Running workflows in this process, as earlier tests have, adds a guard to each connection.
     monkeypatch.setattr(connections["default"], "execute_wrappers", [])
-    for _ in range(CALLS_BEFORE_PREPARING + 1):
+    for _ in range(30):
         job.using(id="old").start()
-    assert prepared_runs()
     yield
     connection.close()
 
@@ -49,7 +43,6 @@ def busy(monkeypatch):
 @pytest.mark.parametrize("call", [job.start, lambda: dbos.delete("old")])
 @pytest.mark.parametrize("comes_first", [True, False])
 def test_a_call_rolls_back_with_the_callers_transaction(call, comes_first):
-    before = prepared_runs()
     with transaction.atomic():
         if not comes_first:
             sql("SELECT 1")
@@ -57,7 +50,6 @@ def test_a_call_rolls_back_with_the_callers_transaction(call, comes_first):
         assert all_ids() != ["old"]
         transaction.set_rollback(True)
     assert all_ids() == ["old"]
-    assert prepared_runs() > before
 
 
 def test_deallocation_breaks_neither_a_call_nor_the_callers_transaction():
@@ -98,7 +90,7 @@ def test_a_backend_that_hooks_its_cursors_sees_every_call(monkeypatch):
 
 
 @pytest.mark.parametrize("state", ["40P01", "P0001"])
-def test_a_write_that_travels_with_the_commit_is_retried_or_fails_the_call(state):
+def test_a_write_that_fails_is_retried_or_fails_the_call(state):
     sql(f"""
         CREATE TEMP SEQUENCE tries;
         CREATE FUNCTION fail_once() RETURNS trigger LANGUAGE plpgsql AS $$ BEGIN
