@@ -1,82 +1,5 @@
 """Durable workflows for Django, on the Postgres that you already have."""
 
-from .calls import queues, schedules
-from .calls.current import Current, current
-from .calls.flow import (
-    acompensate,
-    acontinue_as_new,
-    adeprecate_patch,
-    apatch,
-    compensate,
-    continue_as_new,
-    deprecate_patch,
-    patch,
-)
-from .calls.handles import Handle, Progress, StepInfo, agather, gather, handle
-from .calls.limits import Queue
-from .calls.listing import WorkflowInfo, alist_workflows, list_workflows
-from .calls.management import (
-    acancel,
-    acancel_many,
-    adelete,
-    adelete_many,
-    aresume,
-    aresume_many,
-    aset_attributes,
-    aset_delay,
-    cancel,
-    cancel_many,
-    delete,
-    delete_many,
-    resume,
-    resume_many,
-    set_attributes,
-    set_delay,
-)
-from .calls.messages import Message, Topic, arecv, asend, asend_many, recv, send, send_many
-from .calls.plans import schedule
-from .calls.published import (
-    aclose_stream,
-    aget_event,
-    aread_stream,
-    aread_stream_value,
-    aset_event,
-    awrite_stream,
-    close_stream,
-    get_event,
-    read_stream,
-    read_stream_value,
-    set_event,
-    write_stream,
-)
-from .calls.races import aselect, message, select, timer
-from .calls.reruns import (
-    LAST_FAILURE,
-    LAST_STEP,
-    afork,
-    afork_many,
-    arewind,
-    arewind_many,
-    fork,
-    fork_many,
-    rewind,
-    rewind_many,
-)
-from .calls.retrying import aretry, aretry_many, retry, retry_many
-from .calls.steps import Step, step, transaction
-from .calls.timers import (
-    anow,
-    arandom,
-    asleep,
-    asleep_until,
-    auuid,
-    now,
-    random,
-    sleep,
-    sleep_until,
-    uuid,
-)
-from .calls.workflows import AsyncWorkflow, Workflow, named, workflow
 from .errors import (
     BadSignature,
     CodeChanged,
@@ -104,6 +27,51 @@ from .errors import (
     WrongState,
 )
 from .failures import CODE_ERRORS
+from .features.compensation import acompensate, compensate
+from .features.continue_as_new import acontinue_as_new, continue_as_new
+from .features.current import Current, current
+from .features.events import aget_event, aset_event, get_event, set_event
+from .features.fork.forking import afork, afork_many, fork, fork_many
+from .features.fork.restart_points import LAST_FAILURE, LAST_STEP
+from .features.fork.rewinding import arewind, arewind_many, rewind, rewind_many
+from .features.handles import Handle, Progress, StepInfo, agather, gather, handle
+from .features.lifecycle.amending import aset_attributes, aset_delay, set_attributes, set_delay
+from .features.lifecycle.cancelling import acancel, acancel_many, cancel, cancel_many
+from .features.lifecycle.deleting import adelete, adelete_many, delete, delete_many
+from .features.lifecycle.resuming import aresume, aresume_many, resume, resume_many
+from .features.listing import WorkflowInfo, alist_workflows, list_workflows
+from .features.messages import Message, Topic, arecv, asend, asend_many, recv, send, send_many
+from .features.patching import adeprecate_patch, apatch, deprecate_patch, patch
+from .features.queues import run_time as queues
+from .features.queues.limits import Queue
+from .features.retry.retrying import aretry, aretry_many, retry, retry_many
+from .features.schedules import editing as schedules
+from .features.schedules.declaring import schedule
+from .features.select import aselect, message, select, timer
+from .features.steps import Step, step, transaction
+from .features.streams import (
+    aclose_stream,
+    aread_stream,
+    aread_stream_value,
+    awrite_stream,
+    close_stream,
+    read_stream,
+    read_stream_value,
+    write_stream,
+)
+from .features.timers import (
+    anow,
+    arandom,
+    asleep,
+    asleep_until,
+    auuid,
+    now,
+    random,
+    sleep,
+    sleep_until,
+    uuid,
+)
+from .features.workflows import AsyncWorkflow, Workflow, named, workflow
 from .serialization import register_type
 from .status import Status
 

@@ -9,7 +9,7 @@ class DbosConfig(AppConfig):
 
     def ready(self) -> None:
         from . import checks  # noqa: F401
-        from .calls.erasure import delete_queryset
+        from .features.lifecycle.erasure import delete_queryset
         from .models import WorkflowQuerySet
 
         WorkflowQuerySet.delete_through_engine = delete_queryset

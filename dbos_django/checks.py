@@ -12,8 +12,8 @@ from django.db import connections, router
 from django.utils.module_loading import import_string
 
 from .conf import KEYS, config
+from .engine import definitions
 from .errors import SerializationError
-from .execution import registry
 from .serialization.formats import custom_serializer
 
 
@@ -141,10 +141,10 @@ def _databases() -> Iterator[CheckMessage]:
 
 
 def _queues() -> Iterator[CheckMessage]:
-    for name, definition in registry.workflows.items():
+    for name, definition in definitions.workflows.items():
         queue = definition.queue
-        near = difflib.get_close_matches(queue or "", registry.queues, n=1, cutoff=0.8)
-        if near and queue not in registry.queues:
+        near = difflib.get_close_matches(queue or "", definitions.queues, n=1, cutoff=0.8)
+        if near and queue not in definitions.queues:
             yield checks.Warning(
                 f"The workflow {name} names the queue {queue!r}, which the code does not declare.",
                 hint=f"Did you mean {near[0]!r}? If not, declare it with dbos.Queue({queue!r}).",

@@ -97,3 +97,10 @@ class OutcomeUnknown(WorkflowError):
 
 class RemoteError(WorkflowError):
     """A stored exception that cannot be rebuilt as any more specific class."""
+
+
+def not_found(id: str) -> WorkflowNotFound:
+    return WorkflowNotFound(
+        f"There is no workflow with the id {id!r}. It may have been deleted, or the transaction "
+        "that starts it may not have committed."
+    )

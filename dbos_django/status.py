@@ -80,3 +80,6 @@ class StepName(StrEnum):
     PROGRESS = "DBOS.getProgress"
     QUEUES = "DBOS.manageQueues"
     SCHEDULES = "DBOS.manageSchedules"
+
+
+NO_TOPIC = "__null__topic__"

@@ -1,15 +1,15 @@
 import pytest
 
-from dbos_django.calls import plans
-from tests.proxy import Proxy
-from tests.support import WorkerProcess
+from dbos_django.features.schedules import declaring
+from tests.support.common import WorkerProcess
+from tests.support.proxy import Proxy
 
 
 @pytest.fixture(autouse=True)
 def _no_declared_schedules(request, monkeypatch):
     """The shop's would fire in any test that runs, or skips time, over half past two."""
     if "shop_schedules" not in request.fixturenames:
-        monkeypatch.setattr(plans, "declared", {})
+        monkeypatch.setattr(declaring, "declared", {})
 
 
 @pytest.fixture

@@ -8,8 +8,8 @@ from django.db import connection, connections
 
 import dbos_django as dbos
 from dbos_django.conf import KEYS
-from dbos_django.execution import registry
-from tests.deployments.site import Site, database
+from dbos_django.engine import definitions
+from tests.e2e.deployments.site import Site, database
 
 
 def findings(databases=()):
@@ -163,8 +163,8 @@ def test_a_second_alias_is_not_atomic_with_the_first(settings, add_alias):
 
 
 def test_a_queue_that_looks_like_a_typo(monkeypatch):
-    monkeypatch.setattr(registry, "workflows", {})
-    monkeypatch.setattr(registry, "queues", {})
+    monkeypatch.setattr(definitions, "workflows", {})
+    monkeypatch.setattr(definitions, "queues", {})
     dbos.Queue("shipping")
     dbos.workflow(lambda: None, name="elsewhere", queue="made at run time")
     dbos.workflow(lambda: None, name="right", queue="shipping")

@@ -7,11 +7,11 @@ from django.contrib.postgres.aggregates import ArrayAgg
 from django.db.models import Count, Min, QuerySet, TextField, Value
 from django.db.models.functions import Coalesce
 
-from ..calls import queues
-from ..calls.queues import QueueInfo
+from ..features.queues import run_time
+from ..features.queues.run_time import QueueInfo
+from ..inspection.rows import claiming_workers, serves_queue
 from ..models import Worker, WorkflowStatus
 from ..status import Status
-from ..store import listing
 from . import words
 from .words import Badge
 
@@ -67,15 +67,15 @@ def survey(now: int, only: list[str] | None = None) -> dict[str, Backlog]:
     """Every queue that is declared, is stored or has work waiting, by name."""
     rows = WorkflowStatus.objects.of_this_app()
     busy = busy_queues()
-    infos = {name: _undeclared(name) for name in busy} | {q.name: q for q in queues.list()}
-    workers = listing.claiming_workers(now)
+    infos = {name: _undeclared(name) for name in busy} | {q.name: q for q in run_time.list()}
+    workers = claiming_workers(now)
     running = dict(
         rows.filter(status=Status.PENDING).values_list("queue_name").annotate(n=Count("*"))
     )
     found = {
         name: Backlog(
             queue=infos.get(name) or _undeclared(name),
-            workers=[w for w in workers if listing.serves_queue(w.queues, name)],
+            workers=[w for w in workers if serves_queue(w.queues, name)],
             running=running.get(name, 0),
         )
         for name in (sorted(infos) if only is None else only)

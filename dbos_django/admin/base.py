@@ -20,7 +20,7 @@ from django.urls import URLPattern, path
 from ..conf import config
 from ..serialization.text import is_clean
 from . import links, words
-from .verbs import Verb
+from .actions import Verb
 
 if TYPE_CHECKING:
     ModelAdmin = admin.ModelAdmin[Any]

@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 
 from django.db.models import Count, F, QuerySet
 
-from ..calls.wording import DAY, HOUR, MINUTE, local_time
+from ..formatting import DAY, HOUR, MINUTE, local_time
 from ..status import Status
 from . import words
 

@@ -8,8 +8,9 @@ from django.core.paginator import Paginator
 from django.db.models import Q, QuerySet, TextField, Value
 from django.http import Http404, HttpRequest
 
-from ..calls.handles import Handle
+from ..engine.outcomes import STREAM_CLOSED
 from ..errors import WorkflowNotFound
+from ..features.handles import Handle
 from ..models import (
     Notification,
     OperationOutput,
@@ -20,9 +21,7 @@ from ..models import (
     WorkflowStatus,
 )
 from ..serialization.text import shorten
-from ..status import LIVE
-from ..store.messages import NO_TOPIC
-from ..store.published import STREAM_CLOSED
+from ..status import LIVE, NO_TOPIC
 from . import links, payloads, subjects, words
 from .listing import COLUMNS
 from .reruns import Fork, Rewind, last_allowed_cut

@@ -11,10 +11,10 @@ from django.db.models import Q, QuerySet
 from django.http import HttpRequest
 
 from ..arguments import epoch_ms
-from ..calls.limits import declared
-from ..calls.listing import known_names
-from ..calls.stuck import BLOCKED
-from ..calls.wording import DAY, HOUR, MINUTE
+from ..engine.definitions import declared_queues
+from ..formatting import DAY, HOUR, MINUTE
+from ..inspection.filters import known_names
+from ..inspection.stuck import BLOCKED
 from ..models import QueueState, Worker
 from ..serialization.text import is_clean
 from ..status import LIVE, Status
@@ -79,7 +79,7 @@ class QueueFilter(ColumnFilter):
     title, parameter_name = "queue", "queue_name"
 
     def known(self) -> Iterable[str | None]:
-        return [*declared(), *QueueState.objects.values_list("name", flat=True)[:100]]
+        return [*declared_queues(), *QueueState.objects.values_list("name", flat=True)[:100]]
 
 
 class VersionFilter(ColumnFilter):

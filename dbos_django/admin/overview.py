@@ -6,11 +6,11 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 from django.db.models import Q, QuerySet
 from django.http import HttpRequest
 
-from ..calls import explaining, stuck
-from ..calls.stuck import BLOCKED
+from ..inspection import stuck, why
+from ..inspection.rows import live_workers
+from ..inspection.stuck import BLOCKED
 from ..models import QueueState
 from ..status import Status
-from ..store import listing
 from . import backlogs, links, words
 from .chart import PERIODS, Chart
 from .filters import CRASHING
@@ -84,10 +84,10 @@ def context(admin: "WorkflowAdmin", request: HttpRequest) -> dict[str, Any]:
         "grouped": _GROUPED if chart.failed > _GROUPED else None,
         "stuck": [row for kind in troubled for row in kind],
         "blocked": blocked,
-        "blocked_why": blocked and explaining.why_parked(blocked.row),
+        "blocked_why": blocked and why.why_parked(blocked.row),
         "handed_back": handed_back,
-        "handed_back_why": handed_back and explaining.why_parked(handed_back.row),
-        "workers": listing.workers(now),
+        "handed_back_why": handed_back and why.why_parked(handed_back.row),
+        "workers": live_workers(now),
         "queues": sorted(queues, key=lambda queue: -queue.depth)[:20],
         "stalled": [queue for queue in queues if queue.problem],
         "sees_queues": links.may_see(site, request, QueueState),

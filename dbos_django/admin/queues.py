@@ -9,14 +9,14 @@ from django.db.models import QuerySet
 from django.http import HttpRequest
 from django.utils.html import format_html, format_html_join
 
-from ..calls import queues
-from ..calls.limits import declared
-from ..calls.queues import QueueInfo
+from ..engine.definitions import declared_queues
+from ..features.queues import run_time
+from ..features.queues.run_time import QueueInfo
 from ..models import QueueState, WorkflowStatus
 from ..status import Status
 from . import backlogs, links, subjects, words
+from .actions import Done, Pausing, ReasonForm, Resuming, Verb
 from .base import ConsoleAdmin, Summary, action, permission
-from .verbs import Done, Pausing, ReasonForm, Resuming, Verb
 
 _LABELS = {
     "concurrency": "Concurrency",
@@ -43,12 +43,12 @@ def _limits(queue: QueueInfo) -> list[tuple[str, str]]:
 
 
 class Pause(Pausing):
-    codename, call = "pause_queue", queues.pause
+    codename, call = "pause_queue", run_time.pause
     effect = "Workers take nothing more from the queue. What runs goes on until it ends or waits."
 
 
 class Resume(Resuming):
-    codename, call = "pause_queue", queues.resume
+    codename, call = "pause_queue", run_time.resume
     effect = "Workers take from the queue again, within its limits."
 
 
@@ -89,7 +89,7 @@ class ChangeLimits(Verb[QueueState]):
     @cached_property
     def shared(self) -> dict[str, str]:
         """The limits on which the chosen queues agree."""
-        known = [queue for queue in queues.list() if queue.name in self.ids]
+        known = [queue for queue in run_time.list() if queue.name in self.ids]
         values = {key: {_written(getattr(queue, key)) for queue in known} for key in _LABELS}
         return {key: "".join(found) for key, found in values.items() if len(found) <= 1}
 
@@ -106,11 +106,11 @@ class ChangeLimits(Verb[QueueState]):
     def apply(self, data: dict[str, Any]) -> Done:
         entries = {}
         given = [k for k in _LABELS if k in self.request.POST and (data[k] or k in self.shared)]
-        for queue in map(queues.get, self.ids):
+        for queue in map(run_time.get, self.ids):
             # A limit that is left alone goes on following the code.
             changes: Any = {key: data[key] for key in given if data[key] != getattr(queue, key)}
             if changes:
-                queues.update(queue.name, **changes)
+                run_time.update(queue.name, **changes)
                 told = ", ".join(f"{key} to {_written(v) or 'none'}" for key, v in changes.items())
                 entries[queue.name] = f"Set {told}."
         return Done(self.done("Changed the limits of", list(entries)).message, entries)
@@ -128,7 +128,7 @@ class ResetLimits(Verb[QueueState]):
 
     def apply(self, data: dict[str, Any]) -> Done:
         for name in self.ids:
-            queues.reset(name)
+            run_time.reset(name)
         message = self.done("Reset the limits of").message
         return Done(message, dict.fromkeys(self.ids, "Reset the limits."))
 
@@ -146,10 +146,10 @@ class QueueAdmin(ConsoleAdmin):
     reset, has_reset_permission = action(ResetLimits), permission(ResetLimits)
 
     def unstored(self) -> list[Any]:
-        names = {*declared(), *backlogs.busy_queues()}
+        names = {*declared_queues(), *backlogs.busy_queues()}
         names -= set(QueueState.objects.filter(name__in=names).values_list("name", flat=True))
         return [
-            QueueState(name=name, declared=declared().get(name), overrides={}, paused=False)
+            QueueState(name=name, declared=declared_queues().get(name), overrides={}, paused=False)
             for name in sorted(names)
         ]
 

@@ -8,19 +8,20 @@ from django.contrib.admin.models import DELETION
 from django.db.models import QuerySet
 
 from .. import arguments
-from ..calls import management, messages, queues
-from ..calls.stuck import is_blocked
+from ..features import messages
+from ..features.lifecycle import amending, cancelling, deleting, resuming
+from ..features.queues import run_time
+from ..inspection.stuck import is_blocked
 from ..models import OperationOutput, WorkflowStatus
-from ..status import LIVE, UNDO_WORKFLOW, Reason, Status
-from ..store.messages import NO_TOPIC
+from ..status import LIVE, NO_TOPIC, UNDO_WORKFLOW, Reason, Status
 from . import payloads
-from .verbs import Done, ReasonForm, Verb
+from .actions import Done, ReasonForm, Verb
 
 WorkflowVerb = Verb[WorkflowStatus]
 
 
 def queue_choices() -> list[tuple[str, str]]:
-    return [("", "The same as before"), *((queue.name, queue.name) for queue in queues.list())]
+    return [("", "The same as before"), *((queue.name, queue.name) for queue in run_time.list())]
 
 
 def _other_children(ids: list[str], rows: QuerySet[Any]) -> int:
@@ -65,7 +66,7 @@ class Cancel(WorkflowVerb):
 
     def apply(self, data: dict[str, Any]) -> Done:
         skip = data["skip_compensation"]
-        moved = management.cancel_many(self.ids, children=data["children"], compensate=not skip)
+        moved = cancelling.cancel_many(self.ids, children=data["children"], compensate=not skip)
         return self.done("Cancelled", moved, ", without compensations" * skip)
 
 
@@ -99,7 +100,7 @@ class Resume(WorkflowVerb):
 
     def apply(self, data: dict[str, Any]) -> Done:
         queue = data["queue"] or None
-        management.resume_many(self.ids, queue=queue, partition=data["partition"] or None)
+        resuming.resume_many(self.ids, queue=queue, partition=data["partition"] or None)
         return self.done("Resumed", note=f" on the queue “{queue}”" if queue else "")
 
 
@@ -114,7 +115,7 @@ class Release(WorkflowVerb):
         return obj.status == Status.DELAYED and obj.reason != Reason.SETTLING
 
     def apply(self, data: dict[str, Any]) -> Done:
-        return self.done("Released", [id for id in sorted(self.ids) if management.set_delay(id, 0)])
+        return self.done("Released", [id for id in sorted(self.ids) if amending.set_delay(id, 0)])
 
 
 class SendForm(ReasonForm):
@@ -178,7 +179,7 @@ class Delete(WorkflowVerb):
         }
 
     def apply(self, data: dict[str, Any]) -> Done:
-        count = management.delete_many(self.ids, children=data["children"])
+        count = deleting.delete_many(self.ids, children=data["children"])
         done = self.done("Deleted", note=", with descendants" * (count > len(self.ids)))
         if self.request.POST.get("action") is None:
             done.url = self.admin.url("changelist")

@@ -9,19 +9,18 @@ from django import forms
 from django.db.models import Q
 
 from .. import arguments
-from ..calls import reruns
-from ..calls.reruns import FromStep, Landmark, RerunOptions
-from ..calls.stuck import is_blocked
 from ..causes import CallMoved, Diverged
+from ..db.django_connection import DjangoConnection
 from ..errors import InvalidArgument, WrongState
+from ..features.fork import forking, restart_points, rewinding
+from ..features.fork.restart_points import FromStep, Landmark, RerunOptions
+from ..features.lifecycle.targets import Target
+from ..inspection.stuck import is_blocked
 from ..models import OperationOutput, WorkflowStatus
 from ..status import LIVE
-from ..store import reruns as store
-from ..store.lifecycle import Target
-from ..store.session import Session
 from . import payloads
+from .actions import SAMPLE, Done, ReasonForm
 from .repairs import MoveForm, WorkflowVerb
-from .verbs import SAMPLE, Done, ReasonForm
 
 #: How many steps the preview names on each side of the cut.
 _NEAR = 12
@@ -79,10 +78,10 @@ def _target(row: WorkflowStatus) -> Target:
 
 def cut_points(rows: list[WorkflowStatus], from_step: FromStep | None) -> list[int]:
     """With no step given: where each went wrong or, if that would reuse an undone step, there."""
-    db, targets = Session(), [_target(row) for row in rows]
+    db, targets = DjangoConnection(), [_target(row) for row in rows]
     if from_step is not None:
-        return reruns.cut_points(db, targets, from_step)
-    landmarks = store.landmarks(db, [row.pk for row in rows], None)
+        return restart_points.cut_points(db, targets, from_step)
+    landmarks = restart_points.read_landmarks(db, [row.pk for row in rows], None)
     points = []
     for row in rows:
         marks = landmarks[row.pk]
@@ -95,7 +94,11 @@ def cut_points(rows: list[WorkflowStatus], from_step: FromStep | None) -> list[i
 
 def last_allowed_cut(row: WorkflowStatus) -> int | None:
     """None if no step has been undone, so that any will do."""
-    return store.landmarks(Session(), [row.pk], None)[row.pk].first_covered if row.undo_id else None
+    return (
+        restart_points.read_landmarks(DjangoConnection(), [row.pk], None)[row.pk].first_covered
+        if row.undo_id
+        else None
+    )
 
 
 class Rerun(WorkflowVerb):
@@ -171,7 +174,7 @@ class Fork(Rerun):
     def apply(self, data: dict[str, Any]) -> Done:
         new_ids, done = [data["new_id"]] if data.get("new_id") else None, self.done("Forked")
         for point, ids in self.groups(data).items():
-            forks = reruns.fork_many(ids, point, new_ids, **self.options(data))
+            forks = forking.fork_many(ids, point, new_ids, **self.options(data))
             for id, fork in zip(ids, forks, strict=True):
                 done.entries[id] = f"Forked from step {point} as “{fork.id}”."
             if len(self.ids) == 1:
@@ -194,7 +197,9 @@ class Rewind(Rerun):
         return super().initial() | {"repeats": 0}
 
     def _repeated(self, from_step: FromStep | None) -> tuple[int, str]:
-        return reruns.repeated_work(Session(), self.ids, cut_points(self.targets, from_step))
+        return rewinding.repeated_work(
+            DjangoConnection(), self.ids, cut_points(self.targets, from_step)
+        )
 
     def preview(self, data: dict[str, Any]) -> dict[str, Any]:
         if not (preview := super().preview(data)):
@@ -203,8 +208,8 @@ class Rewind(Rerun):
         return preview | {"repeats": warning, "carried": [("repeats", count)]}
 
     def _plan(self, row: WorkflowStatus, point: int) -> dict[str, Any]:
-        cut: store.Cut = {"source": row.pk, "id": row.pk, "step": point}
-        started = store.children_from_cut(Session(), [cut])
+        cut: restart_points.Cut = {"source": row.pk, "id": row.pk, "step": point}
+        started = rewinding.children_from_cut(DjangoConnection(), [cut])
         live = WorkflowStatus.objects.live().filter(pk__in=started).order_by("position")
         ids = list(live.values_list("pk", flat=True))
         return super()._plan(row, point) | {
@@ -219,6 +224,6 @@ class Rewind(Rerun):
             raise WrongState("This repeats more than you were shown. Look again, then confirm.")
         done = self.done("Rewound")
         for point, ids in self.groups(data).items():
-            reruns.rewind_many(ids, point, **self.options(data))
+            rewinding.rewind_many(ids, point, **self.options(data))
             done.entries |= dict.fromkeys(ids, f"Rewound to step {point}.")
         return done

@@ -4,12 +4,13 @@ from typing import Any
 
 from django import forms
 
-from ..calls import retrying, stuck
-from ..calls.wording import counted
+from ..features.retry import retrying
+from ..formatting import counted
+from ..inspection import stuck
 from ..models import OperationOutput, WorkflowStatus
+from .actions import SAMPLE, Done, ReasonForm
 from .listing import COLUMNS
 from .repairs import WorkflowVerb
-from .verbs import SAMPLE, Done, ReasonForm
 
 
 class RetryForm(ReasonForm):

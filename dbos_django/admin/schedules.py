@@ -13,14 +13,14 @@ from django.utils.text import format_lazy
 from django.utils.timezone import get_current_timezone_name
 
 from ..arguments import epoch_ms
-from ..calls import plans, schedules, ticks
-from ..calls.wording import MINUTE, counted
+from ..features.schedules import declaring, editing, ticks
+from ..formatting import MINUTE, counted
 from ..models import Schedule, WorkflowStatus
 from . import links, subjects, words
+from .actions import SAMPLE, Done, Pausing, ReasonForm, Resuming, Verb
 from .base import ConsoleAdmin, Summary, action, permission
 from .filters import MomentInput
 from .listing import newest_first
-from .verbs import SAMPLE, Done, Pausing, ReasonForm, Resuming, Verb
 from .words import Badge
 
 _RUNS = 10
@@ -45,12 +45,12 @@ def _standing(row: Schedule, now: int) -> tuple[Badge, str]:
 
 
 class Pause(Pausing):
-    codename, call = "pause_schedule", schedules.pause
+    codename, call = "pause_schedule", editing.pause
     effect = "The schedule starts nothing more, even after a deploy. Its live runs go on."
 
 
 class Resume(Resuming):
-    codename, call = "pause_schedule", schedules.resume
+    codename, call = "pause_schedule", editing.resume
     effect = "The schedule goes on from now. Backfill runs the ticks that fell in the pause."
 
 
@@ -59,7 +59,7 @@ class Trigger(Verb[Schedule]):
     effect = "The schedule's workflow starts once, now. The next tick stays as it is."
 
     def apply(self, data: dict[str, Any]) -> Done:
-        handles = {name: schedules.trigger(name) for name in self.ids}
+        handles = {name: editing.trigger(name) for name in self.ids}
         entries = {
             name: f"Triggered, as “{run.id}”." for name, run in handles.items() if run.created
         }
@@ -94,11 +94,11 @@ class Backfill(Verb[Schedule]):
 
     def _period(self, row: Schedule, start: int, end: int) -> dict[str, Any]:
         within = takewhile(lambda tick: tick < end, row.ticks.after(min(start, end) - 1))
-        due = list(islice(within, schedules.MAX_BACKFILL + 1))
+        due = list(islice(within, editing.MAX_BACKFILL + 1))
         ids = [ticks.tick_id(row.name, tick) for tick in due]
         return {
             "name": row.name,
-            "ticks": words.capped(len(due), schedules.MAX_BACKFILL),
+            "ticks": words.capped(len(due), editing.MAX_BACKFILL),
             "ends": due and (due[0], due[-1]),
             "ran": WorkflowStatus.objects.filter(pk__in=ids).count(),
         }
@@ -106,7 +106,7 @@ class Backfill(Verb[Schedule]):
     def apply(self, data: dict[str, Any]) -> Done:
         start, end = data["start"], data["end"]
         started = {
-            name: sum(run.created for run in schedules.backfill(name, start, end))
+            name: sum(run.created for run in editing.backfill(name, start, end))
             for name in self.ids
         }
         period = f"{start:%Y-%m-%d %H:%M} to {end:%Y-%m-%d %H:%M %Z}"
@@ -132,9 +132,9 @@ class ScheduleAdmin(ConsoleAdmin):
         return Schedule.objects.of_this_app().defer("inputs", "context").order_by("name")
 
     def unstored(self) -> list[Any]:
-        stored = Schedule.objects.filter(name__in=plans.declared).values_list("name", flat=True)
-        names = sorted(plans.declared.keys() - set(stored))
-        return [plans.new_row(name, plans.declaration(name), words.now()) for name in names]
+        stored = Schedule.objects.filter(name__in=declaring.declared).values_list("name", flat=True)
+        names = sorted(declaring.declared.keys() - set(stored))
+        return [declaring.new_row(name, declaring.declaration(name), words.now()) for name in names]
 
     def summary(self, obj: Schedule) -> Summary:
         badge, _ = _standing(obj, words.now())

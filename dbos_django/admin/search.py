@@ -8,7 +8,7 @@ from django.core.exceptions import ValidationError
 from django.db.models import Model, Q
 
 from ..arguments import MAX_NAME_LENGTH
-from ..calls.listing import known_names
+from ..inspection.filters import known_names
 from ..models import WorkflowStatus
 from .filters import has_attribute
 

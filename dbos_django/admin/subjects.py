@@ -11,8 +11,8 @@ from django.template.response import TemplateResponse
 from django.utils.text import capfirst
 
 from ..arguments import subject_key
-from ..calls.handles import Handle
 from ..errors import InvalidArgument, WorkflowNotFound
+from ..features.handles import Handle
 from ..models import WorkflowStatus
 from ..status import Status
 from . import links, words

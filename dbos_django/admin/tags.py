@@ -5,7 +5,7 @@ from typing import Any
 from django import template
 from django.urls import reverse
 
-from ..calls.wording import counted
+from ..formatting import counted
 from ..models import WorkflowStatus
 from . import links, words
 

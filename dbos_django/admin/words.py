@@ -5,13 +5,13 @@ from typing import NamedTuple
 from django.utils.html import format_html
 from django.utils.safestring import SafeString
 
-from ..calls.stuck import is_blocked
-from ..calls.wording import MINUTE, SECOND, counted, duration, local_time, stamp
 from ..causes import Timer
+from ..db import clock
+from ..db.django_connection import DjangoConnection
+from ..formatting import MINUTE, SECOND, counted, duration, local_time, stamp
+from ..inspection.stuck import is_blocked
 from ..models import WorkflowStatus
 from ..status import Reason, Status
-from ..store import clock
-from ..store.session import Session
 
 NOTHING = "\N{EN DASH}"
 
@@ -65,7 +65,7 @@ def hint(row: WorkflowStatus) -> str:
 
 
 def now() -> int:
-    return clock.now(Session())
+    return clock.now(DjangoConnection())
 
 
 def moment(epoch_ms: int | None, pattern: str = "%Y-%m-%d %H:%M:%S") -> str:

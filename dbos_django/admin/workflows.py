@@ -11,15 +11,15 @@ from django.utils.html import format_html
 from django.utils.http import content_disposition_header
 from django.utils.text import slugify
 
-from ..calls import histories
+from ..inspection import export
 from ..models import WorkflowStatus
 from . import details, filters, overview, search, subjects, words
+from .actions import ReasonForm
 from .base import ConsoleAdmin, Summary, action, permission
 from .listing import COLUMNS, LINKED, WorkflowList, newest_first
 from .repairs import Cancel, Delete, Release, Resume, Send
 from .reruns import Fork, Rewind
 from .retrying import Retry
-from .verbs import ReasonForm
 
 
 class WorkflowAdmin(ConsoleAdmin):
@@ -91,7 +91,7 @@ class WorkflowAdmin(ConsoleAdmin):
 
     def download_view(self, request: HttpRequest, object_id: str) -> HttpResponse:
         row = self._with_payloads(request, object_id)
-        response = JsonResponse(histories.export(row.pk), json_dumps_params={"indent": 1})
+        response = JsonResponse(export.export(row.pk), json_dumps_params={"indent": 1})
         name = f"{slugify(row.pk) or 'workflow'}.json"
         response["Content-Disposition"] = content_disposition_header(True, name) or ""
         return response

@@ -12,21 +12,22 @@ from django.db.backends.base.schema import BaseDatabaseSchemaEditor
 from django.db.migrations.executor import MigrationExecutor
 from django.db.migrations.operations.base import Operation
 
-from ..store import lifecycle, undo
-from ..store.db import Statement
+from ..db.statements import Statement
+from ..features import compensation
+from ..features.lifecycle import cancelling, deleting, resuming
 
 #: These become the functions ``dbos._<name>``, so that a client's cancel, resume and delete are
 #: the engine's own. ``refresh`` carries any change to a database. A change of name or of
 #: parameters changes the callers in ``sql/`` too.
 ENGINE_STATEMENTS = (
-    lifecycle.CANCEL,
-    lifecycle.LEAVE_QUEUE,
-    lifecycle.RETAKE_KEYS,
-    lifecycle.REQUEUE,
-    lifecycle.DELETE,
-    lifecycle.TELL_WAITERS,
-    lifecycle.ORPHAN,
-    undo.ENQUEUE,
+    cancelling.CANCEL,
+    resuming.LEAVE_QUEUE,
+    resuming.RETAKE_KEYS,
+    resuming.REQUEUE,
+    deleting.DELETE,
+    deleting.TELL_WAITERS,
+    deleting.ORPHAN,
+    compensation.ENQUEUE_UNDO,
 )
 
 _OCCUPANTS = """

@@ -7,9 +7,9 @@ from collections.abc import Iterator
 
 from django.utils.log import AdminEmailHandler
 
-from ..execution import threads
-from ..execution.results import Suspended
-from ..execution.scope import StepScope
+from ..engine import thread_origins
+from ..engine.run_results import Suspended
+from ..engine.scope import RunningStep
 
 logger = logging.getLogger("dbos_django")
 
@@ -25,8 +25,8 @@ class WorkflowFilter(logging.Filter):
     """
 
     def filter(self, record: logging.LogRecord) -> bool:
-        where = threads.where()
-        step, run = (where, where.run) if isinstance(where, StepScope) else (None, where)
+        where = thread_origins.where()
+        step, run = (where, where.run) if isinstance(where, RunningStep) else (None, where)
         fields = record.__dict__
         fields.setdefault("workflow_id", run and run.id)
         fields.setdefault("workflow_name", run and run.claim.name)

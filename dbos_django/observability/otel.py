@@ -9,9 +9,9 @@ from opentelemetry import context, propagate, trace
 from opentelemetry.context import Context
 from opentelemetry.trace import SpanKind
 
-from ..execution.results import Blocked, Released, Suspended
-from ..execution.run import Run
-from ..execution.scope import StepScope, current
+from ..engine.run import WorkflowRun
+from ..engine.run_results import Blocked, Released, Suspended
+from ..engine.scope import RunningStep, current
 
 _tracer = trace.get_tracer("dbos_django")
 #: In an OpenTelemetry context, the run or the step that it comes from.
@@ -22,7 +22,7 @@ class Tracing:
     """A hook for ``DBOS["CONTEXT"]``."""
 
     def __init__(self) -> None:
-        self._executions: WeakKeyDictionary[Run, trace.Span] = WeakKeyDictionary()
+        self._executions: WeakKeyDictionary[WorkflowRun, trace.Span] = WeakKeyDictionary()
 
     def capture(self) -> dict[str, str] | None:
         carrier: dict[str, str] = {}
@@ -37,7 +37,7 @@ class Tracing:
     def restore(self, value: dict[str, str]) -> AbstractContextManager[object]:
         where = current.get()
         if context.get_value(_SCOPE) is not where:
-            if isinstance(where, Run):
+            if isinstance(where, WorkflowRun):
                 return self._execution(where, value)
             if where is not None and where.run in self._executions:
                 return self._step(where, value)
@@ -45,7 +45,7 @@ class Tracing:
         return nullcontext()
 
     @contextmanager
-    def _execution(self, run: Run, carrier: dict[str, str]) -> Iterator[None]:
+    def _execution(self, run: WorkflowRun, carrier: dict[str, str]) -> Iterator[None]:
         claim = run.claim
         attributes: dict[str, Any] = _describe(run) | {
             "dbos.queue": claim.queue,
@@ -66,7 +66,7 @@ class Tracing:
                     span.set_attribute("dbos.suspended", str(run.result.cause))
 
     @contextmanager
-    def _step(self, step: StepScope, carrier: dict[str, str]) -> Iterator[None]:
+    def _step(self, step: RunningStep, carrier: dict[str, str]) -> Iterator[None]:
         run, parent = step.run, context.get_current()
         if context.get_value(_SCOPE) is not run:
             # The step is on another thread than its body, and has none of its context.
@@ -82,7 +82,7 @@ class Tracing:
             yield
 
 
-def _describe(run: Run) -> dict[str, Any]:
+def _describe(run: WorkflowRun) -> dict[str, Any]:
     return {"dbos.workflow.id": run.id, "dbos.workflow.name": run.claim.name}
 
 

@@ -15,10 +15,11 @@ from prometheus_client.core import GaugeMetricFamily, Metric
 from prometheus_client.registry import Collector
 
 from .. import signals
-from ..execution import registry as definitions
+from ..db import clock
+from ..db.django_connection import DjangoConnection
+from ..engine import definitions
+from ..inspection import queue_limits, rows
 from ..status import DEFAULT_QUEUE, Reason, Status
-from ..store import clock, listing, queues
-from ..store.session import Session
 
 logger = logging.getLogger("dbos_django")
 
@@ -104,11 +105,15 @@ class QueueCollector(Collector):
 
 
 def _gauges() -> Iterator[Metric]:
-    db = Session()
-    names = {DEFAULT_QUEUE, *definitions.queues, *(queue.name for queue in queues.read(db))}
+    db = DjangoConnection()
+    names = {
+        DEFAULT_QUEUE,
+        *definitions.queues,
+        *(queue.name for queue in queue_limits.stored_queues(db)),
+    }
     counts: Tally[tuple[str, str]] = Tally()
     ready_since: dict[str, int] = {}
-    live = listing.workflows().of_this_app().live()
+    live = rows.all_workflows().of_this_app().live()
     groups = live.values_list("queue_name", "status", "reason").annotate(
         n=Count("*"), since=Min("updated_at")
     )
@@ -134,4 +139,4 @@ def _gauges() -> Iterator[Metric]:
             depth.add_metric([name, state], counts[name, state])
     yield depth
     yield oldest
-    yield GaugeMetricFamily("dbos_workers", "Workers that are alive.", len(listing.workers(now)))
+    yield GaugeMetricFamily("dbos_workers", "Workers that are alive.", len(rows.live_workers(now)))

@@ -33,12 +33,30 @@ def register_type(
     CODECS_BY_TYPE[cls] = CODECS_BY_NAME[name] = Codec(name, encode, decode)
 
 
+#: The package's own classes that have moved since they were first stored, in both directions.
+_STORED_NAMES: dict[type, str] = {}
+_STORED_CLASSES: dict[str, type] = {}
+
+
+def stored_in(module: str) -> Callable[[type[T]], type[T]]:
+    """Fixes the module that stored values name for a class, so that its code is free to move."""
+
+    def register(cls: type[T]) -> type[T]:
+        name = _STORED_NAMES[cls] = f"{module}:{cls.__qualname__}"
+        _STORED_CLASSES[name] = cls
+        return cls
+
+    return register
+
+
 def name_of(cls: type) -> str:
-    return f"{cls.__module__}:{cls.__qualname__}"
+    return _STORED_NAMES.get(cls) or f"{cls.__module__}:{cls.__qualname__}"
 
 
 def find(name: str) -> type | None:
     """Look in namespaces only: `getattr` could run a property or a module's lazy import."""
+    if name in _STORED_CLASSES:
+        return _STORED_CLASSES[name]
     module, _, path = name.partition(":")
     found: object = sys.modules.get(module)
     for part in path.split("."):

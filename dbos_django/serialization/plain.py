@@ -1,13 +1,17 @@
 """Plain JSON: the quick test for it, and the form of it that a jsonb column takes."""
 
+from collections.abc import Mapping
 from enum import Enum
 from math import isfinite
-from typing import Any
+from typing import (
+    Any,
+)
 
 import orjson
 from django.db.models import Model
 
-from .. import conf
+from .. import conf, serialization
+from ..errors import InvalidArgument
 from .classes import is_lazy_text
 from .encoder import WORTH_REMEMBERING, Encoder, Node
 from .formats import MAX_DEPTH, TAG
@@ -114,3 +118,11 @@ def plain_json(value: object, what: str) -> str:
     except Refusal as refusal:
         raise refusal.error(what) from None
     return data.decode()
+
+
+def stored_attributes(attributes: object) -> str | None:
+    if attributes is None:
+        return None
+    if not isinstance(attributes, Mapping):
+        raise InvalidArgument(f"attributes must be a dict, not {type(attributes).__name__}.")
+    return serialization.plain_json(dict(attributes), "attributes")

@@ -11,13 +11,13 @@ from django.utils import timezone
 from django.utils.module_loading import autodiscover_modules
 
 from .. import arguments
-from ..calls import limits
-from ..calls.starting import Launch, Options
+from ..engine import definitions, operations
+from ..engine.durable_call import DurableCall, drive
 from ..errors import InvalidArgument
-from ..execution import helper, registry
-from ..execution.call import Call, drive
+from ..features.queues import limits
+from ..features.start.starter import Options, Starter
+from ..inspection import task_rows
 from ..status import StepName
-from ..store import tasks
 from . import results
 from .framework import (
     BaseTaskBackend,
@@ -41,7 +41,7 @@ class DurableBackend(BaseTaskBackend):
 
     def __init__(self, alias: str, params: dict[str, Any]) -> None:
         super().__init__(alias, params)
-        limits.implied.update(map(limits.queue_name, self.queues))
+        definitions.implied_queues.update(map(limits.queue_name, self.queues))
 
     @classmethod
     def discover(cls) -> None:
@@ -59,24 +59,24 @@ class DurableBackend(BaseTaskBackend):
         super().validate_task(task)
         register(task, type(self))
         if not self.queues:  # QUEUES = [] allows every name.
-            limits.implied.add(limits.queue_name(task.queue_name))
+            definitions.implied_queues.add(limits.queue_name(task.queue_name))
 
     def enqueue(self, task: Task[P, R], args: Any, kwargs: Any) -> TaskResult[P, R]:
-        return drive(self._enqueue(Call("enqueue", is_async=False), task, args, kwargs))
+        return drive(self._enqueue(DurableCall("enqueue", is_async=False), task, args, kwargs))
 
     async def aenqueue(self, task: Task[P, R], args: Any, kwargs: Any) -> TaskResult[P, R]:
-        call = Call("aenqueue", is_async=True)
+        call = DurableCall("aenqueue", is_async=True)
         return await call.result(self._enqueue(call, task, args, kwargs))
 
     def get_result(self, result_id: str) -> TaskResult[..., Any]:
-        return drive(self._get_result(Call("get_result", is_async=False), result_id))
+        return drive(self._get_result(DurableCall("get_result", is_async=False), result_id))
 
     async def aget_result(self, result_id: str) -> TaskResult[..., Any]:
-        call = Call("aget_result", is_async=True)
+        call = DurableCall("aget_result", is_async=True)
         return await call.result(self._get_result(call, result_id))
 
     async def _enqueue(
-        self, call: Call, task: Task[P, R], args: Any, kwargs: Any
+        self, call: DurableCall, task: Task[P, R], args: Any, kwargs: Any
     ) -> TaskResult[P, R]:
         self.validate_task(task)
         args, kwargs = normalize_json(args), normalize_json(kwargs)
@@ -89,7 +89,7 @@ class DurableBackend(BaseTaskBackend):
         )
         run = call.run
         is_replay = run is not None and call.id in run.history.steps
-        handle = await Launch(call, task.module_path, None, options).one(tuple(args), kwargs)
+        handle = await Starter(call, task.module_path, None, options).one(tuple(args), kwargs)
         result = results.new_result(task, handle.id, args, kwargs, timezone.now())
         enqueued, sender = signals.task_enqueued, type(self)
         if run is not None:
@@ -101,16 +101,16 @@ class DurableBackend(BaseTaskBackend):
             enqueued.send(sender, task_result=result)
         return result
 
-    async def _get_result(self, call: Call, result_id: str) -> TaskResult[..., Any]:
+    async def _get_result(self, call: DurableCall, result_id: str) -> TaskResult[..., Any]:
         try:
             id = arguments.workflow_id(result_id)
         except InvalidArgument as error:
             raise TaskResultDoesNotExist(str(error)) from None
-        found = await helper.read(call, StepName.STATUS, lambda db: tasks.read(db, id))
+        found = await operations.read(call, StepName.STATUS, lambda db: task_rows.read(db, id))
         if found is None:
             raise TaskResultDoesNotExist(f"There is no task with the id {id!r}.")
-        row = tasks.Stored(*found)
-        if not isinstance(definition := registry.workflows.get(row.name), TaskDefinition):
+        row = task_rows.Stored(*found)
+        if not isinstance(definition := definitions.workflows.get(row.name), TaskDefinition):
             raise TaskResultDoesNotExist(
                 f"The id {id!r} belongs to {row.name}, which is no task that this process has "
                 "imported. Define tasks in an app's tasks.py."

@@ -11,12 +11,12 @@ from django.conf import settings
 from django.utils import timezone
 
 from .. import arguments, serialization
+from ..engine.outcomes import Outcome
 from ..errors import RemoteError
+from ..features.results import WorkflowResult
+from ..inspection.task_rows import Stored
 from ..serialization import classes
 from ..status import LIVE, Status
-from ..store.endings import Standing
-from ..store.outcomes import Outcome
-from ..store.tasks import Stored
 from .framework import Task, TaskError, TaskResult, TaskResultStatus
 
 P = ParamSpec("P")
@@ -141,5 +141,5 @@ def stored_result(task: Task[..., Any], id: str, row: Stored) -> TaskResult[...,
     )
     if row.status not in LIVE:
         ending = row.status, row.reason, row.ended_at, None, row.output, row.error, row.format
-        finish(result, Standing(id, *ending).outcome(), row.ended_at)
+        finish(result, WorkflowResult(id, *ending).outcome(), row.ended_at)
     return result

@@ -9,14 +9,14 @@ from typing import Any
 from asgiref.sync import iscoroutinefunction
 
 from .. import arguments
+from ..engine import definitions, runner, suspending
+from ..engine.attempts import Attempt
+from ..engine.definitions import StepDefinition
+from ..engine.durable_call import DurableCall
+from ..engine.outcomes import Outcome
+from ..engine.run import WorkflowRun
+from ..engine.run_results import Failed, Interrupt, RunResult, Succeeded
 from ..errors import InvalidArgument
-from ..execution import registry, runner, waits
-from ..execution.attempts import Attempt
-from ..execution.call import Call
-from ..execution.registry import StepDefinition
-from ..execution.results import Failed, Interrupt, RunResult, Succeeded
-from ..execution.run import Run
-from ..store.outcomes import Outcome
 from . import results
 from .framework import Task, TaskContext, TaskResult, TaskResultStatus, normalize_json, signals
 
@@ -36,11 +36,11 @@ class TaskDefinition(runner.BodilessDefinition):
     def check_arguments(self, args: tuple[object, ...], kwargs: dict[str, Any]) -> None:
         super().check_arguments((None, *args) if self.task.takes_context else args, kwargs)
 
-    async def execute(self, run: Run, args: Any, kwargs: dict[str, Any]) -> RunResult:
-        call = Call.for_engine(run)
+    async def execute(self, run: WorkflowRun, args: Any, kwargs: dict[str, Any]) -> RunResult:
+        call = DurableCall.for_engine(run)
         try:
             if not run.may_work():
-                await waits.until_allowed(call)
+                await suspending.until_allowed(call)
             result = self._running(run, args, kwargs)
         except Interrupt:
             assert run.result is not None
@@ -56,7 +56,7 @@ class TaskDefinition(runner.BodilessDefinition):
             run.after_saving = partial(self._finished, result, ending, run.now())
         return ending
 
-    def _running(self, run: Run, args: Any, kwargs: dict[str, Any]) -> TaskResult[..., Any]:
+    def _running(self, run: WorkflowRun, args: Any, kwargs: dict[str, Any]) -> TaskResult[..., Any]:
         claim = run.claim
         task = results.as_enqueued(self.task, claim.queue, claim.priority, claim.attributes)
         result = results.new_result(task, run.id, args, kwargs, results.moment(claim.created_at))
@@ -109,7 +109,7 @@ class TaskDefinition(runner.BodilessDefinition):
 
 def register(task: Task[..., Any], sender: type) -> TaskDefinition:
     """Makes the task a workflow. A row can only name what some code has passed through here."""
-    known = registry.workflows.get(name := task.module_path)
+    known = definitions.workflows.get(name := task.module_path)
     if isinstance(known, TaskDefinition):
         if known.fn is task.func:
             return known
@@ -125,5 +125,5 @@ def register(task: Task[..., Any], sender: type) -> TaskDefinition:
         task=task,
         sender=sender,
     )
-    registry.add_workflow(definition)
+    definitions.add_workflow(definition)
     return definition

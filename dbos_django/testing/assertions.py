@@ -12,16 +12,16 @@ from django.db import transaction
 from django.db.models import Model, QuerySet
 
 from .. import serialization
-from ..calls import histories
-from ..calls.handles import Handle
-from ..calls.workflows import Workflow
 from ..conf import config
+from ..db.ownership import BatchWriter, Write
+from ..engine.run import WorkflowRun
+from ..engine.run_results import Blocked, Failed, Released, RunResult, Succeeded
 from ..errors import InvalidArgument
-from ..execution.results import Blocked, Failed, Released, RunResult, Succeeded
-from ..execution.run import Run
+from ..features import results
+from ..features.handles import Handle
+from ..features.workflows import Workflow
+from ..inspection import export
 from ..status import Status
-from ..store import endings
-from ..store.fence import BatchWriter, Write
 from .driving import Driver, check_workflow
 from .host import InlineHost
 
@@ -50,7 +50,7 @@ class _CrashingHost(InlineHost):
         place = f"between the step {row.get('name')} and its checkpoint"
         return not self._crashes(place) and super().save(writer, row)
 
-    def conclude(self, run: Run, result: RunResult) -> None:
+    def conclude(self, run: WorkflowRun, result: RunResult) -> None:
         crashes = self._crashes(f"as an execution of {run.claim.name} was ending")
         super().conclude(run, Released() if crashes else result)
 
@@ -118,11 +118,11 @@ def _snapshot(value: object) -> object:
 
 
 def _summary(host: InlineHost, handle: Handle[Any]) -> dict[str, object]:
-    (standing,) = endings.standings(host.db, [handle.id])
-    document = histories.export(handle.id)
+    (standing,) = results.read_results(host.db, [handle.id])
+    document = export.export(handle.id)
     outcome = standing.outcome().decode()
     if standing.status == Status.SUCCESS:
-        result = histories.replay_exported(document)
+        result = export.replay_exported(document)
         replayed = serialization.load(*result.output) if isinstance(result, Succeeded) else None
         if replayed != outcome and repr(replayed) != repr(outcome):
             raise AssertionError(
@@ -144,7 +144,7 @@ def assert_replays(
     It takes what the admin downloads, as a path, as JSON or parsed, or else a handle.
     """
     document = _read(history)
-    result, name = histories.replay_exported(document), document["name"]
+    result, name = export.replay_exported(document), document["name"]
     match result:
         case Blocked(cause, bug):
             raise AssertionError(f"{name} {cause}.") from (bug.error if bug else None)
@@ -156,7 +156,7 @@ def assert_replays(
 
 def _read(history: object) -> Any:
     if isinstance(history, Handle):
-        return histories.export(history.id)
+        return export.export(history.id)
     if isinstance(history, str) and "{" in history[:10]:
         history = history.encode(errors="surrogatepass")
     elif isinstance(history, str | os.PathLike):

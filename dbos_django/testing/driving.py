@@ -7,19 +7,22 @@ from typing import ParamSpec, TypeVar
 
 from .. import arguments, serialization
 from ..arguments import Duration
-from ..calls import plans
-from ..calls.handles import Handle
-from ..calls.limits import declared
-from ..calls.workflows import Workflow
+from ..db import clock
+from ..db.django_connection import DjangoConnection
+from ..engine import definitions
+from ..engine.definitions import declared_queues
 from ..errors import InvalidArgument
-from ..execution import registry
+from ..features import results
+from ..features.blocking import heal
+from ..features.handles import Handle
+from ..features.queues import queue_rows
+from ..features.queues.claiming import Claimer
+from ..features.schedules import declaring, schedule_rows
+from ..features.workflows import Workflow
+from ..inspection import rows
 from ..status import Reason
-from ..store import clock, endings, listing, queues, schedules
-from ..store.session import Session
-from ..worker.claiming import Claimer
-from ..worker.healing import heal
+from ..worker.due_work import sweep
 from ..worker.scheduler import Ticker
-from ..worker.sweeping import sweep
 from .host import InlineHost
 
 P = ParamSpec("P")
@@ -38,7 +41,7 @@ class Driver:
         self._next_timer: int | None = None
         self._claimers: dict[str, Claimer] = {}
         self._ticker = Ticker(self.host) if ticking else None
-        queues.declare(self.db, declared())
+        queue_rows.declare(self.db, declared_queues())
         while heal(self.db, self.host.code, None):
             pass
 
@@ -57,7 +60,7 @@ class Driver:
         dues = [self._next_timer]
         for backlog in survey.backlogs:
             claimer = self._claimers.setdefault(backlog.queue, Claimer(self.host.claimant))
-            haul = claimer.claim(self.db, backlog, list(registry.workflows), 1, 0)
+            haul = claimer.claim(self.db, backlog, list(definitions.workflows), 1, 0)
             for claim in haul.claims:
                 self.runs += 1
                 self.host.run(claim)
@@ -96,11 +99,11 @@ class Driver:
         while not handle.status().ended:
             if self.next_due is None:
                 _raise_blocking_bug()
-                live = listing.workflows().live().order_by("position").values_list("pk", flat=True)
+                live = rows.all_workflows().live().order_by("position").values_list("pk", flat=True)
                 waits = [
                     f"{id}: {Handle(id).why()}" for id in dict.fromkeys([handle.id, *live[:10]])
                 ]
-                if plans.declared or schedules.rows().exists():
+                if declaring.declared or schedule_rows.rows().exists():
                     waits.append("Schedules do not fire here. If it needs one, use advance().")
                 raise AssertionError("The workflow can never finish.\n" + "\n".join(waits))
             clock.move_to(self.db, self.next_due)
@@ -110,15 +113,15 @@ class Driver:
     def _pass_over_ticks(self) -> None:
         """The skipped time was the workflow's alone, so no later drain catches up on it."""
         now = clock.now(self.db)
-        for row in schedules.rows().filter(next_tick_at__lte=now):
-            schedules.rows().filter(pk=row.pk).update(next_tick_at=row.ticks.next(now))
+        for row in schedule_rows.rows().filter(next_tick_at__lte=now):
+            schedule_rows.rows().filter(pk=row.pk).update(next_tick_at=row.ticks.next(now))
 
 
 def _raise_blocking_bug() -> None:
     """No deploy will come to mend a workflow that a bug has blocked, so the test gets the error."""
-    blocked = listing.workflows().live().filter(reason=Reason.BLOCKED, error_type__isnull=False)
+    blocked = rows.all_workflows().live().filter(reason=Reason.BLOCKED, error_type__isnull=False)
     for id in blocked.order_by("position").values_list("pk", flat=True)[:1]:
-        (standing,) = endings.standings(Session(), [id])
+        (standing,) = results.read_results(DjangoConnection(), [id])
         error = serialization.load_error(standing.error, standing.format)
         error.add_note(f"It has blocked the workflow {id!r}, and nothing was compensated.")
         raise error
@@ -150,7 +153,7 @@ def advance(duration: Duration) -> None:
 
 def now() -> datetime:
     """The engine's time, which ``advance`` and ``run`` move."""
-    return arguments.from_epoch_ms(clock.now(Session()))
+    return arguments.from_epoch_ms(clock.now(DjangoConnection()))
 
 
 def run(workflow: Workflow[P, R], /, *args: P.args, **kwargs: P.kwargs) -> R:

@@ -15,29 +15,29 @@ from asgiref.sync import ThreadSensitiveContext
 from django.db import connections, transaction
 
 from ..background import start_thread
-from ..execution import guards, registry
-from ..execution.call import drive
-from ..execution.code_digest import code_digest
-from ..execution.host import Host
-from ..execution.loop import WorkflowLoop
-from ..execution.results import RunResult
-from ..execution.run import Run
-from ..execution.runner import execute
-from ..execution.scope import current
-from ..store import history, undo
-from ..store.claims import Claim
-from ..store.fence import BatchWriter, Verdict, Write
-from ..store.session import Session, in_transaction
-from ..store.transactions import is_broken, run_hooks, take_hooks
+from ..db.django_connection import DjangoConnection, in_transaction
+from ..db.ownership import BatchWriter, Verdict, Write
+from ..db.transactions import is_broken, run_hooks, take_hooks
+from ..engine import checkpoints, definitions, guards
+from ..engine.claim import Claim
+from ..engine.code_digest import code_digest
+from ..engine.durable_call import drive
+from ..engine.event_loop import WorkflowLoop
+from ..engine.host import RunHost
+from ..engine.run import WorkflowRun
+from ..engine.run_results import RunResult
+from ..engine.runner import execute
+from ..engine.scope import current
+from ..features import compensation
 from ..worker import saving
-from ..worker.recovery import judge
+from ..worker.crash_limit import check_recovery_limit
 
 T = TypeVar("T")
 
 
-class InlineHost(Host):
+class InlineHost(RunHost):
     def __init__(self) -> None:
-        self.db, self.code = Session(), code_digest()
+        self.db, self.code = DjangoConnection(), code_digest()
         self.enclosed = in_transaction(self.db.connection)
         if self.enclosed:
             self.around_step = self._as_if_in_autocommit
@@ -49,10 +49,10 @@ class InlineHost(Host):
             guards.adopt(connection)
 
     def run(self, claim: Claim) -> None:
-        past = history.read(self.db, [claim.id])[claim.id] if claim.has_history else None
-        run = Run(self, claim, registry.workflows[claim.name], past)
+        past = checkpoints.read(self.db, [claim.id])[claim.id] if claim.has_history else None
+        run = WorkflowRun(self, claim, definitions.workflows[claim.name], past)
         if claim.crashes:
-            run.result = judge(run, ())
+            run.result = check_recovery_limit(run, ())
         if run.definition.is_async:
             result = self.on_loop(execute(run))
         else:
@@ -60,14 +60,14 @@ class InlineHost(Host):
         self.conclude(run, result)
         self.flush()
 
-    def conclude(self, run: Run, result: RunResult) -> None:
+    def conclude(self, run: WorkflowRun, result: RunResult) -> None:
         if InlineHost.save(self, *saving.as_write(run, result)):
             self.report(partial(saving.announce, run, result))
         else:
-            undo.settle(self.db, self.id, [run.id], 0)
+            compensation.delay_undo(self.db, self.id, [run.id], 0)
 
     def flush(self) -> None:
-        reports, self._reports = self._reports + self.db.take_news().reports, []
+        reports, self._reports = self._reports + self.db.take_effects().reports, []
         for report in reports:
             report()
 

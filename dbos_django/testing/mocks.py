@@ -6,9 +6,9 @@ from contextlib import contextmanager
 from typing import Any
 from unittest import mock
 
-from ..calls.steps import Step
+from ..engine.definitions import StepDefinition
 from ..errors import InvalidArgument
-from ..execution.registry import StepDefinition
+from ..features.steps import Step
 
 
 @contextmanager

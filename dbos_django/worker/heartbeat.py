@@ -5,21 +5,21 @@ import time
 from collections.abc import Callable
 
 from ..conf import config
-from ..execution import manners
-from ..execution.hub import hub
-from ..store import workers
-from ..store.link import Link
-from ..store.wire import Wire
-from .executor import Executor
+from ..db import thread_connections
+from ..db.libpq import LibpqConnection
+from ..db.notifications import notifier
+from ..db.worker_connection import WorkerConnection
+from . import leases
+from .run_pool import RunPool
 from .service import Service, logger
 
 
 class Heartbeat(Service):
-    def __init__(self, executor: Executor, describe: Callable[[], dict[str, object]]) -> None:
+    def __init__(self, executor: RunPool, describe: Callable[[], dict[str, object]]) -> None:
         super().__init__("heartbeat")
         self._executor, self._describe = executor, describe
-        self._link = Link("heartbeat")
-        self._session: Wire | None = None
+        self._link = WorkerConnection("heartbeat")
+        self._session: LibpqConnection | None = None
         self._session_lock: int | None = None
         self._beat_at: float | None = None
         self._judges_from = 0.0
@@ -32,7 +32,7 @@ class Heartbeat(Service):
     def turn(self) -> float:
         executor, lease = self._executor, config().lease_seconds
         # A lost session shortens the lease to this, and a frozen process would not know of it.
-        safe = min(lease, workers.SESSIONLESS_MS / 1000)
+        safe = min(lease, leases.SESSIONLESS_MS / 1000)
         sent = time.monotonic()
         try:
             pulse = self._beat()
@@ -44,14 +44,14 @@ class Heartbeat(Service):
             if self._beat_at is not None:
                 logger.warning("This worker was taken for dead. It gives up its runs and rejoins.")
                 executor.give_up(hand_back=False)
-            workers.register(self._link, executor.id, **self._describe())
+            leases.register(self._link, executor.id, **self._describe())
             return 0
         # After a failed beat, the others may be a beat further behind than this worker.
         patience = safe * (0.4 if self._has_failed else 0.75)
         self._has_failed = False
         if self._beat_at is not None and time.monotonic() > self._beat_at + patience:
             # Whatever kept this worker away may have kept the others away too.
-            self._judges_from = time.monotonic() + min(lease, workers.GRACE_MS / 1000)
+            self._judges_from = time.monotonic() + min(lease, leases.GRACE_MS / 1000)
         had_lapsed = executor.lease_until <= time.monotonic()
         self._beat_at, executor.lease_until = sent, sent + safe * 0.9
         if had_lapsed:
@@ -62,27 +62,27 @@ class Heartbeat(Service):
         if sent >= self._judges_from:
             if pulse.next_death_ms is not None:
                 if pulse.next_death_ms <= 0:
-                    for dead in workers.bury_dead(self._link, executor.id):
+                    for dead in leases.remove_dead_workers(self._link, executor.id):
                         logger.warning("The worker %s is gone", dead)
                 interval = min(interval, max(pulse.next_death_ms / 1000, 0.02))
-            if taken := workers.take_over(self._link):
+            if taken := leases.take_over(self._link):
                 logger.warning("Workflows requeued from dead workers: %d", len(taken))
-                hub.publish(self._link.take_news())
+                notifier.publish(self._link.take_effects())
             self.calm_at = None if pulse.dying else time.monotonic()
         return sent + interval - time.monotonic()
 
-    def _beat(self) -> workers.Pulse:
+    def _beat(self) -> leases.HeartbeatResult:
         executor, wire = self._executor, self._link.wire
         if wire is not self._session:
             if self._session is not None:
-                manners.after_reconnect()
+                thread_connections.after_reconnect()
             # A new key each time, since the server may not yet know that the old session is gone.
             key = secrets.randbits(62)
             self._session_lock = (
-                key if wire.direct and workers.hold_session(self._link, key) else None
+                key if wire.direct and leases.hold_session(self._link, key) else None
             )
             self._session = wire
-        return workers.beat(
+        return leases.beat(
             self._link,
             executor.id,
             running=len(executor.runs),
@@ -93,7 +93,7 @@ class Heartbeat(Service):
 
     def close(self) -> None:
         try:
-            workers.unregister(self._link, self._executor.id)
+            leases.unregister(self._link, self._executor.id)
         except Exception as error:
             self.complain(error)
         self._link.close()

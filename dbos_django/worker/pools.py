@@ -12,10 +12,10 @@ from typing import Any, TypeVar
 from asgiref.sync import ThreadSensitiveContext
 
 from ..background import start_thread
-from ..execution import manners
-from ..execution.call import drive
-from ..execution.loop import WorkflowLoop
-from ..execution.scope import StepScope, current
+from ..db import thread_connections
+from ..engine.durable_call import drive
+from ..engine.event_loop import WorkflowLoop
+from ..engine.scope import RunningStep, current
 
 logger = logging.getLogger("dbos_django")
 
@@ -68,7 +68,7 @@ class Pool:
             try:
                 job = self._jobs.get(timeout=_IDLE_SECONDS)
             except queue.Empty:
-                manners.close_all()
+                thread_connections.close_all()
                 continue
             try:
                 # An empty context, so that no language or time zone leaks into the next job.
@@ -89,7 +89,7 @@ class Lanes(Executor):
 
     def submit(self, fn: Callable[..., T], /, *args: Any, **kwargs: Any) -> Future[T]:
         scope = current.get()
-        step = scope if isinstance(scope, StepScope) else None
+        step = scope if isinstance(scope, RunningStep) else None
         if step is None:
             lane = next((lane for lane in self._lanes if not lane.load), self._lanes[0])
         else:
@@ -97,16 +97,16 @@ class Lanes(Executor):
             lane = step.lane = step.lane or min(self._lanes[1:], key=lambda lane: lane.load)
 
         def call() -> T:
-            manners.before_work()
+            thread_connections.before_work()
             if step is not None:
-                step.connections = manners.used.connections
+                step.connections = thread_connections.used.connections
             try:
                 return fn(*args, **kwargs)
             finally:
                 if step is not None:
                     with step.run.lock:
                         step.connections = None
-                manners.after_work()
+                thread_connections.after_work()
 
         return lane.submit(call)
 

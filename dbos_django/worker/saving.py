@@ -4,8 +4,10 @@ import random
 from typing import Any, assert_never
 
 from .. import causes
-from ..execution import report
-from ..execution.results import (
+from ..db.ownership import BatchWriter, Write
+from ..engine import endings, handing_back, reporting
+from ..engine.run import WorkflowRun
+from ..engine.run_results import (
     Blocked,
     ContinuedAsNew,
     Failed,
@@ -15,37 +17,38 @@ from ..execution.results import (
     Succeeded,
     Suspended,
 )
-from ..execution.run import Run
+from ..features import blocking, compensation, continue_as_new
 from ..status import Reason, Status
-from ..store import blocking, endings, parking
-from ..store.fence import BatchWriter, Write
 
 
-def as_write(run: Run, result: RunResult) -> tuple[BatchWriter, Write]:
+def as_write(run: WorkflowRun, result: RunResult) -> tuple[BatchWriter, Write]:
     """The statement that saves this result, and the run's row for that statement's batch."""
     writer, row = _choose(run, result)
     return writer, run.own(row)
 
 
-def _choose(run: Run, result: RunResult) -> tuple[BatchWriter, Write]:
+def _choose(run: WorkflowRun, result: RunResult) -> tuple[BatchWriter, Write]:
     match result:
         case Succeeded((text, format)):
             return endings.write_endings, {"status": "SUCCESS", "output": text, "format": format}
         case Suspended():
-            return parking.write_parks, _suspension(result)
+            return handing_back.write_suspensions, _suspension(result)
         case Failed():
-            writer = endings.write_failures if run.has_compensations else endings.write_endings
+            writer = compensation.write_failures if run.has_compensations else endings.write_endings
             return writer, {"status": Status.ERROR} | _failure(result)
         case Blocked():
             return blocking.write_blocks, _block(run, result)
         case Released(cause=causes.Cause() as cause):
-            return parking.write_parks, _pause(run, cause, result.seconds)
+            return handing_back.write_suspensions, _pause(run, cause, result.seconds)
         case Released():
-            return parking.write_releases, parking.release_row(unclaim=result.unclaim)
+            return handing_back.write_releases, handing_back.release_row(unclaim=result.unclaim)
         case ContinuedAsNew((text, format)):
-            return endings.write_restarts, {"inputs": text, "format": format}
+            return continue_as_new.write_restarts, {"inputs": text, "format": format}
         case Stopped(by="deadline"):
-            return endings.write_failures, {"status": Status.CANCELLED, "reason": Reason.DEADLINE}
+            return compensation.write_failures, {
+                "status": Status.CANCELLED,
+                "reason": Reason.DEADLINE,
+            }
         case Stopped():
             return endings.write_endings, {"status": Status.MAX_RECOVERY_ATTEMPTS_EXCEEDED}
     assert_never(result)
@@ -77,7 +80,7 @@ def _failure(result: Failed) -> Write:
     }
 
 
-def _block(run: Run, result: Blocked) -> Write:
+def _block(run: WorkflowRun, result: Blocked) -> Write:
     row = _cause(result.cause) | {"code": run.host.code}
     if (bug := result.bug) is not None:
         row |= _failure(bug)
@@ -85,30 +88,30 @@ def _block(run: Run, result: Blocked) -> Write:
     return row
 
 
-def _pause(run: Run, cause: causes.Cause, seconds: float) -> Write:
+def _pause(run: WorkflowRun, cause: causes.Cause, seconds: float) -> Write:
     # Spread out, so that workflows which were released together do not come back together.
     wake_at = run.now() + round(seconds * 1000 * random.uniform(0.25, 1))
     outages = run.outages_without_progress + 1 if isinstance(cause, causes.Outage) else None
     return _cause(cause) | {"reason": Reason.PASSED_ON, "wake_at": wake_at, "outages": outages}
 
 
-def announce(run: Run, result: RunResult) -> None:
+def announce(run: WorkflowRun, result: RunResult) -> None:
     """Writes the log line and sends the signal."""
     claim = run.claim
     match result:
         case Succeeded():
-            report.succeeded(claim)
+            reporting.succeeded(claim)
         case Suspended():
-            report.parked(claim, result.cause)
+            reporting.parked(claim, result.cause)
         case Failed():
-            report.failed(claim, result.error, result.step)
+            reporting.failed(claim, result.error, result.step)
         case Blocked(cause, bug):
-            report.blocked(claim, cause, bug.error if bug else None, bug.step if bug else None)
+            reporting.blocked(claim, cause, bug.error if bug else None, bug.step if bug else None)
         case Released(cause=causes.Outage()):
-            report.outage(claim, result.message)
+            reporting.outage(claim, result.message)
         case Stopped(by="deadline"):
-            report.cancelled(claim.id, claim.name)
+            reporting.cancelled(claim.id, claim.name)
         case Stopped():
-            report.crashed_too_often(claim)
+            reporting.crashed_too_often(claim)
     if run.after_saving is not None:
         run.after_saving()

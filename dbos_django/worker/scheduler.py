@@ -5,16 +5,15 @@ from functools import partial
 from typing import TYPE_CHECKING
 
 from .. import failures
-from ..calls import plans, ticks
 from ..conf import config
+from ..db import thread_connections
+from ..db.statements import Database
+from ..db.transactions import Transaction
+from ..engine import definitions
+from ..engine.host import RunHost
 from ..errors import WorkflowExists
-from ..execution import manners, registry
-from ..execution.host import Host
-from ..store import schedules
-from ..store.db import Db
-from ..store.schedules import Code
-from ..store.session import engine_connection
-from ..store.transactions import Transaction
+from ..features.schedules import declaring, schedule_rows, ticks
+from ..features.schedules.schedule_rows import Code
 from .service import Service, logger
 
 if TYPE_CHECKING:
@@ -28,45 +27,45 @@ _RETRY_MS = 10_000
 class Ticker:
     """What one host does about schedules, with no thread and no pace of its own."""
 
-    def __init__(self, host: Host) -> None:
+    def __init__(self, host: RunHost) -> None:
         self._host = host
-        self._declarations = {name: plans.declaration(name) for name in plans.declared}
+        self._declarations = {name: declaring.declaration(name) for name in declaring.declared}
         digests = {name: plan["declaration"] for name, plan in self._declarations.items()}
-        self.code = Code(digests, list(registry.workflows))
+        self.code = Code(digests, list(definitions.workflows))
 
-    def survey(self, db: Db) -> schedules.Survey:
-        return schedules.survey(db, self._host.id, self.code)
+    def survey(self, db: Database) -> schedule_rows.Survey:
+        return schedule_rows.survey(db, self._host.id, self.code)
 
-    def settle(self, db: Db, names: list[str], now: int) -> None:
+    def settle(self, db: Database, names: list[str], now: int) -> None:
         """A stored declaration stands while a live worker has it. After that, this code's does.
 
         So in a rolling deploy a schedule changes, or goes, once: with the last old worker.
         """
-        self._bound()
-        mine, rows = self._declarations, schedules.model().objects
+        self._bound(db)
+        mine, rows = self._declarations, schedule_rows.model().objects
         missing = (mine.keys() & names) - set(
             rows.filter(pk__in=names).values_list("pk", flat=True)
         )
         for name in sorted(missing):
-            plans.insert_if_missing(plans.new_row(name, mine[name], now))
+            declaring.insert_if_missing(declaring.new_row(name, mine[name], now))
         for row in rows.select_for_update(skip_locked=True).filter(pk__in=names):
-            plan, holders = mine.get(row.name), schedules.alive(db, row.declared_by)
+            plan, holders = mine.get(row.name), schedule_rows.alive(db, row.declared_by)
             if plan and (plan["declaration"] == row.declaration or not holders):
-                plans.replan(row, plan, now)
+                declaring.replan(row, plan, now)
                 row.declared_by = sorted({*holders, self._host.id})
             elif not holders and row.declared and row.removed_at is None:
                 row.removed_at = now
                 text = "The schedule %r is no longer in the code, and has stopped"
-                db.news.reports.append(partial(logger.info, text, row.name))
+                db.effects.reports.append(partial(logger.info, text, row.name))
             else:
                 continue
             row.save(using=config().database)
 
-    def fire(self, db: Db, now: int) -> bool:
+    def fire(self, db: Database, now: int) -> bool:
         """Starts what is due. False if others have locked all of that."""
-        self._bound()
-        due = schedules.lock_due(db, self.code, now, _BATCH)
-        rows = schedules.model().objects.in_bulk(due)
+        self._bound(db)
+        due = schedule_rows.lock_due(db, self.code, now, _BATCH)
+        rows = schedule_rows.model().objects.in_bulk(due)
         for name, watched_since in due.items():
             row = rows[name]
             # A tick that is late only because the workers are busy has not been missed.
@@ -81,17 +80,16 @@ class Ticker:
                 # The tick stays owed, and the other schedules go on.
                 if (problem := f"{type(error).__name__}: {error}") != row.problem:
                     text = "The schedule %r cannot start its workflow, and keeps trying. %s"
-                    db.news.reports.append(partial(logger.error, text, name, problem))
+                    db.effects.reports.append(partial(logger.error, text, name, problem))
                 row.problem, row.retry_at = problem, now + _RETRY_MS
             progress = ["next_tick_at", "last_tick_at", "problem", "retry_at"]
             row.save(using=config().database, update_fields=progress)
         return bool(due)
 
-    def _bound(self) -> None:
+    def _bound(self, db: Database) -> None:
         """A worker that freezes here must not keep the others from the rows that it has locked."""
         if settings := self._host.transaction_settings(in_step=False):
-            with engine_connection().cursor() as cursor:
-                cursor.execute(settings)
+            db.set_local(settings)
 
 
 def _fire(row: "Schedule", now: int, missed_before: int) -> None:
@@ -109,7 +107,7 @@ def _fire(row: "Schedule", now: int, missed_before: int) -> None:
 
 
 class Scheduler(Service):
-    def __init__(self, host: Host) -> None:
+    def __init__(self, host: RunHost) -> None:
         super().__init__("scheduler")
         self._host = host
         self._ticker = Ticker(host)
@@ -124,7 +122,7 @@ class Scheduler(Service):
         # Until the heartbeat has a row for this worker, its declarations would count for nothing.
         if self._host.stopping or began >= self._host.lease_until:
             return 0.02
-        manners.before_work()
+        thread_connections.before_work()
         try:
             survey = Transaction(ticker.survey, single=True, repeatable=True).commit()
             if not self._has_looked:
@@ -143,13 +141,13 @@ class Scheduler(Service):
             self.busy_at = time.monotonic()
             return 0 if fired else 0.05
         finally:
-            manners.after_work()
+            thread_connections.after_work()
 
     def close(self) -> None:
-        manners.close_all()
+        thread_connections.close_all()
 
     def _warn_of_clashes(self) -> None:
-        named = schedules.model().objects.filter(pk__in=self._ticker.code.declared)
+        named = schedule_rows.model().objects.filter(pk__in=self._ticker.code.declared)
         for row in named.filter(application_name__isnull=False, removed_at=None):
             if row.application_name != config().app_name:
                 logger.warning(

@@ -24,7 +24,7 @@ def _is_outage(error: BaseException) -> bool:
     )
 
 
-class Pace:
+class Throttle:
     """Lets a short burst through at once, for latency, and spaces the rest out, for batching."""
 
     _SECONDS, _BURST = 0.008, 8

@@ -9,17 +9,17 @@ import time
 from collections.abc import Callable
 from dataclasses import dataclass
 
-from ..calls.limits import declared
-from ..execution import guards, registry, threads
-from ..execution.hub import hub
-from ..store import blocking, queues
-from ..store.db import News
-from ..store.notices import Notice
-from ..store.session import Session
-from .dispatcher import Dispatcher
-from .executor import Executor
+from ..db.django_connection import DjangoConnection
+from ..db.notifications import Notice, notifier
+from ..db.statements import PostCommitEffects
+from ..engine import definitions, guards, thread_origins
+from ..engine.definitions import declared_queues
+from ..features import blocking
+from ..features.queues import queue_rows
 from .heartbeat import Heartbeat
-from .retention import Retention
+from .pruner import Retention
+from .queue_poller import QueuePoller
+from .run_pool import RunPool
 from .scheduler import Scheduler
 from .service import Service, logger
 from .watchdog import Watchdog
@@ -41,8 +41,8 @@ class Worker:
         # The id goes into SET LOCAL, which takes no parameters.
         host = re.sub(r"[^\w.-]", "", socket.gethostname(), flags=re.ASCII)[:30]
         self.id = f"{host}-{os.getpid()}-{os.urandom(3).hex()}"
-        self.executor = executor = Executor(self.id, options.concurrency, options.async_concurrency)
-        self._dispatcher = Dispatcher(executor, options.queues)
+        self.executor = executor = RunPool(self.id, options.concurrency, options.async_concurrency)
+        self._dispatcher = QueuePoller(executor, options.queues)
         self._heartbeat = Heartbeat(executor, self._describe)
         self._scheduler = Scheduler(executor)
         #: In the order in which they stop.
@@ -83,15 +83,15 @@ class Worker:
 
     def _begin(self) -> None:
         guards.install()
-        db = Session()
-        queues.declare(db, declared())
+        db = DjangoConnection()
+        queue_rows.declare(db, declared_queues())
         # A restart may follow a fix that the digest cannot see, such as a new secret.
-        names = list(registry.workflows)
+        names = list(definitions.workflows)
         blocking.forget_harmless_tries(db, self.executor.code, names, self.options.queues)
         db.connection.close()
-        hub.relay, hub.on_notice = self._relay, self._hear
-        hub.listen()
-        threads.in_worker = True
+        notifier.relay, notifier.on_notice = self._relay, self._hear
+        notifier.listen()
+        thread_origins.in_worker = True
         # The project's modules live for good, and each full collection would walk them again.
         gc.freeze()
         served = ", ".join(self.options.queues) if self.options.queues else "all queues"
@@ -104,15 +104,15 @@ class Worker:
             "host": socket.gethostname(),
             "pid": os.getpid(),
             "queues": self.options.queues,
-            "names": sorted(registry.workflows),
+            "names": sorted(definitions.workflows),
             "concurrency": self.options.concurrency,
         }
 
-    def _relay(self, news: News) -> None:
-        if news.work or news.aborted:
-            self._dispatcher.nudge(audit=news.aborted)
-        self.executor.outbox.announce(news)
-        for report in news.reports:
+    def _relay(self, effects: PostCommitEffects) -> None:
+        if effects.work or effects.aborted:
+            self._dispatcher.nudge(audit=effects.aborted)
+        self.executor.outbox.announce(effects)
+        for report in effects.reports:
             self.executor.report(report)
 
     def _hear(self, notice: Notice) -> None:
@@ -162,8 +162,8 @@ class Worker:
         self._wait(self._has_told_all, 3)
         for service in self._services:
             service.finish()
-        hub.relay = hub.on_notice = None
-        threads.in_worker = False
+        notifier.relay = notifier.on_notice = None
+        thread_origins.in_worker = False
         logger.info("Worker %s has stopped", self.id)
 
     def _has_told_all(self) -> bool:

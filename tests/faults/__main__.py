@@ -9,7 +9,7 @@ from pathlib import Path
 
 import django
 
-from tests.programs import find
+from tests.support.programs import find
 
 from .servers import Servers
 from .worker import REMOVALS

@@ -10,7 +10,7 @@ from contextlib import contextmanager
 import psycopg
 
 from project.postgres import PORT, Cluster
-from tests.programs import find
+from tests.support.programs import find
 
 OPTIONS = {
     "max_connections": 150,

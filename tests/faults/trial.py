@@ -7,7 +7,7 @@ from django.core.management import call_command
 from django.db import Error, connections
 
 import dbos_django as dbos
-from tests.proxy import Proxy
+from tests.support.proxy import Proxy
 
 from . import audit, fleet, witness
 from .client import Client, Operator, insist

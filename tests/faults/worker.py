@@ -10,8 +10,8 @@ import django
 from django.core.management import execute_from_command_line
 
 from dbos_django import failures
-from dbos_django.store import fence
-from dbos_django.store.db import Statement
+from dbos_django.db import ownership
+from dbos_django.db.statements import Statement
 
 
 def _rewrite_statements(pattern, replacement):
@@ -36,13 +36,13 @@ def _pattern(sql, **placeholders):
 
 def remove_fence():
     """Leaves each fenced statement finding its row by the workflow's id alone."""
-    check = _pattern(fence.owned_by("ID", "OWNER"), ID=r"(\S+)", OWNER=r"\S+")
+    check = _pattern(ownership.owned_by("ID", "OWNER"), ID=r"(\S+)", OWNER=r"\S+")
     _rewrite_statements(check, r"w.workflow_uuid = \1")
 
 
 def remove_proof():
     """A fenced write no longer checks that the execution's latest checkpoint exists."""
-    _rewrite_statements(_pattern(fence.intact("ID", "AFTER"), ID=r"\S+", AFTER=".+?"), "true")
+    _rewrite_statements(_pattern(ownership.intact("ID", "AFTER"), ID=r"\S+", AFTER=".+?"), "true")
 
 
 def _never(function):

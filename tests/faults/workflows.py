@@ -11,7 +11,7 @@ from django.db import connection
 from django.db.models import F
 
 import dbos_django as dbos
-from dbos_django.execution.scope import current
+from dbos_django.engine.scope import current
 
 from .models import Account, Entry, Sighting, Touch
 

@@ -12,10 +12,10 @@ from django.db import Error as DatabaseError
 from django.db import connections
 from django.db.migrations.executor import MigrationExecutor
 
-from ...calls import queues
+from ...db.django_connection import engine_connection, migrate_command
 from ...errors import WorkflowError
+from ...features.queues import run_time
 from ...observability import logs
-from ...store.session import engine_connection, migrate_command
 from ...worker.worker import Worker, WorkerOptions
 from .. import reloading
 from ..workflows import times
@@ -129,7 +129,7 @@ class Command(BaseCommand):
                 )
             self._check_migrated()
             for name in served:
-                queues.get(name)
+                run_time.get(name)
         except WorkflowError as error:
             raise CommandError(error) from error
         except DatabaseError as error:

@@ -11,9 +11,9 @@ from django.core.management.base import BaseCommand, CommandError, CommandParser
 from django.core.serializers.json import DjangoJSONEncoder
 from django.db import Error as DatabaseError
 
+from ...db import clock
+from ...db.django_connection import DjangoConnection
 from ...errors import InvalidArgument, WorkflowError
-from ...store import clock
-from ...store.session import Session
 from ..workflows import SUBCOMMANDS
 from ..workflows.base import Answer
 from ..workflows.display import printable
@@ -83,7 +83,9 @@ class Command(BaseCommand):
 
         subcommand = next(each for each in SUBCOMMANDS if each.name == options.subcommand)
         try:
-            clock.now(Session())  # Says so if the tables are missing, which the ORM would not.
+            clock.now(
+                DjangoConnection()
+            )  # Says so if the tables are missing, which the ORM would not.
             return subcommand.run(options, progress)
         except WorkflowError as error:
             code = 2 if isinstance(error, InvalidArgument) else 1

@@ -5,14 +5,16 @@ from abc import abstractmethod
 from argparse import ArgumentParser, Namespace
 from typing import Any, TypeAlias, cast
 
-from ...calls import erasure, management, reruns, retrying
-from ...calls.handles import Handle
-from ...calls.wording import counted
+from ...db.django_connection import DjangoConnection
 from ...errors import InvalidArgument
+from ...features.fork import forking, restart_points, rewinding
+from ...features.handles import Handle
+from ...features.lifecycle import amending, cancelling, deleting, erasure, resuming
+from ...features.lifecycle.targets import Target
+from ...features.retry import retrying
+from ...formatting import counted
 from ...models import WorkflowQuerySet, WorkflowStatus
 from ...status import ENDED, Status
-from ...store.lifecycle import Target
-from ...store.session import Session
 from . import selecting, times, words
 from .base import Answer, Progress, Subcommand
 from .display import table
@@ -135,7 +137,7 @@ class Cancel(_Bulk):
         return {"children": options.children, "compensate": not options.no_compensate}
 
     def apply(self, targets: Targets, **changes: Any) -> Answer:
-        moved = management.cancel_many(targets, **changes)
+        moved = cancelling.cancel_many(targets, **changes)
         lines = [f"Cancelled {counted(len(moved), 'workflow')}.", *_listed(moved)]
         if isinstance(targets, list) and (ended := sorted(set(targets) - set(moved))):
             lines += ["Already ended:", *_listed(ended)]
@@ -170,7 +172,7 @@ class Delete(_Bulk):
             count, stopped = erasure.erase(targets, schedules)
             line = f"Deleted {counted(count, 'workflow')} and {counted(stopped, 'schedule')}."
             return Answer({"deleted": count, "deleted_schedules": stopped}, [line])
-        count = management.delete_many(targets, **changes)
+        count = deleting.delete_many(targets, **changes)
         return Answer({"deleted": count}, [f"Deleted {counted(count, 'workflow')}."])
 
 
@@ -195,7 +197,7 @@ class Resume(_Requeuing):
         # Read first: a resumed workflow may have succeeded a moment later.
         done = WorkflowStatus.objects.filter(pk__in=ids, status__in=[Status.SUCCESS, Status.ERROR])
         left = set(done.values_list("pk", flat=True))
-        management.resume_many(ids, **changes)
+        resuming.resume_many(ids, **changes)
         moved = [id for id in ids if id not in left]
         lines = [f"Resumed {counted(len(moved), 'workflow')}.", *_listed(moved)]
         if left:
@@ -241,7 +243,7 @@ class Fork(_Rerunning):
         ids = _ids(targets)
         if changes["new_ids"] and len(ids) != 1:
             raise InvalidArgument(f"--new-id names one fork, not {len(ids):,}. Leave it out.")
-        handles = reruns.fork_many(ids, **changes)
+        handles = forking.fork_many(ids, **changes)
         forks = {source: handle.id for source, handle in zip(ids, handles, strict=True)}
         pairs = table((source, "->", fork) for source, fork in forks.items())
         return Answer(
@@ -262,9 +264,11 @@ class Rewind(_Rerunning):
         ]
         if len(ended) < len(ids):
             return ""  # The rewind itself refuses these, and says why.
-        db = Session()
-        points = reruns.cut_points(db, ended, reruns.checked_step(changes["from_step"]))
-        return reruns.repeated_work(db, [target.id for target in ended], points)[1]
+        db = DjangoConnection()
+        points = restart_points.cut_points(
+            db, ended, restart_points.checked_step(changes["from_step"])
+        )
+        return rewinding.repeated_work(db, [target.id for target in ended], points)[1]
 
     def dry_run(self, ids: list[str], changes: dict[str, Any]) -> Answer:
         answer, warning = super().dry_run(ids, changes), self._warning(ids, changes)
@@ -280,7 +284,7 @@ class Rewind(_Rerunning):
             raise InvalidArgument(f"Nothing was changed. {warning} Add --yes to rewind anyway.")
 
     def apply(self, targets: Targets, **changes: Any) -> Answer:
-        ids = [handle.id for handle in reruns.rewind_many(targets, **changes)]
+        ids = [handle.id for handle in rewinding.rewind_many(targets, **changes)]
         return Answer(
             {"rewound": ids}, [f"Rewound {counted(len(ids), 'workflow')}.", *_listed(ids)]
         )
@@ -297,7 +301,7 @@ class SetDelay(Subcommand):
 
     def run(self, options: Namespace, progress: Progress) -> Answer:
         (id,) = words.ids([options.target])
-        moved = management.set_delay(id, times.future(options.when, "when"))
+        moved = amending.set_delay(id, times.future(options.when, "when"))
         data, why = {"id": id, "moved": moved}, Handle(id).why()
         return Answer(data, [why]) if moved else Answer(data, [], f"{id} is not DELAYED. {why}")
 
@@ -317,5 +321,5 @@ class SetAttributes(Subcommand):
         if not (options.pairs or options.replace):
             raise InvalidArgument("Give KEY=VALUE pairs, or --replace alone to clear them all.")
         attributes = words.attributes(options.pairs, self.name)
-        management.set_attributes(id, attributes, merge=not options.replace)
+        amending.set_attributes(id, attributes, merge=not options.replace)
         return Answer({"id": id}, [f"Set the attributes of {id}."])

@@ -10,18 +10,21 @@ from typing import Any, NamedTuple
 from django.db.models import Count, Min
 
 from ... import context, serialization
-from ...calls import histories, queues, ticks
-from ...calls.histories import Recording
-from ...calls.wording import counted
 from ...conf import config
+from ...db import clock
+from ...db.django_connection import DjangoConnection
+from ...engine import definitions
+from ...engine.dry_run import replay
+from ...engine.run_results import Blocked, Failed, Released
 from ...errors import BadSignature, CodeChanged, SerializationError
-from ...execution import registry
-from ...execution.replay import replay
-from ...execution.results import Blocked, Failed, Released
+from ...features.queues import run_time
+from ...features.schedules import ticks
+from ...formatting import counted
+from ...inspection import export, rows
+from ...inspection.export import Recording
+from ...inspection.rows import claiming_workers
 from ...models import Notification, Schedule, Worker, WorkflowQuerySet
 from ...status import INTERNAL_QUEUE, StepName
-from ...store import clock, listing
-from ...store.session import Session
 from . import selecting
 from .base import Answer, Progress, Subcommand
 
@@ -58,7 +61,7 @@ class Check(Subcommand):
         ids = list(_ours(rows).values_list("pk", flat=True))
         told_at = time.monotonic()
         for start in range(0, len(ids), _BATCH):
-            for recording in histories.read(ids[start : start + _BATCH]):
+            for recording in export.read(ids[start : start + _BATCH]):
                 if misfit := _examine(recording):
                     counts[misfit] += 1
                     examples[misfit].append(recording.id)
@@ -90,7 +93,7 @@ def _sentence(finding: Finding, count: int) -> str:
 
 def _ours(rows: WorkflowQuerySet) -> WorkflowQuerySet:
     """What a worker with this code and these settings would claim."""
-    rows = rows.filter(name__in=list(registry.workflows))
+    rows = rows.filter(name__in=list(definitions.workflows))
     if (version := config().app_version) is None:
         return rows
     return rows.filter(application_version=version) | rows.filter(application_version=None)
@@ -98,14 +101,16 @@ def _ours(rows: WorkflowQuerySet) -> WorkflowQuerySet:
 
 def _examine(recording: Recording) -> Finding | None:
     id, name, _, inputs, format, history = recording
-    if name not in registry.workflows:
+    if name not in definitions.workflows:
         return None  # Its id has passed to another workflow since the ids were read.
     try:
-        registry.workflows[name].check_arguments(*serialization.load_arguments(inputs, format))
+        definitions.workflows[name].check_arguments(*serialization.load_arguments(inputs, format))
         # A replay compares only the position of a compensation, not the step that it names.
         for step, outcome in history.steps.values():
             entry = outcome.decode() if step == StepName.COMPENSATE else None
-            if isinstance(entry, dict) and not registry.find_step(entry["step"], entry["origin"]):
+            if isinstance(entry, dict) and not definitions.find_step(
+                entry["step"], entry["origin"]
+            ):
                 return Finding(name, f"needs the missing step {entry['step']} to compensate")
     except BadSignature as error:
         return Finding(name, f"cannot be called: {error}")
@@ -140,7 +145,7 @@ def _unreadable(rows: WorkflowQuerySet, options: Namespace) -> Iterator[tuple[Fi
         read(name, id, "its context", context.decode, text)
     if not selecting.has_filters(options):
         for row in Schedule.objects.of_this_app().filter(
-            workflow_name__in=list(registry.workflows)
+            workflow_name__in=list(definitions.workflows)
         ):
             stored = row.inputs, row.serialization
             read(
@@ -150,8 +155,8 @@ def _unreadable(rows: WorkflowQuerySet, options: Namespace) -> Iterator[tuple[Fi
 
 
 def _unserved(rows: WorkflowQuerySet) -> Iterator[tuple[Finding, int, str]]:
-    workers = listing.claiming_workers(clock.now(Session()))
-    known_queues = {INTERNAL_QUEUE, *(queue.name for queue in queues.list())}
+    workers = claiming_workers(clock.now(DjangoConnection()))
+    known_queues = {INTERNAL_QUEUE, *(queue.name for queue in run_time.list())}
     groups = rows.values_list("name", "queue_name", "application_name", "application_version")
     for name, queue, app, version, count, example in groups.annotate(Count("pk"), Min("pk")):
         able = [
@@ -178,12 +183,12 @@ def _obstacle(
         if not able:
             return f"is bound to the version {version!r}, which no worker runs"
     # This application's own workers do not count, since this code is about to replace them.
-    elif name not in registry.workflows and all(
+    elif name not in definitions.workflows and all(
         worker.application_name == settings.app_name for worker in able
     ):
         return "has a name that this code does not define. After a rename, keep it in aliases="
     if workers:
-        served = any(listing.serves_queue(worker.queues, queue) for worker in workers)
+        served = any(rows.serves_queue(worker.queues, queue) for worker in workers)
     else:
         served = queue in known_queues
     return None if served else f"waits on the queue {queue!r}, which nothing serves"

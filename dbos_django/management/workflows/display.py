@@ -5,8 +5,8 @@ from collections.abc import Iterable, Sequence
 from datetime import datetime
 from typing import Any
 
-from ...calls.wording import local_time, stamp
 from ...errors import SerializationError
+from ...formatting import local_time, stamp
 from ...serialization import describe_error, preview
 from ...serialization.formats import unwrap
 from ...serialization.text import parse

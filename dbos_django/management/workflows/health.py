@@ -5,15 +5,17 @@ from argparse import ArgumentParser, Namespace
 from datetime import timedelta
 from typing import Any
 
-from ...calls import explaining, stuck
-from ...calls.wording import counted, duration
 from ...conf import config
+from ...db import clock
+from ...db.django_connection import DjangoConnection
+from ...db.statements import Statement
+from ...db.transactions import in_one_transaction
+from ...formatting import counted, duration
+from ...inspection import stuck
+from ...inspection.rows import live_workers
+from ...inspection.why import why_parked
 from ...models import QueueState, Worker, WorkflowStatus
 from ...status import Status
-from ...store import clock, listing
-from ...store.db import Statement
-from ...store.session import Session
-from ...store.transactions import in_one_transaction
 from . import times
 from .base import Answer, Progress, Subcommand
 from .display import table
@@ -98,12 +100,12 @@ class Health(Subcommand):
 
 
 def _observe(*, local: bool) -> dict[str, Any]:
-    db = Session()
+    db = DjangoConnection()
     db.run(_BE_QUICK)
     now, app = clock.now(db), config().app_name
     workers = [
         _worker(worker, now)
-        for worker in sorted(listing.workers(now), key=lambda worker: worker.id)
+        for worker in sorted(live_workers(now), key=lambda worker: worker.id)
         if (app is None or worker.application_name in (None, app))
         and (not local or worker.host == socket.gethostname())
     ]
@@ -122,7 +124,7 @@ def _observe(*, local: bool) -> dict[str, Any]:
 def _stuck(found: stuck.Stuck | None, how: str) -> dict[str, Any] | None:
     if found is None:
         return None
-    id, age, why = found.row.pk, max(found.age_ms, 0), explaining.why_parked(found.row)
+    id, age, why = found.row.pk, max(found.age_ms, 0), why_parked(found.row)
     summary = f"{found.how_many} {how}, {id!r} for {duration(age)}. {why}"
     return {"count": found.total, "id": id, "age_ms": age, "why": why, "summary": summary}
 

@@ -5,12 +5,12 @@ from argparse import ArgumentParser, Namespace
 from contextlib import closing
 
 from ... import arguments
-from ...calls.wording import counted
 from ...conf import config
+from ...db.django_connection import DjangoConnection, engine_connection
+from ...db.worker_connection import WorkerConnection
 from ...errors import InvalidArgument
-from ...store.link import Link
-from ...store.retention import Pass
-from ...store.session import Session, engine_connection
+from ...features.retention import Pass
+from ...formatting import counted
 from . import times
 from .base import Answer, Progress, Subcommand
 from .display import local, moment
@@ -35,9 +35,9 @@ class Prune(Subcommand):
     def run(self, options: Namespace, progress: Progress) -> Answer:
         cutoff = self._cutoff(options.older_than)
         verb = "Would delete" if options.dry_run else "Deleted"
-        with closing(Link("prune")) as link:
+        with closing(WorkerConnection("prune")) as link:
             # Only the caller's own connection sees the rows of a TestCase.
-            db = Session() if engine_connection().in_atomic_block else link
+            db = DjangoConnection() if engine_connection().in_atomic_block else link
             walk = Pass(db, dry_run=options.dry_run)
             told_at = -float("inf")
             while walk.advance(cutoff):

@@ -4,14 +4,13 @@ import json
 from argparse import ArgumentParser, Namespace
 from typing import Any
 
-from ... import arguments
-from ...calls import histories
-from ...calls.handles import Handle
-from ...calls.stuck import is_blocked, is_retryable
-from ...calls.wording import duration
+from ... import arguments, errors
+from ...features.handles import Handle
+from ...formatting import duration
+from ...inspection import export, rows
+from ...inspection.stuck import is_blocked, is_retryable
 from ...models import OperationOutput, StepAttempt, WorkflowOutput, WorkflowStatus
 from ...serialization import preview
-from ...store import endings, listing
 from . import selecting, words
 from .base import Answer, Progress, Subcommand
 from .display import block, local, moment, one_line, stored_error, stored_json, table
@@ -95,7 +94,7 @@ class Show(Subcommand):
         limit = arguments.integer(options.steps, "--steps")
         (id,) = words.ids([options.target], prefix=True)
         if (row := WorkflowStatus.objects.filter(pk=id).first()) is None:
-            raise endings.not_found(id)
+            raise errors.not_found(id)
         recorded = OperationOutput.objects.filter(workflow_uuid=id)
         steps = list(recorded.reverse()[:limit])[::-1]
         retrying = (
@@ -104,7 +103,7 @@ class Show(Subcommand):
             .order_by("function_id", "-attempt")
             .distinct("function_id")
         )
-        inputs = listing.inputs([id]).get(id)
+        inputs = rows.stored_inputs([id]).get(id)
         outcome = WorkflowOutput.objects.filter(pk=id).first() or WorkflowOutput()
         format = outcome.serialization or row.serialization
         data: dict[str, Any] = _summary(row) | {
@@ -211,5 +210,5 @@ class Export(Subcommand):
         parser.add_argument("target", metavar="ID", help="An id, or enough of its start.")
 
     def run(self, options: Namespace, progress: Progress) -> Answer:
-        document = histories.export(words.ids([options.target], prefix=True)[0])
+        document = export.export(words.ids([options.target], prefix=True)[0])
         return Answer(document, json.dumps(document, indent=2).split("\n"))

@@ -6,7 +6,7 @@ from functools import reduce
 from typing import Any
 
 from ... import arguments
-from ...calls.listing import matching
+from ...inspection.filters import matching
 from ...models import WorkflowQuerySet
 from . import times, words
 

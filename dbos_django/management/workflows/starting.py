@@ -8,17 +8,16 @@ from decimal import Decimal
 from typing import Any
 from uuid import UUID
 
-from ...calls.handles import Handle
-from ...calls.messages import send
-from ...calls.workflows import named
+from ...db.django_connection import DjangoConnection
+from ...engine import definitions
 from ...errors import InvalidArgument
-from ...execution import registry
+from ...features import results
+from ...features.handles import Handle
+from ...features.messages import send
+from ...features.workflows import named
 from ...models import WorkflowStatus
 from ...serialization import preview
-from ...status import Status
-from ...store import endings
-from ...store.messages import NO_TOPIC
-from ...store.session import Session
+from ...status import NO_TOPIC, Status
 from . import times, words
 from .base import Answer, Progress, Subcommand
 from .display import stored_json
@@ -53,7 +52,7 @@ def _argument(text: str, annotation: object) -> Any:
 def _arguments(
     name: str, args: list[str], kwargs: dict[str, str]
 ) -> tuple[list[Any], dict[str, Any]]:
-    found = registry.workflows.get(name)
+    found = definitions.workflows.get(name)
     parameters = inspect.signature(found.fn).parameters.values() if found else ()
     by_name = {p.name: p.annotation for p in parameters}
     by_place = dict(
@@ -117,7 +116,7 @@ class Start(Subcommand):
 
 
 def _outcome(handle: Handle[Any], data: dict[str, Any]) -> Answer:
-    (standing,) = endings.standings(Session(), [handle.id])
+    (standing,) = results.read_results(DjangoConnection(), [handle.id])
     data |= {"status": standing.status, "output": stored_json(standing.output, standing.format)}
     if standing.status == Status.SUCCESS:
         return Answer(data, preview(standing.output, standing.format, 100_000).split("\n"))

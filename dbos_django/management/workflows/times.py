@@ -7,9 +7,9 @@ from datetime import UTC, date, datetime, time, timedelta
 from django.utils.timezone import get_current_timezone, localtime
 
 from ... import arguments
+from ...db import clock
+from ...db.django_connection import DjangoConnection
 from ...errors import InvalidArgument
-from ...store import clock
-from ...store.session import Session
 
 _UNITS = {
     word: seconds
@@ -41,7 +41,7 @@ _DAYS = {"yesterday": -1, "today": 0, "tomorrow": 1}
 
 
 def now() -> datetime:
-    return arguments.from_epoch_ms(clock.now(Session()))
+    return arguments.from_epoch_ms(clock.now(DjangoConnection()))
 
 
 def _tidy(text: str) -> str:

@@ -10,12 +10,13 @@ from django.core.exceptions import ValidationError
 from django.db.models import Model, Q
 
 from ... import arguments
-from ...calls import plans, queues
-from ...calls.listing import known_names
-from ...calls.reruns import LAST_FAILURE, LAST_STEP, FromStep
-from ...calls.stuck import BLOCKED
-from ...calls.wording import did_you_mean
 from ...errors import InvalidArgument, WorkflowNotFound
+from ...features.fork.restart_points import LAST_FAILURE, LAST_STEP, FromStep
+from ...features.queues import run_time
+from ...features.schedules import declaring
+from ...formatting import did_you_mean
+from ...inspection.filters import known_names
+from ...inspection.stuck import BLOCKED
 from ...models import Schedule, WorkflowStatus
 from ...status import ENDED, LIVE, Status
 
@@ -64,11 +65,11 @@ def workflow_name(text: str, column: str | None = None) -> str:
 
 
 def queue(text: str, column: str | None = None) -> str:
-    return _known(text, "queue", {queue.name for queue in queues.list()}, column)
+    return _known(text, "queue", {queue.name for queue in run_time.list()}, column)
 
 
 def schedule(text: str) -> str:
-    known = {*plans.declared, *Schedule.objects.values_list("name", flat=True)}
+    known = {*declaring.declared, *Schedule.objects.values_list("name", flat=True)}
     return _known(text, "schedule", known, "schedule_name")
 
 

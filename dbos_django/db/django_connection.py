@@ -1,0 +1,74 @@
+"""The store's view of Django's connection."""
+
+from collections.abc import Iterator
+from contextlib import AbstractContextManager, contextmanager
+from typing import Any
+
+import psycopg
+from django.db import ProgrammingError, connections, transaction
+from django.db.backends.base.base import BaseDatabaseWrapper
+
+from ..conf import config
+from ..errors import SetupError
+from .statements import Database, PostCommitEffects, Row, Statement, as_json
+
+
+def engine_connection() -> BaseDatabaseWrapper:
+    connection = connections[config().database]
+    if connection.vendor != "postgresql":
+        raise SetupError(
+            f"Workflows need PostgreSQL, and the database {connection.alias!r} is "
+            f"{connection.display_name}. Change its ENGINE, or set DBOS['DATABASE']."
+        )
+    return connection
+
+
+def migrate_command() -> str:
+    alias = config().database
+    return "manage.py migrate" + ("" if alias == "default" else f" --database={alias}")
+
+
+def in_transaction(connection: BaseDatabaseWrapper) -> bool:
+    manual = connection.connection is not None and not connection.autocommit
+    return connection.in_atomic_block or manual
+
+
+class DjangoConnection(Database):
+    """Runs statements as any query of the project's, seen by its wrappers and its query log."""
+
+    def __init__(self, connection: BaseDatabaseWrapper | None = None) -> None:
+        self.connection = connection or engine_connection()
+        self.effects = PostCommitEffects()
+
+    def run(self, statement: Statement, /, **parameters: object) -> list[Row]:
+        for name, value in parameters.items():
+            if isinstance(value, list | dict):
+                parameters[name] = as_json(value)
+        return self.execute(statement.text, parameters)
+
+    @contextmanager
+    def own_transaction(self, isolation: str) -> Iterator[None]:
+        """An outermost ``atomic()`` at this level."""
+        with self.transaction():
+            self.execute(f"SET TRANSACTION ISOLATION LEVEL {isolation}")
+            yield
+
+    def transaction(self) -> AbstractContextManager[object]:
+        return transaction.atomic(self.connection.alias)
+
+    def execute(self, text: str, parameters: dict[str, Any] | None = None) -> list[Row]:
+        try:
+            with self.connection.cursor() as cursor:
+                cursor.execute(text, parameters)
+                return cursor.fetchall() if cursor.pgresult.nfields else []
+        except ProgrammingError as error:
+            self._explain(error)
+            raise
+
+    def _explain(self, error: ProgrammingError) -> None:
+        missing = psycopg.errors.UndefinedTable | psycopg.errors.UndefinedFunction
+        if isinstance(error.__cause__, missing):
+            raise SetupError(
+                f"The workflow tables are missing from the database {self.connection.alias!r}. "
+                f"Run `{migrate_command()}`."
+            ) from error

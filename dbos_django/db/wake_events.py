@@ -1,0 +1,55 @@
+"""A flag that any thread can set and that one waiter awaits, on a thread or on an event loop."""
+
+import asyncio
+import threading
+from contextlib import suppress
+from typing import Protocol
+
+
+class WakeEvent(Protocol):
+    def set(self) -> None: ...
+
+    async def wait(self, seconds: float) -> bool:
+        """Whether it was set in time. It is clear again afterwards."""
+
+
+class ThreadWakeEvent:
+    def __init__(self) -> None:
+        self._event = threading.Event()
+
+    def set(self) -> None:
+        self._event.set()
+
+    async def wait(self, seconds: float) -> bool:
+        if was_set := self._event.wait(max(seconds, 0)):
+            self._event.clear()
+        return was_set
+
+
+class LoopWakeEvent:
+    def __init__(self) -> None:
+        self._loop = asyncio.get_running_loop()
+        self._is_set = False
+        self._waiter: asyncio.Future[None] | None = None
+
+    def set(self) -> None:
+        if not self._is_set:
+            self._is_set = True
+            with suppress(RuntimeError):  # The loop has closed, so nobody waits.
+                self._loop.call_soon_threadsafe(self._release)
+
+    def _release(self) -> None:
+        if self._waiter is not None and not self._waiter.done():
+            self._waiter.set_result(None)
+
+    async def wait(self, seconds: float) -> bool:
+        if not self._is_set:
+            self._waiter = self._loop.create_future()
+            timer = self._loop.call_later(max(seconds, 0), self._release)
+            try:
+                await self._waiter
+            finally:
+                timer.cancel()
+        if was_set := self._is_set:
+            self._is_set = False
+        return was_set

@@ -1,0 +1,290 @@
+"""Writing checkpoints and attempts, and reading them back for a replay."""
+
+from collections import defaultdict
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple, TypedDict
+
+from django.db import DatabaseError
+
+from ..db.ownership import Verdict, Write, fenced_batch, may_write, verdicts
+from ..db.statements import LIVE, STATE, WATCHED, Database, Statement, each, keyed
+from ..status import StepName
+from .outcomes import Outcome
+
+
+class UnfinishedStep(NamedTuple):
+    """The latest failed attempt of an unfinished step or, as number 0, a wait that parked."""
+
+    name: str
+    number: int
+    started: int
+    due: int | None
+
+
+@dataclass(slots=True)
+class History:
+    steps: dict[int, tuple[str, Outcome]] = field(default_factory=dict)
+    unfinished: dict[int, UnfinishedStep] = field(default_factory=dict)
+    fingerprints: dict[int, int] = field(default_factory=dict)
+    #: The names of the checkpoints that a replay passes by. They are not among ``steps``.
+    superseded: dict[int, str] = field(default_factory=dict)
+
+
+def checkpoint(
+    step: int, name: str, outcome: Outcome, started: int, completed: int, fingerprint: int | None
+) -> Write:
+    output, error, format, child = outcome
+    return {
+        "step": step,
+        "name": name,
+        "output": output,
+        "error": error,
+        "format": format,
+        "child": child,
+        "started": started,
+        "completed": completed,
+        "fingerprint": fingerprint,
+    }
+
+
+_CHECKPOINT = """
+    step int, name text, output text, error text, format text, child text,
+    started bigint, completed bigint, fingerprint bigint
+"""
+_INTO = """
+    INSERT INTO dbos_operation_outputs (
+        workflow_uuid, function_id, function_name, output, error, serialization,
+        child_workflow_id, started_at_epoch_ms, completed_at_epoch_ms, retention_timestamp,
+        fingerprint
+    )
+"""
+_INSERT = f"""
+    {_INTO} SELECT id, step, name, output, error, format, child, started, completed, completed,
+        fingerprint
+"""
+
+# Under the fence, a conflict can only be this same write, sent again after a lost answer.
+_WRITE_STEPS = fenced_batch(
+    "write_steps", _CHECKPOINT, f"saved AS ({_INSERT} FROM owned ON CONFLICT DO NOTHING)"
+)
+
+
+def write_steps(db: Database, rows: list[Write]) -> dict[int, Verdict]:
+    checked = [row["after"].copy() for row in rows]
+    missed = verdicts(db.run(_WRITE_STEPS, rows=rows))
+    # One execution's checkpoints in a batch commit together, so one is witness enough.
+    written = {id(row["after"]): index for index, row in enumerate(rows) if index not in missed}
+    for index in written.values():
+        rows[index]["after"].replace(checked[index], rows[index]["step"])
+    return missed
+
+
+_SERVER = "extract(epoch FROM pg_postmaster_start_time())::text"
+_CHECK_WITNESSES = Statement(
+    "check_witnesses",
+    f"""
+    SELECT {_SERVER} FROM dbos_workflow_status w WHERE {may_write("%(id)s::text")}
+    """,
+)
+
+
+def check_witnesses(db: Database, id: str, owner: str, after: list[int]) -> str | None:
+    """Checks ahead of a transaction. Returns what identifies the server, or None if it fails.
+
+    Inside a SERIALIZABLE transaction, reading the index that every checkpoint is added to would
+    make any two such transactions conflict. Its ``seal`` checks only that the server is the same.
+    """
+    return next((row[0] for row in db.run(_CHECK_WITNESSES, id=id, owner=owner, after=after)), None)
+
+
+_SEAL = Statement(
+    "seal",
+    f"""
+    WITH owned AS MATERIALIZED (
+        SELECT w.workflow_uuid AS id FROM dbos_workflow_status w
+        WHERE {may_write("%(id)s::text")} AND coalesce(%(server)s::text = {_SERVER}, true)
+        FOR NO KEY UPDATE
+    ),
+    saved AS ({_INSERT} FROM owned, json_to_recordset(%(rows)s::json) AS r({_CHECKPOINT}))
+    -- An error, so that a COMMIT which was sent along with this is not carried out.
+    SELECT coalesce((SELECT true FROM owned), dbos_fenced(%(id)s::text))
+    """,
+)
+
+
+def seal(
+    db: Database,
+    id: str,
+    owner: str,
+    after: list[int],
+    checkpoints: list[Write],
+    server: str | None = None,
+) -> bool:
+    """Ends the open transaction's work with checkpoints, waiting for the row.
+
+    False if the workflow is not ours, and the transaction can then only roll back.
+    """
+    try:
+        db.run_last(_SEAL, id=id, owner=owner, after=after, server=server, rows=checkpoints)
+    except DatabaseError as error:
+        if getattr(error.__cause__, "sqlstate", None) != "55D01":
+            raise
+        return False
+    return True
+
+
+class CallCheckpoint(TypedDict):
+    """The parameters of ``OWNED`` and ``sealing``, with which one statement is a whole call."""
+
+    caller: str
+    owner: str
+    after: list[int]
+    step: int
+    step_name: str
+    fingerprint: int | None
+    now: int
+
+
+#: The caller's row, if it is still the execution's and nobody holds it.
+OWNED = f"""
+    owned AS MATERIALIZED (
+        SELECT workflow_uuid AS id, {WATCHED} AS watched FROM dbos_workflow_status w
+        WHERE {may_write("%(caller)s::text")} FOR NO KEY UPDATE SKIP LOCKED
+    )
+"""
+
+
+def sealing(effect: str, *, child: str = "NULL") -> str:
+    """The call's checkpoint, written if the CTE ``effect`` has a row."""
+    return f"""
+    sealed AS (
+        {_INTO} SELECT %(caller)s::text, %(step)s::int, %(step_name)s::text, NULL, NULL, NULL,
+            {child}, at, at, at, %(fingerprint)s::bigint
+        FROM {effect}, (SELECT %(now)s::bigint AS at) clock
+    )
+    """
+
+
+_HAS_STEP = Statement(
+    "has_step",
+    """
+    SELECT true FROM dbos_operation_outputs
+    WHERE workflow_uuid = %(id)s::text AND function_id = %(step)s::int
+    """,
+)
+
+
+def has_step(db: Database, id: str, step: int) -> bool:
+    return bool(db.run(_HAS_STEP, id=id, step=step))
+
+
+REPLACE_ATTEMPT = """
+    ON CONFLICT (workflow_uuid, function_id, attempt) DO UPDATE SET
+        function_name = excluded.function_name, error = excluded.error,
+        serialization = excluded.serialization, due_at_epoch_ms = excluded.due_at_epoch_ms,
+        started_at_epoch_ms = excluded.started_at_epoch_ms,
+        completed_at_epoch_ms = excluded.completed_at_epoch_ms
+"""
+
+_WRITE_ATTEMPTS = fenced_batch(
+    "write_attempts",
+    """step int, attempt int, name text, error text, format text,
+    started bigint, completed bigint, due bigint""",
+    f"""
+    saved AS (
+        INSERT INTO dbos_step_attempts (
+            workflow_uuid, function_id, attempt, function_name, error, serialization,
+            started_at_epoch_ms, completed_at_epoch_ms, due_at_epoch_ms
+        )
+        SELECT id, step, attempt, name, error, format, started, completed, due FROM owned
+        {REPLACE_ATTEMPT}
+    ),
+    -- A deploy may have put another step in this place before any attempt succeeded.
+    replaced AS (
+        DELETE FROM dbos_step_attempts a USING owned
+        WHERE a.workflow_uuid = {keyed("owned.id")} AND a.function_id = owned.step
+            AND a.function_name <> owned.name AND a.attempt <> owned.attempt
+    )
+    """,
+)
+
+
+def write_attempts(db: Database, rows: list[Write]) -> dict[int, Verdict]:
+    return verdicts(db.run(_WRITE_ATTEMPTS, rows=rows))
+
+
+_READ = Statement(
+    "read_history",
+    f"""
+    SELECT id, h.* FROM {each("ids")} id, LATERAL (
+        SELECT function_id, function_name, output, error, serialization, child_workflow_id,
+            NULL::int, NULL::bigint, NULL::bigint, fingerprint, superseded
+        FROM dbos_operation_outputs WHERE workflow_uuid = id
+        UNION ALL (
+            SELECT DISTINCT ON (function_id) function_id, function_name, NULL, NULL, NULL, NULL,
+                attempt, started_at_epoch_ms, due_at_epoch_ms, NULL::bigint, NULL::bool
+            FROM dbos_step_attempts WHERE workflow_uuid = id
+            ORDER BY function_id DESC, attempt DESC
+        )
+        OFFSET 0
+    ) h
+    """,
+)
+
+
+def read(db: Database, ids: list[str]) -> defaultdict[str, History]:
+    histories: defaultdict[str, History] = defaultdict(History)
+    for row in db.run(_READ, ids=ids):
+        history, position, name, (fingerprint, superseded) = histories[row[0]], *row[1:3], row[10:]
+        if row[7] is not None:
+            history.unfinished[position] = UnfinishedStep(name, *row[7:10])
+        elif superseded:
+            history.superseded[position] = name
+        else:
+            history.steps[position] = name, Outcome(*row[3:7])
+            if fingerprint is not None:
+                history.fingerprints[position] = fingerprint
+    for history in histories.values():
+        history.superseded = dict(sorted(history.superseded.items()))
+    return histories
+
+
+_STEPS = Statement(
+    "steps",
+    """
+    SELECT function_id, function_name, output, error, serialization, child_workflow_id,
+        started_at_epoch_ms, completed_at_epoch_ms
+    FROM dbos_operation_outputs WHERE workflow_uuid = %(id)s::text
+    ORDER BY function_id LIMIT %(limit)s::int OFFSET %(offset)s::int
+    """,
+)
+
+
+def steps(db: Database, id: str, page: slice) -> list[list[Any]]:
+    limit = None if page.stop is None else page.stop - page.start
+    return [list(row) for row in db.run(_STEPS, id=id, limit=limit, offset=page.start)]
+
+
+_ANCESTOR_COMPENSATES = Statement(
+    "ancestor_compensates",
+    f"""
+    WITH RECURSIVE line(id) AS (
+        SELECT %(id)s::text COLLATE "C"
+        UNION
+        SELECT (SELECT parent_workflow_id FROM dbos_workflow_status WHERE workflow_uuid = line.id)
+        FROM line WHERE id IS NOT NULL
+    )
+    SELECT true FROM line
+    WHERE (SELECT {STATE} IN {LIVE} FROM dbos_workflow_status w WHERE workflow_uuid = id)
+        AND EXISTS (
+            SELECT FROM dbos_operation_outputs
+            WHERE workflow_uuid = id AND function_name = '{StepName.COMPENSATE}' OFFSET 0
+        )
+    LIMIT 1
+    """,
+)
+
+
+def ancestor_compensates(db: Database, id: str) -> bool:
+    """Whether an ancestor that has not ended has registered a compensation."""
+    return bool(db.run(_ANCESTOR_COMPENSATES, id=id))

@@ -1,0 +1,62 @@
+"""Replaying a history against today's code, with no effect on anything."""
+
+from collections.abc import Callable, Coroutine
+from concurrent.futures import Future, ThreadPoolExecutor
+from contextvars import Context
+from typing import Any, TypeVar
+
+from django.db import connections
+
+from ..db.ownership import BatchWriter, Write
+from . import definitions, guards
+from .checkpoints import History
+from .claim import Claim
+from .durable_call import drive
+from .event_loop import WorkflowLoop
+from .host import RunHost
+from .run import WorkflowRun
+from .run_results import RunResult
+from .runner import execute
+
+T = TypeVar("T")
+
+
+class _DryHost(RunHost):
+    """Every call that is not on record waits, so nothing reaches these methods."""
+
+    dry = True
+    enclosed = True
+
+    def save(self, writer: BatchWriter, row: Write) -> bool:
+        raise AssertionError("A dry run wrote.")
+
+    async def asave(self, writer: BatchWriter, row: Write) -> bool:
+        return self.save(writer, row)
+
+    def in_thread(self, fn: Callable[[], T]) -> Future[T]:
+        raise AssertionError("A dry run began a step.")
+
+    def on_loop(self, coroutine: Coroutine[Any, Any, T]) -> T:
+        raise AssertionError("A dry run began a step.")
+
+    def report(self, report: Callable[[], None]) -> None:
+        pass
+
+
+def replay(
+    id: str, name: str, inputs: str | None, format: str | None, history: History
+) -> RunResult:
+    """How a run would end that had this history and could do nothing new.
+
+    The name must be registered. The history is used up.
+    """
+    guards.install()
+    for connection in connections.all(initialized_only=True):
+        guards.adopt(connection)
+    claim = Claim(id, name, inputs, format, run_key="replay", number=2)
+    run = WorkflowRun(_DryHost(), claim, definitions.workflows[name], history)
+    if not run.definition.is_async:
+        return Context().run(drive, execute(run))
+    # On a thread of its own, since the caller's may already have a loop running.
+    with ThreadPoolExecutor(1) as thread:
+        return thread.submit(WorkflowLoop.run, execute(run)).result()

@@ -1,0 +1,302 @@
+"""One call of the public interface, and how one coroutine serves as its sync and async forms."""
+
+import asyncio
+import copy
+import inspect
+import sys
+import threading
+from collections.abc import Callable, Coroutine, Sequence
+from typing import Any, Concatenate, ParamSpec, TypeAlias, TypeVar
+
+from asgiref.sync import markcoroutinefunction, sync_to_async
+
+from ..db import thread_connections
+from ..db.ownership import BatchWriter, Write
+from ..db.wake_events import LoopWakeEvent, ThreadWakeEvent, WakeEvent
+from ..errors import LimitExceeded, SerializationError, UsageError
+from ..serialization.formats import unwrap
+from . import checkpoints, error_results, escaping, fingerprints, thread_origins
+from .concurrent_calls import TrackedCall, timing_error
+from .failure_log import Failure
+from .outcomes import Outcome, Outcomes
+from .run import MAX_STEPS, WorkflowRun
+from .run_results import Interrupt
+from .scope import RunningStep, current
+
+P = ParamSpec("P")
+S = TypeVar("S")
+T = TypeVar("T")
+Work: TypeAlias = Coroutine[Any, Any, T]
+Arguments: TypeAlias = tuple[tuple[Any, ...], dict[str, Any]]
+
+
+class DurableCall(TrackedCall):
+    #: The run whose body made the call, and the step id that the call took when it was written.
+    run: WorkflowRun | None = None
+    id = 0
+    #: How many step ids it took, and the fingerprint of its arguments for each.
+    count = 1
+    fingerprints: Sequence[int] = ()
+    #: The attempt that made the call, if a step did.
+    scope: RunningStep | None = None
+    _replayed: Outcomes | None = None
+
+    def __init__(
+        self,
+        what: str,
+        *,
+        is_async: bool,
+        arguments: Arguments | None = None,
+    ) -> None:
+        self.what = what
+        self.is_async = is_async
+        where = current.get()
+        if not isinstance(where, WorkflowRun):
+            self.scope = where or thread_origins.step_or_refuse(what)
+            return
+        self._admit(where)
+        self.run, self.id = where, where.next_id
+        self.take(1)
+        if arguments is not None:
+            self.fingerprints = (fingerprints.of_call(*arguments),)
+        if (handled := sys.exception()) is not None:
+            where.failures.add_reaction(handled, self)
+
+    @classmethod
+    def for_engine(cls, run: WorkflowRun) -> "DurableCall":
+        """A call at the first step id, for what the engine does for a run outside of any body."""
+        call = cls(run.claim.name, is_async=run.definition.is_async)
+        call.run, call.id = run, 1
+        return call
+
+    def _admit(self, run: WorkflowRun) -> None:
+        overlap = run.overlap
+        if threading.get_ident() != run.thread or (
+            overlap is not None and asyncio.current_task() is not overlap.main
+        ):
+            raise UsageError(timing_error(f"Calling {self.what} from another thread or task"))
+        if run.result is not None:
+            run.refusals += 1
+            if run.refusals > escaping.PATIENCE:
+                escaping.force_out(run.refusals)
+            raise Interrupt
+        if self.is_async != (overlap is not None):
+            kind, twin = (
+                ("sync", self.what[1:]) if self.is_async else ("async", f"await a{self.what}")
+            )
+            raise UsageError(f"{run.claim.name} is {kind}, so write {twin}() for {self.what}().")
+        for connection in thread_connections.used.connections:
+            if connection.in_atomic_block and not run.host.enclosed:
+                raise UsageError(
+                    f"{self.what} is called inside atomic() in the body of {run.claim.name}, where "
+                    "its checkpoint could roll back. Make that block a @dbos.transaction function."
+                )
+
+    def take(self, count: int) -> None:
+        """Sets how many step ids the call uses. Only before anything is awaited."""
+        self.count = count
+        if (run := self.run) is not None:
+            for position in run.history.superseded:  # In ascending order.
+                if self.id <= position < self.id + count:
+                    self.id = position + 1
+            if self.id + count > MAX_STEPS + 1:
+                raise LimitExceeded(
+                    f"{run.claim.name} has reached the limit of {MAX_STEPS:,} steps in one run. "
+                    "Call dbos.continue_as_new() now and then, or share the work among children."
+                )
+            run.next_id = self.id + count
+
+    def part(self, offset: int) -> "DurableCall":
+        """One of this call's step ids, as a call of its own."""
+        part = copy.copy(self)
+        part.id, part.count = self.id + offset, 1
+        return part
+
+    def fingerprint(self, offset: int = 0) -> int | None:
+        return self.fingerprints[offset] if offset < len(self.fingerprints) else None
+
+    def replay(self, name: str) -> Outcomes:
+        """What earlier runs recorded at this call's step ids. It blocks if that does not fit."""
+        if (run := self.run) is None or not run.frontier:
+            return {}
+        if self._replayed is None:
+            self._replayed = found = {}
+            for offset in range(self.count):
+                outcome = run.recorded(self.id + offset, name, self.fingerprint(offset))
+                if outcome is not None:
+                    found[offset] = outcome
+        return self._replayed
+
+    def unrecorded(self, name: str) -> Sequence[int]:
+        """The offsets that a write still has to do. A recorded error stands for the whole call."""
+        if not (recorded := self.replay(name)):
+            return range(self.count)
+        if any(outcome.error is not None for outcome in recorded.values()):
+            return ()
+        return [offset for offset in range(self.count) if offset not in recorded]
+
+    @property
+    def body(self) -> WorkflowRun:
+        """The run, for calls that only a workflow's body can make."""
+        if self.run is None:
+            place = "in a step" if self.scope else "outside a workflow"
+            raise UsageError(f"dbos.{self.what}() belongs in a workflow's body, not {place}.")
+        return self.run
+
+    @property
+    def caller(self) -> WorkflowRun | None:
+        """The run whose body or step made the call."""
+        return self.run or (self.scope.run if self.scope else None)
+
+    def wake_event(self) -> WakeEvent:
+        return LoopWakeEvent() if self.is_async else ThreadWakeEvent()
+
+    async def offload(self, fn: Callable[[], T]) -> T:
+        """Runs blocking database work, on the thread that has the caller's transaction."""
+        return await sync_to_async(fn)() if self.is_async else fn()
+
+    async def save(self, writer: BatchWriter, row: Write) -> None:
+        """Commits a fenced write, together with other workflows' writes."""
+        run = self.body
+        host, row = run.host, run.own(row)
+        if not (await host.asave(writer, row) if self.is_async else host.save(writer, row)):
+            raise run.lose()
+
+    def checkpoint(self, name: str, outcome: Outcome, started: int, ended: int = 0) -> Work[None]:
+        ended = ended or self.body.now()
+        row = checkpoints.checkpoint(self.id, name, outcome, started, ended, self.fingerprint())
+        return self.save(checkpoints.write_steps, row)
+
+    def decode(self, outcome: Outcome) -> Any:
+        """A stored value or exception. A body that cannot have it must not go on without it."""
+        try:
+            if self.run is not None and outcome.error is not None:
+                unwrap(outcome.error, outcome.format)  # Or its failure would pass for the step's.
+            return outcome.decode()
+        except SerializationError as error:
+            if self.run is None:
+                raise
+            raise self.run.halt(
+                error_results.for_unreadable(self.run, f"step {self.id}", error)
+            ) from error
+
+    def deliver(self, name: str, outcome: Outcome, awaited: list[str] | None = None) -> Any:
+        """Returns the stored value, or raises the stored exception."""
+        if outcome.error is None:
+            return self.decode(outcome)
+        raise self.exception(name, outcome, awaited=awaited)
+
+    def exception(
+        self, name: str, outcome: Outcome, offset: int = 0, awaited: list[str] | None = None
+    ) -> BaseException:
+        """A stored exception for the caller, noted in case it goes on to fail the workflow."""
+        error: BaseException = self.decode(outcome)
+        if self.run is not None:
+            awaited = awaited or ([outcome.child] if outcome.child else [])
+            group = self.group or self.id
+            self.run.failures.add(Failure(error, self.id + offset, name, group, awaited))
+        return error
+
+    def result(self, work: Work[T]) -> Work[T]:
+        """What an async call returns to its caller."""
+        overlap = self.run and self.run.overlap
+        # A call that took no id has no place among the others, and nothing to wait for.
+        return overlap.track(self, work) if overlap and self.id < self.body.next_id else work
+
+
+def drive(work: Work[T]) -> T:
+    """Runs a coroutine of a sync call, which blocks wherever an async one would suspend."""
+    try:
+        work.send(None)
+    except StopIteration as done:
+        result: T = done.value
+        return result
+    except RuntimeError as error:
+        # Python turns a step's StopIteration into this as it passes through a coroutine.
+        if isinstance(error.__cause__, StopIteration) and error.args == (_CONVERTED,):
+            raise error.__cause__ from None
+        raise
+    raise AssertionError("A sync call suspended.")
+
+
+_CONVERTED = "coroutine raised StopIteration"
+
+
+def _without_timeout(
+    fn: Callable[..., Any],
+) -> Callable[[tuple[Any, ...], dict[str, Any]], Arguments]:
+    """Picks the arguments for a call's fingerprint.
+
+    Two waits for the same thing have no results to swap, so a deploy may edit their timeouts.
+    """
+    code = fn.__code__
+    positional = [name for name in code.co_varnames[: code.co_argcount] if name != "call"]
+    if "timeout" not in positional:
+        return lambda args, kwargs: (args, kwargs)
+    at = positional.index("timeout")
+    return lambda args, kwargs: (
+        args[:at] + args[at + 1 :],
+        {key: value for key, value in kwargs.items() if key != "timeout"},
+    )
+
+
+def blocking(fn: Callable[Concatenate[DurableCall, P], Work[T]]) -> Callable[P, T]:
+    """The sync form of a call."""
+    name, identifying = fn.__name__.lstrip("_"), _without_timeout(fn)
+
+    def form(*args: P.args, **kwargs: P.kwargs) -> T:
+        call = DurableCall(name, is_async=False, arguments=identifying(args, kwargs))
+        return drive(fn(call, *args, **kwargs))
+
+    return _dress(form, fn, name, 0)
+
+
+def awaitable(fn: Callable[Concatenate[DurableCall, P], Work[T]]) -> Callable[P, Work[T]]:
+    """The async form. It is no ``async def``, since it takes its step id when it is written."""
+    name, identifying = "a" + fn.__name__.lstrip("_"), _without_timeout(fn)
+
+    def form(*args: P.args, **kwargs: P.kwargs) -> Work[T]:
+        call = DurableCall(name, is_async=True, arguments=identifying(args, kwargs))
+        return call.result(fn(call, *args, **kwargs))
+
+    return markcoroutinefunction(_dress(form, fn, name, 0))
+
+
+def blocking_method(
+    fn: Callable[Concatenate[S, DurableCall, P], Work[T]],
+) -> Callable[Concatenate[S, P], T]:
+    name, identifying = fn.__name__.lstrip("_"), _without_timeout(fn)
+
+    def form(self: S, /, *args: P.args, **kwargs: P.kwargs) -> T:
+        call = DurableCall(name, is_async=False, arguments=identifying((self, *args), kwargs))
+        return drive(fn(self, call, *args, **kwargs))
+
+    return _dress(form, fn, name, 1)
+
+
+def awaitable_method(
+    fn: Callable[Concatenate[S, DurableCall, P], Work[T]],
+) -> Callable[Concatenate[S, P], Work[T]]:
+    name, identifying = "a" + fn.__name__.lstrip("_"), _without_timeout(fn)
+
+    def form(self: S, /, *args: P.args, **kwargs: P.kwargs) -> Work[T]:
+        call = DurableCall(name, is_async=True, arguments=identifying((self, *args), kwargs))
+        return call.result(fn(self, call, *args, **kwargs))
+
+    return markcoroutinefunction(_dress(form, fn, name, 1))
+
+
+def _dress(form: S, fn: Callable[..., Any], name: str, call_index: int) -> S:
+    """Gives a form the name, the docstring and the signature that help() should show."""
+    signature = inspect.signature(fn)
+    parameters = list(signature.parameters.values())
+    del parameters[call_index]
+    for attribute, value in {
+        "__name__": name,
+        "__qualname__": name,
+        "__module__": fn.__module__,
+        "__doc__": fn.__doc__,
+        "__signature__": signature.replace(parameters=parameters),
+    }.items():
+        setattr(form, attribute, value)
+    return form

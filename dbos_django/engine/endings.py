@@ -1,0 +1,43 @@
+"""How an execution ends its workflow, or starts it over, and how others read the result."""
+
+from ..db.ownership import EACH_OWNED, Verdict, Write, any_watched, fenced_batch, verdicts
+from ..db.statements import Database
+
+#: What every way of ending does to the row.
+END = """
+    completed_at = (SELECT dbos_now()), updated_at = (SELECT dbos_now()), deduplication_id = NULL,
+    former_deduplication_id =
+        CASE WHEN NOT is_debounced THEN coalesce(deduplication_id, former_deduplication_id) END,
+    delay_until_epoch_ms = NULL, suspend_key = NULL, detail = NULL, on_trial = false
+"""
+
+_WRITE_ENDINGS = fenced_batch(
+    "write_endings",
+    """status text, output text, error text, format text,
+    reason text, error_type text, failed_step text, failure jsonb""",
+    f"""
+    -- The owner stays on the row, so that a retry after a lost answer knows its own work.
+    ended AS (
+        UPDATE dbos_workflow_status w SET {END}, status = owned.status, reason = owned.reason,
+            error_type = owned.error_type, failed_step = owned.failed_step, failure = owned.failure
+        {EACH_OWNED}
+    ),
+    saved AS (
+        INSERT INTO dbos_workflow_output (
+            workflow_uuid, output, error, serialization, retention_timestamp
+        )
+        SELECT id, output, error, format, (SELECT dbos_now()) FROM owned WHERE format IS NOT NULL
+        ON CONFLICT (workflow_uuid) DO UPDATE SET
+            output = excluded.output, error = excluded.error, serialization = excluded.serialization
+    ),
+    woken AS (INSERT INTO dbos_wakeups (workflow_uuid) SELECT id FROM owned WHERE watched)
+    """,
+    done="w.status = given.status",
+)
+
+
+def write_endings(db: Database, rows: list[Write]) -> dict[int, Verdict]:
+    answer = db.run(_WRITE_ENDINGS, rows=rows)
+    db.effects.changed += [row["id"] for row in rows]
+    db.effects.work |= any_watched(answer)
+    return verdicts(answer)

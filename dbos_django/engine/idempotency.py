@@ -1,0 +1,69 @@
+"""Idempotency keys, for steps and for the steps that those call."""
+
+import threading
+from collections import Counter
+from collections.abc import Awaitable, Callable
+from contextvars import ContextVar
+from hashlib import blake2b
+from typing import Any, TypeVar
+
+from .fingerprints import sketch
+from .scope import RunningStep
+
+T = TypeVar("T")
+
+_lock = threading.Lock()
+
+
+class KeySource:
+    """The key of one call of a step, from which the steps that it calls derive theirs.
+
+    A nested key depends on the step's name, its arguments and how many equal calls came before. A
+    plain count would give one call another's key on a retry that skips what is done, or whose
+    threads run in another order.
+    """
+
+    def __init__(self, attempt: RunningStep, path: str = "") -> None:
+        self.attempt = attempt
+        self._path = path
+        self._calls: Counter[str] = Counter()
+
+    @property
+    def key(self) -> str:
+        own = f"{self.attempt.run.claim.run_key}:{self.attempt.step_id}"
+        return f"{own}:{self._path}" if self._path else own
+
+    def for_nested(self, name: str, arguments: object) -> "KeySource":
+        call = sketch((name, arguments))
+        with _lock:
+            self._calls[call] += 1
+            path = f"{self._path} {call} {self._calls[call]}"
+        return KeySource(self.attempt, blake2b(path.encode(), digest_size=10).hexdigest())
+
+    def call(self, fn: Callable[..., T], /, *args: Any, **kwargs: Any) -> T:
+        token = _innermost.set(self)
+        try:
+            return fn(*args, **kwargs)
+        finally:
+            _innermost.reset(token)
+
+    async def around(self, work: Awaitable[T]) -> T:
+        token = _innermost.set(self)
+        try:
+            return await work
+        finally:
+            _innermost.reset(token)
+
+
+_innermost: ContextVar[KeySource | None] = ContextVar("dbos_key_source", default=None)
+
+
+def source(attempt: RunningStep) -> KeySource:
+    """For the code that is running now, within this attempt."""
+    if (nested := _innermost.get()) is not None and nested.attempt is attempt:
+        return nested
+    with _lock:
+        if attempt.keys is None:
+            attempt.keys = KeySource(attempt)
+        own: KeySource = attempt.keys
+        return own

@@ -1,0 +1,114 @@
+"""The three operations that every feature is built from: ``read``, ``write`` and ``wait``.
+
+Each does the right thing for the place that it is called from.
+
+| Called from | It does                                                                          |
+|-------------|----------------------------------------------------------------------------------|
+| A body      | Returns the recorded answer, or else commits the work together with a checkpoint |
+| A step      | Records nothing, and commits only while the step's run owns the workflow         |
+| Elsewhere   | Uses the caller's open transaction, or a plain one                               |
+
+A feature passes the name that its checkpoints get, and a function that runs its SQL.
+"""
+
+from collections.abc import Callable
+from typing import Any, TypeVar
+
+from ..arguments import When
+from ..db.statements import Database
+from ..errors import WaitTimeout
+from . import suspending, waiting
+from .durable_call import DurableCall
+from .outcomes import Outcome, Outcomes
+from .run_transactions import Shortcut, commit_unrecorded, commit_with_checkpoints, try_shortcut
+from .waiting import Wait
+
+T = TypeVar("T")
+
+
+async def read(call: DurableCall, name: str, query: Callable[[Database], T]) -> T:
+    """Runs queries that change nothing. A body records the answer, so that a replay has it."""
+    if call.run is None:
+        return await commit_unrecorded(call, query, writes=False, single=True, repeatable=True)
+    return await write(call, name, query)
+
+
+async def write(
+    call: DurableCall,
+    name: str,
+    work: Callable[[Database], T],
+    *,
+    single: bool = False,
+    repeatable: bool = False,
+    shortcut: Shortcut | None = None,
+) -> T:
+    """Runs work that changes something, and returns its value. From a body it happens once.
+
+    ``single`` says that the work needs no transaction around it, and ``repeatable`` that it can be
+    sent again after a lost answer. A body first tries the ``shortcut``, which saves round trips.
+    """
+    if call.run is None:
+        return await commit_unrecorded(
+            call, work, writes=True, single=single, repeatable=repeatable
+        )
+    outcomes = await write_outcomes(
+        call, name, lambda db: {0: Outcome.of(work(db))}, shortcut=shortcut
+    )
+    value: T = call.deliver(name, outcomes[0])
+    return value
+
+
+async def write_outcomes(
+    call: DurableCall,
+    name: str,
+    work: Callable[[Database], Outcomes],
+    *,
+    single: bool = False,
+    repeatable: bool = False,
+    shortcut: Shortcut | None = None,
+) -> Outcomes:
+    """``write``, for work that makes its own checkpoints: one for each of ``call.unrecorded()``.
+
+    Starts need this, because their checkpoints name the child.
+    """
+    if call.run is None:
+        return await commit_unrecorded(
+            call, work, writes=True, single=single, repeatable=repeatable
+        )
+    recorded = call.replay(name)
+    if not call.unrecorded(name):
+        return recorded
+    if shortcut is not None and (outcome := await try_shortcut(call, name, shortcut)) is not None:
+        return {0: outcome}
+    return recorded | await commit_with_checkpoints(call, name, work)
+
+
+async def wait(call: DurableCall, watched: Wait, timeout: When | None) -> Outcomes:
+    """Waits for something in the database. A body that has to wait long is suspended."""
+    recorded = call.replay(watched.name)
+    if watched.is_answered(recorded):
+        return recorded
+    return recorded | await waiting.watch(call, watched, timeout)
+
+
+async def remember(call: DurableCall, name: str, choose: Callable[[], T], ends_at: int = 0) -> T:
+    """``read``, for a value that needs no query, such as a random number. Only in a body."""
+    run = call.body
+    if (outcome := call.replay(name).get(0)) is None:
+        outcome = Outcome.of(choose())
+        await suspending.until_allowed(call)
+        now = run.now()
+        await call.checkpoint(name, outcome, now, max(ends_at, now))
+    value: T = call.deliver(name, outcome)
+    return value
+
+
+NO_DEFAULT: Any = object()
+
+
+def or_default(call: DurableCall, name: str, outcome: Outcome, default: Any) -> Any:
+    """The default stands in for the wait's own timeout, not for another workflow's error."""
+    wants_default = default is not NO_DEFAULT and outcome.error and outcome.child is None
+    if wants_default and isinstance(call.decode(outcome), WaitTimeout):
+        return default
+    return call.deliver(name, outcome)

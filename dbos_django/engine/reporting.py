@@ -1,0 +1,126 @@
+"""Log lines and signals. Each is called after the commit that it tells of."""
+
+import logging
+import os
+import time
+from collections import Counter
+
+from django.dispatch import Signal
+
+from .. import signals
+from ..causes import Cause
+from ..errors import TooManyRecoveries
+from . import definitions
+from .claim import Claim
+
+logger = logging.getLogger("dbos_django")
+
+#: Nobody can follow more lines than this. Failures are never left out.
+_LINES_PER_SECOND = 40
+
+
+class _Routine:
+    """Lets routine lines through at a readable rate, and counts the rest."""
+
+    def __init__(self) -> None:
+        self._until = 0.0
+        self._lines = 0
+        self._left_out: Counter[str] = Counter()
+
+    def admits(self, what: str) -> bool:
+        if time.monotonic() > self._until:
+            self.flush()
+        self._lines += 1
+        if self._lines <= _LINES_PER_SECOND:
+            return logger.isEnabledFor(logging.INFO)
+        self._left_out[what] += 1
+        return logger.isEnabledFor(logging.DEBUG)
+
+    def flush(self) -> None:
+        left_out, self._left_out = self._left_out, Counter()
+        self._until, self._lines = time.monotonic() + 1, 0
+        if left_out and not logger.isEnabledFor(logging.DEBUG):
+            counts = ", ".join(f"{n:,} {what}" for what, n in dict(left_out).items())
+            logger.info("... and more workflows: %s", counts)
+
+
+routine = _Routine()
+os.register_at_fork(after_in_child=lambda: _Routine.__init__(routine))
+
+
+def _log(
+    level: int,
+    id: str,
+    name: str,
+    text: str,
+    error: BaseException | None = None,
+    step: str | None = None,
+) -> None:
+    place = {"workflow_id": id, "workflow_name": name, "step_id": None, "step_name": step}
+    logger.log(level, "%s %r %s", name, id, text, exc_info=error, extra=place)
+
+
+def send(signal: Signal, id: str, name: str, **more: object) -> None:
+    if not signal.receivers:
+        return
+    if definition := definitions.workflows.get(name):
+        name = definition.name  # The row may hold an alias.
+    sender = signals.sender_of(name)
+    for _, answer in signal.send_robust(sender, workflow_id=id, name=name, **more):
+        # Django has logged it too, but under its default logging only to the admins.
+        if isinstance(answer, Exception):
+            _log(logging.WARNING, id, name, "has a signal receiver that failed", answer)
+
+
+def started(claim: Claim) -> None:
+    if routine.admits("started"):
+        _log(logging.INFO, claim.id, claim.name, "started")
+    send(signals.workflow_started, claim.id, claim.name)
+
+
+def recovered(claim: Claim) -> None:
+    if routine.admits("recovered"):
+        _log(logging.INFO, claim.id, claim.name, f"goes on after crash {claim.crashes}")
+    send(signals.workflow_recovered, claim.id, claim.name, crashes=claim.crashes)
+
+
+def parked(claim: Claim, cause: Cause) -> None:
+    if routine.admits("parked"):
+        _log(logging.INFO, claim.id, claim.name, f"waits for {cause}")
+
+
+def succeeded(claim: Claim) -> None:
+    if routine.admits("succeeded"):
+        _log(logging.INFO, claim.id, claim.name, "succeeded")
+    send(signals.workflow_succeeded, claim.id, claim.name)
+
+
+def cancelled(id: str, name: str) -> None:
+    if routine.admits("cancelled"):
+        _log(logging.INFO, id, name, "was cancelled")
+    send(signals.workflow_cancelled, id, name)
+
+
+def failed(claim: Claim, error: BaseException, step: str | None = None) -> None:
+    text = f"failed with {type(error).__name__}" + (f" in step {step}" if step else "")
+    _log(logging.ERROR, claim.id, claim.name, text, error, step)
+    send(signals.workflow_failed, claim.id, claim.name, exception=error)
+
+
+def crashed_too_often(claim: Claim) -> None:
+    failed(claim, TooManyRecoveries(f"Workers died {claim.crashes} times while they ran it."))
+
+
+def blocked(claim: Claim, cause: Cause, error: BaseException | None, step: str | None) -> None:
+    _log(logging.ERROR, claim.id, claim.name, f"is blocked: {cause}", error, step)
+    send(signals.workflow_blocked, claim.id, claim.name, reason=str(cause), exception=error)
+
+
+def outage(claim: Claim, message: str) -> None:
+    text = f"met trouble with the database, and will go on from its last checkpoint: {message}"
+    _log(logging.WARNING, claim.id, claim.name, text)
+
+
+def retrying(claim: Claim, step: str, attempt: int, error: BaseException, seconds: float) -> None:
+    text = f"step {step}, attempt {attempt}, raised {type(error).__name__}; retry in {seconds:g} s"
+    _log(logging.WARNING, claim.id, claim.name, text, step=step)

@@ -1,0 +1,124 @@
+"""Runs a workflow's body, and decides how the run has ended."""
+
+import threading
+from contextlib import nullcontext
+from dataclasses import dataclass
+from functools import partial
+from typing import Any
+
+from .. import causes, context, failures, serialization
+from ..errors import SerializationError, UsageError
+from . import checkpoints, error_results, escaping, handing_back, reporting
+from .concurrent_calls import ConcurrentCalls
+from .definitions import WorkflowDefinition
+from .durable_call import DurableCall
+from .run import WorkflowRun
+from .run_results import Blocked, Failed, Interrupt, Released, RunResult, Stopped, Succeeded
+from .run_transactions import BodyTransaction, outside_body
+from .scope import current
+
+
+@dataclass(kw_only=True, eq=False)
+class BodilessDefinition(WorkflowDefinition):
+    """A workflow whose function is no body and is never replayed, such as a task's."""
+
+    async def execute(self, run: WorkflowRun, args: Any, kwargs: dict[str, Any]) -> RunResult:
+        raise NotImplementedError
+
+
+async def execute(run: WorkflowRun) -> RunResult:
+    """Runs a claimed workflow as far as it goes. It suspends only for an async workflow."""
+    result = await _execute(run)
+    run.forget_failures()
+    if isinstance(result, Failed) and result.is_bug:
+        return await _block_or_fail(run, result)
+    return result
+
+
+async def _execute(run: WorkflowRun) -> RunResult:
+    claim, host = run.claim, run.host
+    if run.on_trial:
+        row = run.own({"trial": True})
+        if not (
+            await host.asave(handing_back.write_trials, row)
+            if run.definition.is_async
+            else host.save(handing_back.write_trials, row)
+        ):
+            run.lose()
+    if run.result is not None:
+        return run.result
+    try:
+        args, kwargs = serialization.load_arguments(claim.inputs, claim.format)
+    except SerializationError as error:
+        return error_results.for_unreadable(run, "its arguments", error)
+    claim.inputs = None
+    try:
+        if claim.context:
+            context.decode(claim.context)
+    except SerializationError as error:
+        return error_results.for_unreadable(run, "its context", error)
+    if claim.crashes:
+        host.report(partial(reporting.recovered, claim))
+    elif claim.number == 1:
+        host.report(partial(reporting.started, claim))
+    if isinstance(run.definition, BodilessDefinition):
+        return await run.definition.execute(run, args, kwargs)
+    return await _run_body(run, args, kwargs)
+
+
+async def _run_body(run: WorkflowRun, args: Any, kwargs: dict[str, Any]) -> RunResult:
+    claim, is_async = run.claim, run.definition.is_async
+    run.thread = threading.get_ident()
+    overlap = run.overlap = ConcurrentCalls(run.reconsider_suspending) if is_async else None
+    value = error = None
+    token = current.set(run)
+    try:
+        with context.restored(claim.context) if claim.context else nullcontext():
+            run.in_body = True
+            try:
+                value = run.definition.fn(*args, **kwargs)
+                if is_async:
+                    value = await value
+            finally:
+                run.in_body = False
+    except BaseException as raised:
+        error = raised
+    current.reset(token)
+    if run.refusals:
+        escaping.stand_down()
+    if overlap is not None and (forgotten := await overlap.wind_down(run.wake_waits)):
+        run.mistake = UsageError(
+            f"{claim.name} called {forgotten.what} as step {forgotten.id} and never awaited it. "
+            "In an async workflow every durable call needs an await, sync steps too."
+        )
+    return run.result or ending(run, value, run.mistake if error is None else error)
+
+
+def ending(run: WorkflowRun, value: Any, error: BaseException | None) -> RunResult:
+    """The result of a run whose function has returned this value, or raised this error."""
+    if error is not None and failures.is_outage(error):
+        return error_results.for_outage(run, error)
+    if unread := run.unread(raised=error):
+        return unread
+    if (deadline := run.claim.deadline) is not None and run.now() >= deadline:
+        return Stopped("deadline")
+    if error is None:
+        try:
+            return Succeeded(serialization.round_trip(value)[0])
+        except SerializationError as refusal:
+            error = refusal
+    return error_results.for_exception(run, error)
+
+
+async def _block_or_fail(run: WorkflowRun, bug: Failed) -> RunResult:
+    """A bug blocks the workflow if its failure could set off a compensation, here or further up."""
+    compensates = run.has_compensations
+    if not compensates and run.claim.has_parent:
+        lookup = BodyTransaction(
+            run, partial(checkpoints.ancestor_compensates, id=run.id), single=True, repeatable=True
+        )
+        try:
+            compensates = await outside_body(DurableCall.for_engine(run), lookup.commit)
+        except Interrupt:  # An outage. The replay will meet the bug again.
+            return run.result if isinstance(run.result, Released) else Released()
+    return Blocked(causes.Bug(bug.error_type, bug.step), bug) if compensates else bug

@@ -1,0 +1,67 @@
+"""The poll that all of a process's waiters share, for news that no notification brings."""
+
+import os
+import threading
+import time
+
+from ..db.notifications import notifier
+from ..db.statements import Database
+from ..db.wake_events import WakeEvent
+from . import wakeups
+from .durable_call import DurableCall
+from .handing_back import WaitTarget
+from .run_transactions import commit_unrecorded
+
+_POLL_SECONDS = 0.9
+POLL_SECONDS_UNAIDED = 0.25
+
+
+class SharedPoller:
+    """It has no thread and no connection: whichever waiter finds the poll due makes it for all."""
+
+    def __init__(self) -> None:
+        self._lock = threading.Lock()
+        self._waits: dict[WakeEvent, list[WaitTarget]] = {}
+        self._polled_at = 0.0
+
+    async def wait(
+        self, call: DurableCall, wake_event: WakeEvent, waits: list[WaitTarget], until: float
+    ) -> None:
+        """Returns when one of the waits may be over, or at a moment on the monotonic clock."""
+        with self._lock:
+            if not self._waits:
+                self._polled_at = time.monotonic()  # The caller has just looked for itself.
+            self._waits[wake_event] = waits
+        try:
+            while (now := time.monotonic()) < until:
+                if await wake_event.wait(min(until, self._due) - now):
+                    return
+                if self._take_turn():
+                    await commit_unrecorded(
+                        call, self._poll, writes=False, single=True, repeatable=True
+                    )
+        finally:
+            with self._lock:
+                del self._waits[wake_event]
+
+    @property
+    def _due(self) -> float:
+        return self._polled_at + (_POLL_SECONDS if notifier.listening else POLL_SECONDS_UNAIDED)
+
+    def _take_turn(self) -> bool:
+        with self._lock:
+            if is_due := time.monotonic() >= self._due:
+                self._polled_at = time.monotonic()
+            return is_due
+
+    def _poll(self, db: Database) -> None:
+        with self._lock:
+            waiting = [
+                (wake_event, wait) for wake_event, waits in self._waits.items() for wait in waits
+            ]
+        for index in wakeups.which_are_over(db, [wait for _, wait in waiting]):
+            waiting[index][0].set()
+
+
+poller = SharedPoller()
+os.register_at_fork(after_in_child=lambda: SharedPoller.__init__(poller))

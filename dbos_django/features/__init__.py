@@ -1,0 +1,1 @@
+"""The public calls, each feature in one module or package together with its SQL."""

@@ -1,0 +1,1 @@
+"""Running a workflow again from one of its steps: as a copy, or in place."""

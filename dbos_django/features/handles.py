@@ -1,0 +1,198 @@
+"""A reference to a workflow, and what it can tell about it."""
+
+from collections.abc import Iterable
+from dataclasses import dataclass, field
+from datetime import datetime
+from functools import partial
+from typing import Any, Generic, Literal, TypeVar, overload
+
+from asgiref.sync import markcoroutinefunction
+
+from .. import arguments
+from ..arguments import Id, When
+from ..db.statements import Database
+from ..engine import checkpoints, operations
+from ..engine.durable_call import DurableCall, Work, awaitable_method, blocking_method, drive
+from ..engine.outcomes import Outcome
+from ..errors import InvalidArgument
+from ..inspection import why
+from ..serialization.classes import stored_in
+from ..status import Status, StepName
+from . import results, streams
+from .events import all_events
+from .results import result_of, results_of
+
+R = TypeVar("R")
+R_co = TypeVar("R_co", covariant=True)
+
+
+@stored_in("dbos_django.calls.handles")
+@dataclass(frozen=True, kw_only=True)
+class StepInfo:
+    function_id: int
+    function_name: str
+    output: Any
+    error: Exception | None
+    child_workflow_id: str | None
+    started_at: datetime | None
+    completed_at: datetime | None
+
+
+@stored_in("dbos_django.calls.handles")
+@dataclass(frozen=True, kw_only=True)
+class Progress:
+    """What a workflow has published so far."""
+
+    status: Status
+    events: dict[str, Any]
+    #: The stream's values from the offset asked for, and the offset to ask for next.
+    values: list[Any]
+    offset: int
+    #: The workflow has ended, and nothing is left to read.
+    done: bool
+
+
+@stored_in("dbos_django.calls.handles")
+@dataclass(frozen=True, slots=True)
+class Handle(arguments.Reference, Generic[R_co]):
+    """It holds only an id, so it can be stored, sent and passed to other workflows."""
+
+    id: str
+    #: False if the start that returned it found an existing workflow.
+    created: bool = field(default=True, compare=False)
+
+    def result(self, timeout: When | None = None, wait_for_start: bool = False) -> R_co:
+        """Waits for the workflow's value, or raises its exception."""
+        call = DurableCall("result", is_async=False)
+        result: R_co = drive(result_of(call, self.id, timeout, wait_for_start=wait_for_start))
+        return result
+
+    @markcoroutinefunction
+    def aresult(self, timeout: When | None = None, wait_for_start: bool = False) -> Work[R_co]:
+        call = DurableCall("aresult", is_async=True)
+        return call.result(result_of(call, self.id, timeout, wait_for_start=wait_for_start))
+
+    async def _status(self: "Handle[Any]", call: DurableCall) -> Status:
+        """Where the workflow stands, or ``WorkflowNotFound``."""
+        return Status(
+            await operations.read(
+                call, StepName.STATUS, lambda db: results.read_status(db, self.id)
+            )
+        )
+
+    async def _why(self: "Handle[Any]", call: DurableCall) -> str:
+        """One sentence on why the workflow is, or is not, moving."""
+        return await operations.read(call, StepName.WHY, lambda db: why.why(db, self.id))
+
+    async def _steps(
+        self: "Handle[Any]", call: DurableCall, limit: int | None = None, offset: int = 0
+    ) -> list[StepInfo]:
+        """The workflow's checkpoints, in order."""
+        page = arguments.page(limit, offset)
+
+        def work(db: Database) -> list[list[Any]]:
+            if not (rows := checkpoints.steps(db, self.id, page)):
+                results.read_status(db, self.id)
+            return rows
+
+        rows = await operations.read(call, StepName.LIST_STEPS, work)
+        return [
+            StepInfo(
+                function_id=id,
+                function_name=name,
+                output=None if error else call.decode(Outcome(output, None, format)),
+                error=call.decode(Outcome(None, error, format)) if error else None,
+                child_workflow_id=child,
+                started_at=started and arguments.from_epoch_ms(started),
+                completed_at=completed and arguments.from_epoch_ms(completed),
+            )
+            for id, name, output, error, format, child, started, completed in rows
+        ]
+
+    async def _progress(
+        self: "Handle[Any]", call: DurableCall, stream: str | None = None, offset: int = 0
+    ) -> Progress:
+        """The status, the events and a page of one stream. It never waits, so pages can poll."""
+        key, offset = (
+            arguments.optional_name(stream, "stream key"),
+            arguments.integer(offset, "offset"),
+        )
+
+        def work(db: Database) -> Progress:
+            # The status is read first. If it says ended, what is read after it is complete.
+            status = Status(results.read_status(db, self.id))
+            read = partial(streams.read_page, db, self.id)
+            page = read(key, offset, streams.PAGE).values if key else []
+            events = all_events(db, self.id)
+            following = offset + len(page)
+            more = key and page and read(key, following, 1).values
+            return Progress(
+                status=status,
+                events={name: outcome.decode() for name, outcome in events.items()},
+                values=[outcome.decode() for outcome in page],
+                offset=following,
+                done=status.ended and not more,
+            )
+
+        return await operations.read(call, StepName.PROGRESS, work)
+
+    status, astatus = blocking_method(_status), awaitable_method(_status)
+    why, awhy = blocking_method(_why), awaitable_method(_why)
+    steps, asteps = blocking_method(_steps), awaitable_method(_steps)
+    progress, aprogress = blocking_method(_progress), awaitable_method(_progress)
+
+
+def handle(id: Id) -> Handle[Any]:
+    """A handle for an id. It does no I/O, so the workflow need not exist."""
+    return Handle(arguments.workflow_id(id))
+
+
+def _gather(
+    what: str, handles: Iterable[Handle[Any]], return_exceptions: bool, timeout: When | None
+) -> Work[list[Any]]:
+    if not isinstance(handles, Iterable):
+        raise InvalidArgument(f"{what}() takes one list of handles: {what}([first, second]).")
+    ids = []
+    for item in handles:  # A generator may start children, and they take their ids first.
+        if not isinstance(item, Handle):
+            raise InvalidArgument(
+                f"{what}() takes handles, not {type(item).__name__}. Get one from .start()."
+            )
+        ids.append(item.id)
+    call = DurableCall(what, is_async=what == "agather")
+    call.take(len(ids))
+    return call.result(results_of(call, ids, timeout, return_exceptions=return_exceptions))
+
+
+@overload
+def gather(
+    handles: Iterable[Handle[R]],
+    return_exceptions: Literal[False] = ...,
+    timeout: When | None = ...,
+) -> list[R]: ...
+@overload
+def gather(
+    handles: Iterable[Handle[R]], return_exceptions: bool, timeout: When | None = ...
+) -> list[R | Exception]: ...
+def gather(
+    handles: Iterable[Handle[Any]], return_exceptions: bool = False, timeout: When | None = None
+) -> list[Any]:
+    """All the results, in order. The first failure is raised without waiting for the rest."""
+    return drive(_gather("gather", handles, return_exceptions, timeout))
+
+
+@overload
+def agather(
+    handles: Iterable[Handle[R]],
+    return_exceptions: Literal[False] = ...,
+    timeout: When | None = ...,
+) -> Work[list[R]]: ...
+@overload
+def agather(
+    handles: Iterable[Handle[R]], return_exceptions: bool, timeout: When | None = ...
+) -> Work[list[R | Exception]]: ...
+@markcoroutinefunction
+def agather(
+    handles: Iterable[Handle[Any]], return_exceptions: bool = False, timeout: When | None = None
+) -> Work[list[Any]]:
+    return _gather("agather", handles, return_exceptions, timeout)

@@ -1,0 +1,1 @@
+"""Cancelling, resuming, deleting and amending workflows from outside their runs."""

@@ -1,0 +1,155 @@
+"""``dbos.queues``: queues at run time. What is changed here outlasts restarts and deploys."""
+
+import builtins
+from dataclasses import dataclass
+from typing import Any, Unpack
+
+from ... import arguments
+from ...db.statements import Database
+from ...engine import operations
+from ...engine.definitions import declared_queues
+from ...engine.durable_call import DurableCall, awaitable, blocking
+from ...errors import InvalidArgument, WrongState
+from ...inspection import queue_limits
+from ...serialization.classes import stored_in
+from ...status import StepName
+from . import queue_rows
+from .limits import Limits, Queue, queue_name, stored_limits, unknown_queue
+
+
+@stored_in("dbos_django.calls.queues")
+@dataclass(frozen=True, kw_only=True)
+class QueueInfo(Queue):
+    """A queue with the limits that are in force. Periods are seconds. It declares nothing."""
+
+    name: str
+    paused: bool
+    #: The code declares it, or did when a worker last started.
+    declared: bool
+    #: The limits that have been set at run time.
+    overridden: tuple[str, ...]
+    concurrency: int | None = None
+    worker_concurrency: int | None = None
+    rate_limit: tuple[int, float] | None = None
+    partition_concurrency: int | None = None
+    partition_rate_limit: tuple[int, float] | None = None
+
+
+def _infos(db: Database, only: str | None = None) -> builtins.list[QueueInfo]:
+    unstored = {
+        name: queue_limits.StoredQueue(name, limits, {}, False)
+        for name, limits in declared_queues().items()
+    }
+    found = unstored | {row.name: row for row in queue_limits.stored_queues(db, only)}
+    return [_info(row) for name, row in sorted(found.items()) if only in (None, name)]
+
+
+def _info(row: queue_limits.StoredQueue) -> QueueInfo:
+    limits: dict[str, Any] = {
+        key: (value[0], value[1] / 1000) if isinstance(value, builtins.list) else value
+        for key, value in row.limits.items()
+    }
+    return QueueInfo(
+        name=row.name,
+        paused=row.paused,
+        declared=row.declared is not None,
+        overridden=tuple(sorted(row.overrides)),
+        **limits,
+    )
+
+
+def _one(db: Database, name: str) -> QueueInfo:
+    if not (found := _infos(db, name)):
+        raise unknown_queue(db, name)
+    return found[0]
+
+
+async def _list(call: DurableCall) -> builtins.list[QueueInfo]:
+    """Every queue, by name."""
+    return await operations.read(call, StepName.QUEUES, _infos)
+
+
+async def _get(call: DurableCall, queue: Queue | str) -> QueueInfo:
+    """One queue, or ``UnknownQueue``."""
+    name = queue_name(queue)
+    return await operations.read(call, StepName.QUEUES, lambda db: _one(db, name))
+
+
+async def _create(call: DurableCall, name: str, **limits: Unpack[Limits]) -> QueueInfo:
+    """Makes a queue that the code does not declare."""
+    name, stored = arguments.name(name, "queue name"), stored_limits(limits)
+
+    def work(db: Database) -> QueueInfo:
+        if name in declared_queues() or not queue_rows.create(db, name, None, stored):
+            raise InvalidArgument(
+                f"The queue {name!r} exists. Change it with dbos.queues.update()."
+            )
+        return _one(db, name)
+
+    return await operations.write(call, StepName.QUEUES, work)
+
+
+async def _change(
+    call: DurableCall,
+    queue: Queue | str,
+    limits: dict[str, Any],
+    paused: bool | None = None,
+    reset: bool = False,
+) -> QueueInfo:
+    name = queue_name(queue)
+
+    def work(db: Database) -> QueueInfo:
+        if name in declared_queues():
+            queue_rows.create(db, name, declared_queues()[name], {})
+        queue_rows.change(db, name, limits, paused, reset)
+        return _one(db, name)
+
+    return await operations.write(call, StepName.QUEUES, work, repeatable=True)
+
+
+async def _update(call: DurableCall, queue: Queue | str, **limits: Unpack[Limits]) -> QueueInfo:
+    """Sets limits over those in the code. None lifts a limit."""
+    return await _change(call, queue, stored_limits(limits))
+
+
+async def _reset(call: DurableCall, queue: Queue | str) -> QueueInfo:
+    """Goes back to the limits in the code."""
+    return await _change(call, queue, {}, reset=True)
+
+
+async def _pause(call: DurableCall, queue: Queue | str) -> QueueInfo:
+    """Stops claims. What is running goes on until it ends or parks."""
+    return await _change(call, queue, {}, paused=True)
+
+
+async def _resume(call: DurableCall, queue: Queue | str) -> QueueInfo:
+    """Undoes ``pause``."""
+    return await _change(call, queue, {}, paused=False)
+
+
+async def _delete(call: DurableCall, queue: Queue | str) -> bool:
+    """Deletes a queue that is empty and not declared. False if there was none."""
+    name = queue_name(queue)
+    if name in declared_queues():
+        raise InvalidArgument(f"The queue {name!r} is declared in the code. Remove it there first.")
+
+    def work(db: Database) -> bool:
+        live, deleted = queue_rows.delete_if_unused(db, name)
+        if live:
+            raise WrongState(
+                f"The queue {name!r} still has {live:,} live workflows. Let them end, cancel them, "
+                "or move them with resume(queue=...)."
+            )
+        return deleted
+
+    return await operations.write(call, StepName.QUEUES, work)
+
+
+list, alist = blocking(_list), awaitable(_list)
+get, aget = blocking(_get), awaitable(_get)
+create, acreate = blocking(_create), awaitable(_create)
+update, aupdate = blocking(_update), awaitable(_update)
+reset, areset = blocking(_reset), awaitable(_reset)
+pause, apause = blocking(_pause), awaitable(_pause)
+resume, aresume = blocking(_resume), awaitable(_resume)
+delete, adelete = blocking(_delete), awaitable(_delete)

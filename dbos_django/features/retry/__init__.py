@@ -1,0 +1,1 @@
+"""Continuing a failed workflow from its failure."""

@@ -1,0 +1,112 @@
+"""Which checkpoints a workflow's failure came from, also where its row does not say.
+
+Workers of the first release record no trace. Theirs is worked out from the history. Where that is
+ambiguous, less is taken out of it: the retry may then fail or block once more, but no step that
+succeeded runs again.
+"""
+
+from ...db.statements import Database
+from ...engine import definitions
+from ...engine.failure_log import FailureTrace
+from ...serialization import describe_error
+from ...status import UNDO_WORKFLOW, Status, StepName
+from .. import results
+from ..results import WorkflowResult
+from . import tree_queries
+from .tree_queries import Checkpoint, Member
+
+#: The calls of one ``asyncio.gather`` are taken to begin within this time of each other.
+_TOGETHER_MS = 50
+
+
+def _trace(steps: list[int] | None = None) -> FailureTrace:
+    return {"steps": steps or [], "reactions": [], "awaited": []}
+
+
+def traces(db: Database, members: list[Member]) -> dict[str, FailureTrace]:
+    failed = tree_queries.failed_positions(
+        db, [m.id for m in members if m.status == Status.ERROR or m.name == UNDO_WORKFLOW]
+    )
+    found, untraced = {}, []
+    for member in members:
+        id, stored = member.id, member.trace
+        if member.name == UNDO_WORKFLOW:
+            # It goes on past a compensation that fails, so each of its failures counts.
+            found[id] = _trace(sorted(failed[id]))
+        elif member.status != Status.ERROR:
+            found[id] = stored if stored and member.blocked else _trace()
+        elif stored and _is_current(stored, member, failed[id]):
+            found[id] = stored
+        elif failed[id]:
+            untraced.append(member)
+        else:
+            found[id] = _trace()
+    if ids := [member.id for member in untraced]:
+        histories = tree_queries.checkpoints(db, ids)
+        for member, standing in zip(untraced, results.read_results(db, ids), strict=True):
+            found[member.id] = _derive(member, standing, histories[member.id])
+    return found
+
+
+def _is_current(trace: FailureTrace, member: Member, failed: set[int]) -> bool:
+    """An older worker may have run the workflow since, and left the trace of an earlier failure."""
+    return failed.issuperset(trace["steps"]) if trace["steps"] else member.failed_step is None
+
+
+def _derive(member: Member, standing: WorkflowResult, history: list[Checkpoint]) -> FailureTrace:
+    failures = [step for step in history if step.error is not None]
+    if (cause := _cause(member, standing, failures)) is None:
+        return _trace()
+    definition = definitions.workflows.get(member.name)
+    concurrent = definition is None or definition.is_async
+
+    def ran_beside(step: Checkpoint) -> bool:
+        if step.position <= cause.position:
+            return step is cause or (concurrent and step.completed > cause.started)
+        return concurrent and step.started <= max(cause.completed, cause.started + _TOGETHER_MS)
+
+    together = [step for step in history if ran_beside(step)]
+    failed = [step for step in together if step.error is not None]
+    last = together[-1].position
+    return {
+        "steps": [step.position for step in failed],
+        "reactions": [step.position for step in history if step.position > last],
+        "awaited": _awaited(failed, [step for step in history if step.position <= last]),
+    }
+
+
+def _cause(
+    member: Member, standing: WorkflowResult, failures: list[Checkpoint]
+) -> Checkpoint | None:
+    """The checkpoint whose exception ended the workflow, itself or as the cause of another."""
+    if member.failed_step is not None:
+        return next((step for step in reversed(failures) if step.name == member.failed_step), None)
+    final = describe_error(standing.error, standing.format)
+    # A typo in an `except` block is no reason to repeat the step whose error it was handling.
+    definition = definitions.workflows.get(member.name)
+    if definition and final.name.rpartition(".")[2] in {k.__name__ for k in definition.pause_on}:
+        return None
+    for step in reversed(failures):
+        error = describe_error(step.error, step.format)
+        line = error.name + (f": {error.message}" if error.message else "")
+        if f"{line}\n" in final.traceback:
+            return step
+    return None
+
+
+def _awaited(failed: list[Checkpoint], history: list[Checkpoint]) -> list[str]:
+    """A gather records only its first failure, so the rest of it is found among unread children.
+
+    A gap in the positions shows that there was a gather. Otherwise only children of the failed
+    one's name are taken to belong to it, since others may never be waited for.
+    """
+    waits = (StepName.RESULT, StepName.SELECT)
+    raised = [step.child for step in failed if step.child and step.name in waits]
+    if not any(step.name == StepName.RESULT for step in failed):
+        return raised
+    started = {s.child: s.name for s in history if s.child and not s.name.startswith("DBOS.")}
+    read = {step.child for step in history if step.name in waits}
+    names = {started.get(id) for id in raised}
+    gathered = failed[0].position - 1 not in {0, *(step.position for step in history)}
+    unread = [id for id, name in started.items() if id not in read and (gathered or name in names)]
+    return raised + unread

@@ -1,0 +1,204 @@
+"""The statements of ``retry``: reading failed workflows and their trees, and requeueing them."""
+
+from collections import defaultdict
+from typing import NamedTuple
+
+import orjson
+
+from ...conf import config
+from ...db.statements import Database, Statement, among, each, keyed
+from ...engine.failure_log import FailureTrace
+from ...status import Reason, Status
+from ..lifecycle import resuming
+from ..lifecycle.targets import Target
+from . import reopening
+
+
+class Member(NamedTuple):
+    """A workflow in the tree that a retry looks at."""
+
+    id: str
+    name: str
+    status: str
+    reason: str | None
+    parent: str | None
+    undo_id: str | None
+    failed_step: str | None
+    trace: FailureTrace | None
+
+    @property
+    def blocked(self) -> bool:
+        waiting = self.status in (Status.SUSPENDED, Status.ENQUEUED)
+        return waiting and self.reason == Reason.BLOCKED
+
+    @property
+    def retryable(self) -> bool:
+        """It has failed, is blocked, or was stopped after crashes."""
+        return self.blocked or self.status in (Status.ERROR, Status.MAX_RECOVERY_ATTEMPTS_EXCEEDED)
+
+    @property
+    def timed_out(self) -> bool:
+        return self.status == Status.CANCELLED and self.reason == Reason.DEADLINE
+
+
+_MEMBERS = Statement(
+    "retry_members",
+    f"""
+    SELECT w.* FROM {each("ids")} id, LATERAL (
+        SELECT workflow_uuid, name, status, reason, parent_workflow_id, undo_id, failed_step,
+            failure::text
+        FROM dbos_workflow_status WHERE workflow_uuid = id LIMIT 1
+    ) w
+    """,
+)
+
+
+def members(db: Database, ids: list[str]) -> list[Member]:
+    rows = db.run(_MEMBERS, ids=ids)
+    return [Member._make([*row[:-1], row[-1] and orjson.loads(row[-1])]) for row in rows]
+
+
+_ANCESTORS = Statement(
+    "ancestors",
+    f"""
+    WITH RECURSIVE line(id) AS (
+        SELECT id COLLATE "C" FROM {each("ids")} id
+        UNION
+        SELECT (SELECT parent_workflow_id FROM dbos_workflow_status WHERE workflow_uuid = line.id)
+        FROM line WHERE id IS NOT NULL
+    )
+    SELECT id FROM line WHERE id IS NOT NULL
+    """,
+)
+
+
+def with_ancestors(db: Database, ids: list[str]) -> list[str]:
+    return [id for (id,) in db.run(_ANCESTORS, ids=ids)]
+
+
+# A workflow's start of another counts as well as the other's row does: a fork shares the children
+# of its source, and a start with an id or a key may have found a workflow that existed.
+_DESCENDANTS = Statement(
+    "descendants_among",
+    """
+    WITH RECURSIVE line(waiter, awaited, id) AS (
+        SELECT waiter, awaited, awaited COLLATE "C"
+        FROM json_to_recordset(%(pairs)s::json) AS r(waiter text, awaited text)
+        UNION
+        SELECT waiter, awaited,
+            (SELECT parent_workflow_id FROM dbos_workflow_status WHERE workflow_uuid = line.id)
+        FROM line WHERE id <> waiter
+    )
+    SELECT DISTINCT waiter, awaited FROM line
+    WHERE id = waiter OR EXISTS (
+        SELECT FROM (
+            SELECT workflow_uuid, function_name FROM dbos_operation_outputs
+            WHERE child_workflow_id = line.id OFFSET 0
+        ) handle
+        WHERE workflow_uuid = waiter AND NOT starts_with(function_name, 'DBOS.') OFFSET 0
+    )
+    """,
+)
+
+
+def descendants_among(db: Database, pairs: list[tuple[str, str]]) -> set[tuple[str, str]]:
+    """Of these pairs of workflows, those whose second is a descendant of the first."""
+    given = [{"waiter": waiter, "awaited": awaited} for waiter, awaited in pairs]
+    return {(row[0], row[1]) for row in db.run(_DESCENDANTS, pairs=given)} if given else set()
+
+
+_FAILED_POSITIONS = Statement(
+    "failed_positions",
+    f"""
+    SELECT id, function_id FROM {each("ids")} id, LATERAL (
+        SELECT function_id FROM dbos_operation_outputs
+        WHERE workflow_uuid = id AND error IS NOT NULL AND superseded IS NOT TRUE OFFSET 0
+    ) failed
+    """,
+)
+
+
+def failed_positions(db: Database, ids: list[str]) -> defaultdict[str, set[int]]:
+    found = defaultdict(set)
+    for id, position in db.run(_FAILED_POSITIONS, ids=ids) if ids else ():
+        found[id].add(position)
+    return found
+
+
+class Checkpoint(NamedTuple):
+    position: int
+    name: str
+    child: str | None
+    error: str | None
+    format: str | None
+    #: When its first attempt began.
+    started: int
+    completed: int
+
+
+_CHECKPOINTS = Statement(
+    "retry_checkpoints",
+    f"""
+    SELECT id, step.* FROM {each("ids")} id, LATERAL (
+        SELECT function_id, function_name, child_workflow_id, error, serialization,
+            coalesce(least(started_at_epoch_ms, (
+                SELECT min(started_at_epoch_ms) FROM dbos_step_attempts
+                WHERE workflow_uuid = id AND function_id = o.function_id
+            )), 0),
+            coalesce(completed_at_epoch_ms, 0)
+        FROM dbos_operation_outputs o WHERE workflow_uuid = id AND superseded IS NOT TRUE
+        ORDER BY function_id
+    ) step
+    """,
+)
+
+
+def checkpoints(db: Database, ids: list[str]) -> defaultdict[str, list[Checkpoint]]:
+    """Each workflow's checkpoints in order, without their results."""
+    found = defaultdict(list)
+    for id, *fields in db.run(_CHECKPOINTS, ids=ids):
+        found[id].append(Checkpoint(*fields))
+    return found
+
+
+_SET_TRACES = Statement(
+    "set_traces",
+    f"""
+    UPDATE dbos_workflow_status w SET failure = r.trace
+    FROM json_to_recordset(%(traces)s::json) AS r(id text, trace jsonb)
+    WHERE w.workflow_uuid = {keyed("r.id")}
+    """,
+)
+
+# The mend is usually in a newer version than the one that failed, and the process that asks for
+# the retry usually has it. If no worker has that version, any worker may take the workflow.
+_RENEW = Statement(
+    "renew_for_retry",
+    f"""
+    UPDATE dbos_workflow_status SET
+        run_key = CASE WHEN %(new_keys)s::bool THEN gen_random_uuid() ELSE run_key END,
+        application_version = (
+            SELECT application_version FROM dbos_workers
+            WHERE application_version = %(version)s::text AND NOT stopping
+                AND heartbeat_at + lease_ms > (SELECT dbos_now())
+                AND (queues IS NULL OR queues @> to_jsonb(queue_name))
+            LIMIT 1
+        )
+    WHERE workflow_uuid = {among("ids")}
+    """,
+)
+
+
+def requeue(
+    db: Database, locked: list[Target], corrected: dict[str, FailureTrace], *, new_keys: bool
+) -> None:
+    """Takes the failures out of locked workflows' histories, and puts them on their queues.
+
+    ``corrected`` has the traces to use for rows whose own are missing or out of date.
+    """
+    ids = [target.id for target in locked]
+    if corrected:
+        db.run(_SET_TRACES, traces=[{"id": id, "trace": t} for id, t in corrected.items()])
+    reopening.reopen(db, ids)
+    db.run(_RENEW, ids=ids, new_keys=new_keys, version=config().app_version)
+    resuming.requeue(db, locked, None, None)

@@ -1,0 +1,1 @@
+"""Schedules: starting a workflow at the times that a cron expression names."""

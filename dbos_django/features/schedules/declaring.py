@@ -1,0 +1,169 @@
+"""``@schedule``, and checking what a schedule is to do before it is stored."""
+
+import hashlib
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import asdict
+from datetime import tzinfo
+from typing import TYPE_CHECKING, Any, Literal, TypeAlias, TypedDict, TypeVar, Unpack
+
+import orjson
+from django.conf import settings
+from django.utils import timezone
+
+from ... import arguments
+from ...conf import config
+from ...cron import Cron, zone_name
+from ...engine import definitions
+from ...errors import BadSignature, InvalidArgument
+from ..queues.limits import Queue
+from ..start.starter import Options
+from ..workflows import Workflow, named
+from . import schedule_rows
+
+if TYPE_CHECKING:
+    from ...models import Schedule
+
+W = TypeVar("W", bound=Workflow[..., Any])
+#: Values for fields of ``Schedule``.
+Plan: TypeAlias = dict[str, Any]
+
+# Leaves room for the rest of a tick's workflow id.
+_MAX_NAME_LENGTH = 200
+_ABSENCE_MS = 10 * 60 * 1000
+
+
+class Policies(TypedDict, total=False):
+    #: Defaults to ``settings.TIME_ZONE``.
+    timezone: str | tzinfo | None
+    #: Which ticks fire, of those that passed while no worker ran.
+    catch_up: Literal["latest", "all", "none"]
+    #: Whether a tick fires while the workflow of an earlier one is live.
+    overlap: Literal["allow", "skip"]
+    queue: Queue | str | None
+
+
+#: The schedules that this process's code declares, by name.
+declared: dict[str, Plan] = {}
+
+
+def schedule(
+    cron: str, *, name: str | None = None, **policies: Unpack[Policies]
+) -> Callable[[W], W]:
+    """Goes above ``@workflow``. The workflow is started with each tick, an aware datetime."""
+    if callable(cron):
+        raise InvalidArgument('@dbos.schedule needs a cron expression: @dbos.schedule("@daily").')
+
+    def declare(workflow: W) -> W:
+        if not isinstance(workflow, Workflow) or workflow.definition is None:
+            what = getattr(workflow, "__qualname__", workflow)
+            raise InvalidArgument(f"Put @dbos.schedule above @dbos.workflow on {what}.")
+        key = schedule_name(workflow.name if name is None else name)
+        plan = make_plan(key, workflow, cron, policies)
+        check_signature(key, workflow.name, (), {})
+        if declared.setdefault(key, plan) != plan:
+            raise InvalidArgument(
+                f"The schedule {key!r} is declared twice. Give each @dbos.schedule its own name=."
+            )
+        return workflow
+
+    return declare
+
+
+def schedule_name(value: object) -> str:
+    name = arguments.name(value, "schedule name")
+    if len(name) > _MAX_NAME_LENGTH:
+        raise InvalidArgument(
+            f"The schedule name has {len(name)} characters and the limit is {_MAX_NAME_LENGTH}. "
+            "Use a shorter one."
+        )
+    return name
+
+
+def make_plan(
+    name: str, workflow: Workflow[..., Any] | str, cron: str, policies: Mapping[str, Any]
+) -> Plan:
+    try:
+        if unknown := policies.keys() - Policies.__annotations__.keys():
+            known = ", ".join(Policies.__annotations__)
+            raise InvalidArgument(f"There is no option {min(unknown)!r}. There are {known}.")
+        zone = policies.get("timezone")
+        zone = zone_name(settings.TIME_ZONE if zone is None else zone)
+        if Cron(cron, zone).next(arguments.epoch_ms(timezone.now(), "now")) is None:
+            raise InvalidArgument(f"The cron expression {cron!r} names no day that exists.")
+        catch_up, overlap = policies.get("catch_up", "latest"), policies.get("overlap", "allow")
+        target = _target(workflow)
+        if "queue" in policies:
+            target = target.using(queue=policies["queue"])
+        return {
+            "workflow_name": target.name,
+            "options": _stored_options(target.options),
+            "cron": cron,
+            "timezone": zone,
+            "catch_up": arguments.choice(catch_up, "catch_up", "latest", "all", "none"),
+            "overlap": arguments.choice(overlap, "overlap", "allow", "skip"),
+        }
+    except InvalidArgument as error:
+        raise InvalidArgument(f"The schedule {name!r} is refused. {error}") from None
+
+
+def _target(workflow: object) -> Workflow[..., Any]:
+    if isinstance(workflow, Workflow):
+        return workflow
+    if isinstance(workflow, str):
+        return named(workflow)
+    raise InvalidArgument(f"{workflow!r} is not a workflow. Decorate it with @dbos.workflow.")
+
+
+def _stored_options(options: Options) -> dict[str, Any]:
+    moments = options.delay[1], options.timeout and options.timeout[1]
+    if options.id or options.dedup_key or options.debounce or any(moments):
+        raise InvalidArgument(
+            "Its ticks cannot share one id, dedup_key, debounce key or datetime, so leave that "
+            "out of using(). For one run at a time, pass overlap='skip'."
+        )
+    defaults = asdict(Options())
+    return {key: value for key, value in asdict(options).items() if value != defaults[key]}
+
+
+def workflow_of(row: "Schedule") -> Workflow[..., Any]:
+    options = {k: tuple(v) if isinstance(v, list) else v for k, v in row.options.items()}
+    return named(row.workflow_name).with_options(**options)
+
+
+def check_signature(name: str, workflow: str, args: Sequence[Any], kwargs: dict[str, Any]) -> None:
+    if definition := definitions.workflows.get(workflow):
+        try:
+            definition.check_arguments((None, *args), kwargs)
+        except BadSignature as error:
+            raise BadSignature(
+                f"The schedule {name!r} passes the tick as the first argument. {error}"
+            ) from None
+
+
+def declaration(name: str) -> Plan:
+    """All that the code says about a declared schedule."""
+    plan = declared[name] | {"application_name": config().app_name}
+    digest = hashlib.sha256(orjson.dumps(plan, option=orjson.OPT_SORT_KEYS)).hexdigest()[:16]
+    return plan | {"declaration": digest, "inputs": None, "serialization": None, "context": None}
+
+
+def new_row(name: str, plan: Plan, now: int) -> "Schedule":
+    row = schedule_rows.model()(name=name, created_at=now, **plan)
+    row.next_tick_at = row.ticks.next(now)
+    return row
+
+
+def insert_if_missing(row: "Schedule") -> None:
+    schedule_rows.model().objects.bulk_create([row], ignore_conflicts=True)
+
+
+def replan(row: "Schedule", plan: Plan, now: int) -> None:
+    """New times count from now. Any other change keeps the ticks that are owed."""
+    times = row.cron, row.timezone
+    # A short absence is the gap in a deploy. After a long one, the schedule is as good as new.
+    forgotten = row.removed_at is not None and row.removed_at < now - _ABSENCE_MS
+    for field, value in plan.items():
+        setattr(row, field, value)
+    if forgotten or (row.cron, row.timezone) != times:
+        row.next_tick_at = row.ticks.next(now)
+    row.problem = row.retry_at = row.removed_at = None

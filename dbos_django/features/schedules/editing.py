@@ -1,0 +1,331 @@
+"""``dbos.schedules``: schedules at run time."""
+
+import builtins
+import os
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, field
+from datetime import datetime
+from itertools import islice, takewhile
+from typing import TYPE_CHECKING, Any, Unpack
+
+from ... import arguments, context, serialization
+from ...conf import config
+from ...db import clock
+from ...db.statements import Database
+from ...engine import definitions, operations
+from ...engine.durable_call import DurableCall, awaitable, blocking
+from ...errors import InvalidArgument, UnknownSchedule
+from ...formatting import did_you_mean
+from ...serialization.classes import stored_in
+from ...status import DEFAULT_QUEUE, StepName
+from ..handles import Handle
+from ..queues.limits import check_destination
+from ..workflows import Workflow
+from . import declaring, schedule_rows, ticks
+from .declaring import Plan, Policies, schedule_name
+
+if TYPE_CHECKING:
+    from ...models import Schedule
+
+MAX_BACKFILL = 10_000
+
+
+@stored_in("dbos_django.calls.schedules")
+@dataclass(frozen=True, kw_only=True)
+class ScheduleInfo:
+    name: str
+    workflow: str
+    cron: str
+    timezone: str
+    catch_up: str
+    overlap: str
+    #: None is the workflow's own.
+    queue: str | None
+    paused: bool
+    #: It comes from ``@schedule``.
+    declared: bool
+    #: It was declared, and no running worker's code declares it any more.
+    removed: bool
+    #: Why its due tick cannot be started.
+    problem: str | None
+    last_run: datetime | None
+    #: The next five. Empty while it is paused or removed.
+    next_runs: tuple[datetime, ...]
+    #: Decoded on demand, so that a listing needs none of the arguments' classes.
+    stored_arguments: tuple[str | None, str | None] = field(repr=False, compare=False)
+
+    @property
+    def next_run(self) -> datetime | None:
+        return next(iter(self.next_runs), None)
+
+    @property
+    def args(self) -> tuple[Any, ...]:
+        return ticks.arguments_of(*self.stored_arguments)[0]
+
+    @property
+    def kwargs(self) -> dict[str, Any]:
+        return ticks.arguments_of(*self.stored_arguments)[1]
+
+
+def _info(row: "Schedule") -> ScheduleInfo:
+    return ScheduleInfo(
+        name=row.name,
+        workflow=row.workflow_name,
+        cron=row.cron,
+        timezone=row.timezone,
+        catch_up=row.catch_up,
+        overlap=row.overlap,
+        queue=row.options.get("queue"),
+        paused=row.paused,
+        declared=row.declared,
+        removed=row.removed_at is not None,
+        problem=row.problem,
+        last_run=None if row.last_tick_at is None else row.ticks.local(row.last_tick_at),
+        next_runs=tuple(row.next_runs()),
+        stored_arguments=(row.inputs, row.serialization),
+    )
+
+
+def _unstored(db: Database, name: str) -> "Schedule":
+    """A declared schedule has no row until a worker starts, or somebody changes it."""
+    if name in declaring.declared:
+        return declaring.new_row(name, declaring.declaration(name), clock.now(db))
+    names = [*declaring.declared, *schedule_rows.rows().values_list("name", flat=True)[:1000]]
+    advice = did_you_mean(name, names, "dbos.schedules.list() shows them all.")
+    raise UnknownSchedule(f"There is no schedule {name!r}. {advice}")
+
+
+def _find(db: Database, name: str) -> "Schedule":
+    return schedule_rows.rows().filter(pk=name).first() or _unstored(db, name)
+
+
+def _lock(name: str) -> "Schedule":
+    if (row := schedule_rows.rows().select_for_update().filter(pk=name).first()) is None:
+        raise InvalidArgument(
+            f"The schedule {name!r} belongs to another DBOS['APP_NAME']. Choose another name."
+        )
+    return row
+
+
+async def _change(
+    call: DurableCall, name: str, change: "Callable[[Database, Schedule], None]"
+) -> ScheduleInfo:
+    name = schedule_name(name)
+
+    def work(db: Database) -> ScheduleInfo:
+        if (row := schedule_rows.rows().select_for_update().filter(pk=name).first()) is None:
+            declaring.insert_if_missing(_unstored(db, name))
+            row = _lock(name)
+        change(db, row)
+        row.save(using=config().database)
+        return _info(row)
+
+    return await operations.write(call, StepName.SCHEDULES, work, repeatable=True)
+
+
+def _refuse_declared(name: str, row: "Schedule | None" = None) -> None:
+    if name in declaring.declared or (row and row.declared and row.removed_at is None):
+        raise InvalidArgument(
+            f"The schedule {name!r} is declared in the code, so change or remove it there. "
+            "dbos.schedules.pause() stops it meanwhile."
+        )
+
+
+def _with_arguments(db: Database, name: str, plan: Plan, args: object, kwargs: object) -> Plan:
+    """Completes the plan of a run-time schedule, and refuses one whose ticks could not start."""
+    if not isinstance(args, tuple | builtins.list) or not isinstance(kwargs, Mapping):
+        raise InvalidArgument("args must be a tuple, as in args=(1,), and kwargs a dict.")
+    declaring.check_signature(name, plan["workflow_name"], args, dict(kwargs))
+    definition, options = definitions.workflows.get(plan["workflow_name"]), plan["options"]
+    queue = options.get("queue") or (definition and definition.queue) or DEFAULT_QUEUE
+    check_destination(db, queue, options.get("partition"))
+    inputs, format = serialization.dump_arguments(tuple(args), dict(kwargs))
+    return plan | {
+        "inputs": inputs,
+        "serialization": format,
+        # A workflow whose code is elsewhere may be another project's to fire.
+        "application_name": config().app_name if definition else None,
+        "declaration": None,
+        "declared_by": [],
+    }
+
+
+async def _put(
+    call: DurableCall, name: str, plan: Plan, args: object, kwargs: object, *, replace: bool
+) -> ScheduleInfo:
+    def work(db: Database) -> ScheduleInfo:
+        _refuse_declared(name)
+        full, now = _with_arguments(db, name, plan, args, kwargs or {}), clock.now(db)
+        full["context"] = context.capture()
+        # No schedule has an empty expression, so one marks the row as this call's own.
+        declaring.insert_if_missing(schedule_rows.model()(name=name, **full | {"cron": ""}))
+        row = _lock(name)
+        if row.cron and not replace:
+            raise InvalidArgument(
+                f"The schedule {name!r} exists. Change it with dbos.schedules.update(), or use "
+                "apply(), which creates or replaces."
+            )
+        _refuse_declared(name, row)
+        declaring.replan(row, full, now)
+        row.save(using=config().database)
+        return _info(row)
+
+    return await operations.write(call, StepName.SCHEDULES, work, repeatable=replace)
+
+
+async def _create(
+    call: DurableCall,
+    name: str,
+    workflow: Workflow[..., Any] | str,
+    cron: str,
+    args: Sequence[Any] = (),
+    kwargs: Mapping[str, Any] | None = None,
+    **policies: Unpack[Policies],
+) -> ScheduleInfo:
+    """Makes a schedule. At each tick it starts ``workflow(tick, *args, **kwargs)``."""
+    name = schedule_name(name)
+    plan = declaring.make_plan(name, workflow, cron, policies)
+    return await _put(call, name, plan, args, kwargs, replace=False)
+
+
+async def _apply(
+    call: DurableCall,
+    name: str,
+    workflow: Workflow[..., Any] | str,
+    cron: str,
+    args: Sequence[Any] = (),
+    kwargs: Mapping[str, Any] | None = None,
+    **policies: Unpack[Policies],
+) -> ScheduleInfo:
+    """Creates the schedule, or replaces its whole definition. A pause stays."""
+    name = schedule_name(name)
+    plan = declaring.make_plan(name, workflow, cron, policies)
+    return await _put(call, name, plan, args, kwargs, replace=True)
+
+
+async def _update(
+    call: DurableCall,
+    name: str,
+    *,
+    workflow: Workflow[..., Any] | str | None = None,
+    cron: str | None = None,
+    args: Sequence[Any] | None = None,
+    kwargs: Mapping[str, Any] | None = None,
+    **policies: Unpack[Policies],
+) -> ScheduleInfo:
+    """Changes what is given, and keeps the rest."""
+
+    def change(db: Database, row: "Schedule") -> None:
+        _refuse_declared(row.name, row)
+        kept = {"timezone": row.timezone, "catch_up": row.catch_up, "overlap": row.overlap}
+        target = declaring.workflow_of(row) if workflow is None else workflow
+        plan = declaring.make_plan(
+            row.name, target, row.cron if cron is None else cron, kept | {**policies}
+        )
+        old = _info(row)
+        given = old.args if args is None else args, old.kwargs if kwargs is None else kwargs
+        declaring.replan(row, _with_arguments(db, row.name, plan, *given), clock.now(db))
+
+    return await _change(call, name, change)
+
+
+async def _pause(call: DurableCall, name: str) -> ScheduleInfo:
+    """Stops its ticks until ``resume``, whatever restarts and deploys come between."""
+
+    def change(db: Database, row: "Schedule") -> None:
+        row.paused = True
+
+    return await _change(call, name, change)
+
+
+async def _resume(call: DurableCall, name: str) -> ScheduleInfo:
+    """Goes on from now. The ticks of the pause are left to ``backfill``."""
+
+    def change(db: Database, row: "Schedule") -> None:
+        if row.paused:
+            row.paused, row.next_tick_at = False, row.ticks.next(clock.now(db))
+            row.problem = row.retry_at = None
+
+    return await _change(call, name, change)
+
+
+async def _get(call: DurableCall, name: str) -> ScheduleInfo:
+    """One schedule, or ``UnknownSchedule``."""
+    name = schedule_name(name)
+    return await operations.read(call, StepName.SCHEDULES, lambda db: _info(_find(db, name)))
+
+
+async def _list(call: DurableCall) -> builtins.list[ScheduleInfo]:
+    """Every schedule, by name."""
+
+    def work(db: Database) -> builtins.list[ScheduleInfo]:
+        found = {row.name: row for row in schedule_rows.rows()}
+        found |= {name: _unstored(db, name) for name in declaring.declared.keys() - found.keys()}
+        return [_info(found[name]) for name in sorted(found)]
+
+    return await operations.read(call, StepName.SCHEDULES, work)
+
+
+async def _trigger(call: DurableCall, name: str) -> Handle[Any]:
+    """Runs it now, paused or not. With ``overlap="skip"``, a live run is returned instead."""
+    name = schedule_name(name)
+    id = f"sched-{name}-trigger-{os.urandom(8).hex()}"
+
+    def work(db: Database) -> tuple[str, bool]:
+        row = _find(db, name)
+        (handle,) = ticks.start(row, [(id, clock.now(db))], alone=row.overlap == "skip")
+        return handle.id, handle.id == id
+
+    return Handle(*await operations.write(call, StepName.SCHEDULES, work, repeatable=True))
+
+
+async def _backfill(
+    call: DurableCall, name: str, start: datetime, end: datetime
+) -> builtins.list[Handle[Any]]:
+    """Fires each tick from ``start`` and before ``end``. One that has fired is not repeated."""
+    name = schedule_name(name)
+    first, stop = arguments.epoch_ms(start, "start"), arguments.epoch_ms(end, "end")
+    if not 0 <= first <= stop:
+        raise InvalidArgument(
+            f"A backfill's start must be from 1970 on and before its end, not {start} to {end}."
+        )
+
+    def work(db: Database) -> builtins.list[tuple[str, bool]]:
+        row = _find(db, name)
+        # A tick that is still to come would run early, and then not run at its time.
+        until = min(stop, clock.now(db) + 1)
+        within = takewhile(lambda tick: tick < until, row.ticks.after(min(first, until) - 1))
+        due = [(ticks.tick_id(name, tick), tick) for tick in islice(within, MAX_BACKFILL + 1)]
+        if len(due) > MAX_BACKFILL:
+            raise InvalidArgument(
+                f"The schedule {name!r} has more than {MAX_BACKFILL:,} ticks from {start} to "
+                f"{end}. Backfill a shorter span at a time."
+            )
+        return [(handle.id, handle.created) for handle in ticks.start(row, due, alone=False)]
+
+    started = await operations.write(call, StepName.SCHEDULES, work, repeatable=True)
+    return [Handle(*each) for each in started]
+
+
+async def _delete(call: DurableCall, name: str) -> bool:
+    """Deletes a schedule, and none of its workflows. False if there was none."""
+    name = schedule_name(name)
+
+    def work(db: Database) -> bool:
+        row = schedule_rows.rows().select_for_update().filter(pk=name).first()
+        _refuse_declared(name, row)
+        return row is not None and schedule_rows.rows().filter(pk=name).delete()[0] > 0
+
+    return await operations.write(call, StepName.SCHEDULES, work)
+
+
+create, acreate = blocking(_create), awaitable(_create)
+apply, aapply = blocking(_apply), awaitable(_apply)
+update, aupdate = blocking(_update), awaitable(_update)
+get, aget = blocking(_get), awaitable(_get)
+list, alist = blocking(_list), awaitable(_list)
+pause, apause = blocking(_pause), awaitable(_pause)
+resume, aresume = blocking(_resume), awaitable(_resume)
+trigger, atrigger = blocking(_trigger), awaitable(_trigger)
+backfill, abackfill = blocking(_backfill), awaitable(_backfill)
+delete, adelete = blocking(_delete), awaitable(_delete)

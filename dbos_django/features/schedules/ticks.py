@@ -1,0 +1,56 @@
+"""Which of a schedule's ticks fire, and starting their workflows."""
+
+from collections.abc import Iterable
+from contextlib import nullcontext
+from itertools import islice, takewhile
+from typing import TYPE_CHECKING, Any
+
+from ... import arguments, context, serialization
+from ..handles import Handle
+from .declaring import workflow_of
+
+if TYPE_CHECKING:
+    from ...models import Schedule
+
+# Of one schedule in one transaction. A longer catch-up takes several.
+_BATCH = 100
+
+
+def owed(row: "Schedule", now: int, missed_before: int) -> tuple[list[int], int | None]:
+    """The ticks to fire now, and the first tick that is left for later."""
+    assert row.next_tick_at is not None
+    cron, first = row.ticks, row.next_tick_at
+    since = first if row.catch_up == "all" else max(first, missed_before)
+    ticks = list(islice(takewhile(lambda tick: tick <= now, cron.after(since - 1)), _BATCH))
+    if not ticks and row.catch_up == "latest":
+        ticks = [cron.latest(first, now)]
+    return ticks, cron.next(ticks[-1] if ticks else now)
+
+
+def tick_id(name: str, tick: int) -> str:
+    """The same wherever it is made, so that a backfill repeats no tick that has fired."""
+    return f"sched-{name}-{arguments.from_epoch_ms(tick):%Y-%m-%dT%H:%M:%SZ}"
+
+
+def start(row: "Schedule", ticks: Iterable[tuple[str, int]], *, alone: bool) -> list[Handle[Any]]:
+    """Starts a workflow for each id and time, in the open transaction.
+
+    With ``alone``, they share a deduplication key, so that a live one stands in for the rest.
+    """
+    workflow = workflow_of(row).with_options(
+        schedule=row.name, dedup_key=f"schedule:{row.name}" if alone else None
+    )
+    args, kwargs = arguments_of(row.inputs, row.serialization)
+    cron = row.ticks
+    with context.restored(row.context) if row.context else nullcontext():
+        return [
+            workflow.with_options(id=id).start(cron.local(tick), *args, **kwargs)
+            for id, tick in ticks
+        ]
+
+
+def arguments_of(inputs: str | None, format: str | None) -> tuple[tuple[Any, ...], dict[str, Any]]:
+    if inputs is None:
+        return (), {}
+    args, kwargs = serialization.load_arguments(inputs, format)
+    return tuple(args), kwargs

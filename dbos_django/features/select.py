@@ -1,0 +1,184 @@
+"""``select``: a race whose winner is recorded."""
+
+import asyncio
+from collections.abc import Coroutine
+from contextlib import ExitStack
+from dataclasses import dataclass
+from typing import Any, TypeAlias
+
+from .. import arguments, causes
+from ..arguments import When
+from ..db.statements import Database
+from ..engine import operations
+from ..engine.concurrent_calls import TrackedCall
+from ..engine.durable_call import DurableCall, Work, awaitable, blocking
+from ..engine.fingerprints import fingerprint
+from ..engine.outcomes import Outcome, Outcomes
+from ..engine.run_results import WaitCondition
+from ..engine.waiting import Wait
+from ..errors import InvalidArgument
+from ..serialization.classes import stored_in
+from ..status import StepName
+from . import results
+from .handles import Handle
+from .messages import Inbox, Topic, topic_name
+from .results import check_awaitable
+
+
+@stored_in("dbos_django.calls.races")
+@dataclass(frozen=True)
+class MessageArrival:
+    topic: str
+
+
+@stored_in("dbos_django.calls.races")
+@dataclass(frozen=True)
+class Timer:
+    span: int | None
+    moment: int | None
+
+
+Waitable: TypeAlias = Handle[Any] | MessageArrival | Timer | Coroutine[Any, Any, Any]
+
+
+def message(topic: Topic[Any] | str | None = None) -> MessageArrival:
+    """For ``select``: the next message on a topic. It stays unread unless it wins."""
+    return MessageArrival(topic_name(topic))
+
+
+def timer(duration: When) -> Timer:
+    """For ``select``: a duration from the start of the race, or a moment. Its value is None."""
+    if duration is None or arguments.is_negative(duration):
+        return Timer(arguments.wait_ms(duration, "duration"), None)
+    return Timer(*arguments.span_or_moment(duration, "duration"))
+
+
+class _Race(Wait):
+    name = StepName.SELECT
+
+    def __init__(self, call: DurableCall, waitables: tuple[Waitable, ...]) -> None:
+        self._call, self._run = call, call.body
+        indexed = list(enumerate(waitables))
+        self._handles = {i: w.id for i, w in indexed if isinstance(w, Handle)}
+        self._timers = {i: w for i, w in indexed if isinstance(w, Timer)}
+        topics = {w.topic: i for i, w in reversed(indexed) if isinstance(w, MessageArrival)}
+        self.inboxes = {i: Inbox(call, topic) for topic, i in topics.items()}
+        #: When each step that has finished did so.
+        self.finished: dict[int, int] = {}
+        self.ids = [self._run.id, *self._handles.values()]
+
+    def _due(self) -> dict[int, int]:
+        return {
+            index: self.began + timer.span if timer.span is not None else timer.moment or 0
+            for index, timer in self._timers.items()
+        }
+
+    def probe(self, db: Database) -> Outcomes:
+        """The earliest wins, so that the time a workflow spent queued changes nothing."""
+        if any(inbox.is_contested(db) for inbox in self.inboxes.values()):
+            return {}
+        now = self._run.now()
+        ready = {
+            index: due for index, due in self._due().items() if due <= now
+        } | self.finished.copy()
+        for index, inbox in self.inboxes.items():
+            if (arrival := inbox.arrival(db)) is not None:
+                ready[index] = arrival
+        found = results.read_results(db, list(self._handles.values())) if self._handles else []
+        standings = dict(zip(self._handles, found, strict=True))
+        ready |= {i: s.ended_at or now for i, s in standings.items() if not s.live}
+        if not ready:
+            check_awaitable(db, self._call, found)
+            return {}
+        winner = min(ready, key=lambda index: (ready[index], index))
+        outcome: Outcome | None = Outcome()
+        if winner in standings:
+            outcome = standings[winner].outcome()
+        elif winner in self.inboxes:
+            outcome = self.inboxes[winner].take(db)
+        if outcome is None:
+            return {}
+        if outcome.error is not None:
+            return {0: outcome}
+        return {0: Outcome.of([winner, self._call.decode(outcome)], outcome.child)}
+
+    def need(self) -> WaitCondition:
+        parts: list[causes.Cause] = [inbox.cause for inbox in reversed(self.inboxes.values())]
+        if ids := list(dict.fromkeys(self._handles.values())):
+            parts.append(causes.Results(ids[0], len(ids), needs_all=False))
+        parts = parts or [causes.Timer() if self._timers else causes.RunningStep()]
+        need = WaitCondition(
+            cause=parts[0] if len(parts) == 1 else causes.Several(tuple(parts), needs_all=False),
+            waits=[inbox.wait for inbox in self.inboxes.values()],
+            wake_at=min([*self._due().values(), *self.finished.values()], default=None),
+        )
+        need.waits += [{"kind": "result", "target": id} for id in ids]
+        return need
+
+
+def _select(call: DurableCall, *waitables: Waitable) -> Work[tuple[int, Any]]:
+    """The index and the value of whichever comes first. A winner that failed raises its error.
+
+    It takes handles, ``message()`` and ``timer()``, and in an async workflow step calls too.
+    Losing steps are cancelled. Losing workflows go on.
+    """
+    overlap = call.body.overlap
+    unstarted = {id(c.coroutines[0]): c for c in overlap.unstarted.values()} if overlap else {}
+    steps: dict[int, TrackedCall] = {}
+    for index, waitable in enumerate(waitables):
+        if (step := unstarted.get(id(waitable))) is not None and step.is_step:
+            steps[index] = step
+        elif not isinstance(waitable, Handle | MessageArrival | Timer):
+            raise InvalidArgument(
+                f"select() cannot wait for {step.what if step else type(waitable).__name__}. It "
+                "takes handles, dbos.message(), dbos.timer() and, as aselect(), step calls."
+            )
+    if not waitables:
+        raise InvalidArgument("select() needs something to wait for.")
+    # As with any timeout, a deploy may edit a timer.
+    call.fingerprints = [fingerprint(*(None if isinstance(w, Timer) else w for w in waitables))]
+    return _race(call, waitables, steps)
+
+
+async def _race(
+    call: DurableCall, waitables: tuple[Waitable, ...], steps: dict[int, TrackedCall]
+) -> tuple[int, Any]:
+    run, race = call.body, _Race(call, waitables)
+    wake_event = race.wake_event = call.wake_event()
+    tasks: dict[int, asyncio.Task[Any]] = {}
+    winner = None
+
+    def finish(index: int) -> None:
+        race.finished[index] = run.now()
+        if waiting := run.waiting.get(call.id):
+            waiting[0].wake_at = run.now()  # Nothing in the database would end this park.
+        wake_event.set()
+
+    try:
+        if not call.replay(race.name):
+            for index, step in steps.items():
+                tasks[index] = asyncio.ensure_future(step.coroutines[0])
+                tasks[index].add_done_callback(lambda _, index=index: finish(index))  # type: ignore[misc]
+        with ExitStack() as stack:
+            for inbox in race.inboxes.values():
+                stack.enter_context(inbox.in_line())
+            outcome = (await operations.wait(call, race, None))[0]
+        winner, value = call.deliver(race.name, outcome)
+    finally:
+        for index, step in steps.items():
+            if index == winner:
+                continue
+            if index in tasks:
+                if (
+                    run.result is None
+                ):  # Otherwise nothing has won, and it may reach its checkpoint.
+                    tasks[index].cancel()
+            elif run.overlap is not None:
+                run.overlap.drop(step)
+    if winner in steps:
+        # A step's value is in its own checkpoint.
+        value = await (tasks[winner] if tasks else steps[winner].coroutines[0])
+    return winner, value
+
+
+select, aselect = blocking(_select), awaitable(_select)

@@ -1,0 +1,218 @@
+"""``@step`` and ``@transaction``."""
+
+import inspect
+from collections.abc import Callable, Coroutine
+from dataclasses import replace
+from datetime import datetime
+from functools import partial, update_wrapper
+from types import MethodType
+from typing import Any, Concatenate, Generic, ParamSpec, Self, TypedDict, TypeVar, Unpack, overload
+
+from asgiref.sync import iscoroutinefunction, markcoroutinefunction, sync_to_async
+from django.db.transaction import atomic
+
+from .. import arguments
+from ..arguments import Duration, When
+from ..conf import config
+from ..engine import definitions, idempotency, thread_origins
+from ..engine.definitions import RetryOn, StepDefinition
+from ..engine.durable_call import DurableCall, drive
+from ..engine.run import WorkflowRun
+from ..engine.scope import current
+from ..engine.step_runner import run_step
+from ..errors import InvalidArgument
+
+P = ParamSpec("P")
+Q = ParamSpec("Q")
+R = TypeVar("R")
+T = TypeVar("T")
+
+_ISOLATION_LEVELS = ("READ COMMITTED", "REPEATABLE READ", "SERIALIZABLE")
+
+
+class StepOptions(TypedDict, total=False):
+    #: Defaults to the function's ``__qualname__``.
+    name: str | None
+    #: How many further attempts follow a failed first one.
+    retries: int
+    retry_delay: Duration
+    #: Multiplies the delay after each attempt.
+    backoff: float
+    max_retry_delay: Duration
+    #: Exception types, or a predicate.
+    retry_on: RetryOn | list[type[BaseException]] | None
+    #: For each attempt.
+    timeout: When | None
+
+
+class Step(Generic[P, R]):
+    """A function whose result a workflow records. Anywhere else, calling it is a plain call."""
+
+    def __init__(self, definition: StepDefinition) -> None:
+        update_wrapper(self, definition.fn, updated=())
+        self.definition = definition
+        if definition.is_async:
+            markcoroutinefunction(self)
+
+    def __repr__(self) -> str:
+        return f"<step {self.definition.name}>"
+
+    def __call__(self, /, *args: P.args, **kwargs: P.kwargs) -> R:
+        step, run = self.definition, current.get()
+        result: Any
+        if not isinstance(run, WorkflowRun):
+            attempt = run or thread_origins.step_or_refuse(step.name)
+            if attempt is None:
+                result = self._call_plainly(args, kwargs)
+            else:
+                source = idempotency.source(attempt).for_nested(
+                    step.name, self._arguments(args, kwargs)
+                )
+                result = source.call(self._call_plainly, args, kwargs)
+                result = source.around(result) if step.is_async else result
+        elif run.overlap is None:
+            call = DurableCall(step.name, is_async=False, arguments=self._arguments(args, kwargs))
+            result = drive(run_step(call, step, args, kwargs))
+        else:
+            call = DurableCall(step.name, is_async=True, arguments=self._arguments(args, kwargs))
+            call.is_step = True
+            result = call.result(run_step(call, step, args, kwargs))
+        return result  # type: ignore[no-any-return]
+
+    def _call_plainly(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        if self.definition.isolation is None:
+            return self.definition.fn(*args, **kwargs)
+        with atomic(config().database):
+            return self.definition.fn(*args, **kwargs)
+
+    def _arguments(
+        self, args: tuple[Any, ...], kwargs: dict[str, Any]
+    ) -> tuple[tuple[Any, ...], dict[str, Any]]:
+        """With what a method or a partial has bound, which tells its calls apart as well."""
+        fn = self.definition.fn
+        if type(fn) is MethodType:
+            return (fn.__self__, *args), kwargs
+        if type(fn) is partial:
+            return (*fn.args, *args), fn.keywords | kwargs
+        return args, kwargs
+
+    @overload
+    def acall(
+        self: "Step[P, Coroutine[Any, Any, T]]", /, *args: P.args, **kwargs: P.kwargs
+    ) -> Coroutine[Any, Any, T]: ...
+    @overload
+    def acall(self, /, *args: P.args, **kwargs: P.kwargs) -> Coroutine[Any, Any, R]: ...
+    @markcoroutinefunction
+    def acall(self, /, *args: P.args, **kwargs: P.kwargs) -> Coroutine[Any, Any, Any]:
+        """Calls a sync step from async code, with a type that can be awaited."""
+        if self.definition.is_async or isinstance(current.get(), WorkflowRun):
+            return self(*args, **kwargs)  # type: ignore[return-value]
+        return sync_to_async(partial(self, *args, **kwargs))()
+
+    @overload
+    def __get__(self, instance: None, owner: type) -> Self: ...
+    @overload
+    def __get__(
+        self: "Step[Concatenate[Any, Q], R]", instance: object, owner: type
+    ) -> "Step[Q, R]": ...
+    def __get__(self, instance: object, owner: type) -> Any:
+        """Lets a method be a step. A step's arguments, ``self`` among them, are not stored."""
+        if instance is None:
+            return self
+        return Step(
+            replace(self.definition, fn=MethodType(self.definition.fn, instance), _fitting=set())
+        )
+
+
+@overload
+def step(fn: Callable[P, R], /, **options: Unpack[StepOptions]) -> Step[P, R]: ...
+@overload
+def step(**options: Unpack[StepOptions]) -> Callable[[Callable[P, R]], Step[P, R]]: ...
+def step(fn: Callable[..., Any] | None = None, /, **options: Any) -> Any:
+    """Makes a function a step. It runs at least once, and never again once it has a checkpoint."""
+    return partial(_define, None, **options) if fn is None else _define(None, fn, **options)
+
+
+@overload
+def transaction(
+    fn: Callable[P, R], /, *, isolation: str = ..., **options: Unpack[StepOptions]
+) -> Step[P, R]: ...
+@overload
+def transaction(
+    *, isolation: str = ..., **options: Unpack[StepOptions]
+) -> Callable[[Callable[P, R]], Step[P, R]]: ...
+def transaction(
+    fn: Callable[..., Any] | None = None, /, *, isolation: str = "read committed", **options: Any
+) -> Any:
+    """Makes a function a step whose ORM writes commit with its checkpoint: exactly once."""
+    level = str(getattr(isolation, "name", isolation)).upper().replace("_", " ")
+    arguments.choice(level, "isolation", *_ISOLATION_LEVELS)
+    return partial(_define, level, **options) if fn is None else _define(level, fn, **options)
+
+
+def check_function(fn: object, decorator: str) -> None:
+    if isinstance(fn, staticmethod | classmethod):
+        raise InvalidArgument(f"Put @{type(fn).__name__} above @{decorator}, not below it.")
+    if not callable(fn):
+        raise InvalidArgument(
+            f"@{decorator} needs a function, not {arguments.shown(fn)}. Options are keywords: "
+            f"@{decorator}(name=...)."
+        )
+    if inspect.isgeneratorfunction(fn) or inspect.isasyncgenfunction(fn):
+        raise InvalidArgument(
+            f"@{decorator} cannot record the generator {fn!r}. Return a list, or "
+            "publish values with dbos.write_stream()."
+        )
+
+
+def _checked_timeout(timeout: When | None) -> float | datetime | None:
+    if isinstance(timeout, datetime):
+        return arguments.from_epoch_ms(arguments.epoch_ms(timeout, "timeout"))
+    return None if timeout is None else arguments.seconds(timeout, "timeout")
+
+
+def _define(
+    isolation: str | None,
+    fn: Callable[..., Any],
+    *,
+    name: str | None = None,
+    retries: int = 0,
+    retry_delay: Duration = 1,
+    backoff: float = 2,
+    max_retry_delay: Duration = 3600,
+    retry_on: RetryOn | list[type[BaseException]] | None = None,
+    timeout: When | None = None,
+) -> Step[..., Any]:
+    check_function(fn, "step" if isolation is None else "transaction")
+    is_async = iscoroutinefunction(fn)
+    if is_async and isolation is not None:
+        raise InvalidArgument(
+            "Django has no async transactions, so a @transaction function must be a plain def. "
+            "An async workflow can await it all the same."
+        )
+    rule = tuple(retry_on) if isinstance(retry_on, list) else retry_on
+    if not (rule is None or callable(rule) or isinstance(rule, tuple)):
+        raise InvalidArgument(
+            f"retry_on must be exception types or a predicate, not {arguments.shown(rule)}."
+        )
+    if not isinstance(backoff, int | float) or not backoff >= 1:
+        raise InvalidArgument(
+            f"backoff must be a number of at least 1, not {arguments.shown(backoff)}."
+        )
+    default_name = getattr(getattr(fn, "func", fn), "__qualname__", type(fn).__qualname__)
+    definition = StepDefinition(
+        fn=fn,
+        name=arguments.name(default_name if name is None else name, "step name"),
+        is_async=is_async,
+        retries=arguments.integer(retries, "retries"),
+        retry_delay=arguments.seconds(retry_delay, "retry_delay"),
+        backoff=backoff,
+        max_retry_delay=arguments.seconds(max_retry_delay, "max_retry_delay"),
+        retry_on=Exception if rule is None else rule,
+        timeout=_checked_timeout(timeout),
+        isolation=isolation,
+    )
+    # One that a workflow makes in place lives only as long as that execution.
+    if current.get() is None:
+        definitions.add_step(definition)
+    return Step(definition)

@@ -1,0 +1,224 @@
+"""What a workflow publishes: events and streams."""
+
+from collections.abc import AsyncIterator, Iterator
+from typing import Any, NamedTuple
+
+from .. import arguments, causes, errors, serialization
+from ..arguments import Id, When
+from ..db.statements import Database, Statement
+from ..engine import operations, outcomes
+from ..engine.checkpoints import OWNED, CallCheckpoint, sealing
+from ..engine.durable_call import DurableCall, awaitable, blocking, drive
+from ..engine.outcomes import STREAM_CLOSED, Outcome, Outcomes
+from ..engine.run_results import WaitCondition
+from ..engine.waiting import Wait
+from ..errors import StreamAborted, StreamClosed
+from ..serialization import Payload
+from ..status import LIVE, Status, StepName
+from .publishing import WAKE_WAITERS, Publisher, publisher_of, statements_for
+
+#: The most values of a stream that one read takes.
+PAGE = 1000
+
+
+_LAST = f"""
+    SELECT "offset", value = '{STREAM_CLOSED.text}' AS closed FROM dbos_streams
+    WHERE workflow_uuid = %(id)s::text AND key = %(key)s::text ORDER BY "offset" DESC LIMIT 1
+"""
+
+_APPENDED = f"""
+    last AS MATERIALIZED ({_LAST}),
+    appended AS (
+        INSERT INTO dbos_streams (workflow_uuid, key, "offset", function_id, value, serialization)
+        SELECT id, %(key)s::text, coalesce((SELECT "offset" + 1 FROM last), 0), %(step)s::int,
+            %(text)s::text, %(format)s::text
+        FROM writer WHERE (SELECT closed FROM last) IS NOT TRUE
+        ON CONFLICT DO NOTHING RETURNING true
+    )
+"""
+
+_APPEND = statements_for(
+    "append_to_stream",
+    f"""{_APPENDED}
+    SELECT watched, (SELECT closed FROM last), EXISTS (SELECT FROM appended) FROM writer
+    """,
+)
+
+_APPEND_AND_SEAL = Statement(
+    "append_and_seal",
+    f"""
+    WITH {OWNED}, writer AS (SELECT * FROM owned), {WAKE_WAITERS}, {_APPENDED},
+    {sealing("appended")}
+    SELECT watched FROM writer, appended
+    """,
+)
+
+
+def _insert_with_checkpoint(db: Database, seal: CallCheckpoint, key: str, value: Payload) -> bool:
+    """The fence, the value and its checkpoint in one statement. False if it wrote neither."""
+    rows = db.run(_APPEND_AND_SEAL, id=seal["caller"], key=key, **seal, **value._asdict())
+    db.effects.changed.append(seal["caller"])
+    db.effects.work |= any(watched for (watched,) in rows)
+    return bool(rows)
+
+
+def _insert_value(db: Database, by: Publisher, key: str, value: Payload) -> bool:
+    """False if the stream is closed."""
+    id, step, brief = by
+    db.effects.changed.append(id)
+    # A writer that had to wait for the lock read the last offset too early, and goes round again.
+    while rows := db.run(_APPEND[brief], id=id, step=step, key=key, **value._asdict()):
+        watched, closed, appended = rows[0]
+        db.effects.work |= watched
+        if closed or appended:
+            return bool(appended)
+    return True
+
+
+class Page(NamedTuple):
+    #: The writer's, as of the same moment as the values. None if there is no such workflow.
+    status: str | None
+    #: Offsets have no gaps, so the first is at the one asked for.
+    values: list[Outcome]
+    closed: bool
+
+
+_READ_STREAM = Statement(
+    "read_stream",
+    f"""
+    SELECT w.status, (SELECT closed FROM ({_LAST}) last), page.value, page.serialization
+    FROM dbos_workflow_status w LEFT JOIN (
+        SELECT *, sum(octet_length(value)) OVER (ORDER BY "offset") - octet_length(value) AS before
+        FROM dbos_streams
+        WHERE workflow_uuid = %(id)s::text AND key = %(key)s::text AND "offset" >= %(offset)s::int
+        ORDER BY "offset" LIMIT %(limit)s::int
+    ) page ON page.before < 8000000 AND page.value <> '{STREAM_CLOSED.text}'
+    WHERE w.workflow_uuid = %(id)s::text ORDER BY page."offset"
+    """,
+)
+
+
+def read_page(db: Database, id: str, key: str, offset: int, limit: int) -> Page:
+    """Values from ``offset`` on: up to ``limit`` of them, and to about 8 MB."""
+    rows = db.run(_READ_STREAM, id=id, key=key, offset=offset, limit=limit)
+    if not rows:
+        return Page(None, [], False)
+    values = [Outcome(text, None, format) for _, _, text, format in rows if text is not None]
+    return Page(rows[0][0], values, bool(rows[0][1]))
+
+
+async def _append(call: DurableCall, name: str, key: str, value: Payload) -> None:
+    by = publisher_of(call)
+    key = arguments.name(key, "stream key")
+
+    def work(db: Database) -> None:
+        if not _insert_value(db, by, key, value) and name == StepName.WRITE_STREAM:
+            raise StreamClosed(f"The stream {key!r} is closed, and takes no more values.")
+
+    # Streams are written in tight loops, a token at a time say.
+    def shortcut(db: Database, seal: CallCheckpoint) -> Outcome | None:
+        return Outcome() if _insert_with_checkpoint(db, seal, key, value) else None
+
+    await operations.write(call, name, work, shortcut=shortcut)
+
+
+async def _write_stream(call: DurableCall, key: str, value: Any) -> None:
+    """Appends a value. From a step, each attempt appends its own."""
+    await _append(call, StepName.WRITE_STREAM, key, serialization.round_trip(value)[0])
+
+
+async def _close_stream(call: DurableCall, key: str) -> None:
+    """Tells readers that the stream is complete."""
+    await _append(call, StepName.CLOSE_STREAM, key, outcomes.STREAM_CLOSED)
+
+
+class _Stream(Wait):
+    """Ends with the first values from an offset on."""
+
+    name = StepName.READ_STREAM
+
+    def __init__(self, id: Id, key: str, offset: int, limit: int = 1) -> None:
+        self.ids, self._limit = [arguments.workflow_id(id)], limit
+        self._key = arguments.name(key, "stream key")
+        self._offset = arguments.integer(offset, "offset")
+
+    def probe(self, db: Database) -> Outcomes:
+        (id,), key = self.ids, self._key
+        page = read_page(db, id, key, self._offset, self._limit)
+        if page.values:
+            return dict(enumerate(page.values))
+        end: Exception
+        if page.closed or page.status == Status.SUCCESS:
+            end = StreamClosed(f"The stream {key!r} of {id!r} ends before offset {self._offset}.")
+        elif page.status in LIVE:
+            return {}
+        elif page.status is None and self._offset == 0 and not self.has_waited:
+            end = errors.not_found(id)
+        else:
+            how = f"ended as {page.status}" if page.status else "was deleted"
+            end = StreamAborted(f"The workflow {id!r} {how} before it closed the stream {key!r}.")
+        return {0: Outcome.raising(end)}
+
+    def need(self) -> WaitCondition:
+        (id,), key = self.ids, self._key
+        return WaitCondition(
+            cause=causes.StreamValue(id, key, self._offset),
+            waits=[{"kind": "stream", "target": id, "key": key, "stream_offset": self._offset}],
+        )
+
+
+async def _read_stream_value(
+    call: DurableCall, id: Id, key: str, offset: int, timeout: When | None = None
+) -> Any:
+    """Waits for the value at one offset. ``StreamClosed`` if the stream ends before it."""
+    stream = _Stream(id, key, offset)
+    return call.deliver(stream.name, (await operations.wait(call, stream, timeout))[0], stream.ids)
+
+
+async def _next_values(
+    call: DurableCall, id: Id, key: str, offset: int, timeout: When | None
+) -> list[Any]:
+    """Empty at the end. A body records each value as a step, so it takes one at a time."""
+    try:
+        if call.run is not None:
+            return [await _read_stream_value(call, id, key, offset, timeout)]
+        page = await operations.wait(call, _Stream(id, key, offset, PAGE), timeout)
+        return [outcome.unwrap() for outcome in page.values()]
+    except StreamClosed:
+        return []
+
+
+def read_stream(id: Id, key: str, offset: int = 0, timeout: When | None = None) -> Iterator[Any]:
+    """Yields values as they come, until the stream is closed or its workflow succeeds.
+
+    If the workflow ends in any other way, ``StreamAborted`` follows the last value. The timeout
+    bounds the wait for each value.
+    """
+    while values := drive(
+        _next_values(
+            DurableCall("read_stream", is_async=False, arguments=((id, key, offset), {})),
+            id,
+            key,
+            offset,
+            timeout,
+        )
+    ):
+        offset += len(values)
+        yield from values
+
+
+async def aread_stream(
+    id: Id, key: str, offset: int = 0, timeout: When | None = None
+) -> AsyncIterator[Any]:
+    while True:
+        call = DurableCall("aread_stream", is_async=True, arguments=((id, key, offset), {}))
+        if not (values := await call.result(_next_values(call, id, key, offset, timeout))):
+            return
+        offset += len(values)
+        for value in values:
+            yield value
+
+
+write_stream, awrite_stream = blocking(_write_stream), awaitable(_write_stream)
+close_stream, aclose_stream = blocking(_close_stream), awaitable(_close_stream)
+read_stream_value, aread_stream_value = blocking(_read_stream_value), awaitable(_read_stream_value)

@@ -1,0 +1,265 @@
+"""``@workflow``, and what can be done with the function that it returns."""
+
+import copy
+import inspect
+from collections.abc import Callable, Coroutine, Iterable, Mapping, Sequence
+from dataclasses import replace
+from functools import partial, update_wrapper
+from typing import (
+    Any,
+    Generic,
+    Literal,
+    ParamSpec,
+    Protocol,
+    Self,
+    TypeAlias,
+    TypedDict,
+    TypeVar,
+    Unpack,
+    overload,
+)
+
+from asgiref.sync import iscoroutinefunction, markcoroutinefunction
+from django.db.models import Model, QuerySet
+
+from .. import arguments
+from ..arguments import Duration, Key, When
+from ..engine import definitions
+from ..engine.definitions import WorkflowDefinition
+from ..engine.durable_call import DurableCall, Work, drive
+from ..engine.run import WorkflowRun
+from ..engine.scope import current
+from ..errors import InvalidArgument, UsageError
+from ..failures import CODE_ERRORS
+from ..serialization.plain import stored_attributes
+from .handles import Handle
+from .queues.limits import Queue, optional_queue_name
+from .results import result_of
+from .start.starter import Options, Starter
+from .steps import check_function
+
+P = ParamSpec("P")
+R = TypeVar("R")
+ExceptionTypes: TypeAlias = type[BaseException] | Iterable[type[BaseException]]
+
+
+class StartOptions(TypedDict, total=False):
+    id: Key | None
+    #: What a start does if a workflow of the same function has the id.
+    id_reuse: Literal["return", "reject"]
+    queue: Queue | str | None
+    partition: Key | None
+    #: Lower runs first.
+    priority: int | None
+    delay: When | None
+    #: A duration counts from the first run. None detaches a child from its parent's deadline.
+    timeout: When | None
+    #: At most one live workflow on a queue has this key.
+    dedup_key: Key | None
+    on_duplicate: Literal["return", "reject"]
+    attributes: Mapping[str, Any] | None
+    #: The model instance, or instances, that the workflow is about.
+    subject: Model | Iterable[Model] | None
+
+
+_CHECKS: dict[str, Callable[[Any], Any]] = {
+    "id": lambda v: arguments.optional_name(v, "workflow id"),
+    "id_reuse": lambda v: arguments.choice(v, "id_reuse", "return", "reject"),
+    "queue": optional_queue_name,
+    "partition": lambda v: arguments.optional_name(v, "partition key"),
+    "priority": lambda v: None if v is None else arguments.integer(v, "priority", -(2**31)),
+    "delay": lambda v: arguments.span_or_moment(v, "delay"),
+    "timeout": lambda v: arguments.span_or_moment(v, "timeout"),
+    "dedup_key": lambda v: arguments.optional_name(v, "dedup_key"),
+    "on_duplicate": lambda v: arguments.choice(v, "on_duplicate", "return", "reject"),
+    "attributes": stored_attributes,
+    "subject": arguments.subject_keys,
+}
+
+
+class Workflow(Generic[P, R]):
+    """A workflow function, with the options for its next start."""
+
+    def __init__(self, name: str, definition: WorkflowDefinition | None = None) -> None:
+        if definition is not None:
+            update_wrapper(self, definition.fn, updated=())
+        self.name = name
+        #: None for ``named()``.
+        self.definition = definition
+        self.options = Options()
+
+    def __repr__(self) -> str:
+        return f"<workflow {self.name}>"
+
+    def using(self, **options: Unpack[StartOptions]) -> Self:
+        """A copy that starts with these options, which so never collide with its arguments."""
+        if unknown := options.keys() - _CHECKS.keys():
+            raise InvalidArgument(
+                f"using() has no option {min(unknown)!r}. Its options are {', '.join(_CHECKS)}."
+            )
+        return self.with_options(**{key: _CHECKS[key](value) for key, value in options.items()})
+
+    def debounce(self, key: Key, period: Duration, max_wait: Duration | None = None) -> Self:
+        """A copy whose starts with this key become one, once a period has passed without any."""
+        longest = None if max_wait is None else arguments.milliseconds(max_wait, "max_wait")
+        key = arguments.name(key, "debounce key")
+        return self.with_options(debounce=(key, arguments.milliseconds(period, "period"), longest))
+
+    def with_options(self, **checked: Any) -> Self:
+        """For the engine: a copy with other fields of ``Options``."""
+        other = copy.copy(self)
+        other.options = options = replace(self.options, **checked)
+        if options.debounce and (options.id or options.dedup_key or any(options.delay)):
+            raise InvalidArgument(
+                "debounce() chooses the id, the dedup_key and the delay itself, so leave them out."
+            )
+        return other
+
+    def start(self, /, *args: P.args, **kwargs: P.kwargs) -> Handle[R]:
+        """Starts the workflow, as part of the caller's transaction if one is open."""
+        return drive(self._launch(DurableCall("start", is_async=False)).one(args, kwargs))
+
+    @markcoroutinefunction
+    def astart(self, /, *args: P.args, **kwargs: P.kwargs) -> Work[Handle[R]]:
+        call = DurableCall("astart", is_async=True)
+        return call.result(self._launch(call).one(args, kwargs))
+
+    def start_many(self, batch: Iterable[Sequence[Any]]) -> list[Handle[R]]:
+        """Starts one workflow for each tuple of arguments: all of them, or none."""
+        return drive(self._start_many(list(batch), "start_many", is_async=False))
+
+    @markcoroutinefunction
+    def astart_many(self, batch: Iterable[Sequence[Any]]) -> Work[list[Handle[R]]]:
+        if isinstance(batch, QuerySet) and not isinstance(current.get(), WorkflowRun):
+            return self._start_rows(batch)
+        return self._start_many(list(batch), "astart_many", is_async=True)
+
+    async def _start_rows(self, rows: QuerySet[Any, Any]) -> list[Handle[R]]:
+        return await self.astart_many([row async for row in rows])
+
+    def __call__(self, /, *args: P.args, **kwargs: P.kwargs) -> R:
+        """In a workflow's body: starts this as a child, and waits for its result."""
+        run = current.get()
+        if not isinstance(run, WorkflowRun):
+            raise UsageError(
+                f"{self.name} is a workflow, and only another workflow's body can call it. "
+                "Here, use .start(...), and .result() on the handle if you need to wait."
+            )
+        is_async = run.overlap is not None
+        call = DurableCall(self.name, is_async=is_async)
+        call.take(2)
+        work = call.result(self._call_child(call, args, kwargs))
+        return work if is_async else drive(work)  # type: ignore[return-value]
+
+    @markcoroutinefunction
+    def acall(self, /, *args: P.args, **kwargs: P.kwargs) -> Work[R]:
+        """Calls a child from an async workflow, with a type that can be awaited."""
+        return self(*args, **kwargs)  # type: ignore[return-value]
+
+    async def _call_child(
+        self, call: DurableCall, args: tuple[Any, ...], kwargs: dict[str, Any]
+    ) -> R:
+        handle = await self._launch(call.part(0)).one(args, kwargs)
+        result: R = await result_of(call.part(1), handle.id)
+        return result
+
+    def _start_many(self, batch: list[Any], what: str, *, is_async: bool) -> Work[list[Handle[R]]]:
+        call = DurableCall(what, is_async=is_async)
+        call.take(len(batch))
+        return call.result(self._launch(call).many(batch))
+
+    def _launch(self, call: DurableCall) -> Starter:
+        return Starter(call, self.name, self.definition, self.options)
+
+
+class AsyncWorkflow(Workflow[P, R]):
+    """Differs only for type checkers: calling it as a child gives something to await."""
+
+    def __call__(self, /, *args: P.args, **kwargs: P.kwargs) -> Work[R]:  # type: ignore[override]
+        return super().__call__(*args, **kwargs)  # type: ignore[return-value]
+
+
+class WorkflowOptions(TypedDict, total=False):
+    #: Defaults to ``module.qualname``.
+    name: str | None
+    #: Former names, under which workflows may still be stored.
+    aliases: Iterable[str]
+    queue: Queue | str | None
+    timeout: When | None
+    #: How many crashes in a row it is recovered from.
+    max_recoveries: int
+    #: The exceptions that mean that the code is wrong, and that therefore compensate nothing.
+    pause_on: ExceptionTypes
+
+
+class Decorator(Protocol):
+    @overload
+    def __call__(self, fn: Callable[P, Coroutine[Any, Any, R]], /) -> AsyncWorkflow[P, R]: ...
+    @overload
+    def __call__(self, fn: Callable[P, R], /) -> Workflow[P, R]: ...
+
+
+@overload
+def workflow(
+    fn: Callable[P, Coroutine[Any, Any, R]], /, **options: Unpack[WorkflowOptions]
+) -> AsyncWorkflow[P, R]: ...
+@overload
+def workflow(fn: Callable[P, R], /, **options: Unpack[WorkflowOptions]) -> Workflow[P, R]: ...
+@overload
+def workflow(**options: Unpack[WorkflowOptions]) -> Decorator: ...
+def workflow(fn: Callable[..., Any] | None = None, /, **options: Any) -> Any:
+    """Makes a function a workflow. Its body must make the same calls each time it is replayed."""
+    return partial(_define, **options) if fn is None else _define(fn, **options)
+
+
+def _define(
+    fn: Callable[..., Any],
+    *,
+    name: str | None = None,
+    aliases: Iterable[str] = (),
+    queue: Queue | str | None = None,
+    timeout: When | None = None,
+    max_recoveries: int = WorkflowDefinition.max_recoveries,
+    pause_on: ExceptionTypes = CODE_ERRORS,
+) -> Workflow[..., Any]:
+    check_function(fn, "workflow")
+    _refuse_method(fn)
+    name = f"{fn.__module__}.{fn.__qualname__}" if name is None else name
+    former = [aliases] if isinstance(aliases, str) else aliases
+    definition = WorkflowDefinition(
+        fn=fn,
+        name=arguments.name(name, "workflow name"),
+        is_async=iscoroutinefunction(fn),
+        aliases=tuple(arguments.name(alias, "alias") for alias in former),
+        queue=optional_queue_name(queue),
+        timeout=arguments.span_or_moment(timeout, "timeout"),
+        max_recoveries=arguments.integer(max_recoveries, "max_recoveries"),
+        pause_on=_exception_types(pause_on),
+    )
+    definitions.add_workflow(definition)
+    return (AsyncWorkflow if definition.is_async else Workflow)(definition.name, definition)
+
+
+def _exception_types(given: object) -> tuple[type[BaseException], ...]:
+    types = tuple(given) if isinstance(given, tuple | list | set | frozenset) else (given,)
+    for kind in types:
+        if not (isinstance(kind, type) and issubclass(kind, BaseException)):
+            raise InvalidArgument(
+                f"pause_on takes exception types, not {arguments.shown(kind)}. Pass () for none."
+            )
+    return types
+
+
+def _refuse_method(fn: Callable[..., Any]) -> None:
+    owner = getattr(fn, "__qualname__", "").rpartition(".")[0]
+    first = next(iter(inspect.signature(fn).parameters), None)
+    if owner and not owner.endswith("<locals>") and first in ("self", "cls"):
+        raise InvalidArgument(
+            f"{fn.__qualname__} is a method, and a worker would have no {first} to call it on. "
+            "Make the workflow a function or a @staticmethod."
+        )
+
+
+def named(name: str) -> Workflow[..., Any]:
+    """Stands for a workflow whose code may be elsewhere."""
+    return Workflow(arguments.name(name, "workflow name"))

@@ -1,0 +1,40 @@
+"""Counts, times and advice as the calls, the admin and the commands all say them."""
+
+from collections.abc import Iterable
+from datetime import datetime
+from difflib import get_close_matches
+
+from django.utils import timezone
+
+from .arguments import from_epoch_ms
+
+SECOND, MINUTE, HOUR, DAY = 1000, 60_000, 3_600_000, 86_400_000
+
+
+def counted(count: int, noun: str) -> str:
+    return f"{count:,} {noun}{'s' * (count != 1)}"
+
+
+def duration(ms: int) -> str:
+    for unit, word, part, part_word in [
+        (DAY, "d", HOUR, "h"),
+        (HOUR, "h", MINUTE, "min"),
+        (MINUTE, "min", SECOND, "s"),
+    ]:
+        if ms >= unit:
+            rest = ms % unit // part
+            return f"{ms // unit:,} {word}" + (f" {rest} {part_word}" if rest else "")
+    return f"{ms // 100 / 10:g} s" if ms >= SECOND else f"{max(ms, 0)} ms"
+
+
+def local_time(epoch_ms: int) -> datetime:
+    return timezone.localtime(from_epoch_ms(epoch_ms))
+
+
+def stamp(when: datetime) -> str:
+    return f"{when:%Y-%m-%d %H:%M:%S %Z}"
+
+
+def did_you_mean(word: str, known: Iterable[str], otherwise: str) -> str:
+    near = get_close_matches(word, list(known), n=1)
+    return f"Did you mean {near[0]!r}?" if near else otherwise

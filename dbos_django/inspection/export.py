@@ -1,0 +1,105 @@
+"""A workflow's history as a JSON document, and checking one against today's code."""
+
+from collections.abc import Mapping
+from typing import Any, NamedTuple
+
+from .. import errors
+from ..db.statements import Database
+from ..db.transactions import Transaction
+from ..engine import checkpoints, definitions
+from ..engine.checkpoints import History, UnfinishedStep
+from ..engine.dry_run import replay
+from ..engine.outcomes import Outcome
+from ..engine.run_results import RunResult
+from ..errors import InvalidArgument
+from .rows import all_workflows, stored_inputs
+
+_FORMAT = "dbos_django.history/1"
+
+
+class Recording(NamedTuple):
+    id: str
+    name: str
+    status: str
+    inputs: str | None
+    format: str | None
+    history: History
+
+
+def read(ids: list[str]) -> list[Recording]:
+    """Those that exist, as of one moment: ``continue_as_new`` replaces inputs and steps at once."""
+
+    def work(db: Database) -> list[Recording]:
+        rows = all_workflows().filter(pk__in=ids)
+        inputs, pasts = stored_inputs(ids), checkpoints.read(db, ids)
+        return [
+            Recording(id, name or "", status or "", inputs.get(id), format, pasts[id])
+            for id, name, status, format in rows.values_list(
+                "pk", "name", "status", "serialization"
+            )
+        ]
+
+    return Transaction(work, repeatable=True, isolation="REPEATABLE READ").commit()
+
+
+def export(id: str) -> dict[str, Any]:
+    """Holds the inputs and every step's result, in their stored form."""
+    if not (found := read([id])):
+        raise errors.not_found(id)
+    _, workflow, status, inputs, format, past = found[0]
+    return {
+        "format": _FORMAT,
+        "id": id,
+        "name": workflow,
+        "status": status,
+        "inputs": inputs,
+        "serialization": format,
+        "steps": [
+            {"id": position, "name": name, **outcome._asdict()}
+            | {"fingerprint": past.fingerprints.get(position)}
+            for position, (name, outcome) in sorted(past.steps.items())
+        ],
+        "superseded": [{"id": at, "name": name} for at, name in past.superseded.items()],
+        "unfinished": [
+            {"id": position, **attempt._asdict()}
+            for position, attempt in sorted(past.unfinished.items())
+            if position not in past.steps
+        ],
+    }
+
+
+def replay_exported(document: Mapping[str, Any]) -> RunResult:
+    if not isinstance(document, Mapping) or document.get("format") != _FORMAT:
+        raise InvalidArgument(
+            "This is no workflow history. Download one from a workflow's page in the admin."
+        )
+    try:
+        past = History(
+            {
+                s["id"]: (s["name"], Outcome(*map(s.get, Outcome._fields)))
+                for s in document["steps"]
+            },
+            {
+                a["id"]: UnfinishedStep(*map(a.get, UnfinishedStep._fields))
+                for a in document["unfinished"]
+            },
+            {
+                s["id"]: s["fingerprint"]
+                for s in document["steps"]
+                if s.get("fingerprint") is not None
+            },
+            dict(sorted((s["id"], s["name"]) for s in document.get("superseded", ()))),
+        )
+        names = [entry[0] for entry in (*past.steps.values(), *past.unfinished.values())]
+        if {*map(type, [*past.steps, *past.unfinished, *past.superseded])} - {int} or {
+            *map(type, names)
+        } - {str}:
+            raise TypeError("a step needs a number as its id and text as its name")
+        id, name, inputs, format = (document[k] for k in ("id", "name", "inputs", "serialization"))
+    except (KeyError, TypeError) as error:
+        raise InvalidArgument(f"The history is damaged: {error!r}. Download it again.") from error
+    if name not in definitions.workflows:
+        raise InvalidArgument(
+            f"No workflow is named {name!r}. If it was renamed, keep the old name in aliases=."
+        )
+    return replay(id, name, inputs, format, past)

@@ -1,0 +1,30 @@
+"""Reads queues' limits as the database has them."""
+
+from typing import Any, NamedTuple
+
+from ..db.statements import Database, Statement
+
+
+class StoredQueue(NamedTuple):
+    name: str
+    declared: dict[str, Any] | None
+    overrides: dict[str, Any]
+    paused: bool
+
+    @property
+    def limits(self) -> dict[str, Any]:
+        """Those in force."""
+        return (self.declared or {}) | self.overrides
+
+
+_READ = Statement(
+    "read_queues",
+    """
+    SELECT name, declared::json, overrides::json, paused FROM dbos_queues
+    WHERE name = coalesce(%(name)s::text, name) ORDER BY name
+    """,
+)
+
+
+def stored_queues(db: Database, name: str | None = None) -> list[StoredQueue]:
+    return [StoredQueue(*row) for row in db.run(_READ, name=name)]

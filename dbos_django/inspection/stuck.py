@@ -1,0 +1,70 @@
+"""Finding live workflows that need a person: the blocked, and those that keep being handed back."""
+
+from typing import TYPE_CHECKING, Any, NamedTuple
+
+from django.db.models import Max, Q, QuerySet
+
+from ..formatting import HOUR
+from ..status import Reason, Status
+
+if TYPE_CHECKING:
+    from ..models import WorkflowStatus
+
+# A blocked workflow keeps its reason while it is queued for other code to try.
+_BLOCKED_STATUSES = (Status.SUSPENDED, Status.ENQUEUED)
+BLOCKED = Q(status__in=_BLOCKED_STATUSES, reason=Reason.BLOCKED)
+
+#: Counting stops here, so that a probe stays quick in the worst incident.
+CAP = 10_000
+
+
+def is_blocked(row: "WorkflowStatus") -> bool:
+    return row.reason == Reason.BLOCKED and row.status in _BLOCKED_STATUSES
+
+
+def is_retryable(row: "WorkflowStatus") -> bool:
+    """Going by its own row. A relative that has been compensated can still refuse the retry."""
+    failed = row.status in (Status.ERROR, Status.MAX_RECOVERY_ATTEMPTS_EXCEEDED)
+    return (failed or is_blocked(row)) and row.undo_id is None
+
+
+class Stuck(NamedTuple):
+    """How many workflows are stuck in one way, and the worst of them."""
+
+    total: int
+    row: "WorkflowStatus"
+    age_ms: int
+
+    @property
+    def how_many(self) -> str:
+        if self.total > CAP:
+            return f"Over {CAP:,} workflows are"
+        return "1 workflow is" if self.total == 1 else f"{self.total:,} workflows are"
+
+
+def _count(rows: QuerySet[Any]) -> int:
+    return rows.values("pk")[: CAP + 1].count()
+
+
+def blocked(rows: QuerySet[Any], now: int) -> Stuck | None:
+    """The worst is the one that has been blocked for longest since it was last tried."""
+    found = rows.filter(BLOCKED)
+    if (oldest := found.order_by("updated_at").first()) is None:
+        return None
+    return Stuck(_count(found), oldest, now - oldest.updated_at)
+
+
+def handed_back(rows: QuerySet[Any], now: int) -> Stuck | None:
+    """The worst is the one that database trouble has stopped most often in a row."""
+    # The bound on the time lets the timers' index pass over all the workflows that sleep for long.
+    found = rows.filter(
+        status=Status.SUSPENDED,
+        delay_until_epoch_ms__lte=now + HOUR,
+        reason=Reason.PASSED_ON,
+        outages__gte=2,
+    )
+    if (worst := found.order_by("-outages", "created_at").first()) is None:
+        return None
+    progress = worst.steps.aggregate(at=Max("completed_at_epoch_ms"))["at"]
+    since = max(progress or 0, worst.started_at_epoch_ms or worst.created_at)
+    return Stuck(_count(found), worst, now - since)

@@ -1,0 +1,136 @@
+"""Why a workflow is, or is not, moving, in a sentence or two."""
+
+from typing import TYPE_CHECKING, Any
+
+from .. import causes, errors
+from ..db import clock
+from ..db.statements import Database
+from ..engine.definitions import declared_queues
+from ..formatting import local_time, stamp
+from ..status import Reason, Status
+from . import queue_limits, rows
+
+if TYPE_CHECKING:
+    from ..models import WorkflowStatus
+
+
+def why(db: Database, id: str) -> str:
+    row = rows.all_workflows().filter(pk=id).first()
+    if row is None:
+        raise errors.not_found(id)
+    if row.status == Status.ENQUEUED:
+        if row.reason == Reason.BLOCKED:
+            return f"{why_parked(row)} {_queued(db, row)}"
+        return _queued(db, row)
+    if row.status == Status.PENDING:
+        if row.executor_id in [worker.id for worker in rows.live_workers(clock.now(db))]:
+            return f"Running on the worker {row.executor_id}."
+        return f"Its worker {row.executor_id} has gone silent, and another will take over."
+    if row.status == Status.DELAYED:
+        if row.reason == Reason.SETTLING:
+            return "Waiting for the cancelled workflow's running step to return, to undo it then."
+        word = "Debounced" if row.is_debounced else "Delayed"
+        return f"{word} until {_local(row.delay_until_epoch_ms)}."
+    return why_parked(row) if row.status == Status.SUSPENDED else _ended(row)
+
+
+def _local(epoch_ms: int | None) -> str:
+    return stamp(local_time(epoch_ms or 0))
+
+
+def _blocked(row: "WorkflowStatus") -> str:
+    detail = (row.detail or "cannot go on with this code").rstrip(".")
+    return f"Blocked: it {detail}."
+
+
+def why_parked(row: "WorkflowStatus") -> str:
+    """Why a suspended or blocked workflow is not moving, and what to do about it."""
+    detail = (row.detail or "").rstrip(".")
+    if row.reason == Reason.BLOCKED:
+        if row.status == Status.ENQUEUED:
+            return f"{_blocked(row)} Other code is about to try it."
+        if row.error_type:
+            return (
+                f"{_blocked(row)} Deploy a fix and it goes on by itself. If the cause was not in "
+                "the code, mend that and retry it. To give up and compensate, cancel it."
+            )
+        return (
+            f"{_blocked(row)} Deploy code that fits its history and it goes on by itself, or "
+            "fork it from a step before the change."
+        )
+    if row.reason == Reason.PASSED_ON and row.outages:
+        times = f" {row.outages:,} times in a row" * (row.outages > 1)
+        return (
+            f"Handed back{times}: it {detail}. It is tried again at "
+            f"{_local(row.delay_until_epoch_ms)}, and goes on by itself once the database is well."
+        )
+    if row.reason == Reason.PASSED_ON:
+        return f"Put aside, to be tried again shortly: it {detail}."
+    if row.delay_until_epoch_ms is None:
+        return f"Waiting for {detail}."
+    if row.current_cause == causes.Timer():
+        return f"Asleep until {_local(row.delay_until_epoch_ms)}."
+    return f"Waiting for {detail}, until {_local(row.delay_until_epoch_ms)} at the latest."
+
+
+def _ended(row: "WorkflowStatus") -> str:
+    undo = f" Its compensations run as {row.undo_id!r}." if row.undo_id else ""
+    if row.status == Status.SUCCESS:
+        return f"Succeeded at {_local(row.completed_at)}."
+    if row.status == Status.ERROR:
+        place = f" in the step {row.failed_step}" if row.failed_step else ""
+        return f"Failed with {row.error_type or 'an error'}{place}.{undo}"
+    if row.status == Status.CANCELLED:
+        cause = " because its timeout passed" if row.reason == Reason.DEADLINE else ""
+        return f"Cancelled{cause} at {_local(row.completed_at or row.updated_at)}.{undo}"
+    return f"Stopped after {row.recovery_attempts} crashes of its workers. Retry it after a fix."
+
+
+def _queued(db: Database, row: "WorkflowStatus") -> str:
+    queue, now = row.queue_name or "", clock.now(db)
+    stored = next(iter(queue_limits.stored_queues(db, queue)), None)
+    if stored is not None and stored.paused:
+        return f"Queued on {queue!r}, which is paused."
+    limits = stored.limits if stored else declared_queues().get(queue, {})
+    obstacle = _unserved(row, now) or _at_limit(row, limits, now)
+    return f"Queued on {queue!r}, {obstacle or 'and waiting for its turn'}."
+
+
+def _unserved(row: "WorkflowStatus", now: int) -> str | None:
+    workers = rows.claiming_workers(now)
+    if not workers:
+        return "but no worker is running: start one with `manage.py runworkflows`"
+    if not (workers := [w for w in workers if rows.serves_queue(w.queues, row.queue_name)]):
+        return "but no worker serves this queue"
+    if not (workers := [w for w in workers if row.name in w.workflow_names]):
+        return f"but no worker on it knows the name {row.name!r}"
+    for what in ("name", "version"):
+        wanted = getattr(row, f"application_{what}")
+        workers = [
+            w for w in workers if not wanted or getattr(w, f"application_{what}") in (None, wanted)
+        ]
+        if not workers:
+            return f"but no worker on it has the application {what} {wanted!r}"
+    return None
+
+
+def _at_limit(row: "WorkflowStatus", limits: dict[str, Any], now: int) -> str | None:
+    key = row.queue_partition_key
+    if row.started_at_epoch_ms is None:
+        if key and (most := limits.get("partition_concurrency")):
+            holders = rows.partition_holders(row, most)
+            if len(holders) >= most:
+                others = f" and {most - 1:,} more" * (most > 1)
+                return f"where {holders[0]!r}{others} must first leave the partition {key!r}"
+        for partition, name in ((key, "partition_rate_limit"), ("", "rate_limit")):
+            rate = limits.get(name)
+            if (
+                partition is not None
+                and rate
+                and rows.rate_spent(row.queue_name, partition, now) >= rate[0]
+            ):
+                whose = f"whose partition {key!r}" if partition else "which"
+                return f"{whose} is at its rate limit of {rate[0]:,} starts in {rate[1] / 1000:g} s"
+    if (most := limits.get("concurrency")) and rows.running_count(row.queue_name) >= most:
+        return f"which is at its concurrency limit of {most:,}"
+    return None

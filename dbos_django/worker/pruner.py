@@ -1,0 +1,42 @@
+"""Deleting what is older than ``DBOS["RETENTION"]``."""
+
+import math
+import time
+from datetime import timedelta
+
+from ..conf import config
+from ..db import clock
+from ..db.worker_connection import WorkerConnection
+from ..features.retention import Pass
+from .service import Service
+
+#: Nothing announces that a handle has been read or a lock released, so now and then a pass starts
+#: over. The more the last one had to leave behind, the later that is.
+_RESTART_SECONDS = 60
+_RESTART_SECONDS_PER_KEPT = 0.005
+
+
+class Retention(Service):
+    vital = False
+
+    def __init__(self) -> None:
+        super().__init__("retention")
+        self._link = WorkerConnection("retention")
+        self._pass = Pass(self._link)
+        self._restart_at = math.inf
+
+    def turn(self) -> float:
+        if (retention := config().retention) is None:
+            return 1
+        if time.monotonic() >= self._restart_at:
+            self._pass, self._restart_at = Pass(self._link), math.inf
+        if self._pass.advance(clock.now(self._link) - retention // timedelta(milliseconds=1)):
+            return 0
+        if self._restart_at == math.inf:
+            kept = self._pass.seen - self._pass.deleted
+            pause = max(_RESTART_SECONDS, kept * _RESTART_SECONDS_PER_KEPT)
+            self._restart_at = time.monotonic() + pause
+        return 1
+
+    def close(self) -> None:
+        self._link.close()

@@ -1,0 +1,181 @@
+"""The on-call story in Chromium, against a real worker and a strict content security policy."""
+
+import json
+from decimal import Decimal
+from uuid import uuid4
+
+import pytest
+from django.core.servers.basehttp import ThreadedWSGIServer
+from django.db import connections
+from django.test.testcases import LiveServerThread
+from playwright.sync_api import expect, sync_playwright
+
+import dbos_django as dbos
+from dbos_django import Status
+from dbos_django.models import Worker, WorkflowStatus
+from project.models import Card, Order, Product
+from project.workflows import checkout
+from tests.support.admin import LIST, OVERVIEW, log, sale, url, waiter
+from tests.support.common import PATIENCE, mark, result, wait_for_status, wait_until
+from tests.support.programs import need
+
+QUIET = [
+    "--disable-background-networking",
+    "--disable-component-update",
+    "--disable-sync",
+    "--disable-quic",
+    "--no-first-run",
+]
+SUBMITS_AGAIN = """button => {
+    button.click();
+    return button.form.dispatchEvent(new Event("submit", {cancelable: true}));
+}"""
+
+
+def strict_policy(get_response):
+    def middleware(request):
+        response = get_response(request)
+        response["Content-Security-Policy"] = "default-src 'self'; base-uri 'none'"
+        return response
+
+    return middleware
+
+
+class Server(LiveServerThread):
+    class server_class(ThreadedWSGIServer):  # noqa: N801
+        # Closing then waits for a page's last refresh, which could deadlock with the tables' flush.
+        daemon_threads = False
+
+
+@pytest.fixture
+def chromium():
+    return need("chromium")
+
+
+@pytest.fixture
+def page(chromium, worker, admin_client, settings, monkeypatch):
+    """The worker is forked first, so that it inherits neither the server nor the browser."""
+    settings.MIDDLEWARE = [f"{__name__}.strict_policy", *settings.MIDDLEWARE]
+    settings.ALLOWED_HOSTS = ["127.0.0.1"]
+    # Playwright keeps an event loop in this thread, which Django takes for async code.
+    monkeypatch.setenv("DJANGO_ALLOW_ASYNC_UNSAFE", "1")
+    server = Server("127.0.0.1", lambda application: application)
+    server.daemon = True
+    server.start()
+    server.is_ready.wait()
+    base, problems = f"http://127.0.0.1:{server.port}", []
+    with sync_playwright() as playwright:
+        browser = playwright.chromium.launch(executable_path=chromium, args=QUIET)
+        context = browser.new_context(base_url=base, viewport={"width": 1400, "height": 900})
+        session = admin_client.cookies[settings.SESSION_COOKIE_NAME]
+        context.add_cookies([{"name": session.key, "value": session.value, "url": base}])
+        expect.set_options(timeout=PATIENCE * 1000)
+        page = context.new_page()
+        page.on("pageerror", problems.append)
+        page.on("console", lambda said: "Security Policy" in said.text and problems.append(said))
+        yield page
+        browser.close()
+        connections.close_all()
+    server.terminate()
+    assert not problems
+
+
+def click(page, name, role="link"):
+    page.locator("#content").get_by_role(role, name=name, exact=True).first.click()
+    page.wait_for_load_state()  # The next page's scripts have to be listening.
+
+
+def test_from_order_123_is_stuck_to_shipped(page):
+    product = Product.objects.create(name="Mug", price=Decimal(20), stock=5)
+    order = Order.objects.create(
+        pk=123, customer=uuid4(), product=product, total=20, card=Card.DECLINED
+    )
+    handle = checkout.using(id=order.workflow_id, subject=order).start(order.pk)
+    wait_for_status(handle, Status.ERROR)
+    result(dbos.handle("order-123-undo"))
+
+    page.goto(OVERVIEW)
+    expect(page.locator("#dbos-failures")).to_contain_text("CardDeclined")
+    page.get_by_label("Find a workflow").fill("order 123")
+    page.keyboard.press("Enter")
+    click(page, "order-123 shop.checkout")
+    why = page.locator("#dbos-why")
+    expect(why).to_contain_text("Failed with CardDeclined in the step charge")
+    page.locator("#dbos-error summary").click()
+    expect(page.locator("#dbos-error pre")).to_be_visible()
+    with page.expect_download() as download:
+        click(page, "Download the history")
+    assert json.loads(download.value.path().read_text())["id"] == "order-123"
+
+    Order.objects.update(card=Card.GOOD)
+    page.locator("#step-3").get_by_role("link", name="Fork from here").click()
+    expect(page.locator("#dbos-again")).to_contain_text("reserve_stock")
+    expect(page.locator("#dbos-compensations")).to_contain_text("refund")
+    page.get_by_label("From step").fill("1")
+    page.keyboard.press("Enter")
+    expect(page.locator("#dbos-again")).to_contain_text("from step 1")
+    page.wait_for_load_state()
+    page.get_by_label("Reason").fill("The customer has a new card.")
+    assert not page.get_by_role("button", name="Yes, fork").evaluate(SUBMITS_AGAIN)
+    expect(why).to_contain_text("Waiting for a message on the topic 'confirmation'")
+    assert WorkflowStatus.objects.filter(forked_from="order-123").count() == 1
+
+    click(page, "Send a message")
+    expect(page.get_by_label("Topic")).to_have_value("confirmation")
+    page.get_by_label("Message").fill("true")
+    click(page, "Yes, send a message", "button")
+    expect(why).to_contain_text("Succeeded")
+    click(page, "Order 123")
+    expect(page.locator(".field-status")).to_contain_text("Shipped")
+    expect(page.locator("#dbos-workflows")).to_contain_text("Failed with CardDeclined")
+    assert log()[0][1].endswith("Reason: The customer has a new card.")
+
+
+def test_a_live_page_follows_a_cancel_and_a_resume_and_keeps_what_is_open(page):
+    handle = waiter.using(id="注文/7 a").start("kept open")
+    wait_for_status(handle, Status.SUSPENDED)
+    page.goto(url(handle.id))
+    click(page, "Cancel")
+    click(page, "Yes, cancel", "button")
+    expect(page.locator("#dbos-why")).to_contain_text("Cancelled")
+    click(page, "Resume")
+    click(page, "Yes, resume", "button")
+    page.locator("#step-1 .dbos-step-id").click()
+    dbos.send(handle.id, "done", "go")
+    expect(page.locator("#dbos-output")).to_contain_text("done")
+    expect(page.locator("#step-1 pre")).to_be_visible()
+    expect(page.locator("#dbos-heading")).to_contain_text("Rewind")
+    expect(page.locator("[data-refresh]")).to_have_count(0)
+
+
+def test_all_the_failures_of_an_outage_are_retried_at_once(page):
+    dbos.gather(sale.start_many([(n,) for n in range(55)]), return_exceptions=True)
+    mark("mended")
+    page.goto(OVERVIEW)
+    click(page, "Refused")
+    page.locator("#action-toggle").check()
+    click(page, "Select all 55 that match", "button")
+    page.locator("select[name=action]").select_option("retry")
+    page.locator("button[name=index]").click()
+    click(page, "Yes, retry", "button")
+    expect(page.locator(".messagelist")).to_contain_text("Retried 55 workflows.")
+    mended = WorkflowStatus.objects.filter(name="console.sale", status=Status.SUCCESS)
+    wait_until(lambda: mended.count() == 55)
+
+
+def test_every_page_fits_a_phone_and_obeys_the_policy(page):
+    handle = sale.using(id="x" * 255, attributes={"long": "y" * 150}).start("z" * 500)
+    wait_for_status(handle, Status.ERROR)
+    dbos.schedules.create("daily", dbos.named("elsewhere"), "0 6 * * *")
+    views = ("change", "retry", "fork", "delete", "payload")
+    pages = [OVERVIEW, LIST, *(url(handle.id, view) for view in views)]
+    for model, key in [
+        ("queuestate", "mail"),
+        ("schedule", "daily"),
+        ("worker", Worker.objects.get().pk),
+    ]:
+        pages += [f"/admin/dbos_django/{model}/", f"/admin/dbos_django/{model}/{key}/change/"]
+    page.set_viewport_size({"width": 375, "height": 700})
+    for address in pages:
+        assert page.goto(address).ok
+        assert page.evaluate("document.documentElement.scrollWidth") <= 375, address

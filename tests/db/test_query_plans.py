@@ -1,0 +1,185 @@
+"""Hot statements read a few rows, however large the tables and whatever the statistics say."""
+
+from unittest.mock import Mock
+
+import pytest
+from django.db import connection
+
+import dbos_django as dbos
+from dbos_django import causes
+from dbos_django.db.django_connection import DjangoConnection
+from dbos_django.db.ownership import Witnesses
+from dbos_django.db.statements import Statement
+from dbos_django.db.worker_connection import WorkerConnection
+from dbos_django.engine import checkpoints, wakeups
+from dbos_django.engine.claim import Claimant
+from dbos_django.engine.outcomes import Outcome
+from dbos_django.engine.run_results import ContinuedAsNew, Succeeded, Suspended, WaitCondition
+from dbos_django.features import blocking, events, messages, publishing, results, streams
+from dbos_django.features.blocking import heal
+from dbos_django.features.lifecycle import cancelling, targets
+from dbos_django.features.queues import claims
+from dbos_django.features.queues.claiming import Claimer
+from dbos_django.features.start import inserts
+from dbos_django.serialization import dump
+from dbos_django.worker import leases, saving
+
+ROWS = 15_000
+FEW = 400
+
+READ = Statement(
+    "rows_read",
+    """
+    SELECT sum(pg_stat_get_xact_tuples_returned(oid))::bigint FROM pg_class
+    WHERE relname LIKE 'dbos%%' AND relkind IN ('r', 'i')
+    """,
+)
+
+
+@dbos.workflow(name="planned")
+def planned():
+    pass
+
+
+def sql(text):
+    with connection.cursor() as cursor:
+        cursor.execute(text)
+
+
+def load(status, prefix, queue="NULL", partition="NULL", wake="NULL"):
+    ids = f"FROM generate_series(1, {ROWS}) n, concat('{prefix}', n) id"
+    sql(
+        f"""
+        INSERT INTO dbos_workflow_status (
+            workflow_uuid, status, name, queue_name, queue_partition_key, delay_until_epoch_ms
+        ) SELECT id, '{status}', 'planned', {queue}, {partition}, {wake} {ids};
+        INSERT INTO dbos_workflow_input (workflow_uuid, inputs) SELECT id, '{{}}' {ids}
+        """
+    )
+    if status == "SUCCESS":
+        sql(
+            f"""
+            INSERT INTO dbos_workflow_output (workflow_uuid) SELECT id {ids};
+            INSERT INTO dbos_operation_outputs (workflow_uuid, function_id, function_name)
+            SELECT id, 1, 'step' {ids};
+            INSERT INTO dbos_notifications (destination_uuid, topic, message)
+            SELECT id, 't', '1' {ids};
+            INSERT INTO dbos_streams (workflow_uuid, key, "offset", value)
+            SELECT id, 'k', 0, '1' {ids};
+            INSERT INTO dbos_workflow_events (workflow_uuid, key, value) SELECT id, 'k', '1' {ids}
+            """
+        )
+    if status == "SUSPENDED":
+        sql(
+            f"INSERT INTO dbos_waiters (workflow_uuid, kind, target_uuid) "
+            f"SELECT id, 'message', id {ids}"
+        )
+
+
+def life_cycle(db):
+    """Takes workflows through every hot statement. Returns the most that each has read."""
+    read, run = {}, db.run
+
+    def counting(statement, /, **parameters):
+        before = run(READ)[0][0]
+        rows = run(statement, **parameters)
+        read[statement.name] = max(read.get(statement.name, 0), run(READ)[0][0] - before)
+        return rows
+
+    db.run = counting
+    with db.transaction():
+        limits = {"concurrency": 100, "partition_concurrency": 1, "rate_limit": [100, 1000]}
+        claims.survey(db)
+        Claimer(Claimant("w", "code")).claim(
+            db, claims.Backlog("keyed", True, limits), ["planned"], 3, 0
+        )
+        haul = Claimer(Claimant("w", "code")).claim(
+            db, claims.Backlog("default", False, {}), ["planned"], 3, 0
+        )
+        first, second, third = (
+            {"id": claim.id, "owner": claim.owner, "after": Witnesses()} for claim in haul.claims
+        )
+        id = first["id"]
+        step = checkpoints.checkpoint(1, "step", Outcome.of(1), 0, 0, None)
+        checkpoints.write_steps(db, [first | step, second | step])
+        checkpoints.seal(db, id, first["owner"], [1], [step | {"step": 2}])
+        checkpoints.read(db, [id])
+        checkpoints.steps(db, id, slice(0, None))
+        events._save_event(db, publishing.Publisher(id, 3), "k", dump(1))
+        events._read_event(db, id, "k")
+        streams._insert_value(db, publishing.Publisher(id, 4), "k", dump(1))
+        seal = checkpoints.CallCheckpoint(
+            caller=id,
+            owner=first["owner"],
+            after=[2],
+            step=6,
+            step_name="call",
+            fingerprint=0,
+            now=0,
+        )
+        assert streams._insert_with_checkpoint(db, seal, "k", dump(2))
+        child = inserts.New(id=f"{id}-7", inputs="{}", format="")
+        common = inserts.Common(name="unplanned", queue="other", parent=id)
+        assert inserts.insert(db, common, [child], seal | {"step": 7})
+        streams.read_page(db, id, "k", 0, 10)
+        message = {
+            "to": id,
+            "topic": "t",
+            "key": f"m{id}",
+            "keyed": False,
+            "text": "1",
+            "format": "",
+        }
+        messages._insert(db, [message])
+        assert messages._consume(db, id, "t", 5)
+        need = WaitCondition(
+            cause=causes.Timer(), waits=[{"kind": "result", "target": second["id"], "batch": 1}]
+        )
+        for owned, ending in [
+            (first, Suspended([need])),
+            (second, Succeeded(dump(1))),
+            (third, ContinuedAsNew(dump({}))),
+        ]:
+            writer, row = saving.as_write(Mock(own=owned.__or__), ending)
+            assert not writer(db, [row])
+        assert wakeups.deliver(db) == 1
+        waits = [{"kind": kind, "target": id, "key": "k"} for kind in ("result", "event", "stream")]
+        assert wakeups.which_are_over(db, [wait | {"stream_offset": 9} for wait in waits]) == [1]
+        results.read_results(db, [id])
+        cancelling.cancel_locked(db, targets.lock(db, [id]), compensate=True)
+        wakeups.fire_timers(db)
+        cancelling.expire(db)
+        heal(db, "code", None)
+        blocking.forget_harmless_tries(db, "code", ["planned"], None)
+        leases.owned(db, "w")
+        leases.take_over(db)
+    db.run = run
+    return read
+
+
+@pytest.mark.parametrize("statistics", ["none", "of empty tables", "of history alone", "current"])
+def test_hot_statements_read_few_rows(transactional_db, statistics):
+    own = WorkerConnection("test")
+    if statistics == "of empty tables":
+        planned.start_many([()] * 30)
+        sql("VACUUM ANALYZE")
+        for _ in range(7):  # By now it keeps its plans.
+            life_cycle(own)
+    load("SUCCESS", "ended")
+    if statistics == "of history alone":
+        sql("ANALYZE")
+    load("SUSPENDED", "parked", "'default'", wake="dbos_now() + 86400000 + n")
+    load("ENQUEUED", "queued", "'default'")
+    load("ENQUEUED", "keyed", "'keyed'", "'tenant' || n % 5000")
+    if statistics == "current":
+        sql("ANALYZE")
+    heavy = {}
+    try:
+        # The second plans afresh with the server's own settings, as behind a pooler.
+        for db in (own, DjangoConnection()):
+            read = life_cycle(db)
+            assert len(read) > 20
+            heavy[type(db).__name__] = {name: n for name, n in read.items() if n > FEW}
+    finally:
+        own.close()
+    assert not any(heavy.values()), str(heavy)

@@ -1,0 +1,121 @@
+"""Installing and removing the interop app."""
+
+import pytest
+from dbos import run_dbos_database_migrations
+from django.core.management import CommandError, call_command
+from django.db import InternalError
+
+from dbos_django.features.lifecycle import cancelling, deleting
+from dbos_django.interop import schema
+from tests.support.interop import add, database_url, sql
+
+pytestmark = pytest.mark.django_db(transaction=True)
+
+
+@pytest.fixture(autouse=True)
+def installed(settings):
+    settings.INSTALLED_APPS = [*settings.INSTALLED_APPS, "dbos_django.interop"]
+
+
+def migrate(*target):
+    call_command("migrate", "dbos_interop", *target, verbosity=0)
+
+
+def catalog():
+    return sql("""
+        SELECT table_schema || table_name || column_name FROM information_schema.columns
+        UNION ALL SELECT proname FROM pg_proc UNION ALL SELECT tgname FROM pg_trigger
+        UNION ALL SELECT nspname FROM pg_namespace UNION ALL SELECT app FROM django_migrations
+        ORDER BY 1
+    """)
+
+
+def test_it_covers_existing_workflows_and_unapplies_without_a_trace():
+    before, handle = catalog(), add.start(1)
+    migrate()
+    found = sql("SELECT workflow_uuid, serialization FROM dbos.workflow_status")
+    sql("CREATE VIEW own_report AS SELECT name FROM dbos.workflow_status")
+    with pytest.raises(InternalError, match="own_report"):
+        migrate("zero")
+    sql("DROP VIEW own_report")
+    migrate("zero")
+    assert found == [(handle.id, "portable_json")]
+    assert catalog() == before
+    assert handle.status() == "ENQUEUED"
+
+
+def test_it_refuses_a_real_dbos_schema_and_changes_nothing():
+    run_dbos_database_migrations(database_url())
+    try:
+        before = catalog()
+        with pytest.raises(CommandError, match="already has a schema named dbos"):
+            migrate()
+        assert catalog() == before
+    finally:
+        sql("DROP SCHEMA dbos CASCADE")
+
+
+def test_migrate_carries_a_changed_statement_to_its_function(monkeypatch):
+    def function():
+        return sql("""
+            SELECT oid, proowner, proacl::text, proconfig FROM pg_proc
+            WHERE oid = 'dbos._cancel'::regproc
+        """)
+
+    migrate()
+    try:
+        before, handle = function(), add.start(1)
+        changed = cancelling.CANCEL.text.replace("owner_xid = NULL", "owner_xid = 'changed'")
+        monkeypatch.setattr(cancelling.CANCEL, "text", changed)
+        call_command("migrate", verbosity=0)
+        sql("UPDATE dbos.workflow_status SET status = 'CANCELLED'")
+        assert sql("SELECT workflow_uuid, owner_xid FROM dbos_workflow_status") == [
+            (handle.id, "changed")
+        ]
+        assert function() == before
+    finally:
+        migrate("zero")
+
+
+def test_the_statements_keep_the_signatures_that_migrated_triggers_call():
+    """A change here needs the same change in the callers, in interop/sql."""
+    assert {s.name: sorted(s.parameters) for s in schema.ENGINE_STATEMENTS} == {
+        "cancel": ["ids", "reason"],
+        "leave_queue": ["ids", "queue"],
+        "retake_keys": ["ids"],
+        "requeue": ["ids", "partition", "queue"],
+        "delete": ["ids"],
+        "tell_waiters": ["gone"],
+        "orphan": ["ids"],
+        "enqueue_undo": ["ids", "lease", "unsettled"],
+    }
+
+
+def test_sqlmigrate_prints_it(capsys):
+    before = catalog()
+    call_command("sqlmigrate", "dbos_interop", "0001")
+    assert "CREATE VIEW dbos.workflow_status" in capsys.readouterr().out
+    assert catalog() == before
+
+
+def test_functions_may_name_later_columns_and_migrate_replaces_any_of_them(monkeypatch):
+    def body(name):
+        return sql("SELECT prosrc FROM pg_proc WHERE oid = %s::regproc", f"dbos.{name}")
+
+    with monkeypatch.context() as patch:
+        patch.setattr(deleting.ORPHAN, "text", "SELECT later FROM dbos_workflow_status")
+        migrate("0001")
+    try:
+        enqueue = body("_on_enqueue")
+        sql("""
+            CREATE OR REPLACE FUNCTION dbos._on_enqueue() RETURNS trigger LANGUAGE plpgsql
+            AS 'BEGIN RETURN NEW; END';
+            DROP FUNCTION dbos._cancel;
+            CREATE FUNCTION dbos._cancel(other text) RETURNS void LANGUAGE sql AS ''
+        """)
+        migrate()
+        assert body("_on_enqueue") == enqueue
+        assert "SELECT later" not in body("_orphan")[0][0]
+        assert "CANCELLED" in body("_cancel")[0][0]
+    finally:
+        migrate("zero")

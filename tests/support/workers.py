@@ -1,0 +1,23 @@
+"""Freezing and killing workers, with no short lease that a stall could make a live one lose."""
+
+import os
+import signal
+
+from dbos_django.models import Worker
+from tests.support.common import wait_until
+
+
+def wait_until_frozen(worker):
+    """A process's threads stop one by one, some time after the signal."""
+    flags = os.WSTOPPED | os.WNOHANG | os.WNOWAIT
+    wait_until(lambda: os.waitid(os.P_PID, worker.pid, flags), "a worker to freeze")
+
+
+def freeze(worker):
+    worker.signal(signal.SIGSTOP)
+    wait_until_frozen(worker)
+
+
+def set_lease(worker, seconds):
+    """What the others judge it by. With none left, the next to look takes it for dead."""
+    Worker.objects.filter(pid=worker.pid).update(lease_ms=seconds * 1000)
