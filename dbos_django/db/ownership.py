@@ -15,7 +15,7 @@ from typing import Any, TypeAlias
 from .statements import STATE, WATCHED, Database, Row, Statement, each, keyed
 
 
-class Verdict(Enum):
+class NotWritten(Enum):
     """Why a row of a batch was not written."""
 
     #: The execution no longer owns the workflow, or the database has lost a checkpoint of its.
@@ -24,7 +24,7 @@ class Verdict(Enum):
     BUSY = "busy"
 
 
-class Witnesses(list[int]):
+class LatestCheckpoints(list[int]):
     """The positions of the checkpoints that vouch for all that one execution has committed.
 
     A standby replays commits in order, so the latest checkpoint vouches for those that its own
@@ -48,7 +48,7 @@ class Witnesses(list[int]):
 #: One row of a batch. Each has ``id``, ``owner`` and ``after``, its witnesses.
 Write: TypeAlias = dict[str, Any]
 #: Writes a batch, and gives the verdicts of the rows that it did not write, by index.
-BatchWriter: TypeAlias = Callable[[Database, list[Write]], dict[int, Verdict]]
+BatchWriter: TypeAlias = Callable[[Database, list[Write]], dict[int, NotWritten]]
 
 
 #: For the writes of a ``fenced_batch``: joins the status row ``w``, and selects other tables' rows.
@@ -111,8 +111,10 @@ def fenced_batch(name: str, columns: str, writes: str, *, done: str = "false") -
     )
 
 
-def verdicts(rows: list[Row]) -> dict[int, Verdict]:
-    return {i: Verdict(word or "fenced") for i, word in rows if word not in ("written", "watched")}
+def not_written(rows: list[Row]) -> dict[int, NotWritten]:
+    return {
+        i: NotWritten(word or "fenced") for i, word in rows if word not in ("written", "watched")
+    }
 
 
 def any_watched(rows: list[Row]) -> bool:

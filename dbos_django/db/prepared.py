@@ -22,7 +22,7 @@ from .statements import Row, Statement
 # Instead plans are dropped now and then, before one made for an empty table can do harm.
 _PLAN_SECONDS = 2
 
-_wires: WeakKeyDictionary[psycopg.Connection[Any], LibpqConnection] = WeakKeyDictionary()
+_sessions: WeakKeyDictionary[psycopg.Connection[Any], LibpqConnection] = WeakKeyDictionary()
 
 
 class PreparedConnection(DjangoConnection):
@@ -35,7 +35,7 @@ class PreparedConnection(DjangoConnection):
         super().__init__(connection)
         raw = connection.connection
         with connection.wrap_database_errors:
-            self._wire = _wires.get(raw) or _wires.setdefault(raw, LibpqConnection(raw))
+            self._session = _sessions.get(raw) or _sessions.setdefault(raw, LibpqConnection(raw))
         self._settings = ";".join(f"SET LOCAL {name} = '{v}'" for name, v in settings.items())
         self._begin_at_once = begin_at_once
         #: SQL that is to go ahead of whatever is sent next.
@@ -46,11 +46,11 @@ class PreparedConnection(DjangoConnection):
         return self._send(statement, parameters, "")
 
     def post(self, statement: Statement, /, **parameters: object) -> None:
-        if not (self._in_transaction and self._wire.prepares):
+        if not (self._in_transaction and self._session.prepares):
             self.run(statement, **parameters)
             return
         with self.connection.wrap_database_errors:
-            self._unsent += "; " + self._wire.as_text(statement, parameters)
+            self._unsent += "; " + self._session.as_text(statement, parameters)
 
     def run_last(self, statement: Statement, /, **parameters: object) -> None:
         self._send(statement, parameters, "COMMIT" if self._in_transaction else "")
@@ -74,7 +74,7 @@ class PreparedConnection(DjangoConnection):
         if unsent := self._unsent:
             self._unsent = ""
             with self.connection.wrap_database_errors:
-                self._wire.script(unsent + after)
+                self._session.script(unsent + after)
 
     def _flush_first(self, execute: Callable[..., Any], *query: Any) -> Any:
         self._flush()
@@ -82,12 +82,12 @@ class PreparedConnection(DjangoConnection):
 
     def _send(self, statement: Statement, parameters: dict[str, object], after: str) -> list[Row]:
         before, self._unsent = self._unsent, ""
-        if (now := time.monotonic()) > self._wire.planned_at + _PLAN_SECONDS:
-            self._wire.planned_at = now
+        if (now := time.monotonic()) > self._session.planned_at + _PLAN_SECONDS:
+            self._session.planned_at = now
             before += "; DISCARD PLANS"
         try:
             with self.connection.wrap_database_errors:
-                return self._wire.run(statement, parameters, before, after)
+                return self._session.run(statement, parameters, before, after)
         except ProgrammingError as error:
             self._explain(error)
             raise

@@ -49,7 +49,7 @@ class WorkerConnection(Database):
         self.effects = PostCommitEffects()
         self._purpose = purpose
         self._connection: psycopg.Connection[Any] | None = None
-        self._wire: LibpqConnection | None = None
+        self._session: LibpqConnection | None = None
         self._in_transaction = False
 
     @property
@@ -58,14 +58,14 @@ class WorkerConnection(Database):
 
     @property
     def wire(self) -> LibpqConnection:
-        if self._wire is None or not (self.is_open or self._in_transaction):
+        if self._session is None or not (self.is_open or self._in_transaction):
             self.close()
             self._connection = connect(config().database, self._purpose)
             wire = LibpqConnection(self._connection)
             if wire.direct:
                 wire.script(_SESSION)
-            self._wire = wire
-        return self._wire
+            self._session = wire
+        return self._session
 
     def run(self, statement: Statement, /, **parameters: object) -> list[Row]:
         try:
@@ -101,4 +101,4 @@ class WorkerConnection(Database):
     def close(self) -> None:
         if self._connection is not None:
             self._connection.close()
-        self._connection = self._wire = None
+        self._connection = self._session = None

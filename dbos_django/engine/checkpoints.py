@@ -6,7 +6,7 @@ from typing import Any, NamedTuple, TypedDict
 
 from django.db import DatabaseError
 
-from ..db.ownership import Verdict, Write, fenced_batch, may_write, verdicts
+from ..db.ownership import NotWritten, Write, fenced_batch, may_write, not_written
 from ..db.statements import LIVE, STATE, WATCHED, Database, Statement, each, keyed
 from ..status import StepName
 from .outcomes import Outcome
@@ -69,9 +69,9 @@ _WRITE_STEPS = fenced_batch(
 )
 
 
-def write_steps(db: Database, rows: list[Write]) -> dict[int, Verdict]:
+def write_steps(db: Database, rows: list[Write]) -> dict[int, NotWritten]:
     checked = [row["after"].copy() for row in rows]
-    missed = verdicts(db.run(_WRITE_STEPS, rows=rows))
+    missed = not_written(db.run(_WRITE_STEPS, rows=rows))
     # One execution's checkpoints in a batch commit together, so one is witness enough.
     written = {id(row["after"]): index for index, row in enumerate(rows) if index not in missed}
     for index in written.values():
@@ -80,25 +80,25 @@ def write_steps(db: Database, rows: list[Write]) -> dict[int, Verdict]:
 
 
 _SERVER = "extract(epoch FROM pg_postmaster_start_time())::text"
-_CHECK_WITNESSES = Statement(
-    "check_witnesses",
+_CHECK_LATEST = Statement(
+    "check_latest",
     f"""
     SELECT {_SERVER} FROM dbos_workflow_status w WHERE {may_write("%(id)s::text")}
     """,
 )
 
 
-def check_witnesses(db: Database, id: str, owner: str, after: list[int]) -> str | None:
+def check_latest(db: Database, id: str, owner: str, after: list[int]) -> str | None:
     """Checks ahead of a transaction. Returns what identifies the server, or None if it fails.
 
     Inside a SERIALIZABLE transaction, reading the index that every checkpoint is added to would
-    make any two such transactions conflict. Its ``seal`` checks only that the server is the same.
+    make any two such transactions conflict. Its commit checks only that the server is the same.
     """
-    return next((row[0] for row in db.run(_CHECK_WITNESSES, id=id, owner=owner, after=after)), None)
+    return next((row[0] for row in db.run(_CHECK_LATEST, id=id, owner=owner, after=after)), None)
 
 
-_SEAL = Statement(
-    "seal",
+_COMMIT_WITH_CHECKPOINTS = Statement(
+    "commit_with_checkpoints",
     f"""
     WITH owned AS MATERIALIZED (
         SELECT w.workflow_uuid AS id FROM dbos_workflow_status w
@@ -112,7 +112,7 @@ _SEAL = Statement(
 )
 
 
-def seal(
+def commit_with_checkpoints(
     db: Database,
     id: str,
     owner: str,
@@ -125,7 +125,14 @@ def seal(
     False if the workflow is not ours, and the transaction can then only roll back.
     """
     try:
-        db.run_last(_SEAL, id=id, owner=owner, after=after, server=server, rows=checkpoints)
+        db.run_last(
+            _COMMIT_WITH_CHECKPOINTS,
+            id=id,
+            owner=owner,
+            after=after,
+            server=server,
+            rows=checkpoints,
+        )
     except DatabaseError as error:
         if getattr(error.__cause__, "sqlstate", None) != "55D01":
             raise
@@ -134,7 +141,7 @@ def seal(
 
 
 class CallCheckpoint(TypedDict):
-    """The parameters of ``OWNED`` and ``sealing``, with which one statement is a whole call."""
+    """The parameters of ``OWNED`` and ``checkpoint_of``, which make one statement a whole call."""
 
     caller: str
     owner: str
@@ -154,10 +161,10 @@ OWNED = f"""
 """
 
 
-def sealing(effect: str, *, child: str = "NULL") -> str:
+def checkpoint_of(effect: str, *, child: str = "NULL") -> str:
     """The call's checkpoint, written if the CTE ``effect`` has a row."""
     return f"""
-    sealed AS (
+    checkpointed AS (
         {_INTO} SELECT %(caller)s::text, %(step)s::int, %(step_name)s::text, NULL, NULL, NULL,
             {child}, at, at, at, %(fingerprint)s::bigint
         FROM {effect}, (SELECT %(now)s::bigint AS at) clock
@@ -209,8 +216,8 @@ _WRITE_ATTEMPTS = fenced_batch(
 )
 
 
-def write_attempts(db: Database, rows: list[Write]) -> dict[int, Verdict]:
-    return verdicts(db.run(_WRITE_ATTEMPTS, rows=rows))
+def write_attempts(db: Database, rows: list[Write]) -> dict[int, NotWritten]:
+    return not_written(db.run(_WRITE_ATTEMPTS, rows=rows))
 
 
 _READ = Statement(

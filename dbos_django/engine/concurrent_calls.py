@@ -54,11 +54,11 @@ class BodyTask(asyncio.Task[Any]):
     round = 0
     has_begun_call = False
 
-    def __init__(self, overlap: "ConcurrentCalls", coro: Any, **options: Any) -> None:
+    def __init__(self, concurrent: "ConcurrentCalls", coro: Any, **options: Any) -> None:
         super().__init__(coro, **options)
-        self._overlap = overlap
-        overlap.tasks.add(self)
-        super().add_done_callback(overlap.forget)
+        self._concurrent = concurrent
+        concurrent.tasks.add(self)
+        super().add_done_callback(concurrent.forget)
 
     def add_done_callback(self, fn: Callable[..., object], /, **options: Any) -> None:
         # Even if it is refused: a TaskGroup that never hears of its task's end waits for ever.
@@ -66,7 +66,7 @@ class BodyTask(asyncio.Task[Any]):
         if is_gathered(self, fn):
             if self.has_begun_call:
                 raise UsageError(timing_error("Gathering a task that is already running"))
-            self.gathering, self.round = fn, self._overlap.calls_begun
+            self.gathering, self.round = fn, self._concurrent.calls_begun
 
 
 class ConcurrentCalls:

@@ -25,7 +25,7 @@ class _DryHost(RunHost):
     """Every call that is not on record waits, so nothing reaches these methods."""
 
     dry = True
-    enclosed = True
+    in_test_transaction = True
 
     def save(self, writer: BatchWriter, row: Write) -> bool:
         raise AssertionError("A dry run wrote.")

@@ -70,9 +70,9 @@ class DurableCall(TrackedCall):
         return call
 
     def _admit(self, run: WorkflowRun) -> None:
-        overlap = run.overlap
+        concurrent = run.concurrent
         if threading.get_ident() != run.thread or (
-            overlap is not None and asyncio.current_task() is not overlap.main
+            concurrent is not None and asyncio.current_task() is not concurrent.main
         ):
             raise UsageError(timing_error(f"Calling {self.what} from another thread or task"))
         if run.result is not None:
@@ -80,13 +80,13 @@ class DurableCall(TrackedCall):
             if run.refusals > escaping.PATIENCE:
                 escaping.force_out(run.refusals)
             raise Interrupt
-        if self.is_async != (overlap is not None):
+        if self.is_async != (concurrent is not None):
             kind, twin = (
                 ("sync", self.what[1:]) if self.is_async else ("async", f"await a{self.what}")
             )
             raise UsageError(f"{run.claim.name} is {kind}, so write {twin}() for {self.what}().")
         for connection in thread_connections.used.connections:
-            if connection.in_atomic_block and not run.host.enclosed:
+            if connection.in_atomic_block and not run.host.in_test_transaction:
                 raise UsageError(
                     f"{self.what} is called inside atomic() in the body of {run.claim.name}, where "
                     "its checkpoint could roll back. Make that block a @dbos.transaction function."
@@ -117,7 +117,7 @@ class DurableCall(TrackedCall):
 
     def replay(self, name: str) -> Outcomes:
         """What earlier runs recorded at this call's step ids. It blocks if that does not fit."""
-        if (run := self.run) is None or not run.frontier:
+        if (run := self.run) is None or not run.furthest_recorded:
             return {}
         if self._replayed is None:
             self._replayed = found = {}
@@ -199,9 +199,9 @@ class DurableCall(TrackedCall):
 
     def result(self, work: Work[T]) -> Work[T]:
         """What an async call returns to its caller."""
-        overlap = self.run and self.run.overlap
+        concurrent = self.run and self.run.concurrent
         # A call that took no id has no place among the others, and nothing to wait for.
-        return overlap.track(self, work) if overlap and self.id < self.body.next_id else work
+        return concurrent.track(self, work) if concurrent and self.id < self.body.next_id else work
 
 
 def drive(work: Work[T]) -> T:

@@ -1,6 +1,6 @@
 """How an execution ends its workflow, or starts it over, and how others read the result."""
 
-from ..db.ownership import EACH_OWNED, Verdict, Write, any_watched, fenced_batch, verdicts
+from ..db.ownership import EACH_OWNED, NotWritten, Write, any_watched, fenced_batch, not_written
 from ..db.statements import Database
 
 #: What every way of ending does to the row.
@@ -36,8 +36,8 @@ _WRITE_ENDINGS = fenced_batch(
 )
 
 
-def write_endings(db: Database, rows: list[Write]) -> dict[int, Verdict]:
+def write_endings(db: Database, rows: list[Write]) -> dict[int, NotWritten]:
     answer = db.run(_WRITE_ENDINGS, rows=rows)
     db.effects.changed += [row["id"] for row in rows]
     db.effects.work |= any_watched(answer)
-    return verdicts(answer)
+    return not_written(answer)

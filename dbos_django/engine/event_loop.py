@@ -17,8 +17,8 @@ _TIMEOUTS = ("Timeout._on_timeout", "_release_waiter")
 
 class WorkflowLoop(asyncio.SelectorEventLoop):
     def create_task(self, coro: Any, **options: Any) -> Any:
-        if isinstance(run := current.get(), WorkflowRun) and run.overlap is not None:
-            return BodyTask(run.overlap, coro, loop=self, **options)
+        if isinstance(run := current.get(), WorkflowRun) and run.concurrent is not None:
+            return BodyTask(run.concurrent, coro, loop=self, **options)
         return super().create_task(coro, **options)
 
     def call_at(self, when: float, callback: Any, *args: Any, **kw: Any) -> Any:  # type: ignore[override]

@@ -2,7 +2,7 @@
 
 from typing import Literal, TypedDict
 
-from ..db.ownership import ANY_OWNED, EACH_OWNED, Verdict, Write, fenced_batch, verdicts
+from ..db.ownership import ANY_OWNED, EACH_OWNED, NotWritten, Write, fenced_batch, not_written
 from ..db.statements import Database
 from ..status import Reason
 from .checkpoints import REPLACE_ATTEMPT
@@ -32,7 +32,7 @@ class UnfinishedWait(TypedDict):
 # Whoever changes a flagged target writes a wake-up, and so does this statement. Each is handled
 # after its own commit, so the later one sees both the wait and the change.
 _WRITE_SUSPENSIONS = fenced_batch(
-    "write_parks",
+    "write_suspensions",
     """wake_at bigint, reason text, detail text, topic text, waits json, unfinished json,
     outages int, cause jsonb""",
     f"""
@@ -97,8 +97,8 @@ _WRITE_SUSPENSIONS = fenced_batch(
 )
 
 
-def write_suspensions(db: Database, rows: list[Write]) -> dict[int, Verdict]:
-    return verdicts(db.run(_WRITE_SUSPENSIONS, rows=rows))
+def write_suspensions(db: Database, rows: list[Write]) -> dict[int, NotWritten]:
+    return not_written(db.run(_WRITE_SUSPENSIONS, rows=rows))
 
 
 _WRITE_RELEASES = fenced_batch(
@@ -127,10 +127,10 @@ def release_row(*, unclaim: bool = False) -> Write:
     return {"unclaim": unclaim, "after": []}
 
 
-def write_releases(db: Database, rows: list[Write]) -> dict[int, Verdict]:
+def write_releases(db: Database, rows: list[Write]) -> dict[int, NotWritten]:
     """Hands workflows back to their queues. It does not count as a crash."""
     db.effects.work = True
-    return verdicts(db.run(_WRITE_RELEASES, rows=rows))
+    return not_written(db.run(_WRITE_RELEASES, rows=rows))
 
 
 _WRITE_TRIALS = fenced_batch(
@@ -145,5 +145,5 @@ _WRITE_TRIALS = fenced_batch(
 )
 
 
-def write_trials(db: Database, rows: list[Write]) -> dict[int, Verdict]:
-    return verdicts(db.run(_WRITE_TRIALS, rows=rows))
+def write_trials(db: Database, rows: list[Write]) -> dict[int, NotWritten]:
+    return not_written(db.run(_WRITE_TRIALS, rows=rows))

@@ -24,7 +24,7 @@ class RunHost(ABC):
     #: Histories are only replayed. Nothing new runs and nothing is written.
     dry = False
     #: Everything happens inside somebody's open transaction, as under a ``TestCase``.
-    enclosed = False
+    in_test_transaction = False
     #: Entered around each attempt of a step.
     around_step: Callable[[], AbstractContextManager[object]] | None = None
 
@@ -59,5 +59,5 @@ class RunHost(ABC):
         pass
 
     def transaction_settings(self, *, in_step: bool) -> dict[str, str] | None:
-        """Postgres settings that bound a transaction. With any, the engine prepares its statements too."""
+        """Postgres settings that bound a transaction. With any, statements are prepared too."""
         return None

@@ -84,7 +84,7 @@ def recovered(claim: Claim) -> None:
     send(signals.workflow_recovered, claim.id, claim.name, crashes=claim.crashes)
 
 
-def parked(claim: Claim, cause: Cause) -> None:
+def suspended(claim: Claim, cause: Cause) -> None:
     if routine.admits("parked"):
         _log(logging.INFO, claim.id, claim.name, f"waits for {cause}")
 

@@ -6,7 +6,7 @@ from collections.abc import Callable
 from typing import Protocol
 
 from .. import causes
-from ..db.ownership import Witnesses, Write
+from ..db.ownership import LatestCheckpoints, Write
 from ..db.wake_events import WakeEvent
 from ..status import StepName
 from . import definitions
@@ -50,7 +50,7 @@ class WorkflowRun:
     #: The thread of the body.
     thread = 0
     #: Set for an async workflow.
-    overlap: ConcurrentCalls | None = None
+    concurrent: ConcurrentCalls | None = None
     _failures: FailureLog | None = None
     _swaps: SwapDetector | None = None
     #: Called once the result has been saved.
@@ -71,7 +71,9 @@ class WorkflowRun:
         self.definition = definition
         self.history = history = history or History()
         #: The furthest position that an earlier execution reached.
-        self.frontier = max([0, *history.steps, *history.unfinished]) if claim.has_history else 0
+        self.furthest_recorded = (
+            max([0, *history.steps, *history.unfinished]) if claim.has_history else 0
+        )
         #: Guards the attempts that are running, and their aborts.
         self.lock = threading.RLock()
         self.attempts: set[Abortable] = set()
@@ -79,7 +81,7 @@ class WorkflowRun:
         self.waiting: dict[int, tuple[WaitCondition, WakeEvent]] = {}
         #: For each topic, the calls that are receiving on it.
         self.receivers: dict[str, dict[int, None]] = {}
-        self.witnesses = Witnesses()
+        self.latest_checkpoints = LatestCheckpoints()
         #: The positions of the errors that it has read from the history.
         self.replayed_failures: set[int] = set()
         self._skew = claim.now - time.monotonic() * 1000
@@ -91,7 +93,7 @@ class WorkflowRun:
     @property
     def replaying(self) -> bool:
         """An earlier execution got past the code that is running."""
-        return self.next_id <= self.frontier
+        return self.next_id <= self.furthest_recorded
 
     @property
     def failures(self) -> FailureLog:
@@ -113,11 +115,11 @@ class WorkflowRun:
     @property
     def outages_without_progress(self) -> int:
         """How many runs in a row an outage has ended since the workflow's last checkpoint."""
-        return self.claim.outages if self.witnesses.first is None else 0
+        return self.claim.outages if self.latest_checkpoints.first is None else 0
 
     def own(self, row: Write) -> Write:
         row["id"], row["owner"] = self.id, self.claim.owner
-        row.setdefault("after", self.witnesses)
+        row.setdefault("after", self.latest_checkpoints)
         return row
 
     def halt(self, result: RunResult) -> Interrupt:
@@ -152,7 +154,7 @@ class WorkflowRun:
 
     def reconsider_suspending(self) -> None:
         """A call has finished. If only waits are left, one of them must notice."""
-        if self.waiting and self.overlap and self.overlap.all_wait(len(self.waiting)):
+        if self.waiting and self.concurrent and self.concurrent.all_wait(len(self.waiting)):
             next(iter(self.waiting.values()))[1].set()
 
     def recorded(self, position: int, name: str, fingerprint: int | None) -> Outcome | None:
@@ -186,7 +188,7 @@ class WorkflowRun:
     def unread(self, position: int = 0, raised: BaseException | None = None) -> RunResult | None:
         """Code that ends where an earlier execution went on does not fit the history either."""
         position = position or self.next_id
-        if position > self.frontier:
+        if position > self.furthest_recorded:
             return None
         names = {at: name for at, (name, _) in self.history.steps.items() if at >= position}
         if raised is None:

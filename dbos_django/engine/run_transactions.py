@@ -59,7 +59,7 @@ class RunTransaction(Transaction[T]):
             if self.is_outage(error) and not transactions.is_lost_race(error):
                 raise self.give_up(error) from error
             raise
-        if self.run.host.enclosed and self.checks_ownership:
+        if self.run.host.in_test_transaction and self.checks_ownership:
             # Under a worker it would have committed by now. A TestCase never commits.
             transactions.run_hooks(transactions.take_hooks(connection, hooks_before))
         return result
@@ -94,9 +94,9 @@ class RunTransaction(Transaction[T]):
         if self.run.lost:
             raise self.run.lose()
 
-    def hold(self, db: Database, witnesses: list[int]) -> None:
+    def hold(self, db: Database, latest: list[int]) -> None:
         """Locks the workflow's row until the transaction ends, or ends the run."""
-        if not ownership.hold(db, self.run.id, self.run.claim.owner, witnesses):
+        if not ownership.hold(db, self.run.id, self.run.claim.owner, latest):
             raise self.run.lose()
 
 
@@ -126,7 +126,7 @@ class StepCallTransaction(RunTransaction[T]):
 
     def finish(self, db: DjangoConnection, result: T) -> None:
         if self.checks_ownership:
-            self.hold(db, self._step.witnesses)
+            self.hold(db, self._step.latest_checkpoints)
 
     def is_engines_error(self, error: Exception) -> bool:
         return not self._step.is_aborted  # An abort cancels whichever query is running.
@@ -164,15 +164,15 @@ class CheckpointTransaction(BodyTransaction[Outcomes]):
         super().__init__(call.body, work, isolation=isolation)
         self._call, self._name, self._started = call, name, started
         self._position: int | None = None
-        self._witnesses: list[int] = []
+        self._latest: list[int] = []
         self._server: str | None = None
 
     def before(self, db: DjangoConnection) -> None:
         run = self.run
         # Taken now, since the transaction's snapshot may not show a later checkpoint.
-        self._witnesses = run.witnesses.copy()
-        if self.isolation == "SERIALIZABLE" and self._witnesses:
-            self._server = checkpoints.check_witnesses(db, run.id, run.claim.owner, self._witnesses)
+        self._latest = run.latest_checkpoints.copy()
+        if self.isolation == "SERIALIZABLE" and self._latest:
+            self._server = checkpoints.check_latest(db, run.id, run.claim.owner, self._latest)
             if self._server is None:
                 raise run.lose()
 
@@ -185,21 +185,23 @@ class CheckpointTransaction(BodyTransaction[Outcomes]):
             for at, outcome in result.items()
         ]
         self._position = rows[0]["step"] if rows else None
-        after = self._witnesses if self._server is None else []
-        if rows and not checkpoints.seal(db, run.id, run.claim.owner, after, rows, self._server):
+        after = self._latest if self._server is None else []
+        if rows and not checkpoints.commit_with_checkpoints(
+            db, run.id, run.claim.owner, after, rows, self._server
+        ):
             raise run.lose()
 
     def was_committed(self, db: DjangoConnection) -> bool:
         with db.own_transaction("READ COMMITTED"):
             # The commit may still be under way. It holds the row, so wait for that and then look.
-            self.hold(db, self._witnesses)
+            self.hold(db, self._latest)
             return self._position is not None and checkpoints.has_step(
                 db, self.run.id, self._position
             )
 
     def after_commit(self) -> None:
         if self._position is not None:
-            self.run.witnesses.replace(self._witnesses, self._position)
+            self.run.latest_checkpoints.replace(self._latest, self._position)
 
     def on_conflict(self, error: Exception, *, exhausted: bool) -> None:
         if is_lock_timeout(error):  # Waiting any longer would hold a thread.
@@ -302,22 +304,24 @@ async def try_shortcut(call: DurableCall, name: str, shortcut: Shortcut) -> Outc
     If the statement's answer is lost, the run ends and its replay finds out what happened.
     """
     run = call.body
-    if call.id <= run.frontier or not run.may_work():
+    if call.id <= run.furthest_recorded or not run.may_work():
         return None
 
     def commit() -> Outcome | None:
-        seal = checkpoints.CallCheckpoint(
+        call_checkpoint = checkpoints.CallCheckpoint(
             caller=run.id,
             owner=run.claim.owner,
-            after=run.witnesses.copy(),
+            after=run.latest_checkpoints.copy(),
             step=call.id,
             step_name=name,
             fingerprint=call.fingerprint(),
             now=run.now(),
         )
-        outcome = BodyTransaction(run, lambda db: shortcut(db, seal), single=True).commit()
+        outcome = BodyTransaction(
+            run, lambda db: shortcut(db, call_checkpoint), single=True
+        ).commit()
         if outcome is not None:
-            run.witnesses.replace(seal["after"], call.id)
+            run.latest_checkpoints.replace(call_checkpoint["after"], call.id)
         return outcome
 
     try:

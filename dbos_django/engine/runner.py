@@ -69,7 +69,7 @@ async def _execute(run: WorkflowRun) -> RunResult:
 async def _run_body(run: WorkflowRun, args: Any, kwargs: dict[str, Any]) -> RunResult:
     claim, is_async = run.claim, run.definition.is_async
     run.thread = threading.get_ident()
-    overlap = run.overlap = ConcurrentCalls(run.reconsider_suspending) if is_async else None
+    concurrent = run.concurrent = ConcurrentCalls(run.reconsider_suspending) if is_async else None
     value = error = None
     token = current.set(run)
     try:
@@ -86,7 +86,7 @@ async def _run_body(run: WorkflowRun, args: Any, kwargs: dict[str, Any]) -> RunR
     current.reset(token)
     if run.refusals:
         escaping.stand_down()
-    if overlap is not None and (forgotten := await overlap.wind_down(run.wake_waits)):
+    if concurrent is not None and (forgotten := await concurrent.wind_down(run.wake_waits)):
         run.mistake = UsageError(
             f"{claim.name} called {forgotten.what} as step {forgotten.id} and never awaited it. "
             "In an async workflow every durable call needs an await, sync steps too."

@@ -50,7 +50,7 @@ class RunningStep:
         self.attempt = attempt
         self.started = run.now()
         #: Those that the step's own writes check: what was committed when it began.
-        self.witnesses = run.witnesses.copy()
+        self.latest_checkpoints = run.latest_checkpoints.copy()
 
     @property
     def aborted(self) -> threading.Event:

@@ -19,7 +19,7 @@ async def run_step(
 ) -> Any:
     run, name = call.body, step.name
     number, due = 1, None
-    if run.frontier:
+    if run.furthest_recorded:
         if (recorded := call.replay(name).get(0)) is not None:
             return call.deliver(name, recorded)
         earlier = run.history.unfinished.get(call.id)

@@ -38,13 +38,13 @@ async def pause(
                     return
             finally:
                 run.host.done_lingering(run.claim)
-        if (overlap := run.overlap) is not None:
+        if (concurrent := run.concurrent) is not None:
             await asyncio.sleep(0)  # The other calls of a gather start.
-            while not await overlap.is_stuck(run.waiting):
+            while not await concurrent.is_stuck(run.waiting):
                 _check_wanted(run)
                 # If all calls wait, the body is busy with something else and will not say when it
                 # is done, so look again soon.
-                soon = overlap.all_wait(len(run.waiting))
+                soon = concurrent.all_wait(len(run.waiting))
                 if await _doze(run, need, wake_event, 0.01 if soon else _POLL_SECONDS):
                     return
                 if run.attempts:
@@ -59,7 +59,7 @@ async def pause(
 def _check_wanted(run: WorkflowRun) -> None:
     if run.result is not None:
         raise Interrupt
-    if run.overlap is not None and run.overlap.closing:
+    if run.concurrent is not None and run.concurrent.closing:
         raise asyncio.CancelledError
 
 

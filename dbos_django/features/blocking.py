@@ -1,7 +1,7 @@
 """Blocking a workflow that this code cannot run, and offering it to other code."""
 
 from ..conf import config
-from ..db.ownership import EACH_OWNED, Verdict, Write, fenced_batch, verdicts
+from ..db.ownership import EACH_OWNED, NotWritten, Write, fenced_batch, not_written
 from ..db.statements import Database, Statement, among
 from ..engine import definitions
 from ..status import DEFAULT_QUEUE, INTERNAL_QUEUE, Reason
@@ -55,10 +55,10 @@ _WRITE_BLOCKS = fenced_batch(
 )
 
 
-def write_blocks(db: Database, rows: list[Write]) -> dict[int, Verdict]:
+def write_blocks(db: Database, rows: list[Write]) -> dict[int, NotWritten]:
     """The failed step loses its checkpoint at once, so it runs again after any wake-up."""
     with db.transaction():
-        missed = verdicts(db.run(_WRITE_BLOCKS, rows=rows))
+        missed = not_written(db.run(_WRITE_BLOCKS, rows=rows))
         reopening.reopen(db, [row["id"] for index, row in enumerate(rows) if index not in missed])
     return missed
 

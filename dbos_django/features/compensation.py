@@ -6,7 +6,7 @@ from asgiref.sync import markcoroutinefunction
 
 from .. import causes
 from ..conf import config
-from ..db.ownership import Verdict, Write
+from ..db.ownership import NotWritten, Write
 from ..db.statements import Database, Statement, among, each, keyed
 from ..engine import definitions
 from ..engine.durable_call import DurableCall, Work, drive
@@ -23,7 +23,7 @@ from .steps import Step
 from .workflows import workflow
 
 
-def write_failures(db: Database, rows: list[Write]) -> dict[int, Verdict]:
+def write_failures(db: Database, rows: list[Write]) -> dict[int, NotWritten]:
     """Endings that set off compensations."""
     with db.transaction():
         missed = write_endings(db, rows)

@@ -3,7 +3,7 @@
 from typing import Any, NoReturn
 
 from .. import serialization
-from ..db.ownership import ANY_OWNED, EACH_OWNED, Verdict, Write, fenced_batch, verdicts
+from ..db.ownership import ANY_OWNED, EACH_OWNED, NotWritten, Write, fenced_batch, not_written
 from ..db.statements import Database
 from ..engine.durable_call import DurableCall, Work
 from ..engine.run_results import ContinuedAsNew
@@ -65,16 +65,16 @@ _WRITE_RESTARTS = fenced_batch(
 )
 
 
-def write_restarts(db: Database, rows: list[Write]) -> dict[int, Verdict]:
+def write_restarts(db: Database, rows: list[Write]) -> dict[int, NotWritten]:
     """``continue_as_new``."""
     db.effects.work = True
-    return verdicts(db.run(_WRITE_RESTARTS, rows=rows))
+    return not_written(db.run(_WRITE_RESTARTS, rows=rows))
 
 
 def continue_as_new(*args: Any, **kwargs: Any) -> NoReturn:
     """Starts the workflow over under the same id, with these arguments and an empty history."""
     where = current.get()
-    call = DurableCall("continue_as_new", is_async=getattr(where, "overlap", None) is not None)
+    call = DurableCall("continue_as_new", is_async=getattr(where, "concurrent", None) is not None)
     run = call.body
     run.definition.check_arguments(args, kwargs)
     inputs = serialization.dump_arguments(args, kwargs)

@@ -16,7 +16,7 @@ def _marker(call: DurableCall, name: str) -> tuple[str, bool]:
 def _patch(call: DurableCall, name: str) -> Work[bool]:
     """True, unless this workflow got past this point under code that had no such patch."""
     marker, is_marked = _marker(call, name)
-    if is_marked or call.id > call.body.frontier:
+    if is_marked or call.id > call.body.furthest_recorded:
         return remember(call, marker, lambda: True)
     call.take(0)
     return _constant(False)

@@ -122,8 +122,10 @@ def _select(call: DurableCall, *waitables: Waitable) -> Work[tuple[int, Any]]:
     It takes handles, ``message()`` and ``timer()``, and in an async workflow step calls too.
     Losing steps are cancelled. Losing workflows go on.
     """
-    overlap = call.body.overlap
-    unstarted = {id(c.coroutines[0]): c for c in overlap.unstarted.values()} if overlap else {}
+    concurrent = call.body.concurrent
+    unstarted = (
+        {id(c.coroutines[0]): c for c in concurrent.unstarted.values()} if concurrent else {}
+    )
     steps: dict[int, TrackedCall] = {}
     for index, waitable in enumerate(waitables):
         if (step := unstarted.get(id(waitable))) is not None and step.is_step:
@@ -173,8 +175,8 @@ async def _race(
                     run.result is None
                 ):  # Otherwise nothing has won, and it may reach its checkpoint.
                     tasks[index].cancel()
-            elif run.overlap is not None:
-                run.overlap.drop(step)
+            elif run.concurrent is not None:
+                run.concurrent.drop(step)
     if winner in steps:
         # A step's value is in its own checkpoint.
         value = await (tasks[winner] if tasks else steps[winner].coroutines[0])

@@ -70,7 +70,7 @@ class Step(Generic[P, R]):
                 )
                 result = source.call(self._call_plainly, args, kwargs)
                 result = source.around(result) if step.is_async else result
-        elif run.overlap is None:
+        elif run.concurrent is None:
             call = DurableCall(step.name, is_async=False, arguments=self._arguments(args, kwargs))
             result = drive(run_step(call, step, args, kwargs))
         else:

@@ -7,7 +7,7 @@ from .. import arguments, causes, errors, serialization
 from ..arguments import Id, When
 from ..db.statements import Database, Statement
 from ..engine import operations, outcomes
-from ..engine.checkpoints import OWNED, CallCheckpoint, sealing
+from ..engine.checkpoints import OWNED, CallCheckpoint, checkpoint_of
 from ..engine.durable_call import DurableCall, awaitable, blocking, drive
 from ..engine.outcomes import STREAM_CLOSED, Outcome, Outcomes
 from ..engine.run_results import WaitCondition
@@ -48,16 +48,24 @@ _APPEND_AND_SEAL = Statement(
     "append_and_seal",
     f"""
     WITH {OWNED}, writer AS (SELECT * FROM owned), {WAKE_WAITERS}, {_APPENDED},
-    {sealing("appended")}
+    {checkpoint_of("appended")}
     SELECT watched FROM writer, appended
     """,
 )
 
 
-def _insert_with_checkpoint(db: Database, seal: CallCheckpoint, key: str, value: Payload) -> bool:
+def _insert_with_checkpoint(
+    db: Database, call_checkpoint: CallCheckpoint, key: str, value: Payload
+) -> bool:
     """The fence, the value and its checkpoint in one statement. False if it wrote neither."""
-    rows = db.run(_APPEND_AND_SEAL, id=seal["caller"], key=key, **seal, **value._asdict())
-    db.effects.changed.append(seal["caller"])
+    rows = db.run(
+        _APPEND_AND_SEAL,
+        id=call_checkpoint["caller"],
+        key=key,
+        **call_checkpoint,
+        **value._asdict(),
+    )
+    db.effects.changed.append(call_checkpoint["caller"])
     db.effects.work |= any(watched for (watched,) in rows)
     return bool(rows)
 
@@ -116,8 +124,8 @@ async def _append(call: DurableCall, name: str, key: str, value: Payload) -> Non
             raise StreamClosed(f"The stream {key!r} is closed, and takes no more values.")
 
     # Streams are written in tight loops, a token at a time say.
-    def shortcut(db: Database, seal: CallCheckpoint) -> Outcome | None:
-        return Outcome() if _insert_with_checkpoint(db, seal, key, value) else None
+    def shortcut(db: Database, call_checkpoint: CallCheckpoint) -> Outcome | None:
+        return Outcome() if _insert_with_checkpoint(db, call_checkpoint, key, value) else None
 
     await operations.write(call, name, work, shortcut=shortcut)
 

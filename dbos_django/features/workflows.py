@@ -145,7 +145,7 @@ class Workflow(Generic[P, R]):
                 f"{self.name} is a workflow, and only another workflow's body can call it. "
                 "Here, use .start(...), and .result() on the handle if you need to wait."
             )
-        is_async = run.overlap is not None
+        is_async = run.concurrent is not None
         call = DurableCall(self.name, is_async=is_async)
         call.take(2)
         work = call.result(self._call_child(call, args, kwargs))

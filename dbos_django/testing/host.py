@@ -16,7 +16,7 @@ from django.db import connections, transaction
 
 from ..background import start_thread
 from ..db.django_connection import DjangoConnection, in_transaction
-from ..db.ownership import BatchWriter, Verdict, Write
+from ..db.ownership import BatchWriter, NotWritten, Write
 from ..db.transactions import is_broken, run_hooks, take_hooks
 from ..engine import checkpoints, definitions, guards
 from ..engine.claim import Claim
@@ -38,8 +38,8 @@ T = TypeVar("T")
 class InlineHost(RunHost):
     def __init__(self) -> None:
         self.db, self.code = DjangoConnection(), code_digest()
-        self.enclosed = in_transaction(self.db.connection)
-        if self.enclosed:
+        self.in_test_transaction = in_transaction(self.db.connection)
+        if self.in_test_transaction:
             self.around_step = self._as_if_in_autocommit
         self._thread = threading.get_ident()
         self._reports: list[Callable[[], None]] = []
@@ -74,7 +74,7 @@ class InlineHost(RunHost):
     def save(self, writer: BatchWriter, row: Write) -> bool:
         token = current.set(None)  # The engine's query, not the body's.
         try:
-            while (verdict := writer(self.db, [row]).get(0)) is Verdict.BUSY:
+            while (verdict := writer(self.db, [row]).get(0)) is NotWritten.BUSY:
                 time.sleep(0.01)
         finally:
             current.reset(token)

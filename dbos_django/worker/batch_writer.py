@@ -7,7 +7,7 @@ from collections.abc import Callable, Iterator
 from typing import Any, TypeAlias
 
 from ..db.notifications import notifier
-from ..db.ownership import BatchWriter, Verdict, Write
+from ..db.ownership import BatchWriter, NotWritten, Write
 from ..db.worker_connection import WorkerConnection
 from .service import Service
 
@@ -89,11 +89,11 @@ class BatchingWriter(Service):
                 return
             if retry_seconds >= _MAX_RETRY_SECONDS:
                 self.complain(error)
-            missed = dict.fromkeys(range(len(batch)), Verdict.BUSY)
+            missed = dict.fromkeys(range(len(batch)), NotWritten.BUSY)
         if not missed:
             settle([(entry[2], True) for entry in batch])
         else:
-            busy = {index for index, verdict in missed.items() if verdict is Verdict.BUSY}
+            busy = {index for index, verdict in missed.items() if verdict is NotWritten.BUSY}
             settle([(e[2], i not in missed) for i, e in enumerate(batch) if i not in busy])
             if busy:
                 self._later += [batch[index] for index in busy]

@@ -102,7 +102,7 @@ def announce(run: WorkflowRun, result: RunResult) -> None:
         case Succeeded():
             reporting.succeeded(claim)
         case Suspended():
-            reporting.parked(claim, result.cause)
+            reporting.suspended(claim, result.cause)
         case Failed():
             reporting.failed(claim, result.error, result.step)
         case Blocked(cause, bug):

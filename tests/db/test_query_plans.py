@@ -8,7 +8,7 @@ from django.db import connection
 import dbos_django as dbos
 from dbos_django import causes
 from dbos_django.db.django_connection import DjangoConnection
-from dbos_django.db.ownership import Witnesses
+from dbos_django.db.ownership import LatestCheckpoints
 from dbos_django.db.statements import Statement
 from dbos_django.db.worker_connection import WorkerConnection
 from dbos_django.engine import checkpoints, wakeups
@@ -97,12 +97,13 @@ def life_cycle(db):
             db, claims.Backlog("default", False, {}), ["planned"], 3, 0
         )
         first, second, third = (
-            {"id": claim.id, "owner": claim.owner, "after": Witnesses()} for claim in haul.claims
+            {"id": claim.id, "owner": claim.owner, "after": LatestCheckpoints()}
+            for claim in haul.claims
         )
         id = first["id"]
         step = checkpoints.checkpoint(1, "step", Outcome.of(1), 0, 0, None)
         checkpoints.write_steps(db, [first | step, second | step])
-        checkpoints.seal(db, id, first["owner"], [1], [step | {"step": 2}])
+        checkpoints.commit_with_checkpoints(db, id, first["owner"], [1], [step | {"step": 2}])
         checkpoints.read(db, [id])
         checkpoints.steps(db, id, slice(0, None))
         events._save_event(db, publishing.Publisher(id, 3), "k", dump(1))

@@ -7,7 +7,7 @@ import pytest
 from django.db import connection, transaction
 
 import dbos_django as dbos
-from dbos_django.db.ownership import Witnesses
+from dbos_django.db.ownership import LatestCheckpoints
 from dbos_django.models import StepAttempt
 from tests.app.models import Effect
 from tests.support.common import (
@@ -109,10 +109,10 @@ def test_a_siblings_later_checkpoint_does_not_hide_the_loss(worker):
 
 
 def test_a_write_vouches_only_for_what_it_checked():
-    witnesses = Witnesses()
-    witnesses.replace([], 1)
-    witnesses.replace([1], 2)
-    witnesses.replace([1], 3)  # It was sent before 2 had committed.
-    assert witnesses == [2, 3]
-    witnesses.replace([2, 3], 4)
-    assert witnesses == [4]
+    latest = LatestCheckpoints()
+    latest.replace([], 1)
+    latest.replace([1], 2)
+    latest.replace([1], 3)  # It was sent before 2 had committed.
+    assert latest == [2, 3]
+    latest.replace([2, 3], 4)
+    assert latest == [4]

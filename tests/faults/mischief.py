@@ -13,7 +13,7 @@ from .incidents import Incidents
 
 #: Requests whose answers are worth losing: each commits something that must not happen twice.
 _WORKERS_COMMITS = [
-    (b"COMMIT", b"dbos_seal"),
+    (b"COMMIT", b"dbos_commit_with_checkpoints"),
     (b"COMMIT", b"faults_entry"),
     (b"COMMIT", b"dbos_send"),
     (b"COMMIT", b"dbos_start_"),
@@ -23,7 +23,7 @@ _WORKERS_COMMITS = [
     (b"dbos_start_child", b""),
     (b"dbos_write_steps", b""),
     (b"dbos_write_endings", b""),
-    (b"dbos_write_parks", b""),
+    (b"dbos_write_suspensions", b""),
     (b"dbos_write_restarts", b""),
 ]
 # A client's connection names its statements as a worker's does, once it has made enough calls.

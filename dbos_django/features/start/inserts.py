@@ -6,7 +6,7 @@ from functools import cache
 from typing import Literal, NamedTuple, TypedDict
 
 from ...db.statements import STATE, Database, Statement
-from ...engine.checkpoints import OWNED, CallCheckpoint, sealing
+from ...engine.checkpoints import OWNED, CallCheckpoint, checkpoint_of
 
 _BATCH_ROWS = 2000
 _BATCH_BYTES = 16 * 1024 * 1024
@@ -83,7 +83,7 @@ def _insert(given: tuple[str, ...], form: Literal["one", "many", "child"]) -> St
         rows = f"SELECT id, format, {common} FROM given"
         inputs = "SELECT id, inputs FROM given WHERE id IN (SELECT * FROM created) IS TRUE"
     elif form == "child":
-        before, after = f"{OWNED},", f", {sealing('created', child='workflow_uuid')}"
+        before, after = f"{OWNED},", f", {checkpoint_of('created', child='workflow_uuid')}"
         # The conflict alone would wait for whoever holds an earlier run's child of this id.
         rows += """ FROM owned WHERE NOT EXISTS (
             SELECT FROM dbos_workflow_status WHERE workflow_uuid = %(id)s::text
@@ -103,16 +103,16 @@ def _insert(given: tuple[str, ...], form: Literal["one", "many", "child"]) -> St
 
 
 def insert(
-    db: Database, common: Common, rows: list[New], seal: CallCheckpoint | None = None
+    db: Database, common: Common, rows: list[New], call_checkpoint: CallCheckpoint | None = None
 ) -> set[str]:
     """Returns the ids that it created. A taken id or deduplication key is no error.
 
-    With ``seal``, it creates one child and its parent's checkpoint, or neither.
+    With ``call_checkpoint``, it creates one child and its parent's checkpoint, or neither.
     """
     given = {field: value for field in _OPTIONAL if (value := getattr(common, field)) is not None}
     many = len(rows) > 1
-    statement = _insert(tuple(given), "many" if many else "child" if seal else "one")
-    given |= {"name": common.name, "queue": common.queue, **(seal or {})}
+    statement = _insert(tuple(given), "many" if many else "child" if call_checkpoint else "one")
+    given |= {"name": common.name, "queue": common.queue, **(call_checkpoint or {})}
     db.effects.work = True
     if not many:
         return {id for (id,) in db.run(statement, **rows[0], **given)}

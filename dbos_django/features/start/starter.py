@@ -64,9 +64,13 @@ class Starter:
         rows = [self._new(0, args, kwargs) for _ in call.unrecorded(self.name)]
         common = self._common()
 
-        def shortcut(db: Database, seal: CallCheckpoint) -> Outcome | None:
+        def shortcut(db: Database, call_checkpoint: CallCheckpoint) -> Outcome | None:
             self._prepare(db, common)
-            return Outcome(child=rows[0]["id"]) if inserts.insert(db, common, rows, seal) else None
+            return (
+                Outcome(child=rows[0]["id"])
+                if inserts.insert(db, common, rows, call_checkpoint)
+                else None
+            )
 
         outcomes = await operations.write_outcomes(
             call,
