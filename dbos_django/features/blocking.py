@@ -131,14 +131,14 @@ _FORGET_TRIES = Statement(
 )
 
 
-def forget_harmless_tries(
+def forget_failed_replays(
     db: Database, code: str, names: list[str], queues: list[str] | None
 ) -> None:
     """Lets this code try again where that is only a replay, and so repeats no step's effects."""
     db.run(_FORGET_TRIES, code=code, **_served(names, queues))
 
 
-def heal(db: Database, code: str, queues: list[str] | None) -> int:
+def requeue_blocked(db: Database, code: str, queues: list[str] | None) -> int:
     """Puts a batch of them back on their queues. Returns how many."""
     names = list(definitions.workflows)
     # Usually there is none, and one statement finds that out.

@@ -10,7 +10,7 @@ from ..engine.run_results import ContinuedAsNew
 from ..engine.scope import current
 
 _WRITE_RESTARTS = fenced_batch(
-    "write_restarts",
+    "write_continuations",
     "inputs text, format text",
     f"""
     restarted AS (
@@ -65,7 +65,7 @@ _WRITE_RESTARTS = fenced_batch(
 )
 
 
-def write_restarts(db: Database, rows: list[Write]) -> dict[int, NotWritten]:
+def write_continuations(db: Database, rows: list[Write]) -> dict[int, NotWritten]:
     """``continue_as_new``."""
     db.effects.work = True
     return not_written(db.run(_WRITE_RESTARTS, rows=rows))

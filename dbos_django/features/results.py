@@ -96,7 +96,7 @@ def check_awaitable(db: Database, call: DurableCall, live: Iterable[WorkflowResu
             raise SelfTarget(f"The workflow {waiter.id!r} cannot wait for its own result.")
         if standing.partition is not None:
             partitioned.append(standing.id)
-    if partitioned and (held := queue_rows.held_against(db, waiter.id, partitioned)):
+    if partitioned and (held := queue_rows.partition_held_by_waiter(db, waiter.id, partitioned)):
         id, holder, queue, partition = held
         raise InvalidArgument(
             f"Waiting for {id!r} could deadlock: it needs the partition {partition!r} of the queue "

@@ -99,7 +99,7 @@ class Tree(NamedTuple):
     in_use: bool
 
 
-class Pass:
+class PrunePass:
     """One walk through the ended workflows, oldest first. It can go on as more come due."""
 
     def __init__(self, db: Database, *, dry_run: bool = False, size: int = BATCH) -> None:

@@ -13,7 +13,7 @@ from ..engine import definitions
 from ..engine.definitions import declared_queues
 from ..errors import InvalidArgument
 from ..features import results
-from ..features.blocking import heal
+from ..features.blocking import requeue_blocked
 from ..features.handles import Handle
 from ..features.queues import queue_rows
 from ..features.queues.claiming import Claimer
@@ -42,7 +42,7 @@ class Driver:
         self._claimers: dict[str, Claimer] = {}
         self._ticker = Ticker(self.host) if ticking else None
         queue_rows.declare(self.db, declared_queues())
-        while heal(self.db, self.host.code, None):
+        while requeue_blocked(self.db, self.host.code, None):
             pass
 
     def drain(self) -> None:
@@ -77,9 +77,9 @@ class Driver:
 
     def advance(self, milliseconds: int) -> None:
         began, moment = time.monotonic(), clock.now(self.db) + milliseconds
-        if self._ticker and (found := self._ticker.survey(self.db)).unsettled:
+        if self._ticker and (found := self._ticker.survey(self.db)).outdated:
             with self.db.transaction():
-                self._ticker.settle(self.db, found.unsettled, found.now)
+                self._ticker.settle(self.db, found.outdated, found.now)
         self.drain()
         while self.next_due is not None and self.next_due < moment:
             clock.move_to(self.db, self.next_due)

@@ -11,7 +11,7 @@ from ..features.queues.claims import QueueSnapshot
 
 def sweep(db: Database) -> tuple[QueueSnapshot, bool]:
     """Returns how things stand afterwards, and whether anything moved. Idle, it is one query."""
-    survey = claims.survey(db)
+    survey = claims.snapshot(db)
     moved = 0
     # Deadlines come first, so that an overdue workflow is not woken only to be cancelled.
     if survey.next_deadline is not None and survey.next_deadline <= survey.now:
@@ -22,4 +22,4 @@ def sweep(db: Database) -> tuple[QueueSnapshot, bool]:
         moved += wakeups.fire_timers(db)
     if survey.wakeups:
         moved += wakeups.deliver(db)
-    return (claims.survey(db) if moved else survey), moved > 0
+    return (claims.snapshot(db) if moved else survey), moved > 0

@@ -7,7 +7,7 @@ from datetime import timedelta
 from ..conf import config
 from ..db import clock
 from ..db.worker_connection import WorkerConnection
-from ..features.retention import Pass
+from ..features.retention import PrunePass
 from .service import Service
 
 #: Nothing announces that a handle has been read or a lock released, so now and then a pass starts
@@ -22,14 +22,14 @@ class Retention(Service):
     def __init__(self) -> None:
         super().__init__("retention")
         self._link = WorkerConnection("retention")
-        self._pass = Pass(self._link)
+        self._pass = PrunePass(self._link)
         self._restart_at = math.inf
 
     def turn(self) -> float:
         if (retention := config().retention) is None:
             return 1
         if time.monotonic() >= self._restart_at:
-            self._pass, self._restart_at = Pass(self._link), math.inf
+            self._pass, self._restart_at = PrunePass(self._link), math.inf
         if self._pass.advance(clock.now(self._link) - retention // timedelta(milliseconds=1)):
             return 0
         if self._restart_at == math.inf:

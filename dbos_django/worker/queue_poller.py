@@ -11,7 +11,7 @@ from ..db.notifications import notifier
 from ..db.worker_connection import WorkerConnection
 from ..engine import checkpoints
 from ..features import compensation
-from ..features.blocking import heal
+from ..features.blocking import requeue_blocked
 from ..features.queues import claims
 from ..features.queues.claiming import Claimer
 from ..features.queues.claims import Backlog
@@ -150,10 +150,10 @@ class QueuePoller(Service):
         self._hot = deque([*sorted(self._queues.keys() - set(waiting)), *waiting])
         if now >= self._tidied_at + (5 if any(b.limits for b in backlogs) else 60):
             self._tidied_at = now
-            claims.forget_spent_rates(self._link)
+            claims.delete_expired_rate_uses(self._link)
 
     def _heal(self, now: float) -> None:
-        if offered := heal(self._link, self._executor.code, self._served):
+        if offered := requeue_blocked(self._link, self._executor.code, self._served):
             logger.info("Blocked workflows to be tried against this code: %d", offered)
             self.nudge(urgent=True)
         else:

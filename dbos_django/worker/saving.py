@@ -43,7 +43,7 @@ def _choose(run: WorkflowRun, result: RunResult) -> tuple[BatchWriter, Write]:
         case Released():
             return handing_back.write_releases, handing_back.release_row(unclaim=result.unclaim)
         case ContinuedAsNew((text, format)):
-            return continue_as_new.write_restarts, {"inputs": text, "format": format}
+            return continue_as_new.write_continuations, {"inputs": text, "format": format}
         case Stopped(by="deadline"):
             return compensation.write_failures, {
                 "status": Status.CANCELLED,

@@ -33,8 +33,8 @@ class Ticker:
         digests = {name: plan["declaration"] for name, plan in self._declarations.items()}
         self.code = Code(digests, list(definitions.workflows))
 
-    def survey(self, db: Database) -> schedule_rows.Survey:
-        return schedule_rows.survey(db, self._host.id, self.code)
+    def survey(self, db: Database) -> schedule_rows.ScheduleSnapshot:
+        return schedule_rows.snapshot(db, self._host.id, self.code)
 
     def settle(self, db: Database, names: list[str], now: int) -> None:
         """A stored declaration stands while a live worker has it. After that, this code's does.
@@ -49,9 +49,9 @@ class Ticker:
         for name in sorted(missing):
             declaring.insert_if_missing(declaring.new_row(name, mine[name], now))
         for row in rows.select_for_update(skip_locked=True).filter(pk__in=names):
-            plan, holders = mine.get(row.name), schedule_rows.alive(db, row.declared_by)
+            plan, holders = mine.get(row.name), schedule_rows.live_workers(db, row.declared_by)
             if plan and (plan["declaration"] == row.declaration or not holders):
-                declaring.replan(row, plan, now)
+                declaring.apply_plan(row, plan, now)
                 row.declared_by = sorted({*holders, self._host.id})
             elif not holders and row.declared and row.removed_at is None:
                 row.removed_at = now
@@ -93,7 +93,7 @@ class Ticker:
 
 
 def _fire(row: "Schedule", now: int, missed_before: int) -> None:
-    due, following = ticks.owed(row, now, missed_before)
+    due, following = ticks.due_ticks(row, now, missed_before)
     alone = row.overlap == "skip"
     try:
         handles = ticks.start(row, [(ticks.tick_id(row.name, t), t) for t in due], alone=alone)
@@ -128,12 +128,12 @@ class Scheduler(Service):
             if not self._has_looked:
                 self._warn_of_clashes()
             wait = 1.0 if survey.next_due is None else (survey.next_due - survey.now) / 1000
-            if wait > 0 and not survey.unsettled:
+            if wait > 0 and not survey.outdated:
                 self.idle_at = began
                 return wait
             self.idle_at, fired = None, False
-            if survey.unsettled:
-                settle = partial(ticker.settle, names=survey.unsettled, now=survey.now)
+            if survey.outdated:
+                settle = partial(ticker.settle, names=survey.outdated, now=survey.now)
                 Transaction(settle, repeatable=True).commit()
             if wait <= 0:
                 fire = partial(ticker.fire, now=survey.now)

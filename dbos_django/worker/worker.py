@@ -87,7 +87,7 @@ class Worker:
         queue_rows.declare(db, declared_queues())
         # A restart may follow a fix that the digest cannot see, such as a new secret.
         names = list(definitions.workflows)
-        blocking.forget_harmless_tries(db, self.executor.code, names, self.options.queues)
+        blocking.forget_failed_replays(db, self.executor.code, names, self.options.queues)
         db.connection.close()
         notifier.relay, notifier.on_notice = self._relay, self._hear
         notifier.listen()

@@ -16,7 +16,7 @@ from dbos_django.engine.claim import Claimant
 from dbos_django.engine.outcomes import Outcome
 from dbos_django.engine.run_results import ContinuedAsNew, Succeeded, Suspended, WaitCondition
 from dbos_django.features import blocking, events, messages, publishing, results, streams
-from dbos_django.features.blocking import heal
+from dbos_django.features.blocking import requeue_blocked
 from dbos_django.features.lifecycle import cancelling, targets
 from dbos_django.features.queues import claims
 from dbos_django.features.queues.claiming import Claimer
@@ -89,7 +89,7 @@ def life_cycle(db):
     db.run = counting
     with db.transaction():
         limits = {"concurrency": 100, "partition_concurrency": 1, "rate_limit": [100, 1000]}
-        claims.survey(db)
+        claims.snapshot(db)
         Claimer(Claimant("w", "code")).claim(
             db, claims.Backlog("keyed", True, limits), ["planned"], 3, 0
         )
@@ -150,8 +150,8 @@ def life_cycle(db):
         cancelling.cancel_locked(db, targets.lock(db, [id]), compensate=True)
         wakeups.fire_timers(db)
         cancelling.expire(db)
-        heal(db, "code", None)
-        blocking.forget_harmless_tries(db, "code", ["planned"], None)
+        requeue_blocked(db, "code", None)
+        blocking.forget_failed_replays(db, "code", ["planned"], None)
         leases.owned(db, "w")
         leases.take_over(db)
     db.run = run

@@ -46,7 +46,7 @@ def claim(claimer, room, queue="q", running_here=0):
     """Asks as a dispatcher does, until the claimer has something or has nothing more to try."""
     db = DjangoConnection()
     while True:
-        backlog = next(each for each in claims.survey(db).backlogs if each.queue == queue)
+        backlog = next(each for each in claims.snapshot(db).backlogs if each.queue == queue)
         haul = claimer.claim(db, backlog, [job.name], room, running_here)
         if haul.claims or not haul.more:
             return haul

@@ -13,7 +13,7 @@ import dbos_django as dbos
 from dbos_django import testing
 from dbos_django.db import clock
 from dbos_django.db.worker_connection import WorkerConnection
-from dbos_django.features.retention import Pass
+from dbos_django.features.retention import PrunePass
 from dbos_django.models import QueueState, WorkflowStatus
 from dbos_django.worker import pruner
 from tests.app.models import Account
@@ -79,7 +79,7 @@ def link():
 
 
 def prune(link, going_on=None, **options):
-    walk = going_on or Pass(link, **options)
+    walk = going_on or PrunePass(link, **options)
     while walk.advance(clock.now(link) - DAY):
         pass
     return walk.deleted
@@ -105,7 +105,7 @@ def test_a_tree_goes_whole_once_its_last_member_is_old(link):
     family.using(id="root").start(waiting.name)
     testing.drain()
     age(days=5)
-    walk = Pass(link)
+    walk = PrunePass(link)
     assert prune(link, walk) == 0
     dbos.send("root-1", "go")
     testing.drain()
@@ -119,7 +119,7 @@ def test_a_pass_comes_back_to_a_tree_through_its_last_member(link):
     plant(["root", "late"], {"late": "root"}, status="SUCCESS")
     age("root", days=5)
     age("late", days=0.5)
-    walk = Pass(link)
+    walk = PrunePass(link)
     assert prune(link, walk) == 0
     walk.advance(clock.now(link))
     assert all_ids() == []
@@ -238,7 +238,7 @@ def test_what_must_stay_is_read_once(link):
     plant(["root", *children], dict.fromkeys(children, "root"), status="SUCCESS")
     spread_endings()
     plant(["live"], {"live": "root"})
-    walk = Pass(link, size=10)
+    walk = PrunePass(link, size=10)
     assert prune(link, walk) == 0
     assert link.statements.count("prune_trees") == 1
     for _ in range(3):

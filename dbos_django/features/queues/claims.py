@@ -83,7 +83,7 @@ _SURVEY = Statement(
 )
 
 
-def survey(db: Database) -> QueueSnapshot:
+def snapshot(db: Database) -> QueueSnapshot:
     now, wakeups, timer, deadline, backlogs = db.run(_SURVEY)[0]
     return QueueSnapshot(now, wakeups, timer, deadline, [Backlog(*backlog) for backlog in backlogs])
 
@@ -255,5 +255,5 @@ _FORGET_RATES = Statement(
 )
 
 
-def forget_spent_rates(db: Database) -> None:
+def delete_expired_rate_uses(db: Database) -> None:
     db.run(_FORGET_RATES)

@@ -94,7 +94,7 @@ def delete_if_unused(db: Database, name: str) -> tuple[int, bool]:
 
 
 _HELD_AGAINST = Statement(
-    "held_against",
+    "partition_held_by_waiter",
     f"""
     WITH RECURSIVE line AS (
         SELECT workflow_uuid, parent_workflow_id, queue_name, queue_partition_key
@@ -117,7 +117,9 @@ _HELD_AGAINST = Statement(
 )
 
 
-def held_against(db: Database, waiter: str, ids: list[str]) -> tuple[str, str, str, str] | None:
+def partition_held_by_waiter(
+    db: Database, waiter: str, ids: list[str]
+) -> tuple[str, str, str, str] | None:
     """One of ``ids`` that needs a partition which the waiter, or an ancestor of it, holds.
 
     Returns that id, the holder, the queue and the partition.

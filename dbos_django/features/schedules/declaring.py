@@ -157,7 +157,7 @@ def insert_if_missing(row: "Schedule") -> None:
     schedule_rows.model().objects.bulk_create([row], ignore_conflicts=True)
 
 
-def replan(row: "Schedule", plan: Plan, now: int) -> None:
+def apply_plan(row: "Schedule", plan: Plan, now: int) -> None:
     """New times count from now. Any other change keeps the ticks that are owed."""
     times = row.cron, row.timezone
     # A short absence is the gap in a deploy. After a long one, the schedule is as good as new.

@@ -166,7 +166,7 @@ async def _put(
                 "apply(), which creates or replaces."
             )
         _refuse_declared(name, row)
-        declaring.replan(row, full, now)
+        declaring.apply_plan(row, full, now)
         row.save(using=config().database)
         return _info(row)
 
@@ -224,7 +224,7 @@ async def _update(
         )
         old = _info(row)
         given = old.args if args is None else args, old.kwargs if kwargs is None else kwargs
-        declaring.replan(row, _with_arguments(db, row.name, plan, *given), clock.now(db))
+        declaring.apply_plan(row, _with_arguments(db, row.name, plan, *given), clock.now(db))
 
     return await _change(call, name, change)
 

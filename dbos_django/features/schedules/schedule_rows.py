@@ -68,15 +68,17 @@ class Code(NamedTuple):
     workflows: list[str]
 
 
-class Survey(NamedTuple):
+class ScheduleSnapshot(NamedTuple):
     now: int
     next_due: int | None
     #: Schedules whose rows should be brought into line with this worker's code.
-    unsettled: list[str]
+    outdated: list[str]
 
 
-def survey(db: Database, worker: str, code: Code) -> Survey:
-    return Survey(*db.run(_SURVEY, worker=worker, app=config().app_name, **code._asdict())[0])
+def snapshot(db: Database, worker: str, code: Code) -> ScheduleSnapshot:
+    return ScheduleSnapshot(
+        *db.run(_SURVEY, worker=worker, app=config().app_name, **code._asdict())[0]
+    )
 
 
 _LOCK_DUE = Statement(
@@ -107,5 +109,5 @@ _ALIVE = Statement(
 )
 
 
-def alive(db: Database, workers: list[str]) -> list[str]:
+def live_workers(db: Database, workers: list[str]) -> list[str]:
     return [row[0] for row in db.run(_ALIVE, ids=workers)] if workers else []

@@ -16,7 +16,7 @@ if TYPE_CHECKING:
 _BATCH = 100
 
 
-def owed(row: "Schedule", now: int, missed_before: int) -> tuple[list[int], int | None]:
+def due_ticks(row: "Schedule", now: int, missed_before: int) -> tuple[list[int], int | None]:
     """The ticks to fire now, and the first tick that is left for later."""
     assert row.next_tick_at is not None
     cron, first = row.ticks, row.next_tick_at

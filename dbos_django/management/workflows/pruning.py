@@ -9,7 +9,7 @@ from ...conf import config
 from ...db.django_connection import DjangoConnection, engine_connection
 from ...db.worker_connection import WorkerConnection
 from ...errors import InvalidArgument
-from ...features.retention import Pass
+from ...features.retention import PrunePass
 from ...formatting import counted
 from . import times
 from .base import Answer, Progress, Subcommand
@@ -38,7 +38,7 @@ class Prune(Subcommand):
         with closing(WorkerConnection("prune")) as link:
             # Only the caller's own connection sees the rows of a TestCase.
             db = DjangoConnection() if engine_connection().in_atomic_block else link
-            walk = Pass(db, dry_run=options.dry_run)
+            walk = PrunePass(db, dry_run=options.dry_run)
             told_at = -float("inf")
             while walk.advance(cutoff):
                 if time.monotonic() > told_at + _PROGRESS_SECONDS:
