@@ -19,7 +19,7 @@ class NotWritten(Enum):
     """Why a row of a batch was not written."""
 
     #: The execution no longer owns the workflow, or the database has lost a checkpoint of its.
-    FENCED = "fenced"
+    NOT_OWNER = "fenced"
     #: Somebody holds the row. Try again later.
     BUSY = "busy"
 
@@ -51,7 +51,7 @@ Write: TypeAlias = dict[str, Any]
 BatchWriter: TypeAlias = Callable[[Database, list[Write]], dict[int, NotWritten]]
 
 
-#: For the writes of a ``fenced_batch``: joins the status row ``w``, and selects other tables' rows.
+#: For the writes of a ``owned_batch``: joins the status row ``w``, and selects other tables' rows.
 EACH_OWNED = f"FROM owned WHERE w.workflow_uuid = {keyed('owned.id')}"
 ANY_OWNED = "ANY(ARRAY(SELECT id FROM owned))"
 
@@ -60,7 +60,7 @@ def owned_by(id: str, owner: str) -> str:
     return f"w.workflow_uuid = {id} AND w.owner_xid = {owner} AND {STATE} = 'PENDING'"
 
 
-def intact(id: str, after: str) -> str:
+def checkpoints_exist(id: str, after: str) -> str:
     """The checkpoints at the positions in the array ``after`` exist."""
     return f"""(cardinality({after}) = 0 OR cardinality({after}) = (
         SELECT count(*) FROM dbos_operation_outputs
@@ -71,10 +71,10 @@ def intact(id: str, after: str) -> str:
 def may_write(id: str) -> str:
     """Both checks, for a statement about one workflow with ``owner`` and ``after`` parameters."""
     after = f"ARRAY(SELECT {each('after')}::int)"
-    return f"{owned_by(id, '%(owner)s::text')} AND {intact(id, after)}"
+    return f"{owned_by(id, '%(owner)s::text')} AND {checkpoints_exist(id, after)}"
 
 
-def fenced_batch(name: str, columns: str, writes: str, *, done: str = "false") -> Statement:
+def owned_batch(name: str, columns: str, writes: str, *, done: str = "false") -> Statement:
     """A statement that applies ``writes``, CTEs that read ``owned``, to a batch of executions.
 
     It waits for no row, so one that a view holds delays none of the others. ``done`` recognises
@@ -91,7 +91,7 @@ def fenced_batch(name: str, columns: str, writes: str, *, done: str = "false") -
             ) WITH ORDINALITY AS r(id, owner, after, {fields}, n)
             LEFT JOIN LATERAL (
                 SELECT {WATCHED} AS watched FROM dbos_workflow_status w
-                WHERE {owned_by("r.id", "r.owner")} AND {intact("r.id", "r.after")}
+                WHERE {owned_by("r.id", "r.owner")} AND {checkpoints_exist("r.id", "r.after")}
                 FOR NO KEY UPDATE SKIP LOCKED
             ) locked ON true
         ),
@@ -99,7 +99,8 @@ def fenced_batch(name: str, columns: str, writes: str, *, done: str = "false") -
         {writes}
         SELECT n - 1, (
             SELECT CASE
-                WHEN w.status = 'PENDING' AND {intact("given.id", "given.after")} THEN 'busy'
+                WHEN w.status = 'PENDING' AND {checkpoints_exist("given.id", "given.after")}
+                THEN 'busy'
                 WHEN {done} THEN 'written'
             END
             FROM dbos_workflow_status w
@@ -129,6 +130,6 @@ _HOLD = Statement(
 )
 
 
-def hold(db: Database, id: str, owner: str, after: list[int]) -> bool:
+def lock_if_owned(db: Database, id: str, owner: str, after: list[int]) -> bool:
     """Locks the workflow's row until the transaction ends, if the execution still owns it."""
     return bool(db.run(_HOLD, id=id, owner=owner, after=after))

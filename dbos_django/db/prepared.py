@@ -45,7 +45,7 @@ class PreparedConnection(DjangoConnection):
     def run(self, statement: Statement, /, **parameters: object) -> list[Row]:
         return self._send(statement, parameters, "")
 
-    def post(self, statement: Statement, /, **parameters: object) -> None:
+    def run_deferred(self, statement: Statement, /, **parameters: object) -> None:
         if not (self._in_transaction and self._session.prepares):
             self.run(statement, **parameters)
             return

@@ -90,7 +90,7 @@ class Database(ABC):
     @abstractmethod
     def transaction(self) -> AbstractContextManager[object]: ...
 
-    def post(self, statement: Statement, /, **parameters: object) -> None:
+    def run_deferred(self, statement: Statement, /, **parameters: object) -> None:
         """A write whose answer nobody reads. It may travel, and fail, with a later statement."""
         self.run(statement, **parameters)
 
@@ -100,7 +100,7 @@ class Database(ABC):
 
     def set_local(self, settings: dict[str, str]) -> None:
         """Changes Postgres settings until the open transaction ends."""
-        self.post(_SET_LOCAL, settings=settings)
+        self.run_deferred(_SET_LOCAL, settings=settings)
 
     def take_effects(self) -> PostCommitEffects:
         effects, self.effects = self.effects, PostCommitEffects()

@@ -6,7 +6,7 @@ from typing import Any, NamedTuple, TypedDict
 
 from django.db import DatabaseError
 
-from ..db.ownership import NotWritten, Write, fenced_batch, may_write, not_written
+from ..db.ownership import NotWritten, Write, may_write, not_written, owned_batch
 from ..db.statements import LIVE, STATE, WATCHED, Database, Statement, each, keyed
 from ..status import StepName
 from .outcomes import Outcome
@@ -64,7 +64,7 @@ _INSERT = f"""
 """
 
 # Under the fence, a conflict can only be this same write, sent again after a lost answer.
-_WRITE_STEPS = fenced_batch(
+_WRITE_STEPS = owned_batch(
     "write_steps", _CHECKPOINT, f"saved AS ({_INSERT} FROM owned ON CONFLICT DO NOTHING)"
 )
 
@@ -193,7 +193,7 @@ REPLACE_ATTEMPT = """
         completed_at_epoch_ms = excluded.completed_at_epoch_ms
 """
 
-_WRITE_ATTEMPTS = fenced_batch(
+_WRITE_ATTEMPTS = owned_batch(
     "write_attempts",
     """step int, attempt int, name text, error text, format text,
     started bigint, completed bigint, due bigint""",

@@ -15,7 +15,7 @@ from ..db.ownership import BatchWriter, Write
 from ..db.wake_events import LoopWakeEvent, ThreadWakeEvent, WakeEvent
 from ..errors import LimitExceeded, SerializationError, UsageError
 from ..serialization.formats import unwrap
-from . import checkpoints, error_results, escaping, fingerprints, thread_origins
+from . import checkpoints, error_results, fingerprints, forced_unwind, thread_origins
 from .concurrent_calls import TrackedCall, timing_error
 from .failure_log import Failure
 from .outcomes import Outcome, Outcomes
@@ -56,7 +56,7 @@ class DurableCall(TrackedCall):
             return
         self._admit(where)
         self.run, self.id = where, where.next_id
-        self.take(1)
+        self.reserve_ids(1)
         if arguments is not None:
             self.fingerprints = (fingerprints.of_call(*arguments),)
         if (handled := sys.exception()) is not None:
@@ -76,9 +76,9 @@ class DurableCall(TrackedCall):
         ):
             raise UsageError(timing_error(f"Calling {self.what} from another thread or task"))
         if run.result is not None:
-            run.refusals += 1
-            if run.refusals > escaping.PATIENCE:
-                escaping.force_out(run.refusals)
+            run.calls_after_end += 1
+            if run.calls_after_end > forced_unwind.MAX_CALLS_AFTER_END:
+                forced_unwind.start(run.calls_after_end)
             raise Interrupt
         if self.is_async != (concurrent is not None):
             kind, twin = (
@@ -92,7 +92,7 @@ class DurableCall(TrackedCall):
                     "its checkpoint could roll back. Make that block a @dbos.transaction function."
                 )
 
-    def take(self, count: int) -> None:
+    def reserve_ids(self, count: int) -> None:
         """Sets how many step ids the call uses. Only before anything is awaited."""
         self.count = count
         if (run := self.run) is not None:
@@ -158,7 +158,7 @@ class DurableCall(TrackedCall):
     async def save(self, writer: BatchWriter, row: Write) -> None:
         """Commits a fenced write, together with other workflows' writes."""
         run = self.body
-        host, row = run.host, run.own(row)
+        host, row = run.host, run.with_owner(row)
         if not (await host.asave(writer, row) if self.is_async else host.save(writer, row)):
             raise run.lose()
 

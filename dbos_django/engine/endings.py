@@ -1,6 +1,6 @@
 """How an execution ends its workflow, or starts it over, and how others read the result."""
 
-from ..db.ownership import EACH_OWNED, NotWritten, Write, any_watched, fenced_batch, not_written
+from ..db.ownership import EACH_OWNED, NotWritten, Write, any_watched, not_written, owned_batch
 from ..db.statements import Database
 
 #: What every way of ending does to the row.
@@ -11,7 +11,7 @@ END = """
     delay_until_epoch_ms = NULL, suspend_key = NULL, detail = NULL, on_trial = false
 """
 
-_WRITE_ENDINGS = fenced_batch(
+_WRITE_ENDINGS = owned_batch(
     "write_endings",
     """status text, output text, error text, format text,
     reason text, error_type text, failed_step text, failure jsonb""",

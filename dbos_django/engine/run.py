@@ -36,13 +36,13 @@ class WorkflowRun:
     #: Once this is set the execution is over, whatever the body goes on to do.
     result: RunResult | None = None
     #: How many durable calls the body has made since.
-    refusals = 0
+    calls_after_end = 0
     #: The workflow is somebody else's now, or nobody's.
     lost = False
     #: The body's own code is running, as opposed to the engine's or a context hook's.
     in_body = False
     #: The last write is on its way.
-    concluding = False
+    is_saving_result = False
     #: This is the last recovery that the workflow is allowed.
     on_trial = False
     #: The body has registered a compensation.
@@ -56,7 +56,7 @@ class WorkflowRun:
     #: Called once the result has been saved.
     after_saving: Callable[[], None] | None = None
     #: A refusal that the body could not have seen.
-    mistake: Exception | None = None
+    deferred_error: Exception | None = None
 
     def __init__(
         self,
@@ -117,7 +117,7 @@ class WorkflowRun:
         """How many runs in a row an outage has ended since the workflow's last checkpoint."""
         return self.claim.outages if self.latest_checkpoints.first is None else 0
 
-    def own(self, row: Write) -> Write:
+    def with_owner(self, row: Write) -> Write:
         row["id"], row["owner"] = self.id, self.claim.owner
         row.setdefault("after", self.latest_checkpoints)
         return row
@@ -185,7 +185,9 @@ class WorkflowRun:
         # Newer code wrote a patch's marker, and a worker that has that code can go on with it.
         return Released(cause) if recorded.startswith(StepName.PATCH) else Blocked(cause)
 
-    def unread(self, position: int = 0, raised: BaseException | None = None) -> RunResult | None:
+    def check_unread_history(
+        self, position: int = 0, raised: BaseException | None = None
+    ) -> RunResult | None:
         """Code that ends where an earlier execution went on does not fit the history either."""
         position = position or self.next_id
         if position > self.furthest_recorded:

@@ -10,8 +10,8 @@ from typing import Literal, TypeAlias
 from ..causes import Cause, Several
 from ..serialization import Payload
 from .failure_log import FailureTrace
-from .handing_back import UnfinishedWait, WaitTarget
 from .outcomes import Outcome
+from .releases import UnfinishedWait, WaitTarget
 
 
 class Interrupt(BaseException):
@@ -61,11 +61,11 @@ class Failed:
 class Suspended:
     """Every call in progress is waiting, so the workflow gives up its thread until one can end."""
 
-    needs: Sequence[WaitCondition]
+    conditions: Sequence[WaitCondition]
 
     @property
     def cause(self) -> Cause:
-        causes = list(dict.fromkeys(need.cause for need in self.needs))
+        causes = list(dict.fromkeys(need.cause for need in self.conditions))
         if len(causes) == 1:
             return causes[0]
         return Several(tuple(causes[:2]), needs_all=True, more=len(causes) - 2)

@@ -96,7 +96,7 @@ class RunTransaction(Transaction[T]):
 
     def hold(self, db: Database, latest: list[int]) -> None:
         """Locks the workflow's row until the transaction ends, or ends the run."""
-        if not ownership.hold(db, self.run.id, self.run.claim.owner, latest):
+        if not ownership.lock_if_owned(db, self.run.id, self.run.claim.owner, latest):
             raise self.run.lose()
 
 

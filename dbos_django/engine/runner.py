@@ -8,7 +8,7 @@ from typing import Any
 
 from .. import causes, context, failures, serialization
 from ..errors import SerializationError, UsageError
-from . import checkpoints, error_results, escaping, handing_back, reporting
+from . import checkpoints, error_results, forced_unwind, releases, reporting
 from .concurrent_calls import ConcurrentCalls
 from .definitions import WorkflowDefinition
 from .durable_call import DurableCall
@@ -38,11 +38,11 @@ async def execute(run: WorkflowRun) -> RunResult:
 async def _execute(run: WorkflowRun) -> RunResult:
     claim, host = run.claim, run.host
     if run.on_trial:
-        row = run.own({"trial": True})
+        row = run.with_owner({"trial": True})
         if not (
-            await host.asave(handing_back.write_trials, row)
+            await host.asave(releases.write_trials, row)
             if run.definition.is_async
-            else host.save(handing_back.write_trials, row)
+            else host.save(releases.write_trials, row)
         ):
             run.lose()
     if run.result is not None:
@@ -84,21 +84,21 @@ async def _run_body(run: WorkflowRun, args: Any, kwargs: dict[str, Any]) -> RunR
     except BaseException as raised:
         error = raised
     current.reset(token)
-    if run.refusals:
-        escaping.stand_down()
+    if run.calls_after_end:
+        forced_unwind.stop()
     if concurrent is not None and (forgotten := await concurrent.wind_down(run.wake_waits)):
-        run.mistake = UsageError(
+        run.deferred_error = UsageError(
             f"{claim.name} called {forgotten.what} as step {forgotten.id} and never awaited it. "
             "In an async workflow every durable call needs an await, sync steps too."
         )
-    return run.result or ending(run, value, run.mistake if error is None else error)
+    return run.result or ending(run, value, run.deferred_error if error is None else error)
 
 
 def ending(run: WorkflowRun, value: Any, error: BaseException | None) -> RunResult:
     """The result of a run whose function has returned this value, or raised this error."""
     if error is not None and failures.is_outage(error):
         return error_results.for_outage(run, error)
-    if unread := run.unread(raised=error):
+    if unread := run.check_unread_history(raised=error):
         return unread
     if (deadline := run.claim.deadline) is not None and run.now() >= deadline:
         return Stopped("deadline")

@@ -9,7 +9,7 @@ from ..db.statements import Database
 from ..db.wake_events import WakeEvent
 from . import wakeups
 from .durable_call import DurableCall
-from .handing_back import WaitTarget
+from .releases import WaitTarget
 from .run_transactions import commit_unrecorded
 
 _POLL_SECONDS = 0.9

@@ -49,7 +49,7 @@ class _BodyThread:
         deadline = time.monotonic() + _STANDSTILL_SECONDS
         while run.in_body:
             if self._is_awaited or time.monotonic() > deadline:
-                run.mistake = self._mistake
+                run.deferred_error = self._mistake
                 raise self._mistake
             if run.next_id != self._position or run.attempts:
                 return
@@ -66,7 +66,7 @@ class _BodyThread:
         try:
             self.run(target)
         except UsageError as error:
-            if error is not self._run.mistake:  # That one is reported as the workflow's failure.
+            if error is not self._run.deferred_error:  # That one fails the workflow.
                 raise
 
     def wait(self, wait: Callable[..., T], /, *args: Any, **kwargs: Any) -> T:
@@ -76,7 +76,7 @@ class _BodyThread:
             return wait(*args, **kwargs)
         finally:
             if self._is_awaited and self._mistake is not None:
-                self._run.mistake = self._mistake
+                self._run.deferred_error = self._mistake
 
 
 _starter: ContextVar[_BodyThread | RunningStep | None] = ContextVar("dbos_starter", default=None)

@@ -12,8 +12,8 @@ from ..db.wake_events import WakeEvent
 from ..errors import StepTimeout, UsageError, WaitTimeout
 from . import suspending
 from .durable_call import DurableCall
-from .handing_back import UnfinishedWait
 from .outcomes import Outcome, Outcomes
+from .releases import UnfinishedWait
 from .run_results import WaitCondition
 from .run_transactions import commit_unrecorded, commit_with_checkpoints
 from .shared_poller import POLL_SECONDS_UNAIDED, poller
@@ -45,11 +45,11 @@ class Wait(ABC):
         """What the wait ends with, or nothing. In a body it commits with those checkpoints."""
 
     @abstractmethod
-    def need(self) -> WaitCondition:
+    def condition(self) -> WaitCondition:
         """What it still waits for, after a probe that found nothing."""
 
     def timed_out(self) -> Outcomes:
-        error = WaitTimeout(f"The time ran out while waiting for {self.need().cause}.")
+        error = WaitTimeout(f"The time ran out while waiting for {self.condition().cause}.")
         return {0: Outcome.raising(error)}
 
 
@@ -101,7 +101,7 @@ async def _in_body(
         if found := await commit_with_checkpoints(call, name, probe, watched.began):
             return found
         watched.has_waited = True
-        need = watched.need()
+        need = watched.condition()
         await _pace(call, need, lingers_until)
         need.unfinished = unfinished
         if due is not None:
@@ -123,10 +123,10 @@ async def _in_memory(
             return found
         if in_transaction(engine_connection()):
             raise UsageError(
-                f"Waiting for {watched.need().cause} inside an open transaction would hold its "
-                "locks, and workers cannot see what it has not committed. Wait after the commit "
-                "(under ATOMIC_REQUESTS, in a view marked non_atomic_requests), or pass timeout=0. "
-                "In a TestCase, call dbos_django.testing.drain() first."
+                f"Waiting for {watched.condition().cause} inside an open transaction would hold "
+                "its locks, and workers cannot see what it has not committed. Wait after the "
+                "commit (under ATOMIC_REQUESTS, in a view marked non_atomic_requests), or pass "
+                "timeout=0. In a TestCase, call dbos_django.testing.drain() first."
             )
         return {}
 
@@ -137,7 +137,7 @@ async def _in_memory(
             return found
         watched.has_waited = True
         notifier.listen()
-        need = watched.need()
+        need = watched.condition()
         await _pace(call, need, due)
         now = time.monotonic()
         # Most waits are short, so with no notifications a young one polls faster, on its own.

@@ -1,8 +1,8 @@
 """Putting parked and delayed workflows back on their queues."""
 
 from ..db.statements import LIVE, STATE, Database, Statement, each
-from .handing_back import WaitTarget
 from .outcomes import STREAM_CLOSED
+from .releases import WaitTarget
 
 BATCH = 2000
 

@@ -1,7 +1,7 @@
 """Blocking a workflow that this code cannot run, and offering it to other code."""
 
 from ..conf import config
-from ..db.ownership import EACH_OWNED, NotWritten, Write, fenced_batch, not_written
+from ..db.ownership import EACH_OWNED, NotWritten, Write, not_written, owned_batch
 from ..db.statements import Database, Statement, among
 from ..engine import definitions
 from ..status import DEFAULT_QUEUE, INTERNAL_QUEUE, Reason
@@ -19,7 +19,7 @@ _PROGRESS = """
     ) IS NOT TRUE
 """
 
-_WRITE_BLOCKS = fenced_batch(
+_WRITE_BLOCKS = owned_batch(
     "write_blocks",
     """detail text, code text, replayed bool, error text, format text, error_type text,
     failed_step text, failure jsonb, cause jsonb""",

@@ -88,7 +88,7 @@ def enqueue_undo(db: Database, ids: list[str], unsettled: list[str] | None = Non
     undo nothing, so their undo is held back until ``settle`` releases it or a lease has passed.
     """
     if ids:
-        db.post(ENQUEUE_UNDO, ids=ids, unsettled=unsettled or [], lease=config().lease_ms)
+        db.run_deferred(ENQUEUE_UNDO, ids=ids, unsettled=unsettled or [], lease=config().lease_ms)
         db.effects.work = True
 
 
@@ -162,7 +162,7 @@ def undo(compensations: list[tuple[str, str]]) -> None:
     errors = []
     for text, format in reversed(compensations):
         call = DurableCall("undo", is_async=False)
-        call.take(0)
+        call.reserve_ids(0)
         entry = call.decode(Outcome(text, None, format))
         definition = definitions.find_step(entry["step"], entry["origin"])
         if definition is None:

@@ -3,13 +3,13 @@
 from typing import Any, NoReturn
 
 from .. import serialization
-from ..db.ownership import ANY_OWNED, EACH_OWNED, NotWritten, Write, fenced_batch, not_written
+from ..db.ownership import ANY_OWNED, EACH_OWNED, NotWritten, Write, not_written, owned_batch
 from ..db.statements import Database
 from ..engine.durable_call import DurableCall, Work
 from ..engine.run_results import ContinuedAsNew
 from ..engine.scope import current
 
-_WRITE_RESTARTS = fenced_batch(
+_WRITE_RESTARTS = owned_batch(
     "write_continuations",
     "inputs text, format text",
     f"""
@@ -78,7 +78,7 @@ def continue_as_new(*args: Any, **kwargs: Any) -> NoReturn:
     run = call.body
     run.definition.check_arguments(args, kwargs)
     inputs = serialization.dump_arguments(args, kwargs)
-    raise run.halt(run.unread(call.id) or ContinuedAsNew(inputs))
+    raise run.halt(run.check_unread_history(call.id) or ContinuedAsNew(inputs))
 
 
 def acontinue_as_new(*args: Any, **kwargs: Any) -> Work[NoReturn]:

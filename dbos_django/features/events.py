@@ -104,7 +104,7 @@ class _Event(Wait):
                 return {0: outcome}
         return {}
 
-    def need(self) -> WaitCondition:
+    def condition(self) -> WaitCondition:
         return WaitCondition(
             cause=causes.Event(self.ids[0], self._key),
             waits=[{"kind": "event", "target": self.ids[0], "key": self._key}],

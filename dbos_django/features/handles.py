@@ -160,7 +160,7 @@ def _gather(
             )
         ids.append(item.id)
     call = DurableCall(what, is_async=what == "agather")
-    call.take(len(ids))
+    call.reserve_ids(len(ids))
     return call.result(results_of(call, ids, timeout, return_exceptions=return_exceptions))
 
 

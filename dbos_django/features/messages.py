@@ -14,9 +14,9 @@ from ..db.notifications import notifier
 from ..db.statements import LIVE, Database, Statement, each
 from ..engine import operations
 from ..engine.durable_call import DurableCall, awaitable, blocking
-from ..engine.handing_back import WaitTarget
 from ..engine.operations import NO_DEFAULT, or_default
 from ..engine.outcomes import Outcome, Outcomes
+from ..engine.releases import WaitTarget
 from ..engine.run_results import WaitCondition
 from ..engine.waiting import Wait
 from ..errors import InvalidArgument
@@ -309,7 +309,7 @@ class _Receive(Wait):
         message = self._inbox.take(db)
         return {} if message is None else {0: message}
 
-    def need(self) -> WaitCondition:
+    def condition(self) -> WaitCondition:
         return WaitCondition(cause=self._inbox.cause, waits=[self._inbox.wait])
 
     def timed_out(self) -> Outcomes:

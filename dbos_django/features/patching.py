@@ -18,7 +18,7 @@ def _patch(call: DurableCall, name: str) -> Work[bool]:
     marker, is_marked = _marker(call, name)
     if is_marked or call.id > call.body.furthest_recorded:
         return remember(call, marker, lambda: True)
-    call.take(0)
+    call.reserve_ids(0)
     return _constant(False)
 
 
@@ -27,7 +27,7 @@ def _deprecate_patch(call: DurableCall, name: str) -> Work[bool]:
     marker, is_marked = _marker(call, name)
     if is_marked:
         return remember(call, marker, lambda: True)
-    call.take(0)
+    call.reserve_ids(0)
     return _constant(True)
 
 

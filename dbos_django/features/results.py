@@ -145,7 +145,7 @@ class Results(Wait):
         check_awaitable(db, self._call, live.values())
         return {} if live else self._found
 
-    def need(self) -> WaitCondition:
+    def condition(self) -> WaitCondition:
         ids = list(dict.fromkeys(self._pending.values()))
         if self._unborn:
             cause = causes.Start(ids[0])

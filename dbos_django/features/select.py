@@ -102,7 +102,7 @@ class _Race(Wait):
             return {0: outcome}
         return {0: Outcome.of([winner, self._call.decode(outcome)], outcome.child)}
 
-    def need(self) -> WaitCondition:
+    def condition(self) -> WaitCondition:
         parts: list[causes.Cause] = [inbox.cause for inbox in reversed(self.inboxes.values())]
         if ids := list(dict.fromkeys(self._handles.values())):
             parts.append(causes.Results(ids[0], len(ids), needs_all=False))

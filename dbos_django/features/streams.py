@@ -167,7 +167,7 @@ class _Stream(Wait):
             end = StreamAborted(f"The workflow {id!r} {how} before it closed the stream {key!r}.")
         return {0: Outcome.raising(end)}
 
-    def need(self) -> WaitCondition:
+    def condition(self) -> WaitCondition:
         (id,), key = self.ids, self._key
         return WaitCondition(
             cause=causes.StreamValue(id, key, self._offset),

@@ -147,7 +147,7 @@ class Workflow(Generic[P, R]):
             )
         is_async = run.concurrent is not None
         call = DurableCall(self.name, is_async=is_async)
-        call.take(2)
+        call.reserve_ids(2)
         work = call.result(self._call_child(call, args, kwargs))
         return work if is_async else drive(work)  # type: ignore[return-value]
 
@@ -165,7 +165,7 @@ class Workflow(Generic[P, R]):
 
     def _start_many(self, batch: list[Any], what: str, *, is_async: bool) -> Work[list[Handle[R]]]:
         call = DurableCall(what, is_async=is_async)
-        call.take(len(batch))
+        call.reserve_ids(len(batch))
         return call.result(self._launch(call).many(batch))
 
     def _launch(self, call: DurableCall) -> Starter:

@@ -21,7 +21,7 @@ def check_recovery_limit(run: WorkflowRun, others: Iterable[WorkflowRun]) -> Run
     suspects = [
         other
         for other in others
-        if other.on_trial or (other.claim.crashes and not other.concluding)
+        if other.on_trial or (other.claim.crashes and not other.is_saving_result)
     ]
     needs_trial = claim.crashes >= allowed
     if any(other.on_trial for other in suspects) or (needs_trial and suspects):

@@ -209,7 +209,7 @@ class QueuePoller(Service):
         owned = leases.owned(self._link, executor.id)
         for id, owner in owned - runs.keys():
             executor.release_orphan(id, owner)
-        lost = [run for key, run in runs.items() if key not in owned and not run.concluding]
+        lost = [run for key, run in runs.items() if key not in owned and not run.is_saving_result]
         for run in lost:
             run.lose()
         if busy := [run.id for run in lost if run.attempts and run.claim.name != UNDO_WORKFLOW]:

@@ -11,7 +11,7 @@ from typing import Any, NamedTuple, TypeVar
 from .. import causes
 from ..conf import config
 from ..db.ownership import BatchWriter, Write
-from ..engine import definitions, handing_back
+from ..engine import definitions, releases
 from ..engine.checkpoints import History
 from ..engine.claim import Claim
 from ..engine.code_digest import code_digest
@@ -173,8 +173,8 @@ class RunPool(RunHost):
                 self._conclude(run, Released(unclaim=run.claim.fresh))
 
     def release_orphan(self, id: str, owner: str) -> None:
-        row = handing_back.release_row() | {"id": id, "owner": owner}
-        self.outbox.submit((handing_back.write_releases, _ignore), row, None)
+        row = releases.release_row() | {"id": id, "owner": owner}
+        self.outbox.submit((releases.write_releases, _ignore), row, None)
 
     def take_stopped(self) -> list[str]:
         """The workflows whose executions have wound down since they lost them."""
@@ -183,7 +183,7 @@ class RunPool(RunHost):
     def give_up(self, *, hand_back: bool) -> None:
         """Aborts every run. With ``hand_back``, it does not wait for their steps to return."""
         for run in self.runs.copy().values():
-            if not run.concluding:
+            if not run.is_saving_result:
                 run.lose()
                 if hand_back:
                     self.release_orphan(run.id, run.claim.owner)
@@ -217,7 +217,7 @@ class RunPool(RunHost):
             self.outbox.hurry()
 
     def _conclude(self, run: WorkflowRun, result: RunResult) -> None:
-        run.concluding = True
+        run.is_saving_result = True
         writer, row = saving.as_write(run, result)
         self.outbox.submit((writer, self._concluded), row, (run, result))
         if run in self._limited and not self._unstarted:

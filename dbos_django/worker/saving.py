@@ -5,7 +5,7 @@ from typing import Any, assert_never
 
 from .. import causes
 from ..db.ownership import BatchWriter, Write
-from ..engine import endings, handing_back, reporting
+from ..engine import endings, releases, reporting
 from ..engine.run import WorkflowRun
 from ..engine.run_results import (
     Blocked,
@@ -24,7 +24,7 @@ from ..status import Reason, Status
 def as_write(run: WorkflowRun, result: RunResult) -> tuple[BatchWriter, Write]:
     """The statement that saves this result, and the run's row for that statement's batch."""
     writer, row = _choose(run, result)
-    return writer, run.own(row)
+    return writer, run.with_owner(row)
 
 
 def _choose(run: WorkflowRun, result: RunResult) -> tuple[BatchWriter, Write]:
@@ -32,16 +32,16 @@ def _choose(run: WorkflowRun, result: RunResult) -> tuple[BatchWriter, Write]:
         case Succeeded((text, format)):
             return endings.write_endings, {"status": "SUCCESS", "output": text, "format": format}
         case Suspended():
-            return handing_back.write_suspensions, _suspension(result)
+            return releases.write_suspensions, _suspension(result)
         case Failed():
             writer = compensation.write_failures if run.has_compensations else endings.write_endings
             return writer, {"status": Status.ERROR} | _failure(result)
         case Blocked():
             return blocking.write_blocks, _block(run, result)
         case Released(cause=causes.Cause() as cause):
-            return handing_back.write_suspensions, _pause(run, cause, result.seconds)
+            return releases.write_suspensions, _pause(run, cause, result.seconds)
         case Released():
-            return handing_back.write_releases, handing_back.release_row(unclaim=result.unclaim)
+            return releases.write_releases, releases.release_row(unclaim=result.unclaim)
         case ContinuedAsNew((text, format)):
             return continue_as_new.write_continuations, {"inputs": text, "format": format}
         case Stopped(by="deadline"):
@@ -59,7 +59,7 @@ def _cause(cause: causes.Cause) -> dict[str, Any]:
 
 
 def _suspension(result: Suspended) -> Write:
-    needs = result.needs
+    needs = result.conditions
     waits = [wait for need in needs for wait in need.waits]
     return _cause(result.cause) | {
         "reason": Reason.WAITING,

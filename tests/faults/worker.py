@@ -42,7 +42,8 @@ def remove_fence():
 
 def remove_proof():
     """A fenced write no longer checks that the execution's latest checkpoint exists."""
-    _rewrite_statements(_pattern(ownership.intact("ID", "AFTER"), ID=r"\S+", AFTER=".+?"), "true")
+    check = ownership.checkpoints_exist("ID", "AFTER")
+    _rewrite_statements(_pattern(check, ID=r"\S+", AFTER=".+?"), "true")
 
 
 def _never(function):

@@ -33,7 +33,7 @@ def cancel_locked(
 ) -> None:
     """Cancels workflows that are live and that this transaction has locked."""
     ids = [target.id for target in live]
-    db.post(CANCEL, ids=ids, reason=reason)
+    db.run_deferred(CANCEL, ids=ids, reason=reason)
     running = announce(db, live)
     if compensate:
         compensation.enqueue_undo(db, ids, unsettled=running)

@@ -63,9 +63,9 @@ def delete_locked(db: Database, targets: list[Target], *, whole_trees: bool = Fa
     ids = [target.id for target in targets]
     gone = db.run(DELETE, ids=ids)
     if not whole_trees:
-        db.post(ORPHAN, ids=ids)
+        db.run_deferred(ORPHAN, ids=ids)
     fields = ("id", "live", "awaited", "parent")
-    db.post(TELL_WAITERS, gone=[dict(zip(fields, row, strict=True)) for row in gone])
+    db.run_deferred(TELL_WAITERS, gone=[dict(zip(fields, row, strict=True)) for row in gone])
     announce(db, targets)
 
 

@@ -94,8 +94,8 @@ def requeue(db: Database, targets: list[Target], queue: str | None, partition: s
     ids = [target.id for target in targets]
     if queue is not None:
         # A deduplication key belongs to its queue, and may be taken on the new one.
-        db.post(LEAVE_QUEUE, ids=ids, queue=queue)
-    db.post(REQUEUE, ids=ids, queue=queue, partition=partition)
+        db.run_deferred(LEAVE_QUEUE, ids=ids, queue=queue)
+    db.run_deferred(REQUEUE, ids=ids, queue=queue, partition=partition)
     if keyed := [target.id for target in targets if target.had_key and not target.live]:
         _retake_keys(db, keyed)
     announce(db, targets)

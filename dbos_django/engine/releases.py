@@ -2,7 +2,7 @@
 
 from typing import Literal, TypedDict
 
-from ..db.ownership import ANY_OWNED, EACH_OWNED, NotWritten, Write, fenced_batch, not_written
+from ..db.ownership import ANY_OWNED, EACH_OWNED, NotWritten, Write, not_written, owned_batch
 from ..db.statements import Database
 from ..status import Reason
 from .checkpoints import REPLACE_ATTEMPT
@@ -31,7 +31,7 @@ class UnfinishedWait(TypedDict):
 
 # Whoever changes a flagged target writes a wake-up, and so does this statement. Each is handled
 # after its own commit, so the later one sees both the wait and the change.
-_WRITE_SUSPENSIONS = fenced_batch(
+_WRITE_SUSPENSIONS = owned_batch(
     "write_suspensions",
     """wake_at bigint, reason text, detail text, topic text, waits json, unfinished json,
     outages int, cause jsonb""",
@@ -101,7 +101,7 @@ def write_suspensions(db: Database, rows: list[Write]) -> dict[int, NotWritten]:
     return not_written(db.run(_WRITE_SUSPENSIONS, rows=rows))
 
 
-_WRITE_RELEASES = fenced_batch(
+_WRITE_RELEASES = owned_batch(
     "write_releases",
     "unclaim bool",
     f"""
@@ -133,7 +133,7 @@ def write_releases(db: Database, rows: list[Write]) -> dict[int, NotWritten]:
     return not_written(db.run(_WRITE_RELEASES, rows=rows))
 
 
-_WRITE_TRIALS = fenced_batch(
+_WRITE_TRIALS = owned_batch(
     "write_trials",
     "trial bool",
     f"""

@@ -7,17 +7,17 @@ from typing import Any
 from .run_results import Interrupt
 
 #: More durable calls than this after the execution is over are no mere ``finally`` blocks.
-PATIENCE = 200
+MAX_CALLS_AFTER_END = 200
 
 
-def force_out(refusals: int) -> None:
+def start(calls_after_end: int) -> None:
     """Raises ``Interrupt`` from a line of the caller's own, where its ``except:`` cannot catch it.
 
     ``while True: try: recv() / except: pass`` would otherwise spin for ever, and in an async
     workflow take the event loop with it. A trace function fires once, so each call aims at a later
     line, until one is outside the ``try``.
     """
-    lines_left = refusals % 20
+    lines_left = calls_after_end % 20
     previous = sys.gettrace()
 
     def trace(frame: FrameType, event: str, argument: Any) -> Any:
@@ -34,7 +34,7 @@ def force_out(refusals: int) -> None:
     sys.settrace(previous or _no_trace)
 
 
-def stand_down() -> None:
+def stop() -> None:
     if sys.gettrace() is _no_trace:
         sys.settrace(None)
 
