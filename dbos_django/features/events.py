@@ -1,4 +1,8 @@
-"""Events: values that a workflow publishes under a key, for others to read or wait for."""
+"""Events: values that a workflow publishes under a key, for others to read or wait for.
+
+``set_event`` replaces the key's current value. It also keeps the value with its step id in a
+history table, so that a fork or a rewind can restore the values as of its restart point.
+"""
 
 from typing import Any
 
@@ -16,6 +20,21 @@ from ..serialization import Payload
 from ..status import LIVE, Status, StepName
 from . import results
 from .publishing import Publisher, publisher_of, statements_for
+
+# Setting an event
+
+
+async def _set_event(call: DurableCall, key: str, value: Any) -> None:
+    """Publishes a value under a key, replacing any earlier value."""
+    by = publisher_of(call)
+    key, (stored, _) = arguments.name(key, "event key"), serialization.round_trip(value)
+    await operations.write(
+        call,
+        StepName.SET_EVENT,
+        lambda db: _save_event(db, by, key, stored),
+        repeatable=True,
+    )
+
 
 _SET_EVENT = statements_for(
     "set_event",
@@ -40,51 +59,31 @@ _SET_EVENT = statements_for(
 
 
 def _save_event(db: Database, by: Publisher, key: str, value: Payload) -> None:
-    id, step, brief = by
-    rows = db.run(_SET_EVENT[brief], id=id, step=step, key=key, **value._asdict())
+    id, step, locks_row = by
+    rows = db.run(_SET_EVENT[locks_row], id=id, step=step, key=key, **value._asdict())
     db.effects.changed.append(id)
     db.effects.work |= any(watched for (watched,) in rows)
 
 
-_GET_EVENT = Statement(
-    "get_event",
+# Reading events
+
+
+async def _get_event(
+    call: DurableCall, id: Id, key: str, timeout: When | None = None, default: Any = NO_DEFAULT
+) -> Any:
+    """Waits until a workflow has set an event, and returns the value.
+
+    If the timeout passes, or the workflow succeeds without setting the event, this returns
+    ``default`` or, without one, raises ``WaitTimeout``. If the workflow fails first, this raises
+    what ``result()`` would.
     """
-    SELECT w.status, e.value, e.serialization FROM dbos_workflow_status w
-    LEFT JOIN dbos_workflow_events e ON e.workflow_uuid = %(id)s::text AND e.key = %(key)s::text
-    WHERE w.workflow_uuid = %(id)s::text
-    """,
-)
+    event = _EventWait(arguments.workflow_id(id), arguments.name(key, "event key"))
+    return or_default(call, event.name, (await operations.wait(call, event, timeout))[0], default)
 
 
-def _read_event(db: Database, id: str, key: str) -> tuple[str | None, Outcome | None]:
-    """The workflow's status and the event, both as of one moment."""
-    status, text, format = next(iter(db.run(_GET_EVENT, id=id, key=key)), (None, None, None))
-    return status, None if text is None else Outcome(text, None, format)
+class _EventWait(Wait):
+    """This wait ends when the event is set, or when its workflow ends without setting it."""
 
-
-_ALL_EVENTS = Statement(
-    "all_events",
-    "SELECT key, value, serialization FROM dbos_workflow_events WHERE workflow_uuid = %(id)s::text",
-)
-
-
-def all_events(db: Database, id: str) -> dict[str, Outcome]:
-    return {key: Outcome(text, None, format) for key, text, format in db.run(_ALL_EVENTS, id=id)}
-
-
-async def _set_event(call: DurableCall, key: str, value: Any) -> None:
-    """Publishes a value under a key, in place of any earlier one."""
-    by = publisher_of(call)
-    key, (stored, _) = arguments.name(key, "event key"), serialization.round_trip(value)
-    await operations.write(
-        call,
-        StepName.SET_EVENT,
-        lambda db: _save_event(db, by, key, stored),
-        repeatable=True,
-    )
-
-
-class _Event(Wait):
     name = StepName.GET_EVENT
 
     def __init__(self, id: str, key: str) -> None:
@@ -99,8 +98,8 @@ class _Event(Wait):
             error = WaitTimeout(f"The workflow {id!r} ended without setting {self._key!r}.")
             return {0: Outcome.raising(error)}
         if status not in LIVE:
-            (standing,) = results.read_results(db, self.ids)
-            if (outcome := standing.outcome()).error is not None and not standing.live:
+            (result,) = results.read_results(db, self.ids)
+            if (outcome := result.outcome()).error is not None and not result.live:
                 return {0: outcome}
         return {}
 
@@ -111,16 +110,34 @@ class _Event(Wait):
         )
 
 
-async def _get_event(
-    call: DurableCall, id: Id, key: str, timeout: When | None = None, default: Any = NO_DEFAULT
-) -> Any:
-    """Waits for an event. If its workflow fails first, this raises what ``result()`` would.
-
-    At the timeout, or once the workflow has succeeded without it: ``default`` if given, else
-    ``WaitTimeout``.
+_GET_EVENT = Statement(
+    "get_event",
     """
-    event = _Event(arguments.workflow_id(id), arguments.name(key, "event key"))
-    return or_default(call, event.name, (await operations.wait(call, event, timeout))[0], default)
+    SELECT w.status, e.value, e.serialization FROM dbos_workflow_status w
+    LEFT JOIN dbos_workflow_events e ON e.workflow_uuid = %(id)s::text AND e.key = %(key)s::text
+    WHERE w.workflow_uuid = %(id)s::text
+    """,
+)
+
+
+def _read_event(db: Database, id: str, key: str) -> tuple[str | None, Outcome | None]:
+    """Returns the workflow's status, and the event's value if it is set.
+
+    One statement reads both, so an event that was set just before the workflow ended is not missed.
+    """
+    status, text, format = next(iter(db.run(_GET_EVENT, id=id, key=key)), (None, None, None))
+    return status, None if text is None else Outcome(text, None, format)
+
+
+_ALL_EVENTS = Statement(
+    "all_events",
+    "SELECT key, value, serialization FROM dbos_workflow_events WHERE workflow_uuid = %(id)s::text",
+)
+
+
+def all_events(db: Database, id: str) -> dict[str, Outcome]:
+    """Returns the current value of each of a workflow's events, by key."""
+    return {key: Outcome(text, None, format) for key, text, format in db.run(_ALL_EVENTS, id=id)}
 
 
 set_event, aset_event = blocking(_set_event), awaitable(_set_event)

@@ -1,4 +1,9 @@
-"""``@step`` and ``@transaction``."""
+"""The ``@step`` and ``@transaction`` decorators.
+
+A step is a function whose result is saved as a checkpoint when a workflow's body calls it. A replay
+returns the saved result and does not call the function again. This module checks the decorators'
+options and decides how each call is made. ``engine/step_runner.py`` runs the attempts.
+"""
 
 import inspect
 from collections.abc import Callable, Coroutine
@@ -31,6 +36,8 @@ _ISOLATION_LEVELS = ("READ COMMITTED", "REPEATABLE READ", "SERIALIZABLE")
 
 
 class StepOptions(TypedDict, total=False):
+    """These are the keyword arguments that ``@step`` and ``@transaction`` accept."""
+
     #: Defaults to the function's ``__qualname__``.
     name: str | None
     #: How many further attempts follow a failed first one.
@@ -39,14 +46,18 @@ class StepOptions(TypedDict, total=False):
     #: Multiplies the delay after each attempt.
     backoff: float
     max_retry_delay: Duration
-    #: Exception types, or a predicate.
+    #: Which errors are retried: exception types, or a function that is given the exception.
     retry_on: RetryOn | list[type[BaseException]] | None
-    #: For each attempt.
+    #: The time limit for each attempt.
     timeout: When | None
 
 
 class Step(Generic[P, R]):
-    """A function whose result a workflow records. Anywhere else, calling it is a plain call."""
+    """A step wraps a function that is decorated with ``@step`` or ``@transaction``.
+
+    When a workflow's body calls it, the result is saved as a checkpoint. Anywhere else, including
+    inside another step, it is an ordinary function call.
+    """
 
     def __init__(self, definition: StepDefinition) -> None:
         update_wrapper(self, definition.fn, updated=())
@@ -65,21 +76,23 @@ class Step(Generic[P, R]):
             if attempt is None:
                 result = self._call_plainly(args, kwargs)
             else:
+                # A step inside a step has no checkpoint, but it gets its own idempotency key.
                 source = idempotency.source(attempt).for_nested(
                     step.name, self._arguments(args, kwargs)
                 )
                 result = source.call(self._call_plainly, args, kwargs)
                 result = source.around(result) if step.is_async else result
-        elif run.concurrent is None:
+        elif run.concurrent is None:  # The caller is a sync body.
             call = DurableCall(step.name, is_async=False, arguments=self._arguments(args, kwargs))
             result = drive(run_step(call, step, args, kwargs))
-        else:
+        else:  # The caller is an async body, which awaits every step.
             call = DurableCall(step.name, is_async=True, arguments=self._arguments(args, kwargs))
             call.is_step = True
             result = call.result(run_step(call, step, args, kwargs))
         return result  # type: ignore[no-any-return]
 
     def _call_plainly(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        """Calls the function with no checkpoint. A ``@transaction`` is still atomic."""
         if self.definition.isolation is None:
             return self.definition.fn(*args, **kwargs)
         with atomic(config().database):
@@ -88,7 +101,10 @@ class Step(Generic[P, R]):
     def _arguments(
         self, args: tuple[Any, ...], kwargs: dict[str, Any]
     ) -> tuple[tuple[Any, ...], dict[str, Any]]:
-        """With what a method or a partial has bound, which tells its calls apart as well."""
+        """Returns a call's arguments, including those that a method or a partial has bound.
+
+        The bound ones also tell one call of the step from another.
+        """
         fn = self.definition.fn
         if type(fn) is MethodType:
             return (fn.__self__, *args), kwargs
@@ -104,7 +120,7 @@ class Step(Generic[P, R]):
     def acall(self, /, *args: P.args, **kwargs: P.kwargs) -> Coroutine[Any, Any, R]: ...
     @markcoroutinefunction
     def acall(self, /, *args: P.args, **kwargs: P.kwargs) -> Coroutine[Any, Any, Any]:
-        """Calls a sync step from async code, with a type that can be awaited."""
+        """Calls the step from async code. The result can be awaited even if the step is sync."""
         if self.definition.is_async or isinstance(current.get(), WorkflowRun):
             return self(*args, **kwargs)  # type: ignore[return-value]
         return sync_to_async(partial(self, *args, **kwargs))()
@@ -116,7 +132,7 @@ class Step(Generic[P, R]):
         self: "Step[Concatenate[Any, Q], R]", instance: object, owner: type
     ) -> "Step[Q, R]": ...
     def __get__(self, instance: object, owner: type) -> Any:
-        """Lets a method be a step. A step's arguments, ``self`` among them, are not stored."""
+        """Binds ``self`` when the step is a method. A step's arguments are never stored."""
         if instance is None:
             return self
         return Step(
@@ -129,7 +145,7 @@ def step(fn: Callable[P, R], /, **options: Unpack[StepOptions]) -> Step[P, R]: .
 @overload
 def step(**options: Unpack[StepOptions]) -> Callable[[Callable[P, R]], Step[P, R]]: ...
 def step(fn: Callable[..., Any] | None = None, /, **options: Any) -> Any:
-    """Makes a function a step. It runs at least once, and never again once it has a checkpoint."""
+    """Makes a function a step. It runs at least once, and never again after its checkpoint."""
     return partial(_define, None, **options) if fn is None else _define(None, fn, **options)
 
 
@@ -144,31 +160,13 @@ def transaction(
 def transaction(
     fn: Callable[..., Any] | None = None, /, *, isolation: str = "read committed", **options: Any
 ) -> Any:
-    """Makes a function a step whose ORM writes commit with its checkpoint: exactly once."""
+    """Makes a function a step that runs in a database transaction.
+
+    Its ORM writes commit together with its checkpoint, so they happen exactly once.
+    """
     level = str(getattr(isolation, "name", isolation)).upper().replace("_", " ")
     arguments.choice(level, "isolation", *_ISOLATION_LEVELS)
     return partial(_define, level, **options) if fn is None else _define(level, fn, **options)
-
-
-def check_function(fn: object, decorator: str) -> None:
-    if isinstance(fn, staticmethod | classmethod):
-        raise InvalidArgument(f"Put @{type(fn).__name__} above @{decorator}, not below it.")
-    if not callable(fn):
-        raise InvalidArgument(
-            f"@{decorator} needs a function, not {arguments.shown(fn)}. Options are keywords: "
-            f"@{decorator}(name=...)."
-        )
-    if inspect.isgeneratorfunction(fn) or inspect.isasyncgenfunction(fn):
-        raise InvalidArgument(
-            f"@{decorator} cannot record the generator {fn!r}. Return a list, or "
-            "publish values with dbos.write_stream()."
-        )
-
-
-def _checked_timeout(timeout: When | None) -> float | datetime | None:
-    if isinstance(timeout, datetime):
-        return arguments.from_epoch_ms(arguments.epoch_ms(timeout, "timeout"))
-    return None if timeout is None else arguments.seconds(timeout, "timeout")
 
 
 def _define(
@@ -183,12 +181,13 @@ def _define(
     retry_on: RetryOn | list[type[BaseException]] | None = None,
     timeout: When | None = None,
 ) -> Step[..., Any]:
+    """Checks the options and builds the step. ``isolation`` is None for a plain ``@step``."""
     check_function(fn, "step" if isolation is None else "transaction")
     is_async = iscoroutinefunction(fn)
     if is_async and isolation is not None:
         raise InvalidArgument(
             "Django has no async transactions, so a @transaction function must be a plain def. "
-            "An async workflow can await it all the same."
+            "An async workflow can still await it."
         )
     rule = tuple(retry_on) if isinstance(retry_on, list) else retry_on
     if not (rule is None or callable(rule) or isinstance(rule, tuple)):
@@ -212,7 +211,29 @@ def _define(
         timeout=_checked_timeout(timeout),
         isolation=isolation,
     )
-    # One that a workflow makes in place lives only as long as that execution.
+    # A step that is defined inside a running workflow is not registered: it ends with the run.
     if current.get() is None:
         definitions.add_step(definition)
     return Step(definition)
+
+
+def check_function(fn: object, decorator: str) -> None:
+    """Raises ``InvalidArgument`` if ``fn`` cannot be made a step or a workflow."""
+    if isinstance(fn, staticmethod | classmethod):
+        raise InvalidArgument(f"Put @{type(fn).__name__} above @{decorator}, not below it.")
+    if not callable(fn):
+        raise InvalidArgument(
+            f"@{decorator} needs a function, not {arguments.shown(fn)}. Options are keywords: "
+            f"@{decorator}(name=...)."
+        )
+    if inspect.isgeneratorfunction(fn) or inspect.isasyncgenfunction(fn):
+        raise InvalidArgument(
+            f"@{decorator} cannot record the generator {fn!r}. Return a list, or "
+            "publish values with dbos.write_stream()."
+        )
+
+
+def _checked_timeout(timeout: When | None) -> float | datetime | None:
+    if isinstance(timeout, datetime):
+        return arguments.from_epoch_ms(arguments.epoch_ms(timeout, "timeout"))
+    return None if timeout is None else arguments.seconds(timeout, "timeout")

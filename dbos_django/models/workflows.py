@@ -5,7 +5,8 @@ from typing import Any, ClassVar, Self
 
 from django.db import models
 from django.db.models import F, Q, Value
-from django.db.models.functions import Coalesce
+from django.db.models.functions import Coalesce, Collate, Left, Lower
+from django.db.models.lookups import Exact
 from django.db.models.signals import post_save
 
 from ..arguments import Reference, subject_keys
@@ -192,6 +193,21 @@ class WorkflowStatus(Reference, models.Model):
                 F("position"),
                 condition=Q(status="ENQUEUED"),
                 name="dbos_ready",
+            ),
+            # The same order for each workflow name, so that a worker can skip names that it lacks.
+            # The name is shortened to fit an index entry. The condition is spelled differently so
+            # that Postgres, whatever its statistics, never uses one of the two for the other's job.
+            models.Index(
+                F("queue_name"),
+                Collate(Left("name", 100), "C"),
+                Coalesce("queue_partition_key", Value(""), output_field=models.TextField()),
+                models.ExpressionWrapper(
+                    Q(started_at_epoch_ms__isnull=True), output_field=models.BooleanField()
+                ),
+                F("priority"),
+                F("position"),
+                condition=Q(Exact(Lower("status"), "enqueued")),
+                name="dbos_ready_by_name",
             ),
             models.Index(fields=["queue_name"], condition=Q(status="PENDING"), name="dbos_running"),
             models.Index(

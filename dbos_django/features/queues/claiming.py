@@ -1,4 +1,12 @@
-"""Taking work from one queue, within its limits and fairly among its partitions."""
+"""Decides how many workflows a worker claims from a queue, and from which partitions.
+
+Partitions take turns in key order, so that a long one cannot hold up the others. A worker reads
+them a page at a time, and remembers where it stopped.
+
+Rate limits and partition limits apply only to starts, which are workflows' first claims. A workflow
+that resumes after a wait is already counted in its partition, and has been counted in the rate.
+The SQL is in ``claims.py``.
+"""
 
 from collections import Counter, deque
 from typing import Any, NamedTuple
@@ -6,155 +14,176 @@ from typing import Any, NamedTuple
 from ...db.statements import Database
 from ...engine.claim import Claim, Claimant
 from . import claims, queue_rows
-from .claims import Backlog, Lane, Quota, Usage
+from .claims import Backlog, Partition, Quota, Search, Usage
 
-_MAX_PAGE = 1000
+#: The most partitions that one page grows to.
+_MAX_PAGE_SIZE = 1000
 
 
 class ClaimResult(NamedTuple):
+    """A claim result holds the workflows that were claimed, and says when to try again."""
+
     claims: list[Claim]
-    #: Asking again at once may bring more.
+    #: Trying again at once may find more.
     more: bool = False
     #: When a rate limit next allows a start.
     retry_at: int | None = None
-    #: It is waiting for running workflows to end.
+    #: A concurrency limit is reached, so nothing can be claimed until a run ends.
     at_limit: bool = False
 
 
 class Claimer:
-    """One worker's place in one queue's round of partitions."""
+    """A claimer takes work from one queue for one worker, and tracks whose turn is next."""
 
     def __init__(self, worker: Claimant) -> None:
         self._worker = worker
-        #: By whether the rate allows starts. A search for begun work alone must not cost the
-        #: partitions that it passes their turns.
+        #: The key at which the next page begins. There is one for when the rate limit allows starts
+        #: and one for when it does not, so that a search for resuming workflows alone does not cost
+        #: the partitions that it passes their turn to start one.
         self._cursors = {True: "", False: ""}
-        self._page = 0
-        #: How often the round has come back to the first partition since it last found work.
+        self._page_size = 0
+        #: How often the search has reached the last partition since it last found work.
         self._idle_rounds = 0
-        #: The soonest start that a partition's rate allows, on the pages of that search.
+        #: The earliest start that a partition's rate limit allows, on the pages of that search.
         self._retry_at: int | None = None
+        #: The periods of the queue's and the partitions' rate limits at the last claim.
         self._periods: list[int | None] = [None, None]
 
     def claim(
         self, db: Database, backlog: Backlog, names: list[str], room: int, running_here: int
     ) -> ClaimResult:
-        limits = backlog.limits
-        if (most := limits.get("worker_concurrency")) and (
-            room := min(room, most - running_here)
-        ) <= 0:
-            return ClaimResult([], at_limit=True)
+        """Claims up to ``room`` workflows that have one of the ``names``, within the limits.
+
+        ``running_here`` is how many of the queue's workflows this worker is already running.
+        """
+        limits, search = backlog.limits, Search(self._worker, backlog, names)
+        if worker_concurrency := limits.get("worker_concurrency"):
+            room = min(room, worker_concurrency - running_here)
+            if room <= 0:
+                return ClaimResult([], at_limit=True)
         if not any(value for key, value in limits.items() if key != "worker_concurrency"):
-            return self._take(db, backlog, names, room, room)
+            return self._take(db, search, room, room)
+
+        # The other limits are shared by all workers, so they are checked under the queue's lock.
         with db.transaction():
             usage = self._lock_and_count(db, backlog)
-            if (most := limits.get("concurrency")) and (
-                room := min(room, most - usage.running)
-            ) <= 0:
-                return ClaimResult([], at_limit=True)
+            if concurrency := limits.get("concurrency"):
+                room = min(room, concurrency - usage.running)
+                if room <= 0:
+                    return ClaimResult([], at_limit=True)
             rate = limits.get("rate_limit")
             starts = min(room, max(rate[0] - usage.starts, 0)) if rate else room
-            haul = self._take(db, backlog, names, room, starts)
-            _spend_rates(db, backlog, haul.claims)
-        if rate and sum(claim.fresh for claim in haul.claims) + usage.starts >= rate[0]:
-            retry_at = usage.next_start or haul.claims[0].now + rate[1]
-            return haul._replace(retry_at=min(retry_at, haul.retry_at or retry_at))
-        return haul
+            result = self._take(db, search, room, starts)
+            _record_starts(db, backlog, result.claims)
+        if rate and sum(claim.fresh for claim in result.claims) + usage.starts >= rate[0]:
+            retry_at = usage.next_start or result.claims[0].now + rate[1]
+            return result._replace(retry_at=min(retry_at, result.retry_at or retry_at))
+        return result
 
     def _lock_and_count(self, db: Database, backlog: Backlog) -> Usage:
         usage = claims.lock_and_count(db, backlog.queue)
         rates = map(backlog.limits.get, ("rate_limit", "partition_rate_limit"))
         if (periods := [rate[1] if rate else None for rate in rates]) != self._periods:
-            # Else a change from one a day to one a second would take a day to show.
+            # Otherwise a change from one a day to one a second would take a day to have effect.
             queue_rows.shorten_rate_uses(db, backlog.queue, *periods)
             usage, self._periods = claims.lock_and_count(db, backlog.queue), periods
         return usage
 
-    def _take(
-        self, db: Database, backlog: Backlog, names: list[str], room: int, starts: int
-    ) -> ClaimResult:
-        queue = backlog.queue
-        if not backlog.has_partitions and starts == room:
-            quota: Quota = {"key": "", "take": room, "starts": room}
-            taken = claims.claim(db, self._worker, queue, names, [quota])
+    def _take(self, db: Database, search: Search, room: int, starts: int) -> ClaimResult:
+        """Claims up to ``room`` workflows, of which at most ``starts`` are fresh."""
+        if not search.backlog.has_partitions and starts == room:
+            taken = claims.claim(db, search, [{"key": "", "take": room, "starts": room}])
             return ClaimResult(taken, more=len(taken) == room)
 
-        page, cursor = max(self._page, 2 * room), self._cursors[starts > 0]
-        lanes = claims.lanes(db, self._worker, queue, names, cursor, page, room)
-        if len(lanes) < page:
-            self._idle_rounds += 1
-            if cursor:
-                start = claims.lanes(db, self._worker, queue, names, "", page - len(lanes), room)
-                lanes += [lane for lane in start if lane.key < cursor]
-        quotas, last = share(lanes, room, starts, backlog.limits)
-        taken = claims.claim(db, self._worker, queue, names, quotas) if quotas else []
+        limits, page_size = search.backlog.limits, max(self._page_size, 2 * room)
+        page = self._read_page(db, search, self._cursors[starts > 0], page_size, room)
+        quotas, last_served = _share_out(page, room, starts, limits)
+        taken = claims.claim(db, search, quotas) if quotas else []
 
         filled = len(taken) == room or (0 < starts <= sum(claim.fresh for claim in taken))
-        if lanes:
-            # Keys hold no NUL, so this is the first key there can be after that one.
-            self._cursors[starts > 0] = (last if filled else lanes[-1].key) + "\x01"
-        # Through a long stretch of partitions that can start nothing, the strides lengthen.
-        self._page = 0 if filled else min(2 * page, _MAX_PAGE)
+        if page:
+            # A key cannot contain NUL, so adding \x01 gives the very next possible key.
+            self._cursors[starts > 0] = (last_served if filled else page[-1].key) + "\x01"
+        # Pages double in size, to get quickly past many partitions that can start nothing.
+        self._page_size = 0 if filled else min(2 * page_size, _MAX_PAGE_SIZE)
         if taken:
             self._idle_rounds = 0
-        more = len(taken) == room or (len(lanes) == page and self._idle_rounds < 2)
-        times = _next_partition_start(lanes, taken, backlog.limits), self._retry_at
+        # The search may have begun halfway, so it has seen every partition only in a second round.
+        more = len(taken) == room or (len(page) == page_size and self._idle_rounds < 2)
+        times = _next_partition_start(page, taken, limits), self._retry_at
         retry_at = min((time for time in times if time is not None), default=None)
         self._retry_at = retry_at if more and not taken else None
         if not more:
             self._idle_rounds = 0
         return ClaimResult(taken, more, retry_at)
 
+    def _read_page(
+        self, db: Database, search: Search, cursor: str, size: int, room: int
+    ) -> list[Partition]:
+        """Reads partitions from the cursor on, and wraps around to the first if they run out."""
+        page = claims.partitions(db, search, cursor, size, room)
+        if len(page) < size:
+            self._idle_rounds += 1
+            if cursor:
+                wrapped = claims.partitions(db, search, "", size - len(page), room)
+                page += [partition for partition in wrapped if partition.key < cursor]
+        return page
 
-def share(
-    lanes: list[Lane], room: int, starts: int, limits: dict[str, Any]
+
+def _share_out(
+    page: list[Partition], room: int, starts: int, limits: dict[str, Any]
 ) -> tuple[list[Quota], str]:
-    """Deals out the room one place at a time. Returns the quotas and the last lane dealt to."""
+    """Gives the partitions one workflow each, round after round, until the room is used up.
+
+    Returns their quotas, and the key of the partition that had the last turn.
+    """
     quotas: dict[str, Quota] = {}
-    turns = deque((lane, _may_start(lane, limits)) for lane in lanes)
-    last = ""
+    turns = deque((partition, _allowed_starts(partition, limits)) for partition in page)
+    last_served = ""
     while turns and room:
-        lane, fresh = turn = turns.popleft()
-        quota = quotas.get(lane.key) or {"key": lane.key, "take": 0, "starts": 0}
-        if quota["take"] >= lane.begun:
-            if not starts or quota["starts"] >= fresh:
+        partition, allowed_starts = turn = turns.popleft()
+        quota = quotas.get(partition.key) or {"key": partition.key, "take": 0, "starts": 0}
+        if quota["take"] >= partition.resuming:
+            if not starts or quota["starts"] >= allowed_starts:
                 continue
             quota["starts"] += 1
             starts -= 1
         quota["take"] += 1
-        quotas[lane.key], last = quota, lane.key
+        quotas[partition.key], last_served = quota, partition.key
         room -= 1
         turns.append(turn)
-    return list(quotas.values()), last
+    return list(quotas.values()), last_served
 
 
-def _may_start(lane: Lane, limits: dict[str, Any]) -> int:
-    """Work that has begun already holds its place and has paid its rate, so only starts count."""
-    allowed = lane.fresh
-    if lane.key and (most := limits.get("partition_concurrency")):
-        allowed = min(allowed, most - lane.holders)
-    if lane.key and (rate := limits.get("partition_rate_limit")):
-        allowed = min(allowed, rate[0] - lane.starts)
+def _allowed_starts(partition: Partition, limits: dict[str, Any]) -> int:
+    """Returns how many fresh workflows the partition's own limits let it start now."""
+    allowed = partition.fresh
+    if partition.key and (concurrency := limits.get("partition_concurrency")):
+        allowed = min(allowed, concurrency - partition.in_progress)
+    if partition.key and (rate := limits.get("partition_rate_limit")):
+        allowed = min(allowed, rate[0] - partition.starts)
     return allowed
 
 
 def _next_partition_start(
-    lanes: list[Lane], taken: list[Claim], limits: dict[str, Any]
+    page: list[Partition], taken: list[Claim], limits: dict[str, Any]
 ) -> int | None:
+    """Returns the earliest time at which a partition that is at its rate limit can start again."""
     if not (rate := limits.get("partition_rate_limit")):
         return None
     started = Counter(claim.partition for claim in taken if claim.fresh)
     return min(
         (
-            lane.next_start or taken[0].now + rate[1]
-            for lane in lanes
-            if lane.key and lane.fresh and lane.starts + started[lane.key] >= rate[0]
+            each.next_start or taken[0].now + rate[1]
+            for each in page
+            if each.key and each.fresh and each.starts + started[each.key] >= rate[0]
         ),
         default=None,
     )
 
 
-def _spend_rates(db: Database, backlog: Backlog, taken: list[Claim]) -> None:
+def _record_starts(db: Database, backlog: Backlog, taken: list[Claim]) -> None:
+    """Counts the fresh workflows against the queue's and the partitions' rate limits."""
     started = Counter(claim.partition for claim in taken if claim.fresh)
     uses: list[dict[str, object]] = []
     if started and (rate := backlog.limits.get("rate_limit")):
@@ -162,4 +191,4 @@ def _spend_rates(db: Database, backlog: Backlog, taken: list[Claim]) -> None:
     if rate := backlog.limits.get("partition_rate_limit"):
         uses += [{"key": key, "starts": n, "period": rate[1]} for key, n in started.items() if key]
     if uses:
-        claims.spend_rate(db, backlog.queue, uses)
+        claims.record_rate_uses(db, backlog.queue, uses)
