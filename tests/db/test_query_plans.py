@@ -141,7 +141,7 @@ def life_cycle(db):
             (second, Succeeded(dump(1))),
             (third, ContinuedAsNew(dump({}))),
         ]:
-            writer, row = saving.as_write(Mock(own=owned.__or__), ending)
+            writer, row = saving.as_write(Mock(with_owner=owned.__or__), ending)
             assert not writer(db, [row])
         assert wakeups.deliver(db) == 1
         waits = [{"kind": kind, "target": id, "key": "k"} for kind in ("result", "event", "stream")]
