@@ -4,6 +4,24 @@ from dbos_django.features.schedules import declaring
 from tests.support.common import WorkerProcess
 from tests.support.proxy import Proxy
 
+#: The quick set leaves these out: they start other programs, render pages or try many sequences.
+SLOW_PATHS = ("tests/admin/", "tests/e2e/", "tests/interop/", "tests/features/test_sequences.py")
+
+
+def is_quick(test):
+    """A test that commits is slow: it starts workers or threads, and then empties every table."""
+    database = test.get_closest_marker("django_db")
+    commits = "transactional_db" in test.fixturenames or (
+        database is not None and database.kwargs.get("transaction")
+    )
+    return not commits and not test.nodeid.startswith(SLOW_PATHS)
+
+
+@pytest.hookimpl(tryfirst=True)  # Before pytest applies -m.
+def pytest_collection_modifyitems(items):
+    for test in filter(is_quick, items):
+        test.add_marker(pytest.mark.quick)
+
 
 @pytest.fixture(autouse=True)
 def _no_declared_schedules(request, monkeypatch):

@@ -1,4 +1,4 @@
-"""The manual: its examples run, its links resolve, and its reference is complete.
+"""The manual: its examples run, what it links to or names exists, and its reference is complete.
 
 A page's ``python`` blocks run in order, as one module, in a transaction that is rolled back. Then
 the ``test_`` functions that they define are called. Two HTML comments change that:
@@ -27,7 +27,7 @@ from dbos_django.features.fork import restart_points
 from dbos_django.features.queues import limits
 from dbos_django.features.schedules import declaring
 from dbos_django.inspection import filters
-from tests.support.manual import PAGES, ROOT, anchors, blocks, links
+from tests.support.manual import PAGES, ROOT, anchors, blocks, code_spans, links
 
 # test_tutorial.py follows the tutorial in a project of its own.
 WITH_EXAMPLES = [
@@ -107,6 +107,60 @@ def test_relative_links_resolve(page):
 
     relative = [link for link in map(urlsplit, links(page)) if not link.scheme]
     assert [link.geturl() for link in relative if not resolves(link)] == []
+
+
+#: These pages describe the source, so every file and identifier in them is ours, not a user's.
+ABOUT_THE_SOURCE = [ROOT / "CONTRIBUTING.md", ROOT / "docs/architecture.md"]
+
+
+def named_paths(page):
+    """Paths in backticks, and the tests and modules that the page's commands run."""
+    for span in code_spans(page):
+        is_path = re.fullmatch(r"[\w.][\w./-]*(/|\.(py|md|toml|sql))|\.ci/\w+", span)
+        if is_path and ("/" in span or page in ABOUT_THE_SOURCE):
+            yield span
+    text = page.read_text()
+    yield from re.findall(r"\btests/[\w/]+\.py", text)
+    for module in re.findall(r"python -m ((?:tests|benchmarks)[\w.]*)", text):
+        path = module.replace(".", "/")
+        yield f"{path}/__main__.py" if (ROOT / path).is_dir() else f"{path}.py"
+
+
+def named_tests(page):
+    """Each as a file and a function, from pytest's form or the short one in guarantees.md."""
+    yield from re.findall(r"\b(tests/[\w/]+\.py)::(\w+)", page.read_text())
+    for span in code_spans(page):
+        if short := re.fullmatch(r"([\w/]+)/(\w+): (\w+)", span):
+            yield f"tests/{short[1]}/test_{short[2]}.py", f"test_{short[3]}"
+
+
+def test_the_paths_that_the_manual_names_exist():
+    named = {(page.name, path) for page in PAGES for path in named_paths(page)}
+    assert ("architecture.md", "engine/operations.py") in named
+    assert [
+        (page, path)
+        for page, path in sorted(named)
+        if not any((base / path).exists() for base in (ROOT, ROOT / "dbos_django"))
+    ] == []
+
+
+def test_the_tests_that_the_manual_names_exist():
+    def exists(path, name):
+        return (ROOT / path).exists() and f"def {name}(" in (ROOT / path).read_text()
+
+    named = {page.name: list(named_tests(page)) for page in PAGES}
+    assert named["guarantees.md"]
+    assert named["CONTRIBUTING.md"]
+    assert [test for tests in named.values() for test in tests if not exists(*test)] == []
+
+
+@pytest.mark.parametrize("page", ABOUT_THE_SOURCE, ids=lambda page: page.stem)
+def test_the_identifiers_that_a_page_about_the_source_names_exist(page):
+    sources = [path.read_text() for path in ROOT.glob("dbos_django/**/*.py")]
+    examples = [block.text for block in blocks(page)]
+    words = set(re.findall(r"\w+", " ".join(sources + examples)))
+    words |= {word.removeprefix("dbos_") for word in words}  # Tables are listed without it.
+    assert [span for span in code_spans(page) if span.isidentifier() and span not in words] == []
 
 
 def public(thing):

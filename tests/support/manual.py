@@ -1,4 +1,4 @@
-"""The manual's pages, parsed: their code blocks, links and headings."""
+"""The manual's pages, parsed: their code, links and headings."""
 
 import itertools
 import re
@@ -8,7 +8,7 @@ from typing import NamedTuple
 from markdown_it import MarkdownIt
 
 ROOT = Path(__file__).resolve().parents[2]
-PAGES = [*ROOT.glob("README.md"), *sorted(ROOT.glob("docs/*.md"))]
+PAGES = [*sorted(ROOT.glob("*.md")), *sorted(ROOT.glob("docs/*.md"))]
 
 
 class Block(NamedTuple):
@@ -33,9 +33,18 @@ def blocks(page):
             yield Block("python", code, token.map[0] + 1)
 
 
+def _inline(page):
+    return [child for token in _tokens(page) for child in token.children or ()]
+
+
 def links(page):
-    inline = [child for token in _tokens(page) for child in token.children or ()]
-    return [target for token in inline if (target := token.attrGet("href") or token.attrGet("src"))]
+    targets = (token.attrGet("href") or token.attrGet("src") for token in _inline(page))
+    return [target for target in targets if target]
+
+
+def code_spans(page):
+    """The text between each pair of backticks."""
+    return [token.content for token in _inline(page) if token.type == "code_inline"]
 
 
 def anchors(page):
