@@ -3,11 +3,11 @@
 from django.contrib import admin
 
 from ..models import QueueState, Schedule, Worker, WorkflowStatus
-from .queues import QueueAdmin
-from .schedules import ScheduleAdmin
-from .subjects import WorkflowsMixin
-from .workers import WorkerAdmin
-from .workflows import WorkflowAdmin
+from .queue_admin import QueueAdmin
+from .schedule_admin import ScheduleAdmin
+from .worker_admin import WorkerAdmin
+from .workflow_admin import WorkflowAdmin
+from .workflows_mixin import WorkflowsMixin
 
 __all__ = [
     "QueueAdmin",

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, Any, ClassVar, Generic, TypeVar
+from typing import Any, ClassVar, Generic, TypeVar
 
 from django import forms
 from django.contrib import messages
@@ -11,13 +11,11 @@ from django.contrib.admin.models import CHANGE, LogEntry
 from django.db.models import Model
 from django.http import HttpRequest, HttpResponse, HttpResponseRedirect
 
-from ..db.transactions import in_one_transaction
 from ..errors import WorkflowError
+from ..features.atomic import run_atomically
 from ..formatting import counted
-from . import words
-
-if TYPE_CHECKING:
-    from .base import ConsoleAdmin
+from ..inspection import clock
+from .base import ConsoleAdmin
 
 M = TypeVar("M", bound=Model)
 
@@ -37,7 +35,7 @@ class ReasonForm(forms.Form):
 
 
 @dataclass
-class Done:
+class ActionResult:
     message: str
     #: The log's entries, by the key of the object that changed.
     entries: dict[str, str]
@@ -49,7 +47,7 @@ def _place(field: forms.BoundField) -> tuple[bool, bool]:
     return field.name == "reason", field.widget_type == "checkbox"
 
 
-class Verb(Generic[M]):
+class Action(Generic[M]):
     """One request for a change. A button and a bulk action both come here."""
 
     name: ClassVar[str]
@@ -69,7 +67,7 @@ class Verb(Generic[M]):
     log_flag: ClassVar[int] = CHANGE
     do_not_call_in_templates = True
 
-    def __init__(self, admin: "ConsoleAdmin", request: HttpRequest, chosen: list[M]) -> None:
+    def __init__(self, admin: ConsoleAdmin, request: HttpRequest, chosen: list[M]) -> None:
         self.admin, self.request, self.chosen = admin, request, chosen
         self.targets = [obj for obj in chosen if self.applies(obj)]
         self.ids = [str(obj.pk) for obj in self.targets]
@@ -83,6 +81,11 @@ class Verb(Generic[M]):
         """Whether the object's page has a button for it."""
         return cls.applies(obj)
 
+    @classmethod
+    def permitted(cls, admin: ConsoleAdmin, request: HttpRequest, obj: M) -> bool:
+        """Asks the model admin's ``has_<name>_permission``, which a project may override."""
+        return bool(getattr(admin, f"has_{cls.name}_permission")(request, obj))
+
     def initial(self) -> dict[str, Any]:
         return {}
 
@@ -92,13 +95,15 @@ class Verb(Generic[M]):
     def preview(self, data: dict[str, Any]) -> dict[str, Any]:
         return {}
 
-    def apply(self, data: dict[str, Any]) -> Done:
+    def apply(self, data: dict[str, Any]) -> ActionResult:
         """Runs inside the transaction, and again if that is retried."""
         raise NotImplementedError
 
-    def done(self, past: str, ids: list[str] | None = None, note: str = "") -> Done:
+    def done(self, past: str, ids: list[str] | None = None, note: str = "") -> ActionResult:
         ids = self.ids if ids is None else ids
-        return Done(f"{past} {self._name(ids)}{note}.", dict.fromkeys(ids, f"{past}{note}."))
+        return ActionResult(
+            f"{past} {self._name(ids)}{note}.", dict.fromkeys(ids, f"{past}{note}.")
+        )
 
     def _name(self, ids: list[str]) -> str:
         noun = str(self.admin.opts.verbose_name)
@@ -115,7 +120,7 @@ class Verb(Generic[M]):
             form.add_error(None, "More match now than you were shown. Look again, then confirm.")
             return self._ask(form, back)
         try:
-            done = in_one_transaction(lambda: self._commit(form.cleaned_data))
+            done = run_atomically(lambda: self._commit(form.cleaned_data))
         except WorkflowError as error:
             form.add_error(None, str(error))
             return self._ask(form, back)
@@ -124,7 +129,7 @@ class Verb(Generic[M]):
             messages.warning(self.request, left_out)
         return HttpResponseRedirect(done.url or back)
 
-    def _commit(self, data: dict[str, Any]) -> Done:
+    def _commit(self, data: dict[str, Any]) -> ActionResult:
         done = self.apply(data)
         reason = f" Reason: {data['reason']}" if data["reason"] else ""
         content_type = self.admin.content_type()
@@ -161,13 +166,13 @@ class Verb(Generic[M]):
             for key in ("action", "select_across", helpers.ACTION_CHECKBOX_NAME)
             for value in self.request.POST.getlist(key)
         ]
-        carried += [("as_of", str(data.get("as_of") or words.now()))]
+        carried += [("as_of", str(data.get("as_of") or clock.now()))]
         carried += [("shown", str(len(self.targets))), ("post", "yes")]
         carried += preview.get("carried", [])
         fields = sorted(form.visible_fields(), key=_place)
         context = {
             "title": f"{self.label} {self._name(self.ids)}?" if self.ids else "Nothing to do",
-            "verb": self,
+            "action": self,
             "fields": fields,
             "hidden": [f for f in form.hidden_fields() if f.name not in dict(carried)],
             "problems": problems,
@@ -181,12 +186,12 @@ class Verb(Generic[M]):
         return self.admin.page(self.request, "confirm.html", context)
 
 
-class Switch(Verb[Any]):
+class Switch(Action[Any]):
     """Pauses or resumes a queue or a schedule."""
 
     call: ClassVar[Callable[[str], object]]
 
-    def apply(self, data: dict[str, Any]) -> Done:
+    def apply(self, data: dict[str, Any]) -> ActionResult:
         for name in self.ids:
             type(self).call(name)
         return self.done(f"{self.label}d")

@@ -5,22 +5,19 @@ from functools import partial, update_wrapper
 from typing import TYPE_CHECKING, Any, ClassVar, NamedTuple
 
 from django.contrib import admin, messages
-from django.contrib.admin import helpers
 from django.contrib.admin.models import LogEntry
 from django.contrib.admin.options import IncorrectLookupParameters
 from django.contrib.admin.views.main import ChangeList
 from django.contrib.contenttypes.models import ContentType
 from django.core.exceptions import PermissionDenied
-from django.db import transaction
-from django.db.models import Max, QuerySet
+from django.db.models import Max
 from django.http import HttpRequest, HttpResponse, HttpResponseRedirect
 from django.template.response import TemplateResponse
 from django.urls import URLPattern, path
 
-from ..conf import config
+from ..inspection import clock
 from ..serialization.text import is_clean
-from . import links, words
-from .actions import Verb
+from . import display, links
 
 if TYPE_CHECKING:
     ModelAdmin = admin.ModelAdmin[Any]
@@ -36,7 +33,7 @@ class Summary(NamedTuple):
 
     id: str
     url: str
-    badge: words.Badge
+    badge: display.Badge
     note: str
 
 
@@ -61,40 +58,10 @@ class ConsoleList(ChangeList):
         self.model_admin.prepare(self.result_list)
 
 
-def action(verb: type[Verb[Any]]) -> Callable[..., HttpResponse]:
-    """The bulk action of a verb. Its admin needs a ``has_<verb>_permission``."""
-
-    @admin.action(
-        description=f"{verb.label} selected %(verbose_name_plural)s", permissions=[verb.name]
-    )
-    def run(self: "ConsoleAdmin", request: HttpRequest, queryset: QuerySet[Any]) -> HttpResponse:
-        back = request.get_full_path()
-        if queryset.order_by()[: self.max_selection + 1].count() > self.max_selection:
-            messages.error(
-                request,
-                f"Nothing was changed: more than {self.max_selection:,} match, which is the limit "
-                "for one action. Narrow the list, by time for example.",
-            )
-            return HttpResponseRedirect(back)
-        return self.perform(request, verb, self.selection(request, queryset), back)
-
-    return run
-
-
-def permission(verb: type[Verb[Any]]) -> Callable[..., bool]:
-    def check(self: "ConsoleAdmin", request: HttpRequest, obj: Any = None) -> bool:
-        return request.user.has_perm(f"dbos_django.{verb.codename}")
-
-    return check
-
-
 class ConsoleAdmin(ModelAdmin):
-    verbs: ClassVar[list[type[Verb[Any]]]] = []
     #: The query parameters that its list takes. Any other could probe a hidden column.
     lookups: ClassVar[frozenset[str]] = frozenset()
     detail_template = "object.html"
-    #: One action is one transaction, which holds all its rows until it commits.
-    max_selection = 25_000
     show_facets = admin.ShowFacets.NEVER
     show_full_result_count = False
     sortable_by = ()
@@ -107,9 +74,6 @@ class ConsoleAdmin(ModelAdmin):
 
     def has_delete_permission(self, request: HttpRequest, obj: Any = None) -> bool:
         return False
-
-    def may(self, request: HttpRequest, verb: type[Verb[Any]], obj: Any = None) -> bool:
-        return bool(getattr(self, f"has_{verb.name}_permission")(request, obj))
 
     def get_actions(self, request: HttpRequest, action_location: Any = None) -> dict[str, Any]:
         # A site-wide action would write behind the engine's back, perhaps with no permission.
@@ -126,17 +90,6 @@ class ConsoleAdmin(ModelAdmin):
         title = str(self.opts.verbose_name_plural).capitalize()
         return super().changelist_view(request, {"title": title, **(extra_context or {})})
 
-    def get_urls(self) -> list[URLPattern]:
-        own = [
-            self.route(f"<path:object_id>/{verb.name}/", verb.name, partial(self.verb_view, verb))
-            for verb in self.verbs
-        ]
-        patterns = [*own, *super().get_urls()]
-        for pattern in patterns:
-            # The helper can retry a deadlock only in a transaction that it has opened itself.
-            pattern.callback = transaction.non_atomic_requests(config().database)(pattern.callback)
-        return patterns
-
     def route(self, route: str, name: str, view: Callable[..., HttpResponse]) -> URLPattern:
         view = update_wrapper(partial(view), self.change_view)
         name = f"{self.opts.app_label}_{self.opts.model_name}_{name}"
@@ -150,7 +103,7 @@ class ConsoleAdmin(ModelAdmin):
 
     def page(self, request: HttpRequest, template: str, context: dict[str, Any]) -> HttpResponse:
         request.current_app = self.admin_site.name
-        shared = {**self.admin_site.each_context(request), "opts": self.opts, "now": words.now()}
+        shared = {**self.admin_site.each_context(request), "opts": self.opts, "now": clock.now()}
         return TemplateResponse(request, f"admin/dbos_django/{template}", shared | context)
 
     def get_object(self, request: HttpRequest, object_id: str, from_field: Any = None) -> Any:
@@ -182,11 +135,7 @@ class ConsoleAdmin(ModelAdmin):
             "title": str(obj.pk),
             "original": obj,
             "badge": self.summary(obj).badge,
-            "buttons": [
-                (verb, self.url(verb.name, obj.pk))
-                for verb in self.verbs
-                if verb.offered(obj) and self.may(request, verb, obj)
-            ],
+            "buttons": self.buttons(request, obj),
             "log": self._log(obj),
             "history_url": self.url("history", obj.pk),
             **self.details(request, obj),
@@ -205,28 +154,13 @@ class ConsoleAdmin(ModelAdmin):
         )
         return list(entries.select_related("user").order_by("-pk")[:10])
 
-    def verb_view(
-        self, verb: type[Verb[Any]], request: HttpRequest, object_id: str
-    ) -> HttpResponse:
-        if (obj := self.find(request, object_id)) is None:
-            return HttpResponseRedirect(self.url("changelist"))
-        return self.perform(request, verb, [obj], self.url("change", obj.pk))
-
-    def perform(
-        self, request: HttpRequest, verb: type[Verb[Any]], chosen: list[Any], back: str
-    ) -> HttpResponse:
-        if not all(self.may(request, verb, obj) for obj in chosen):
-            raise PermissionDenied
-        return verb(self, request, chosen).respond(back)
-
-    def selection(self, request: HttpRequest, queryset: QuerySet[Any]) -> list[Any]:
-        ticked = set(request.POST.getlist(helpers.ACTION_CHECKBOX_NAME))
-        unstored = [obj for obj in self.unstored() if obj.pk in ticked]
-        return [*unstored, *queryset]
+    def buttons(self, request: HttpRequest, obj: Any) -> list[Any]:
+        """Returns the actions to offer on an object's page, each with its URL."""
+        return []
 
     def prepare(self, objects: list[Any]) -> None:
         """Gives the objects of one page what their columns need, in a few queries."""
-        now = words.now()
+        now = clock.now()
         for obj in objects:
             obj.now = now
 

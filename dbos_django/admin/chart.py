@@ -8,7 +8,7 @@ from django.db.models import Count, F, QuerySet
 
 from ..formatting import DAY, HOUR, MINUTE, local_time
 from ..status import Status
-from . import words
+from . import display
 
 FAILED = (Status.ERROR, Status.MAX_RECOVERY_ATTEMPTS_EXCEEDED)
 #: Counting goes from the newest slice back, and stops once it has passed this many.
@@ -53,7 +53,7 @@ class Chart:
         local = now + int(zone.total_seconds() * 1000 if zone else 0)
         self.since = now - local % step - (count - 1) * step
         starts = range(self.since, now + 1, step)
-        self.columns = [Column(words.moment(start, period.pattern)) for start in starts]
+        self.columns = [Column(display.moment(start, period.pattern)) for start in starts]
         troubles = self._troubles(rows, step)
         self.total = 0
         for index, column in reversed(list(enumerate(self.columns))):

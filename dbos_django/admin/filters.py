@@ -13,15 +13,12 @@ from django.http import HttpRequest
 from ..arguments import epoch_ms
 from ..engine.definitions import declared_queues
 from ..formatting import DAY, HOUR, MINUTE
+from ..inspection import clock, labels
 from ..inspection.filters import known_names
-from ..inspection.stuck import BLOCKED
+from ..inspection.stuck import CRASHING
 from ..models import QueueState, Worker
 from ..serialization.text import is_clean
-from ..status import LIVE, Status
-from . import words
 
-#: Live, and taken over from a dead worker more than once.
-CRASHING = Q(status__in=[Status.ENQUEUED, Status.PENDING], recovery_attempts__gte=2)
 PERIODS = {
     "15m": ("15 minutes", 15 * MINUTE),
     "1h": ("hour", HOUR),
@@ -33,16 +30,15 @@ PERIODS = {
 
 class StatusFilter(admin.SimpleListFilter):
     title = parameter_name = "status"
-    # Spelled out with OR, so that each status can use the partial index that it has.
     groups = {
-        "live": ("Not ended", Q(*(Q(status=status) for status in LIVE), _connector=Q.OR)),
-        "blocked": ("Blocked", BLOCKED),
+        "live": ("Not ended", labels.FILTERS["live"]),
+        "blocked": (labels.BLOCKED, labels.FILTERS["blocked"]),
         "crashing": ("Crash-looping", CRASHING),
     }
 
     def lookups(self, request: HttpRequest, model_admin: Any) -> list[tuple[str, str]]:
         live, *troubled = [(key, label) for key, (label, _) in self.groups.items()]
-        plain = [(str(status), badge.label) for status, badge in words.BADGES.items()]
+        plain = [(str(status), label) for status, label in labels.LABELS.items()]
         return [live, *plain, *troubled]
 
     def queryset(self, request: HttpRequest, queryset: QuerySet[Any]) -> QuerySet[Any]:
@@ -145,7 +141,7 @@ class TimeFilter(FormFilter):
     def condition(self, data: dict[str, Any]) -> Q:
         found = Q()
         if data["created"]:
-            found &= Q(created_at__gte=words.now() - PERIODS[data["created"]][1])
+            found &= Q(created_at__gte=clock.now() - PERIODS[data["created"]][1])
         if data["since"]:
             found &= Q(created_at__gte=epoch_ms(data["since"], "since"))
         if data["until"]:

@@ -1,25 +1,20 @@
 """The first page for someone on call: what needs attention, and how much is going through."""
 
 from collections import defaultdict
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import Any, NamedTuple
 
 from django.db.models import Q, QuerySet
 from django.http import HttpRequest
 
-from ..inspection import stuck, why
-from ..inspection.rows import live_workers
-from ..inspection.stuck import BLOCKED
+from ..inspection import clock, labels, queue_stats, stuck, why, workers
+from ..inspection.stuck import BLOCKED, CRASHING
 from ..models import QueueState
 from ..status import Status
-from . import backlogs, links, words
+from . import display, links
+from .base import ConsoleAdmin
 from .chart import PERIODS, Chart
-from .filters import CRASHING
-from .listing import COLUMNS
+from .workflow_list import COLUMNS
 
-if TYPE_CHECKING:
-    from .workflows import WorkflowAdmin
-
-_CAP = 10_000
 _CRASHED = Status.MAX_RECOVERY_ATTEMPTS_EXCEEDED
 #: Failures are grouped over this many of the latest.
 _GROUPED = 5000
@@ -47,21 +42,21 @@ class Failures(NamedTuple):
         return self.total - self.forked
 
 
-def context(admin: "WorkflowAdmin", request: HttpRequest) -> dict[str, Any]:
-    site, now, rows = admin.admin_site, words.now(), admin.get_queryset(request)
+def context(admin: ConsoleAdmin, request: HttpRequest) -> dict[str, Any]:
+    site, now, rows = admin.admin_site, clock.now(), admin.get_queryset(request)
     key = request.GET.get("period", "")
     period = PERIODS[key := key if key in PERIODS else "24h"]
     chart = Chart(rows, period, now)
-    queues = list(backlogs.survey(now).values())
+    queues = list(queue_stats.read(now).values())
     failed = rows.filter(status=Status.ERROR, completed_at__gte=chart.since)
     crashed = Q(status=_CRASHED)
 
     def tile(label: str, tone: str, found: QuerySet[Any], **filters: object) -> Tile:
-        count = _count(found)
+        count = stuck.capped_count(found)
         url = links.workflows(site, **filters)
-        return Tile(label, words.capped(count, _CAP), tone if count else "quiet", url)
+        return Tile(label, display.capped(count, stuck.CAP), tone if count else "quiet", url)
 
-    blocked, handed_back = stuck.blocked(rows, now), stuck.handed_back(rows, now)
+    blocked, in_outage = stuck.blocked(rows, now), stuck.in_outage(rows, now)
     troubled = [rows.filter(kind).only(*COLUMNS)[:5] for kind in (BLOCKED, CRASHING, crashed)]
     return {
         "title": "Overview",
@@ -75,7 +70,7 @@ def context(admin: "WorkflowAdmin", request: HttpRequest) -> dict[str, Any]:
             tile("Crash-looping", "warn", rows.filter(CRASHING), status="crashing"),
             tile("Crashed", "bad", rows.filter(crashed), status=_CRASHED),
             *(
-                tile(words.BADGES[status].label, "plain", rows.filter(status=status), status=status)
+                tile(labels.LABELS[status], "plain", rows.filter(status=status), status=status)
                 for status in (Status.ENQUEUED, Status.PENDING, Status.SUSPENDED, Status.DELAYED)
             ),
         ],
@@ -84,21 +79,17 @@ def context(admin: "WorkflowAdmin", request: HttpRequest) -> dict[str, Any]:
         "grouped": _GROUPED if chart.failed > _GROUPED else None,
         "stuck": [row for kind in troubled for row in kind],
         "blocked": blocked,
-        "blocked_why": blocked and why.why_parked(blocked.row),
-        "handed_back": handed_back,
-        "handed_back_why": handed_back and why.why_parked(handed_back.row),
-        "workers": live_workers(now),
+        "blocked_why": blocked and why.why_suspended(blocked.row),
+        "in_outage": in_outage,
+        "in_outage_why": in_outage and why.why_suspended(in_outage.row),
+        "workers": workers.of_this_app(workers.live_workers(now)),
         "queues": sorted(queues, key=lambda queue: -queue.depth)[:20],
-        "stalled": [queue for queue in queues if queue.problem],
+        "stalled": [queue for queue in queues if display.queue_problem(queue)],
         "sees_queues": links.may_see(site, request, QueueState),
     }
 
 
-def _count(rows: QuerySet[Any]) -> int:
-    return rows.values("pk")[: _CAP + 1].count()
-
-
-def _failures(admin: "WorkflowAdmin", failed: QuerySet[Any], since: int) -> list[Failures]:
+def _failures(admin: ConsoleAdmin, failed: QuerySet[Any], since: int) -> list[Failures]:
     latest = failed.order_by("-completed_at").values_list(
         "name", "failed_step", "error_type", "was_forked_from", "completed_at", "pk"
     )

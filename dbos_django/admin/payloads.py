@@ -21,7 +21,7 @@ ERROR_SIZE = 200_000
 
 class Value(NamedTuple):
     text: str
-    is_cut: bool
+    is_truncated: bool
 
     @property
     def line(self) -> str:

@@ -9,8 +9,8 @@ from django.db.models.functions import RowNumber
 from ..models import OperationOutput, StepAttempt, WorkflowStatus
 from ..serialization import ErrorRecord
 from ..status import LIVE, Status, StepName
-from . import payloads, words
-from .listing import COLUMNS
+from . import display, payloads
+from .workflow_list import COLUMNS
 
 PAGE = 100
 #: How many of a step's failed attempts are shown: the latest.
@@ -34,7 +34,9 @@ class Bar:
 
     @property
     def title(self) -> str:
-        return f"{self.what}: {words.span(self.end - self.start)}, from {words.moment(self.start)}"
+        return (
+            f"{self.what}: {display.span(self.end - self.start)}, from {display.moment(self.start)}"
+        )
 
 
 class Attempt(NamedTuple):
@@ -107,7 +109,7 @@ class Timeline:
             step.child = children.get(step.child_id)
             if step.child and not step.is_internal and not step.reused:
                 end = step.child.completed_at or self._end
-                tone = words.badge(step.child).tone
+                tone = display.badge(step.child).tone
                 step.bars = [Bar(step.child.created_at, end, tone, "The child workflow")]
         ordered = [steps[id] for id in sorted(steps)]
         if self.row.status == Status.PENDING and self.page == self.pages:
@@ -149,7 +151,7 @@ class Timeline:
         # A worker's clock may trail the database's a little, and so precede the fork's creation.
         step.reused = self.row.forked_from is not None and start < self.row.created_at - 5
         if name == StepName.SLEEP:
-            step.note = f"until {words.moment(end)}"
+            step.note = f"until {display.moment(end)}"
             end = max(min(end, self._end), start)
         if not step.reused:
             tone = "bad" if step.failed else "wait" if name in _WAITS else "good"
@@ -162,7 +164,7 @@ class Timeline:
         if number == 0:
             if not step.finished:
                 step.bars.append(Bar(start, self._end, "wait", "Waiting"))
-                step.note = f"until {words.moment(due)} at the latest" if due else "waiting"
+                step.note = f"until {display.moment(due)} at the latest" if due else "waiting"
             return
         error = None
         if self._readable:
@@ -176,7 +178,7 @@ class Timeline:
         if step.finished:
             step.note = f"attempt {number + 1}"
         elif self.row.status in LIVE:
-            step.note = f"attempt {number + 1} is due at {words.moment(due)}"
+            step.note = f"attempt {number + 1} is due at {display.moment(due)}"
 
     def _add_running(self, steps: list[Step]) -> None:
         if not steps or steps[-1].finished:

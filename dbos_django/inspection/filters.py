@@ -13,7 +13,7 @@ from ..engine import definitions
 from ..errors import InvalidArgument
 from ..serialization.plain import stored_attributes
 from ..status import Status
-from . import rows
+from . import rows, workers
 
 if TYPE_CHECKING:
     from ..models import WorkflowQuerySet
@@ -87,7 +87,7 @@ def matching(filters: Mapping[str, Any]) -> "WorkflowQuerySet":
 
 def known_names() -> set[str]:
     """The workflows that this code or some worker's defines."""
-    return {*definitions.workflows, *rows.served_names()}
+    return {*definitions.workflows, *workers.served_names()}
 
 
 def _words(key: str, value: Any) -> list[str]:

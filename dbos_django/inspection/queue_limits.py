@@ -3,6 +3,7 @@
 from typing import Any, NamedTuple
 
 from ..db.statements import Database, Statement
+from ..engine.definitions import declared_queues
 
 
 class StoredQueue(NamedTuple):
@@ -28,3 +29,12 @@ _READ = Statement(
 
 def stored_queues(db: Database, name: str | None = None) -> list[StoredQueue]:
     return [StoredQueue(*row) for row in db.run(_READ, name=name)]
+
+
+def known_queues(db: Database, name: str | None = None) -> list[StoredQueue]:
+    """Returns the stored queues, and the declared ones that no worker has stored yet."""
+    declared = {
+        key: StoredQueue(key, limits, {}, False) for key, limits in declared_queues().items()
+    }
+    found = declared | {queue.name: queue for queue in stored_queues(db, name)}
+    return [found[key] for key in sorted(found) if name in (None, key)]

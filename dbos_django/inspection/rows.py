@@ -3,16 +3,16 @@
 ``dbos_django`` is imported before Django's app registry is ready, so the models are imported late.
 """
 
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 from django.db.models import Q, QuerySet
 
 from ..conf import config
 from ..errors import InvalidArgument
-from ..status import DEFAULT_QUEUE, INTERNAL_QUEUE, Status
+from ..status import Status
 
 if TYPE_CHECKING:
-    from ..models import Worker, WorkflowQuerySet, WorkflowStatus
+    from ..models import WorkflowQuerySet, WorkflowStatus
 
 
 def all_workflows() -> "WorkflowQuerySet":
@@ -36,30 +36,6 @@ def stored_inputs(ids: list[str]) -> dict[str, str | None]:
     return dict(WorkflowInput.objects.filter(pk__in=ids).values_list("workflow_uuid", "inputs"))
 
 
-def live_workers(now: int) -> list["Worker"]:
-    """Those whose leases have not run out."""
-    from ..models import Worker
-
-    return [w for w in Worker.objects.all() if w.heartbeat_at + w.lease_ms > now]
-
-
-def claiming_workers(now: int) -> list["Worker"]:
-    """Those that still take new work."""
-    return [worker for worker in live_workers(now) if not worker.stopping]
-
-
-def served_names() -> set[str]:
-    from ..models import Worker
-
-    return {
-        name for names in Worker.objects.values_list("workflow_names", flat=True) for name in names
-    }
-
-
-def serves_queue(served: list[str] | None, queue: str | None) -> bool:
-    return served is None or (DEFAULT_QUEUE if queue == INTERNAL_QUEUE else queue) in served
-
-
 def running_count(queue: str | None) -> int:
     return all_workflows().filter(status=Status.PENDING, queue_name=queue).count()
 
@@ -75,3 +51,18 @@ def rate_spent(queue: str | None, partition: str, now: int) -> int:
 
     uses = RateUse.objects.filter(queue_name=queue, partition_key=partition, expires_at__gt=now)
     return sum(uses.values_list("starts", flat=True))
+
+
+class StoredResult(NamedTuple):
+    """A workflow's return value or error, still serialized. Both are None until it has one."""
+
+    output: str | None
+    error: str | None
+    format: str | None
+
+
+def stored_result(row: "WorkflowStatus") -> StoredResult:
+    from ..models import WorkflowOutput
+
+    saved = WorkflowOutput.objects.filter(pk=row.pk).first() or WorkflowOutput()
+    return StoredResult(saved.output, saved.error, saved.serialization or row.serialization)

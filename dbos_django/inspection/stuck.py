@@ -14,12 +14,20 @@ if TYPE_CHECKING:
 _BLOCKED_STATUSES = (Status.SUSPENDED, Status.ENQUEUED)
 BLOCKED = Q(status__in=_BLOCKED_STATUSES, reason=Reason.BLOCKED)
 
+#: Workflows that are still live, and whose worker has died more than once.
+CRASHING = Q(status__in=[Status.ENQUEUED, Status.PENDING], recovery_attempts__gte=2)
+
 #: Counting stops here, so that a probe stays quick in the worst incident.
 CAP = 10_000
 
 
+def means_blocked(status: str | None, reason: str | None) -> bool:
+    """Applies the condition ``BLOCKED`` to the two columns of a workflow."""
+    return reason == Reason.BLOCKED and status in _BLOCKED_STATUSES
+
+
 def is_blocked(row: "WorkflowStatus") -> bool:
-    return row.reason == Reason.BLOCKED and row.status in _BLOCKED_STATUSES
+    return means_blocked(row.status, row.reason)
 
 
 def is_retryable(row: "WorkflowStatus") -> bool:
@@ -28,7 +36,7 @@ def is_retryable(row: "WorkflowStatus") -> bool:
     return (failed or is_blocked(row)) and row.undo_id is None
 
 
-class Stuck(NamedTuple):
+class StuckWorkflows(NamedTuple):
     """How many workflows are stuck in one way, and the worst of them."""
 
     total: int
@@ -42,19 +50,20 @@ class Stuck(NamedTuple):
         return "1 workflow is" if self.total == 1 else f"{self.total:,} workflows are"
 
 
-def _count(rows: QuerySet[Any]) -> int:
+def capped_count(rows: QuerySet[Any]) -> int:
+    """Counts rows, but stops at one more than ``CAP``."""
     return rows.values("pk")[: CAP + 1].count()
 
 
-def blocked(rows: QuerySet[Any], now: int) -> Stuck | None:
+def blocked(rows: QuerySet[Any], now: int) -> StuckWorkflows | None:
     """The worst is the one that has been blocked for longest since it was last tried."""
     found = rows.filter(BLOCKED)
     if (oldest := found.order_by("updated_at").first()) is None:
         return None
-    return Stuck(_count(found), oldest, now - oldest.updated_at)
+    return StuckWorkflows(capped_count(found), oldest, now - oldest.updated_at)
 
 
-def handed_back(rows: QuerySet[Any], now: int) -> Stuck | None:
+def in_outage(rows: QuerySet[Any], now: int) -> StuckWorkflows | None:
     """The worst is the one that database trouble has stopped most often in a row."""
     # The bound on the time lets the timers' index pass over all the workflows that sleep for long.
     found = rows.filter(
@@ -67,4 +76,4 @@ def handed_back(rows: QuerySet[Any], now: int) -> Stuck | None:
         return None
     progress = worst.steps.aggregate(at=Max("completed_at_epoch_ms"))["at"]
     since = max(progress or 0, worst.started_at_epoch_ms or worst.created_at)
-    return Stuck(_count(found), worst, now - since)
+    return StuckWorkflows(capped_count(found), worst, now - since)

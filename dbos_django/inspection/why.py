@@ -5,10 +5,10 @@ from typing import TYPE_CHECKING, Any
 from .. import causes, errors
 from ..db import clock
 from ..db.statements import Database
-from ..engine.definitions import declared_queues
 from ..formatting import local_time, stamp
 from ..status import Reason, Status
-from . import queue_limits, rows
+from . import queue_limits, rows, workers
+from .workers import Requirements, Unmet
 
 if TYPE_CHECKING:
     from ..models import WorkflowStatus
@@ -20,10 +20,10 @@ def why(db: Database, id: str) -> str:
         raise errors.not_found(id)
     if row.status == Status.ENQUEUED:
         if row.reason == Reason.BLOCKED:
-            return f"{why_parked(row)} {_queued(db, row)}"
+            return f"{why_suspended(row)} {_queued(db, row)}"
         return _queued(db, row)
     if row.status == Status.PENDING:
-        if row.executor_id in [worker.id for worker in rows.live_workers(clock.now(db))]:
+        if row.executor_id in [worker.id for worker in workers.live_workers(clock.now(db))]:
             return f"Running on the worker {row.executor_id}."
         return f"Its worker {row.executor_id} has gone silent, and another will take over."
     if row.status == Status.DELAYED:
@@ -31,7 +31,7 @@ def why(db: Database, id: str) -> str:
             return "Waiting for the cancelled workflow's running step to return, to undo it then."
         word = "Debounced" if row.is_debounced else "Delayed"
         return f"{word} until {_local(row.delay_until_epoch_ms)}."
-    return why_parked(row) if row.status == Status.SUSPENDED else _ended(row)
+    return why_suspended(row) if row.status == Status.SUSPENDED else _ended(row)
 
 
 def _local(epoch_ms: int | None) -> str:
@@ -43,7 +43,7 @@ def _blocked(row: "WorkflowStatus") -> str:
     return f"Blocked: it {detail}."
 
 
-def why_parked(row: "WorkflowStatus") -> str:
+def why_suspended(row: "WorkflowStatus") -> str:
     """Why a suspended or blocked workflow is not moving, and what to do about it."""
     detail = (row.detail or "").rstrip(".")
     if row.reason == Reason.BLOCKED:
@@ -87,31 +87,26 @@ def _ended(row: "WorkflowStatus") -> str:
 
 
 def _queued(db: Database, row: "WorkflowStatus") -> str:
-    queue, now = row.queue_name or "", clock.now(db)
-    stored = next(iter(queue_limits.stored_queues(db, queue)), None)
-    if stored is not None and stored.paused:
-        return f"Queued on {queue!r}, which is paused."
-    limits = stored.limits if stored else declared_queues().get(queue, {})
-    obstacle = _unserved(row, now) or _at_limit(row, limits, now)
-    return f"Queued on {queue!r}, {obstacle or 'and waiting for its turn'}."
+    name, now = row.queue_name or "", clock.now(db)
+    queue = next(iter(queue_limits.known_queues(db, name)), None)
+    if queue is not None and queue.paused:
+        return f"Queued on {name!r}, which is paused."
+    needs = Requirements(row.name, name, row.application_name, row.application_version)
+    if unmet := workers.first_unmet(needs, workers.claiming_workers(now)):
+        return f"Queued on {name!r}, but {why_unclaimable(needs, unmet)}."
+    limit = _at_limit(row, queue.limits if queue else {}, now)
+    return f"Queued on {name!r}, {limit or 'and waiting for its turn'}."
 
 
-def _unserved(row: "WorkflowStatus", now: int) -> str | None:
-    workers = rows.claiming_workers(now)
-    if not workers:
-        return "but no worker is running: start one with `manage.py runworkflows`"
-    if not (workers := [w for w in workers if rows.serves_queue(w.queues, row.queue_name)]):
-        return "but no worker serves this queue"
-    if not (workers := [w for w in workers if row.name in w.workflow_names]):
-        return f"but no worker on it knows the name {row.name!r}"
-    for what in ("name", "version"):
-        wanted = getattr(row, f"application_{what}")
-        workers = [
-            w for w in workers if not wanted or getattr(w, f"application_{what}") in (None, wanted)
-        ]
-        if not workers:
-            return f"but no worker on it has the application {what} {wanted!r}"
-    return None
+def why_unclaimable(needs: Requirements, unmet: Unmet) -> str:
+    """Returns a clause that says what the workers of a queue lack."""
+    return {
+        Unmet.ANY_WORKER: "no worker is running: start one with `manage.py runworkflows`",
+        Unmet.QUEUE: "no worker serves this queue",
+        Unmet.NAME: f"no worker on it knows the name {needs.name!r}",
+        Unmet.APPLICATION: f"no worker on it has the application name {needs.application_name!r}",
+        Unmet.VERSION: f"no worker on it has the application version {needs.application_version!r}",
+    }[unmet]
 
 
 def _at_limit(row: "WorkflowStatus", limits: dict[str, Any], now: int) -> str | None:

@@ -1,7 +1,6 @@
 """Prometheus metrics: what this process has done, and what the database holds."""
 
 import logging
-from collections import Counter as Tally
 from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
 from functools import partial
@@ -9,17 +8,15 @@ from typing import Any
 
 from django.db import Error as DatabaseError
 from django.db import connections
-from django.db.models import Count, Min
 from prometheus_client import REGISTRY, CollectorRegistry, Counter, Histogram, start_http_server
 from prometheus_client.core import GaugeMetricFamily, Metric
 from prometheus_client.registry import Collector
 
 from .. import signals
-from ..db import clock
-from ..db.django_connection import DjangoConnection
 from ..engine import definitions
-from ..inspection import queue_limits, rows
-from ..status import DEFAULT_QUEUE, Reason, Status
+from ..errors import SetupError
+from ..inspection import clock, labels, queue_stats, workers
+from ..status import Status
 
 logger = logging.getLogger("dbos_django")
 
@@ -31,11 +28,13 @@ _EVENTS = {
     "cancelled": signals.workflow_cancelled,
     "blocked": signals.workflow_blocked,
 }
+# The value of the metric's ``state`` label, for each status label.
 _STATES = {
-    Status.ENQUEUED: "enqueued",
-    Status.DELAYED: "delayed",
-    Status.PENDING: "running",
-    Status.SUSPENDED: "waiting",
+    labels.LABELS[Status.ENQUEUED]: "enqueued",
+    labels.LABELS[Status.DELAYED]: "delayed",
+    labels.LABELS[Status.PENDING]: "running",
+    labels.LABELS[Status.SUSPENDED]: "waiting",
+    labels.BLOCKED: "blocked",
 }
 _BUCKETS = (0.001, 0.005, 0.025, 0.1, 0.25, 1, 2.5, 10, 30, 120, 600, 3600)
 
@@ -94,7 +93,7 @@ class QueueCollector(Collector):
     def _collect(self) -> list[Metric]:
         try:
             gauges = list(_gauges())
-        except DatabaseError as error:
+        except (DatabaseError, SetupError) as error:
             logger.warning("The queues' metrics cannot be read: %s", error)
             gauges = []
         finally:
@@ -105,25 +104,8 @@ class QueueCollector(Collector):
 
 
 def _gauges() -> Iterator[Metric]:
-    db = DjangoConnection()
-    names = {
-        DEFAULT_QUEUE,
-        *definitions.queues,
-        *(queue.name for queue in queue_limits.stored_queues(db)),
-    }
-    counts: Tally[tuple[str, str]] = Tally()
-    ready_since: dict[str, int] = {}
-    live = rows.all_workflows().of_this_app().live()
-    groups = live.values_list("queue_name", "status", "reason").annotate(
-        n=Count("*"), since=Min("updated_at")
-    )
-    for queue, status, reason, count, since in groups:
-        names.add(queue)
-        blocked = reason == Reason.BLOCKED and status != Status.PENDING
-        counts[queue, "blocked" if blocked else _STATES[status]] += count
-        if status == Status.ENQUEUED:
-            ready_since[queue] = min(since, ready_since.get(queue, since))
-    now = clock.now(db)
+    now = clock.now()
+    waits_ms, counts = queue_stats.oldest_waits_ms(now), queue_stats.count_live_by_label()
 
     depth = GaugeMetricFamily(
         "dbos_queue_workflows", "Workflows that have not ended.", labels=["queue", "state"]
@@ -133,10 +115,11 @@ def _gauges() -> Iterator[Metric]:
         "How long the oldest enqueued workflow has been ready to run.",
         labels=["queue"],
     )
-    for name in sorted(names):
-        oldest.add_metric([name], (now - ready_since.get(name, now)) / 1000)
-        for state in (*_STATES.values(), "blocked"):
-            depth.add_metric([name, state], counts[name, state])
+    for name in sorted({*waits_ms, *(queue for queue, _ in counts)}):
+        oldest.add_metric([name], waits_ms.get(name, 0) / 1000)
+        for label, state in _STATES.items():
+            depth.add_metric([name, state], counts[name, label])
     yield depth
     yield oldest
-    yield GaugeMetricFamily("dbos_workers", "Workers that are alive.", len(rows.live_workers(now)))
+    alive = workers.of_this_app(workers.live_workers(now))
+    yield GaugeMetricFamily("dbos_workers", "Workers that are alive.", len(alive))

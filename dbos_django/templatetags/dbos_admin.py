@@ -3,4 +3,4 @@
 from django.apps import apps
 
 if apps.is_installed("django.contrib.admin"):
-    from ..admin.tags import register  # noqa: F401
+    from ..admin.template_tags import register  # noqa: F401

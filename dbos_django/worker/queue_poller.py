@@ -15,7 +15,7 @@ from ..features.blocking import requeue_blocked
 from ..features.queues import claims
 from ..features.queues.claiming import Claimer
 from ..features.queues.claims import Backlog
-from ..inspection import rows
+from ..inspection.workers import serves_queue
 from ..status import UNDO_WORKFLOW
 from . import leases
 from .due_work import sweep
@@ -139,7 +139,7 @@ class QueuePoller(Service):
             if due > survey.now:
                 self._survey_by(due)
 
-        backlogs = [b for b in survey.backlogs if rows.serves_queue(self._served, b.queue)]
+        backlogs = [b for b in survey.backlogs if serves_queue(self._served, b.queue)]
         known, self._queues = self._queues, {}
         for backlog in backlogs:
             queue = known.get(backlog.queue) or _Queue(backlog, Claimer(self._executor.claimant))

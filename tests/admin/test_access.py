@@ -79,17 +79,21 @@ def everything():
 
 def test_the_table_of_changes_is_complete():
     models = (WorkflowStatus, QueueState, Schedule, Worker)
-    verbs = {(m, verb.name) for m in models for verb in admin.site.get_model_admin(m).verbs}
-    assert verbs == {(model, verb) for model, _, verb, _, _ in CHANGES}
+    actions = {
+        (m, action.name) for m in models for action in admin.site.get_model_admin(m).action_classes
+    }
+    assert actions == {(model, action) for model, _, action, _, _ in CHANGES}
 
 
-@pytest.mark.parametrize(("model", "id", "verb", "codename", "fields"), CHANGES)
-def test_a_change_needs_its_permission_a_post_and_a_token(world, model, id, verb, codename, fields):
+@pytest.mark.parametrize(("model", "id", "action", "codename", "fields"), CHANGES)
+def test_a_change_needs_its_permission_a_post_and_a_token(
+    world, model, id, action, codename, fields
+):
     ours = Permission.objects.filter(content_type__app_label="dbos_django")
     other = staff(*ours.exclude(codename=codename).values_list("codename", flat=True))
-    allowed, button, before = staff(codename, *VIEWS), url(id, verb, model), everything()
+    allowed, button, before = staff(codename, *VIEWS), url(id, action, model), everything()
     form = {"post": "yes", **fields}
-    action = form | {"action": verb.replace("delete", "delete_selected"), "_selected_action": id}
+    action = form | {"action": action.replace("delete", "delete_selected"), "_selected_action": id}
 
     assert button not in other.get(url(id, model=model)).content.decode()
     assert other.get(button).status_code == other.post(button, form).status_code == 403

@@ -14,9 +14,10 @@ from django.utils import timezone, translation
 
 import dbos_django as dbos
 from dbos_django import testing
-from dbos_django.admin import backlogs, chart, listing, timeline, words
+from dbos_django.admin import chart, timeline, workflow_list
 from dbos_django.engine.code_digest import code_digest
 from dbos_django.formatting import DAY, HOUR, MINUTE
+from dbos_django.inspection import clock, queue_stats
 from dbos_django.models import QueueState, Worker, WorkflowStatus
 from project.models import Order, Product
 from tests.support.admin import (
@@ -240,7 +241,7 @@ def test_bad_parameters_break_no_page(admin_client, mixed):
 
 
 def test_counts_are_capped_and_paging_goes_past_the_cap(admin_client, monkeypatch):
-    monkeypatch.setattr(listing, "COUNT_CAP", 60)
+    monkeypatch.setattr(workflow_list, "COUNT_CAP", 60)
     ids = [handle.id for handle in sale.start_many([()] * 120)][::-1]
     assert "1 to 50 of 60+ workflows" in text(admin_client.get(LIST))
     assert "101 to 120 of 120 workflows" in text(admin_client.get(LIST, {"p": 3}))
@@ -250,7 +251,7 @@ def test_counts_are_capped_and_paging_goes_past_the_cap(admin_client, monkeypatc
 def test_only_a_filter_without_an_index_stops_at_the_horizon_and_says_so(
     admin_client, mixed, monkeypatch
 ):
-    monkeypatch.setattr(listing, "HORIZON", 2)
+    monkeypatch.setattr(workflow_list, "HORIZON", 2)
     page = admin_client.get(LIST, {"name": "console.sale"})
     assert "1+ workflow" in text(page)
     assert listed(admin_client, LIST + link(page, "Search the older")) == ["queued", "old"]
@@ -303,14 +304,14 @@ def test_the_overview_says_why_a_queue_does_not_move(admin_client, monkeypatch):
     def alerts():
         return text(admin_client.get(OVERVIEW), "dbos-alerts")
 
-    monkeypatch.setattr(backlogs, "DEPTH_CAP", 2)
+    monkeypatch.setattr(queue_stats, "DEPTH_CAP", 2)
     waiter.using(queue="mail").start_many([()] * 3)
     WorkflowStatus.objects.update(updated_at=F("updated_at") - HOUR)
     assert "No worker is running" in alerts()
     add_worker(queues=["default"])
     assert alerts() == "The queue mail holds 2+ workflows , for up to 1 h. No worker serves it."
     add_worker("two")
-    assert "No worker on it knows console.waiter." in alerts()
+    assert "No worker on it knows the name 'console.waiter'." in alerts()
     add_worker("three", workflow_names=["console.waiter"])
     assert alerts() == ""
     dbos.queues.pause("mail")
@@ -321,9 +322,9 @@ def test_the_overview_says_why_a_queue_does_not_move(admin_client, monkeypatch):
 
 
 def test_workers_show_their_heartbeats_versions_and_load(admin_client):
-    add_worker("well", running=3, application_version="v2", heartbeat_at=words.now() + HOUR)
-    add_worker("late", heartbeat_at=words.now() - 10_000)
-    add_worker("lost", heartbeat_at=words.now() - 2 * HOUR)
+    add_worker("well", running=3, application_version="v2", heartbeat_at=clock.now() + HOUR)
+    add_worker("late", heartbeat_at=clock.now() - 10_000)
+    add_worker("lost", heartbeat_at=clock.now() - 2 * HOUR)
     page = text(admin_client.get("/admin/dbos_django/worker/"))
     assert "well box, process 7 Alive 3 of 8 All v2" in page
     assert "late box, process 7 Silent" in page
@@ -354,6 +355,6 @@ def test_the_demo_begins_with_something_of_each_kind(admin_client):
     ]
     assert list(Product.objects.values_list("stock")) == stock
     assert abs(testing.now() - timezone.now()) < timedelta(minutes=1)
-    assert not WorkflowStatus.objects.filter(updated_at__gt=words.now()).exists()
+    assert not WorkflowStatus.objects.filter(updated_at__gt=clock.now()).exists()
     with pytest.raises(CommandError, match="has run no workflow yet"):
         call_command("seed")

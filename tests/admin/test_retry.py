@@ -197,4 +197,4 @@ def test_health_and_the_overview_report_what_is_handed_back(admin_client):
     ran = run("health")
     assert (ran.code, said in ran.out) == (0, True)
     assert "1 workflow is held up by database trouble" in run("health --max-blocked 1h").error
-    assert said in text(admin_client.get(OVERVIEW), "dbos-handed-back")
+    assert said in text(admin_client.get(OVERVIEW), "dbos-outage")

@@ -5,13 +5,13 @@ from datetime import datetime, timedelta
 import pytest
 
 import dbos_django as dbos
-from dbos_django.management.workflows import times
+from dbos_django.management.workflows import parse_time
 
 
 @pytest.fixture(autouse=True)
 def in_berlin(settings, monkeypatch):
     settings.TIME_ZONE = "Europe/Berlin"
-    monkeypatch.setattr(times, "now", lambda: datetime.fromisoformat("2026-03-13T23:30Z"))
+    monkeypatch.setattr(parse_time, "now", lambda: datetime.fromisoformat("2026-03-13T23:30Z"))
 
 
 @pytest.mark.parametrize(
@@ -45,7 +45,10 @@ def in_berlin(settings, monkeypatch):
 )
 def test_spellings_of_a_moment(meant, spellings):
     for text in spellings:
-        assert times.past(text, "--since").timestamp() == datetime.fromisoformat(meant).timestamp()
+        assert (
+            parse_time.past(text, "--since").timestamp()
+            == datetime.fromisoformat(meant).timestamp()
+        )
 
 
 @pytest.mark.parametrize(
@@ -73,11 +76,13 @@ def test_spellings_of_a_moment(meant, spellings):
 )
 def test_what_is_unclear_is_refused(text, message):
     with pytest.raises(dbos.InvalidArgument, match=message):
-        times.past(text, "--since")
+        parse_time.past(text, "--since")
 
 
 def test_a_future_is_a_duration_or_a_date():
     assert (
-        times.future("90", "--delay") == times.future("in 1.5 min", "--delay") == timedelta(0, 90)
+        parse_time.future("90", "--delay")
+        == parse_time.future("in 1.5 min", "--delay")
+        == timedelta(0, 90)
     )
-    assert times.future("Tomorrow 9am", "--delay").isoformat() == "2026-03-15T09:00:00+01:00"
+    assert parse_time.future("Tomorrow 9am", "--delay").isoformat() == "2026-03-15T09:00:00+01:00"

@@ -5,10 +5,9 @@ import os
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from datetime import datetime
-from itertools import islice, takewhile
 from typing import TYPE_CHECKING, Any, Unpack
 
-from ... import arguments, context, serialization
+from ... import context, serialization
 from ...conf import config
 from ...db import clock
 from ...db.statements import Database
@@ -21,13 +20,11 @@ from ...status import DEFAULT_QUEUE, StepName
 from ..handles import Handle
 from ..queues.limits import check_destination
 from ..workflows import Workflow
-from . import declaring, schedule_rows, ticks
+from . import backfill_ticks, declaring, schedule_rows, ticks
 from .declaring import Plan, Policies, schedule_name
 
 if TYPE_CHECKING:
     from ...models import Schedule
-
-MAX_BACKFILL = 10_000
 
 
 @stored_in("dbos_django.calls.schedules")
@@ -284,23 +281,12 @@ async def _backfill(
 ) -> builtins.list[Handle[Any]]:
     """Fires each tick from ``start`` and before ``end``. One that has fired is not repeated."""
     name = schedule_name(name)
-    first, stop = arguments.epoch_ms(start, "start"), arguments.epoch_ms(end, "end")
-    if not 0 <= first <= stop:
-        raise InvalidArgument(
-            f"A backfill's start must be from 1970 on and before its end, not {start} to {end}."
-        )
+    backfill_ticks.check_period(start, end)
 
     def work(db: Database) -> builtins.list[tuple[str, bool]]:
         row = _find(db, name)
-        # A tick that is still to come would run early, and then not run at its time.
-        until = min(stop, clock.now(db) + 1)
-        within = takewhile(lambda tick: tick < until, row.ticks.after(min(first, until) - 1))
-        due = [(ticks.tick_id(name, tick), tick) for tick in islice(within, MAX_BACKFILL + 1)]
-        if len(due) > MAX_BACKFILL:
-            raise InvalidArgument(
-                f"The schedule {name!r} has more than {MAX_BACKFILL:,} ticks from {start} to "
-                f"{end}. Backfill a shorter span at a time."
-            )
+        past = backfill_ticks.in_period(row, start, end, clock.now(db))
+        due = [(ticks.tick_id(name, tick), tick) for tick in past]
         return [(handle.id, handle.created) for handle in ticks.start(row, due, alone=False)]
 
     started = await operations.write(call, StepName.SCHEDULES, work, repeatable=True)

@@ -18,7 +18,7 @@ from ...features.queues import run_time
 from ...observability import logs
 from ...worker.worker import Worker, WorkerOptions
 from .. import reloading
-from ..workflows import times
+from ..workflows import parse_time
 
 
 def _positive(text: str) -> int:
@@ -29,7 +29,7 @@ def _positive(text: str) -> int:
 
 def _seconds(text: str) -> float:
     try:
-        return times.duration(text, "the grace").total_seconds()
+        return parse_time.duration(text, "the grace").total_seconds()
     except WorkflowError as error:
         raise argparse.ArgumentTypeError(error) from error
 

@@ -11,12 +11,11 @@ from django.core.management.base import BaseCommand, CommandError, CommandParser
 from django.core.serializers.json import DjangoJSONEncoder
 from django.db import Error as DatabaseError
 
-from ...db import clock
-from ...db.django_connection import DjangoConnection
 from ...errors import InvalidArgument, WorkflowError
+from ...inspection import clock
 from ..workflows import SUBCOMMANDS
-from ..workflows.base import Answer
-from ..workflows.display import printable
+from ..workflows.base import Output
+from ..workflows.terminal import printable
 
 
 def _as_typed(action: argparse.Action, value: Any) -> Any:
@@ -64,28 +63,27 @@ class Command(BaseCommand):
         for action in self._parsers[options["subcommand"]]._actions:
             if options.get(action.dest) is not None:
                 options[action.dest] = _as_typed(action, options[action.dest])
-        answer = self._answer(argparse.Namespace(**options))
+        output = self._run(argparse.Namespace(**options))
         if options["json"]:
-            lines = [json.dumps(answer.data, cls=DjangoJSONEncoder, indent=2)]
+            lines = [json.dumps(output.data, cls=DjangoJSONEncoder, indent=2)]
         else:
-            lines = [printable(line) for line in answer.lines]
+            lines = [printable(line) for line in output.lines]
         if lines:
             with suppress(BrokenPipeError):
                 self.stdout.write("\n".join(lines))
                 self.stdout.flush()
-        if answer.failure is not None:
-            raise CommandError(printable(answer.failure))
+        if output.failure is not None:
+            raise CommandError(printable(output.failure))
 
-    def _answer(self, options: argparse.Namespace) -> Answer:
+    def _run(self, options: argparse.Namespace) -> Output:
         def progress(line: str) -> None:
             if options.verbosity:
                 self.stderr.write(printable(line), style_func=str)
 
         subcommand = next(each for each in SUBCOMMANDS if each.name == options.subcommand)
         try:
-            clock.now(
-                DjangoConnection()
-            )  # Says so if the tables are missing, which the ORM would not.
+            # Unlike an ORM query, this raises a clear error if the app has not been migrated.
+            clock.now()
             return subcommand.run(options, progress)
         except WorkflowError as error:
             code = 2 if isinstance(error, InvalidArgument) else 1

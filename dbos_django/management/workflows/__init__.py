@@ -1,23 +1,23 @@
 """The parts of ``manage.py workflows``."""
 
-from . import changing, checking, health, pruning, reading, starting
+from . import check, fork_and_rewind, health, lifecycle, list_and_show, prune, start_and_send
 from .base import Subcommand
 
 SUBCOMMANDS: list[Subcommand] = [
-    reading.List(),
-    reading.Show(),
-    reading.Export(),
-    starting.Start(),
-    starting.Send(),
-    changing.Retry(),
-    changing.Cancel(),
-    changing.Resume(),
-    changing.Fork(),
-    changing.Rewind(),
-    changing.Delete(),
-    changing.SetDelay(),
-    changing.SetAttributes(),
-    pruning.Prune(),
-    checking.Check(),
+    list_and_show.List(),
+    list_and_show.Show(),
+    list_and_show.Export(),
+    start_and_send.Start(),
+    start_and_send.Send(),
+    lifecycle.Retry(),
+    lifecycle.Cancel(),
+    lifecycle.Resume(),
+    fork_and_rewind.Fork(),
+    fork_and_rewind.Rewind(),
+    lifecycle.Delete(),
+    lifecycle.SetDelay(),
+    lifecycle.SetAttributes(),
+    prune.Prune(),
+    check.Check(),
     health.Health(),
 ]

@@ -1,17 +1,18 @@
 """What a subcommand is, and what it gives back."""
 
+import time
 from abc import ABC, abstractmethod
 from argparse import ArgumentParser, Namespace
 from collections.abc import Callable
 from dataclasses import dataclass
 from typing import ClassVar, TypeAlias
 
-#: Shows a line while the work goes on, apart from the answer.
+#: Shows a line while the work goes on, apart from the output.
 Progress: TypeAlias = Callable[[str], None]
 
 
 @dataclass(frozen=True)
-class Answer:
+class Output:
     #: For ``--json``.
     data: object
     #: For people. Whatever is not printable in a line is escaped when it is written.
@@ -29,4 +30,17 @@ class Subcommand(ABC):
     def add_arguments(self, parser: ArgumentParser) -> None: ...
 
     @abstractmethod
-    def run(self, options: Namespace, progress: Progress) -> Answer: ...
+    def run(self, options: Namespace, progress: Progress) -> Output: ...
+
+
+def throttled(progress: Progress, seconds: float = 2) -> Progress:
+    """Returns a ``Progress`` that drops the lines which come too soon after the last one shown."""
+    next_at = time.monotonic()
+
+    def show(line: str) -> None:
+        nonlocal next_at
+        if time.monotonic() >= next_at:
+            next_at = time.monotonic() + seconds
+            progress(line)
+
+    return show

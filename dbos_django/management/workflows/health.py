@@ -2,46 +2,22 @@
 
 import socket
 from argparse import ArgumentParser, Namespace
+from dataclasses import dataclass, field
 from datetime import timedelta
 from typing import Any
 
 from ...conf import config
-from ...db import clock
-from ...db.django_connection import DjangoConnection
-from ...db.statements import Statement
-from ...db.transactions import in_one_transaction
 from ...formatting import counted, duration
-from ...inspection import stuck
-from ...inspection.rows import live_workers
-from ...inspection.why import why_parked
-from ...models import QueueState, Worker, WorkflowStatus
-from ...status import Status
-from . import times
-from .base import Answer, Progress, Subcommand
-from .display import table
+from ...inspection import health, stuck
+from ...inspection.why import why_suspended
+from ...models import Worker
+from . import parse_time
+from .base import Output, Progress, Subcommand
+from .terminal import table
 
 #: Without a limit these are only warnings, since restarting a worker cures neither.
 _LONG_WAIT_MS = 5 * 60_000
 _OLD_TRANSACTION_MS = 10 * 60_000
-
-_BE_QUICK = Statement("health_timeout", "SELECT set_config('statement_timeout', '10s', true)")
-
-# A writer in any database holds back every snapshot's horizon. A reader holds back only its own's.
-_OLDEST_TRANSACTION = Statement(
-    "oldest_transaction",
-    """
-    SELECT (extract(epoch FROM clock_timestamp() - began) * 1000)::bigint, pid, application, state
-    FROM (
-        SELECT xact_start, pid, application_name, state FROM pg_stat_activity
-        WHERE backend_type = 'client backend' AND pid <> pg_backend_pid() AND (
-            backend_xid IS NOT NULL OR (backend_xmin IS NOT NULL AND datname = current_database())
-        )
-        UNION ALL
-        SELECT prepared, NULL, gid, 'prepared' FROM pg_prepared_xacts
-    ) AS open(began, pid, application, state)
-    WHERE began IS NOT NULL ORDER BY began LIMIT 1
-    """,
-)
 
 
 class Health(Subcommand):
@@ -61,123 +37,106 @@ class Health(Subcommand):
             help="Fail if a workflow has been blocked, or held up by database trouble, for longer.",
         )
 
-    def run(self, options: Namespace, progress: Progress) -> Answer:
-        max_stall, max_wait, max_transaction, max_blocked = (
-            None if text is None else times.duration(text, flag) // timedelta(milliseconds=1)
-            for flag, text in {
-                "--max-stall": options.max_stall,
-                "--max-wait": options.max_wait,
-                "--max-transaction": options.max_transaction,
-                "--max-blocked": options.max_blocked,
-            }.items()
-        )
-        data = in_one_transaction(lambda: _observe(local=options.local))
-        workers, waiting, transaction = data["workers"], data["waiting"], data["transaction"]
-        problems, warnings = [], []
+    def run(self, options: Namespace, progress: Progress) -> Output:
+        max_stall = _limit_ms(options.max_stall, "--max-stall")
+        max_wait = _limit_ms(options.max_wait, "--max-wait")
+        max_transaction = _limit_ms(options.max_transaction, "--max-transaction")
+        max_blocked = _limit_ms(options.max_blocked, "--max-blocked")
+        seen = health.read_snapshot()
+        workers = [w for w in seen.workers if not options.local or w.host == socket.gethostname()]
+
+        report = _Report([f"{counted(len(workers), 'worker')} alive"])
+        report.lines += _worker_table(workers, seen.now)
         if not workers:
-            problems.append(f"No worker is alive{' on this host' * options.local}.")
-        problems += [
-            f"A loop of the worker {worker['id']} has stalled for {duration(worker['stalled_ms'])}."
-            for worker in workers
-            if worker["stalled_ms"] > (config().lease_ms if max_stall is None else max_stall)
-        ]
-        lines = [f"{counted(len(workers), 'worker')} alive", *_worker_table(workers)]
-        for found, limit, usual, describe, otherwise in (
-            (waiting, max_wait, _LONG_WAIT_MS, _wait, "No workflow is waiting for a worker."),
-            (transaction, max_transaction, _OLD_TRANSACTION_MS, _open, "No transaction is open."),
-            (data["blocked"], max_blocked, -1, _summary, "No workflow is blocked."),
-            (data["handed_back"], max_blocked, -1, _summary, ""),
-        ):
-            text = describe(found) if found else otherwise
-            if found and limit is not None and found["age_ms"] > limit:
-                problems.append(text)
-            elif found and limit is None and found["age_ms"] > usual:
-                warnings.append(text)
-                text = f"Warning: {text}"
-            lines += [text] * bool(text)
-        data = {"ok": not problems, "problems": problems, "warnings": warnings} | data
-        return Answer(data, lines, " ".join(problems) or None)
+            report.problems.append(f"No worker is alive{' on this host' * options.local}.")
+        for worker in workers:
+            if worker.stalled_ms > (config().lease_ms if max_stall is None else max_stall):
+                report.problems.append(
+                    f"A loop of the worker {worker.id} has stalled for "
+                    f"{duration(worker.stalled_ms)}."
+                )
+
+        if wait := seen.longest_wait:
+            text = f"{wait.id!r} has waited {duration(wait.age_ms)} on the queue {wait.queue!r}."
+            report.add(text, wait.age_ms, max_wait, _LONG_WAIT_MS)
+        else:
+            report.lines.append("No workflow is waiting for a worker.")
+
+        if oldest := seen.oldest_transaction:
+            who = ", ".join(map(str, filter(None, [oldest.pid, oldest.application, oldest.state])))
+            text = f"A transaction ({who}) has held back vacuum for {duration(oldest.age_ms)}."
+            report.add(text, oldest.age_ms, max_transaction, _OLD_TRANSACTION_MS)
+        else:
+            report.lines.append("No transaction is open.")
+
+        blocked = _stuck_json(seen.blocked, "blocked")
+        in_outage = _stuck_json(seen.in_outage, "held up by database trouble")
+        if not blocked:
+            report.lines.append("No workflow is blocked.")
+        for found in filter(None, [blocked, in_outage]):
+            report.add(found["summary"], found["age_ms"], max_blocked)
+
+        data = {
+            "ok": not report.problems,
+            "problems": report.problems,
+            "warnings": report.warnings,
+            "workers": [_worker_json(worker, seen.now) for worker in workers],
+            "waiting": wait and wait._asdict(),
+            "transaction": oldest and oldest._asdict(),
+            "blocked": blocked,
+            "handed_back": in_outage,
+        }
+        return Output(data, report.lines, " ".join(report.problems) or None)
 
 
-def _observe(*, local: bool) -> dict[str, Any]:
-    db = DjangoConnection()
-    db.run(_BE_QUICK)
-    now, app = clock.now(db), config().app_name
-    workers = [
-        _worker(worker, now)
-        for worker in sorted(live_workers(now), key=lambda worker: worker.id)
-        if (app is None or worker.application_name in (None, app))
-        and (not local or worker.host == socket.gethostname())
-    ]
-    fields = ("age_ms", "pid", "application", "state")
-    open_ones = [dict(zip(fields, row, strict=True)) for row in db.run(_OLDEST_TRANSACTION)]
-    rows = WorkflowStatus.objects.of_this_app()
-    return {
-        "workers": workers,
-        "waiting": _oldest_waiting(now),
-        "transaction": open_ones[0] if open_ones else None,
-        "blocked": _stuck(stuck.blocked(rows, now), "blocked"),
-        "handed_back": _stuck(stuck.handed_back(rows, now), "held up by database trouble"),
-    }
+@dataclass
+class _Report:
+    """The lines to print, with the problems and the warnings among them."""
+
+    lines: list[str]
+    problems: list[str] = field(default_factory=list)
+    warnings: list[str] = field(default_factory=list)
+
+    def add(self, text: str, age_ms: int, limit_ms: int | None, warn_from_ms: int = 0) -> None:
+        """A delay is a problem above the user's limit. With no limit, it is at most a warning."""
+        if limit_ms is not None and age_ms > limit_ms:
+            self.problems.append(text)
+        elif limit_ms is None and age_ms >= warn_from_ms:
+            self.warnings.append(text)
+            text = f"Warning: {text}"
+        self.lines.append(text)
 
 
-def _stuck(found: stuck.Stuck | None, how: str) -> dict[str, Any] | None:
+def _limit_ms(text: str | None, flag: str) -> int | None:
+    return None if text is None else parse_time.duration(text, flag) // timedelta(milliseconds=1)
+
+
+def _stuck_json(found: stuck.StuckWorkflows | None, how: str) -> dict[str, Any] | None:
     if found is None:
         return None
-    id, age, why = found.row.pk, max(found.age_ms, 0), why_parked(found.row)
+    id, age, why = found.row.pk, max(found.age_ms, 0), why_suspended(found.row)
     summary = f"{found.how_many} {how}, {id!r} for {duration(age)}. {why}"
     return {"count": found.total, "id": id, "age_ms": age, "why": why, "summary": summary}
 
 
-def _summary(found: dict[str, Any]) -> str:
-    return str(found["summary"])
-
-
-def _worker(worker: Worker, now: int) -> dict[str, Any]:
-    fields = ("id", "host", "pid", "queues", "running", "concurrency", "stopping", "stalled_ms")
-    return {field: getattr(worker, field) for field in fields} | {
+def _worker_json(worker: Worker, now: int) -> dict[str, Any]:
+    columns = ("id", "host", "pid", "queues", "running", "concurrency", "stopping", "stalled_ms")
+    return {column: getattr(worker, column) for column in columns} | {
         "version": worker.application_version,
         "heartbeat_age_ms": now - worker.heartbeat_at,
     }
 
 
-def _oldest_waiting(now: int) -> dict[str, Any] | None:
-    """Queued, or with a timer that should have fired. A paused queue waits on purpose."""
-    paused = QueueState.objects.filter(paused=True).values("name")
-    rows = WorkflowStatus.objects.of_this_app().exclude(queue_name__in=paused)
-    timed = rows.filter(status__in=[Status.DELAYED, Status.SUSPENDED], delay_until_epoch_ms__lt=now)
-    oldest = [
-        {"age_ms": now - since, "id": id, "queue": queue}
-        for some, column in (
-            (rows.filter(status=Status.ENQUEUED), "updated_at"),
-            (timed, "delay_until_epoch_ms"),
-        )
-        for since, id, queue in some.order_by(column).values_list(column, "pk", "queue_name")[:1]
-    ]
-    return max(oldest, key=lambda found: found["age_ms"], default=None)
-
-
-def _worker_table(workers: list[dict[str, Any]]) -> list[str]:
+def _worker_table(workers: list[Worker], now: int) -> list[str]:
     rows = [
         (
-            worker["id"] + " (stopping)" * worker["stopping"],
-            ",".join(worker["queues"] or ["all"]),
-            worker["running"],
-            f"{duration(worker['heartbeat_age_ms'])} ago",
-            duration(worker["stalled_ms"]),
+            worker.id + " (stopping)" * worker.stopping,
+            ",".join(worker.queues or ["all"]),
+            worker.running,
+            f"{duration(now - worker.heartbeat_at)} ago",
+            duration(worker.stalled_ms),
         )
         for worker in workers
     ]
     heading = ("WORKER", "QUEUES", "RUNNING", "HEARTBEAT", "SLOWEST LOOP")
     return table([heading, *rows], "  ") if rows else []
-
-
-def _wait(found: dict[str, Any]) -> str:
-    return (
-        f"{found['id']!r} has waited {duration(found['age_ms'])} on the queue {found['queue']!r}."
-    )
-
-
-def _open(found: dict[str, Any]) -> str:
-    who = ", ".join(str(found[key]) for key in ("pid", "application", "state") if found[key])
-    return f"A transaction ({who}) has held back vacuum for {duration(found['age_ms'])}."

@@ -15,9 +15,9 @@ from ..inspection.stuck import is_blocked
 from ..models import OperationOutput, WorkflowStatus
 from ..status import LIVE, NO_TOPIC, UNDO_WORKFLOW, Reason, Status
 from . import payloads
-from .actions import Done, ReasonForm, Verb
+from .actions import Action, ActionResult, ReasonForm
 
-WorkflowVerb = Verb[WorkflowStatus]
+WorkflowAction = Action[WorkflowStatus]
 
 
 def queue_choices() -> list[tuple[str, str]]:
@@ -45,7 +45,7 @@ class CancelForm(ReasonForm):
     )
 
 
-class Cancel(WorkflowVerb):
+class Cancel(WorkflowAction):
     name, label, codename = "cancel", "Cancel", "cancel_workflow"
     effect = "No further step starts, and a step that is running is told to stop."
     exclusion = "Only a workflow that has not ended can be cancelled."
@@ -64,13 +64,13 @@ class Cancel(WorkflowVerb):
             "children": _other_children(self.ids, live),
         }
 
-    def apply(self, data: dict[str, Any]) -> Done:
+    def apply(self, data: dict[str, Any]) -> ActionResult:
         skip = data["skip_compensation"]
         moved = cancelling.cancel_many(self.ids, children=data["children"], compensate=not skip)
         return self.done("Cancelled", moved, ", without compensations" * skip)
 
 
-class Resume(WorkflowVerb):
+class Resume(WorkflowAction):
     name, label, codename = "resume", "Resume", "resume_workflow"
     effect = "A workflow goes on from its last checkpoint, with its crash count and deadline reset."
     exclusion = (
@@ -98,13 +98,13 @@ class Resume(WorkflowVerb):
             "blocked": sum(is_blocked(row) for row in self.targets),
         }
 
-    def apply(self, data: dict[str, Any]) -> Done:
+    def apply(self, data: dict[str, Any]) -> ActionResult:
         queue = data["queue"] or None
         resuming.resume_many(self.ids, queue=queue, partition=data["partition"] or None)
         return self.done("Resumed", note=f" on the queue “{queue}”" if queue else "")
 
 
-class Release(WorkflowVerb):
+class Release(WorkflowAction):
     name, label, codename = "release", "Release", "release_workflow"
     effect = "A delayed workflow joins its queue now."
     exclusion = "Only one that was started with a delay can be released."
@@ -114,7 +114,7 @@ class Release(WorkflowVerb):
         # An undo that is settling must not overtake the step that it undoes.
         return obj.status == Status.DELAYED and obj.reason != Reason.SETTLING
 
-    def apply(self, data: dict[str, Any]) -> Done:
+    def apply(self, data: dict[str, Any]) -> ActionResult:
         return self.done("Released", [id for id in sorted(self.ids) if amending.set_delay(id, 0)])
 
 
@@ -135,7 +135,7 @@ class SendForm(ReasonForm):
             ) from error
 
 
-class Send(WorkflowVerb):
+class Send(WorkflowAction):
     name, label, codename = "send", "Send a message to", "send_message"
     button = "Send a message"
     effect = "The message is kept until the workflow asks for one on that topic."
@@ -151,20 +151,20 @@ class Send(WorkflowVerb):
         topic = awaited.pop() if len(awaited) == 1 else None
         return {"topic": None if topic == NO_TOPIC else topic, "key": arguments.new_id()}
 
-    def apply(self, data: dict[str, Any]) -> Done:
+    def apply(self, data: dict[str, Any]) -> ActionResult:
         topic, key = data["topic"] or None, data["key"] or None
         sent = messages.send_many([(id, data["message"], topic, key) for id in self.ids])
         reached = [id for id, live in zip(self.ids, sent, strict=True) if live]
         about = f" on the topic “{topic}”" if topic else ""
         done = self.done(f"Sent a message{about} to", reached)
-        return Done(done.message, dict.fromkeys(reached, f"Sent a message{about}."))
+        return ActionResult(done.message, dict.fromkeys(reached, f"Sent a message{about}."))
 
 
 class DeleteForm(ReasonForm):
     children = forms.BooleanField(required=False, label="Delete the descendants too")
 
 
-class Delete(WorkflowVerb):
+class Delete(WorkflowAction):
     name, label, codename = "delete", "Delete", "delete_workflow"
     effect = "Steps, payloads and messages are erased too, for good. Nothing is compensated."
     dangerous = True
@@ -178,7 +178,7 @@ class Delete(WorkflowVerb):
             "children": _other_children(self.ids, WorkflowStatus.objects.all()),
         }
 
-    def apply(self, data: dict[str, Any]) -> Done:
+    def apply(self, data: dict[str, Any]) -> ActionResult:
         count = deleting.delete_many(self.ids, children=data["children"])
         done = self.done("Deleted", note=", with descendants" * (count > len(self.ids)))
         if self.request.POST.get("action") is None:

@@ -7,9 +7,10 @@ from django.http import HttpRequest
 from django.utils.html import format_html
 
 from ..status import Status
-from . import subjects, words
+from . import display
 from .base import ConsoleAdmin, Summary
-from .words import Badge
+from .display import Badge
+from .workflow_list import visible_workflows
 
 # A heartbeat comes each second.
 _LATE_MS = 5000
@@ -22,7 +23,7 @@ def _badge(worker: Any) -> Badge:
     if silence >= _LATE_MS:
         return Badge("Silent", "warn", "Its heartbeat is late.")
     if worker.stalled_ms >= worker.lease_ms:
-        return Badge("Stalled", "warn", f"A loop is stuck for {words.span(worker.stalled_ms)}.")
+        return Badge("Stalled", "warn", f"A loop is stuck for {display.span(worker.stalled_ms)}.")
     return Badge("Stopping", "wait") if worker.stopping else Badge("Alive", "good")
 
 
@@ -36,7 +37,7 @@ class WorkerAdmin(ConsoleAdmin):
         return Summary(obj.pk, self.url("change", obj.pk), _badge(obj), obj.host)
 
     def details(self, request: HttpRequest, obj: Any) -> dict[str, Any]:
-        workflows = subjects.visible_workflows(self.admin_site, request)
+        workflows = visible_workflows(self.admin_site, request)
         return {
             "why": _badge(obj).title,
             "is_live": True,
@@ -46,7 +47,7 @@ class WorkerAdmin(ConsoleAdmin):
                 ("Load", self.load(obj)),
                 ("Heartbeat", self.heartbeat(obj)),
                 ("Started", self.started(obj)),
-                ("Lease", words.span(obj.lease_ms)),
+                ("Lease", display.span(obj.lease_ms)),
                 ("Version", self.version(obj)),
                 ("Application", obj.application_name or "Any"),
                 ("Queues", self.serves(obj)),
@@ -83,8 +84,8 @@ class WorkerAdmin(ConsoleAdmin):
 
     @admin.display(description="Heartbeat")
     def heartbeat(self, worker: Any) -> str:
-        return words.relative(worker.heartbeat_at, worker.now)
+        return display.relative(worker.heartbeat_at, worker.now)
 
     @admin.display(description="Started")
     def started(self, worker: Any) -> str:
-        return words.relative(worker.started_at, worker.now)
+        return display.relative(worker.started_at, worker.now)

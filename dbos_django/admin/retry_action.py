@@ -8,9 +8,9 @@ from ..features.retry import retrying
 from ..formatting import counted
 from ..inspection import stuck
 from ..models import OperationOutput, WorkflowStatus
-from .actions import SAMPLE, Done, ReasonForm
-from .listing import COLUMNS
-from .repairs import WorkflowVerb
+from .actions import SAMPLE, ActionResult, ReasonForm
+from .workflow_actions import WorkflowAction
+from .workflow_list import COLUMNS
 
 
 class RetryForm(ReasonForm):
@@ -21,7 +21,7 @@ class RetryForm(ReasonForm):
     )
 
 
-class Retry(WorkflowVerb):
+class Retry(WorkflowAction):
     name, label, codename = "retry", "Retry", "retry_workflow"
     effect = "A workflow goes on from its failure, under its own id. What succeeded is kept."
     exclusion = "Only a failed, blocked or crashed one that was not compensated can be retried."
@@ -58,7 +58,7 @@ class Retry(WorkflowVerb):
             ],
         }
 
-    def apply(self, data: dict[str, Any]) -> Done:
+    def apply(self, data: dict[str, Any]) -> ActionResult:
         retried = retrying.retry_and_list(self.ids, new_keys=data["new_keys"])
         note, asked = ", with new idempotency keys" * data["new_keys"], set(self.ids)
         done = self.done("Retried", [id for id in retried if id in asked], note)

@@ -1,57 +1,21 @@
 """Links between workflows and the model instances that they are about."""
 
 from contextlib import suppress
-from typing import Any, NamedTuple
+from typing import Any
 
-from django.apps import apps
-from django.contrib.admin import AdminSite
-from django.db.models import Model
 from django.http import HttpRequest, HttpResponse
 from django.template.response import TemplateResponse
-from django.utils.text import capfirst
 
 from ..arguments import subject_key
 from ..errors import InvalidArgument, WorkflowNotFound
 from ..features.handles import Handle
-from ..models import WorkflowStatus
+from ..inspection import clock
 from ..status import Status
-from . import links, words
+from . import links
 from .base import ModelAdmin
-from .listing import COLUMNS, newest_first
+from .workflow_list import newest_first, visible_workflows
 
 _LISTED = 20
-
-
-class Link(NamedTuple):
-    text: str
-    url: str | None
-
-
-def _split(key: str) -> tuple[type[Model] | None, str]:
-    name, _, pk = key.partition(":")
-    try:
-        return apps.get_model(name), pk
-    except (LookupError, ValueError):
-        return None, pk
-
-
-def label(key: str) -> str:
-    """The instance is not loaded: it may be gone, or the user may not be allowed to see it."""
-    model, pk = _split(key)
-    return f"{capfirst(model._meta.verbose_name)} {pk}" if model else key
-
-
-def link(site: AdminSite, request: HttpRequest, key: str) -> Link:
-    model, pk = _split(key)
-    visible = model and links.may_see(site, request, model)
-    return Link(label(key), links.url(site, model, "change", pk) if model and visible else None)
-
-
-def visible_workflows(site: AdminSite, request: HttpRequest) -> Any:
-    """What the user could see in this site's workflow list, or None."""
-    if not links.may_see(site, request, WorkflowStatus):
-        return None
-    return site.get_model_admin(WorkflowStatus).get_queryset(request).only(*COLUMNS)
 
 
 class WorkflowsMixin(ModelAdmin):
@@ -79,7 +43,7 @@ class WorkflowsMixin(ModelAdmin):
             "dbos_workflows": rows[:_LISTED],
             "dbos_has_more": len(rows) > _LISTED,
             "dbos_list_url": links.workflows(self.admin_site, q=key),
-            "dbos_now": words.now(),
+            "dbos_now": clock.now(),
         }
         response.template_name = "admin/dbos_django/subject.html"
         return response

@@ -12,11 +12,14 @@ from django.utils.html import format_html, format_html_join
 from ..engine.definitions import declared_queues
 from ..features.queues import run_time
 from ..features.queues.run_time import QueueInfo
+from ..inspection import clock, queue_stats
 from ..models import QueueState, WorkflowStatus
 from ..status import Status
-from . import backlogs, links, subjects, words
-from .actions import Done, Pausing, ReasonForm, Resuming, Verb
-from .base import ConsoleAdmin, Summary, action, permission
+from . import display, links
+from .action_admin import ActionAdmin, bulk_action, permission_check
+from .actions import Action, ActionResult, Pausing, ReasonForm, Resuming
+from .base import Summary
+from .workflow_list import visible_workflows
 
 _LABELS = {
     "concurrency": "Concurrency",
@@ -36,7 +39,7 @@ def _limits(queue: QueueInfo) -> list[tuple[str, str]]:
     for key, label in _LABELS.items():
         limit, changed = getattr(queue, key), key in queue.overridden and queue.declared
         if isinstance(limit, tuple):
-            limit = f"{limit[0]:,} in {words.span(round(limit[1] * 1000))}"
+            limit = f"{limit[0]:,} in {display.span(round(limit[1] * 1000))}"
         if limit or changed:
             found.append((label, f"{limit or 'none'}{' (changed here)' * changed}"))
     return found
@@ -80,7 +83,7 @@ class LimitsForm(ReasonForm):
     partition_rate_limit = RateField(_LABELS["partition_rate_limit"])
 
 
-class ChangeLimits(Verb[QueueState]):
+class ChangeLimits(Action[QueueState]):
     name, label, codename = "limits", "Change the limits of", "change_queue"
     button = "Change limits"
     effect = "A change outlasts restarts and deploys."
@@ -103,7 +106,7 @@ class ChangeLimits(Verb[QueueState]):
             form.fields[key].widget.attrs["placeholder"] = empty
         return form
 
-    def apply(self, data: dict[str, Any]) -> Done:
+    def apply(self, data: dict[str, Any]) -> ActionResult:
         entries = {}
         given = [k for k in _LABELS if k in self.request.POST and (data[k] or k in self.shared)]
         for queue in map(run_time.get, self.ids):
@@ -113,10 +116,10 @@ class ChangeLimits(Verb[QueueState]):
                 run_time.update(queue.name, **changes)
                 told = ", ".join(f"{key} to {_written(v) or 'none'}" for key, v in changes.items())
                 entries[queue.name] = f"Set {told}."
-        return Done(self.done("Changed the limits of", list(entries)).message, entries)
+        return ActionResult(self.done("Changed the limits of", list(entries)).message, entries)
 
 
-class ResetLimits(Verb[QueueState]):
+class ResetLimits(Action[QueueState]):
     name, label, codename = "reset", "Reset the limits of", "change_queue"
     button = "Reset limits"
     effect = "The limits in the code hold again."
@@ -126,27 +129,27 @@ class ResetLimits(Verb[QueueState]):
     def applies(cls, obj: QueueState) -> bool:
         return obj.declared is not None and bool(obj.overrides)
 
-    def apply(self, data: dict[str, Any]) -> Done:
+    def apply(self, data: dict[str, Any]) -> ActionResult:
         for name in self.ids:
             run_time.reset(name)
         message = self.done("Reset the limits of").message
-        return Done(message, dict.fromkeys(self.ids, "Reset the limits."))
+        return ActionResult(message, dict.fromkeys(self.ids, "Reset the limits."))
 
 
-class QueueAdmin(ConsoleAdmin):
+class QueueAdmin(ActionAdmin):
     list_display = ["name", "state", "waiting", "oldest_wait", "running", "workers", "its_limits"]
     ordering = ["name"]
     search_fields = ["name"]
 
-    verbs = [Pause, Resume, ChangeLimits, ResetLimits]
+    action_classes = [Pause, Resume, ChangeLimits, ResetLimits]
     actions = ["pause", "resume", "limits", "reset"]
-    pause, has_pause_permission = action(Pause), permission(Pause)
-    resume, has_resume_permission = action(Resume), permission(Resume)
-    limits, has_limits_permission = action(ChangeLimits), permission(ChangeLimits)
-    reset, has_reset_permission = action(ResetLimits), permission(ResetLimits)
+    pause, has_pause_permission = bulk_action(Pause), permission_check(Pause)
+    resume, has_resume_permission = bulk_action(Resume), permission_check(Resume)
+    limits, has_limits_permission = bulk_action(ChangeLimits), permission_check(ChangeLimits)
+    reset, has_reset_permission = bulk_action(ResetLimits), permission_check(ResetLimits)
 
     def unstored(self) -> list[Any]:
-        names = {*declared_queues(), *backlogs.busy_queues()}
+        names = {*declared_queues(), *queue_stats.nonempty_queues()}
         names -= set(QueueState.objects.filter(name__in=names).values_list("name", flat=True))
         return [
             QueueState(name=name, declared=declared_queues().get(name), overrides={}, paused=False)
@@ -154,30 +157,34 @@ class QueueAdmin(ConsoleAdmin):
         ]
 
     def prepare(self, objects: list[Any]) -> None:
-        found = backlogs.survey(words.now(), [queue.name for queue in objects])
+        stats = queue_stats.read(clock.now(), [queue.name for queue in objects])
+        infos = {info.name: info for info in run_time.list()}
         for queue in objects:
-            queue.backlog = found[queue.name]
+            queue.stats = stats[queue.name]
+            # A queue that only exists as a name on workflows has no limits.
+            queue.info = infos.get(queue.name) or QueueInfo(
+                name=queue.name, paused=False, declared=False, overridden=()
+            )
 
     def summary(self, obj: Any) -> Summary:
-        badge = words.Badge("Paused", "warn") if obj.paused else words.Badge("Open", "good")
+        badge = display.Badge("Paused", "warn") if obj.paused else display.Badge("Open", "good")
         return Summary(obj.name, self.url("change", obj.name), badge, "")
 
     def details(self, request: HttpRequest, obj: Any) -> dict[str, Any]:
-        backlog = obj.backlog
-        workflows = subjects.visible_workflows(self.admin_site, request)
+        workflows = visible_workflows(self.admin_site, request)
         return {
-            "badge": backlog.badge,
-            "why": backlog.problem,
+            "badge": display.queue_badge(obj.stats),
+            "why": display.queue_problem(obj.stats),
             "is_live": True,
             "facts": [
                 ("Queued", self.waiting(obj)),
                 ("Oldest wait", self.oldest_wait(obj)),
                 ("Running", self.running(obj)),
                 ("Workers", self.workers(obj)),
-                ("Declared", "In the code" if backlog.queue.declared else "At run time"),
-                *(_limits(backlog.queue) or [("Limits", "None")]),
+                ("Declared", "In the code" if obj.info.declared else "At run time"),
+                *(_limits(obj.info) or [("Limits", "None")]),
             ],
-            "lists": [("Its workers", [worker.pk for worker in backlog.workers])],
+            "lists": [("Its workers", obj.stats.workers)],
             **({} if workflows is None else self._in_hand(workflows, obj.name)),
         }
 
@@ -185,7 +192,7 @@ class QueueAdmin(ConsoleAdmin):
         running = workflows.filter(status=Status.PENDING, queue_name=name)
         return {
             "workflows_title": "Running, and at its head",
-            "workflows": [*running[:10], *backlogs.in_line(workflows, name)[:10]],
+            "workflows": [*running[:10], *queue_stats.enqueued(workflows, name)[:10]],
             "workflows_url": links.workflows(self.admin_site, status="live", queue_name=name),
         }
 
@@ -197,26 +204,30 @@ class QueueAdmin(ConsoleAdmin):
 
     @admin.display(description="Status")
     def state(self, queue: Any) -> str:
-        unknown = queue.backlog.problem if queue.backlog.workers and not queue.paused else None
-        return format_html("{}<small>{}</small>", queue.backlog.badge.html(), unknown or "")
+        unknown = (
+            display.queue_problem(queue.stats) if queue.stats.workers and not queue.paused else None
+        )
+        return format_html(
+            "{}<small>{}</small>", display.queue_badge(queue.stats).html(), unknown or ""
+        )
 
     @admin.display(description="Queued")
     def waiting(self, queue: Any) -> str:
-        return self._listed(queue, Status.ENQUEUED, queue.backlog.depth_label)
+        return self._listed(queue, Status.ENQUEUED, display.queue_depth(queue.stats))
 
     @admin.display(description="Oldest wait")
     def oldest_wait(self, queue: Any) -> str:
-        return words.span(queue.backlog.oldest_wait)
+        return display.span(queue.stats.oldest_wait_ms)
 
     @admin.display(description="Running")
     def running(self, queue: Any) -> str:
-        return self._listed(queue, Status.PENDING, f"{queue.backlog.running:,}")
+        return self._listed(queue, Status.PENDING, f"{queue.stats.running:,}")
 
     @admin.display(description="Workers")
     def workers(self, queue: Any) -> str:
-        return str(len(queue.backlog.workers))
+        return str(len(queue.stats.workers))
 
     @admin.display(description="Limits")
     def its_limits(self, queue: Any) -> str:
-        found = _limits(queue.backlog.queue)
-        return format_html_join("", "<div>{}: {}</div>", found) or words.NOTHING
+        found = _limits(queue.info)
+        return format_html_join("", "<div>{}: {}</div>", found) or display.NOTHING

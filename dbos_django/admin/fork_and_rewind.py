@@ -9,18 +9,15 @@ from django import forms
 from django.db.models import Q
 
 from .. import arguments
-from ..causes import CallMoved, Diverged
-from ..db.django_connection import DjangoConnection
 from ..errors import InvalidArgument, WrongState
-from ..features.fork import forking, restart_points, rewinding
+from ..features.fork import forking, previews, rewinding
 from ..features.fork.restart_points import FromStep, Landmark, RerunOptions
-from ..features.lifecycle.targets import Target
 from ..inspection.stuck import is_blocked
 from ..models import OperationOutput, WorkflowStatus
 from ..status import LIVE
 from . import payloads
-from .actions import SAMPLE, Done, ReasonForm
-from .repairs import MoveForm, WorkflowVerb
+from .actions import SAMPLE, ActionResult, ReasonForm
+from .workflow_actions import MoveForm, WorkflowAction
 
 #: How many steps the preview names on each side of the cut.
 _NEAR = 12
@@ -72,36 +69,14 @@ class Side:
         return self.total - len(self.nearest)
 
 
-def _target(row: WorkflowStatus) -> Target:
-    return Target(row.pk, row.name or "", row.status or "", None, None, row.undo_id)
+def _points(rows: list[WorkflowStatus], from_step: FromStep | None) -> list[int]:
+    """Returns each workflow's restart point for the form's "From step", which may be empty."""
+    if from_step is None:
+        return previews.suggest_points(rows)
+    return previews.resolve_points(rows, from_step)
 
 
-def cut_points(rows: list[WorkflowStatus], from_step: FromStep | None) -> list[int]:
-    """With no step given: where each went wrong or, if that would reuse an undone step, there."""
-    db, targets = DjangoConnection(), [_target(row) for row in rows]
-    if from_step is not None:
-        return restart_points.cut_points(db, targets, from_step)
-    landmarks = restart_points.read_landmarks(db, [row.pk for row in rows], None)
-    points = []
-    for row in rows:
-        marks = landmarks[row.pk]
-        point = marks.last_failure or marks.last or 1
-        if is_blocked(row) and isinstance(cause := row.current_cause, Diverged | CallMoved):
-            point = cause.position
-        points.append(min(point, marks.first_covered or point) if row.undo_id else point)
-    return points
-
-
-def last_allowed_cut(row: WorkflowStatus) -> int | None:
-    """None if no step has been undone, so that any will do."""
-    return (
-        restart_points.read_landmarks(DjangoConnection(), [row.pk], None)[row.pk].first_covered
-        if row.undo_id
-        else None
-    )
-
-
-class Rerun(WorkflowVerb):
+class Rerun(WorkflowAction):
     form_class: ClassVar[type[ReasonForm]] = RerunForm
     preview_template = "admin/dbos_django/previews/rerun.html"
     previews_form = True
@@ -113,7 +88,7 @@ class Rerun(WorkflowVerb):
         if "from_step" not in data:
             return {}
         rows = self.targets[:SAMPLE]
-        points = cut_points(rows, data["from_step"])
+        points = _points(rows, data["from_step"])
         if len(self.targets) == 1:
             return self._plan(rows[0], points[0])
         at_cut = Q(pk__in=[(row.pk, point) for row, point in zip(rows, points, strict=True)])
@@ -139,13 +114,13 @@ class Rerun(WorkflowVerb):
             "reused": Side(before.count(), [*map(dict, before.reverse()[:_NEAR])][::-1]),
             "again": Side(after.count(), [*map(dict, after[:_NEAR])]),
             "compensations": payloads.compensations([row.pk], None if row.undo_id else point),
-            "undone_from": last_allowed_cut(row),
+            "undone_from": previews.latest_allowed_points([row]).get(row.pk),
         }
 
     def groups(self, data: dict[str, Any]) -> dict[int, list[str]]:
         """The ids to run again from each step."""
         groups = defaultdict(list)
-        for id, point in zip(self.ids, cut_points(self.targets, data["from_step"]), strict=True):
+        for id, point in zip(self.ids, _points(self.targets, data["from_step"]), strict=True):
             groups[point].append(id)
         return groups
 
@@ -171,7 +146,7 @@ class Fork(Rerun):
             "forked": sum(row.was_forked_from for row in self.targets),
         }
 
-    def apply(self, data: dict[str, Any]) -> Done:
+    def apply(self, data: dict[str, Any]) -> ActionResult:
         new_ids, done = [data["new_id"]] if data.get("new_id") else None, self.done("Forked")
         for point, ids in self.groups(data).items():
             forks = forking.fork_many(ids, point, new_ids, **self.options(data))
@@ -196,10 +171,8 @@ class Rewind(Rerun):
     def initial(self) -> dict[str, Any]:
         return super().initial() | {"repeats": 0}
 
-    def _repeated(self, from_step: FromStep | None) -> tuple[int, str]:
-        return rewinding.repeated_work(
-            DjangoConnection(), self.ids, cut_points(self.targets, from_step)
-        )
+    def _repeated(self, from_step: FromStep | None) -> previews.RepeatedWork:
+        return previews.repeated_work(self.ids, _points(self.targets, from_step))
 
     def preview(self, data: dict[str, Any]) -> dict[str, Any]:
         if not (preview := super().preview(data)):
@@ -208,19 +181,16 @@ class Rewind(Rerun):
         return preview | {"repeats": warning, "carried": [("repeats", count)]}
 
     def _plan(self, row: WorkflowStatus, point: int) -> dict[str, Any]:
-        cut: restart_points.Cut = {"source": row.pk, "id": row.pk, "step": point}
-        started = rewinding.children_from_cut(DjangoConnection(), [cut])
-        live = WorkflowStatus.objects.live().filter(pk__in=started).order_by("position")
-        ids = list(live.values_list("pk", flat=True))
+        ids = previews.children_to_cancel(row.pk, point)
         return super()._plan(row, point) | {
             "cancelled": ids,
             "cancelled_compensations": payloads.compensations(ids),
         }
 
-    def apply(self, data: dict[str, Any]) -> Done:
+    def apply(self, data: dict[str, Any]) -> ActionResult:
         # The step may have been changed in the form since the warning was shown.
         shown = data["repeats"]
-        if shown is not None and self._repeated(data["from_step"])[0] > shown:
+        if shown is not None and self._repeated(data["from_step"]).total > shown:
             raise WrongState("This repeats more than you were shown. Look again, then confirm.")
         done = self.done("Rewound")
         for point, ids in self.groups(data).items():

@@ -1,6 +1,6 @@
 """Schedules: their next runs, pausing them, running one now, and filling in missed ticks."""
 
-from itertools import islice, takewhile
+from datetime import datetime
 from typing import Any
 
 from django import forms
@@ -13,15 +13,17 @@ from django.utils.text import format_lazy
 from django.utils.timezone import get_current_timezone_name
 
 from ..arguments import epoch_ms
-from ..features.schedules import declaring, editing, ticks
+from ..features.schedules import backfill_ticks, declaring, editing, ticks
 from ..formatting import MINUTE, counted
+from ..inspection import clock
 from ..models import Schedule, WorkflowStatus
-from . import links, subjects, words
-from .actions import SAMPLE, Done, Pausing, ReasonForm, Resuming, Verb
-from .base import ConsoleAdmin, Summary, action, permission
+from . import display, links
+from .action_admin import ActionAdmin, bulk_action, permission_check
+from .actions import SAMPLE, Action, ActionResult, Pausing, ReasonForm, Resuming
+from .base import Summary
+from .display import Badge
 from .filters import MomentInput
-from .listing import newest_first
-from .words import Badge
+from .workflow_list import newest_first, visible_workflows
 
 _RUNS = 10
 _ZONE = format_lazy("In {}.", lazy(get_current_timezone_name, str)())
@@ -54,16 +56,16 @@ class Resume(Resuming):
     effect = "The schedule goes on from now. Backfill runs the ticks that fell in the pause."
 
 
-class Trigger(Verb[Schedule]):
+class Trigger(Action[Schedule]):
     name, label, codename = "trigger", "Trigger", "trigger_schedule"
     effect = "The schedule's workflow starts once, now. The next tick stays as it is."
 
-    def apply(self, data: dict[str, Any]) -> Done:
+    def apply(self, data: dict[str, Any]) -> ActionResult:
         handles = {name: editing.trigger(name) for name in self.ids}
         entries = {
             name: f"Triggered, as “{run.id}”." for name, run in handles.items() if run.created
         }
-        done = Done(self.done("Triggered", list(entries)).message, entries)
+        done = ActionResult(self.done("Triggered", list(entries)).message, entries)
         if skipped := len(handles) - len(entries):
             done.message += f" Skipped {skipped:,}, whose last run has not ended."
         if len(handles) == 1 and links.may_see(self.admin.admin_site, self.request, WorkflowStatus):
@@ -78,7 +80,7 @@ class BackfillForm(ReasonForm):
     end = forms.DateTimeField(label="To", widget=MomentInput, help_text="Not included.")
 
 
-class Backfill(Verb[Schedule]):
+class Backfill(Action[Schedule]):
     name, label, codename = "backfill", "Backfill", "backfill_schedule"
     effect = "The workflow starts for each past tick in the period, unless that tick has run."
     form_class = BackfillForm
@@ -88,45 +90,43 @@ class Backfill(Verb[Schedule]):
     def preview(self, data: dict[str, Any]) -> dict[str, Any]:
         if "start" not in data or "end" not in data:
             return {}
-        start = max(epoch_ms(data["start"], "start"), 0)
-        end = min(epoch_ms(data["end"], "end"), words.now() + 1)
+        start, end = data["start"], data["end"]
         return {"periods": [self._period(row, start, end) for row in self.targets[:SAMPLE]]}
 
-    def _period(self, row: Schedule, start: int, end: int) -> dict[str, Any]:
-        within = takewhile(lambda tick: tick < end, row.ticks.after(min(start, end) - 1))
-        due = list(islice(within, editing.MAX_BACKFILL + 1))
+    def _period(self, row: Schedule, start: datetime, end: datetime) -> dict[str, Any]:
+        due = backfill_ticks.in_period(row, start, end, clock.now())
         ids = [ticks.tick_id(row.name, tick) for tick in due]
         return {
             "name": row.name,
-            "ticks": words.capped(len(due), editing.MAX_BACKFILL),
+            "ticks": f"{len(due):,}",
             "ends": due and (due[0], due[-1]),
             "ran": WorkflowStatus.objects.filter(pk__in=ids).count(),
         }
 
-    def apply(self, data: dict[str, Any]) -> Done:
+    def apply(self, data: dict[str, Any]) -> ActionResult:
         start, end = data["start"], data["end"]
         started = {
             name: sum(run.created for run in editing.backfill(name, start, end))
             for name in self.ids
         }
         period = f"{start:%Y-%m-%d %H:%M} to {end:%Y-%m-%d %H:%M %Z}"
-        return Done(
+        return ActionResult(
             f"Started {counted(sum(started.values()), 'run')} for {period}.",
             {name: f"Backfilled {period}: {counted(n, 'run')}." for name, n in started.items()},
         )
 
 
-class ScheduleAdmin(ConsoleAdmin):
+class ScheduleAdmin(ActionAdmin):
     list_display = ["schedule", "state", "expression", "next_run", "last_run", "policy"]
     ordering = ["name"]
     search_fields = ["name", "workflow_name"]
 
-    verbs = [Trigger, Backfill, Pause, Resume]
+    action_classes = [Trigger, Backfill, Pause, Resume]
     actions = ["pause", "resume", "trigger", "backfill"]
-    pause, has_pause_permission = action(Pause), permission(Pause)
-    resume, has_resume_permission = action(Resume), permission(Resume)
-    trigger, has_trigger_permission = action(Trigger), permission(Trigger)
-    backfill, has_backfill_permission = action(Backfill), permission(Backfill)
+    pause, has_pause_permission = bulk_action(Pause), permission_check(Pause)
+    resume, has_resume_permission = bulk_action(Resume), permission_check(Resume)
+    trigger, has_trigger_permission = bulk_action(Trigger), permission_check(Trigger)
+    backfill, has_backfill_permission = bulk_action(Backfill), permission_check(Backfill)
 
     def get_queryset(self, request: HttpRequest) -> QuerySet[Schedule]:
         return Schedule.objects.of_this_app().defer("inputs", "context").order_by("name")
@@ -134,16 +134,16 @@ class ScheduleAdmin(ConsoleAdmin):
     def unstored(self) -> list[Any]:
         stored = Schedule.objects.filter(name__in=declaring.declared).values_list("name", flat=True)
         names = sorted(declaring.declared.keys() - set(stored))
-        return [declaring.new_row(name, declaring.declaration(name), words.now()) for name in names]
+        return [declaring.new_row(name, declaring.declaration(name), clock.now()) for name in names]
 
     def summary(self, obj: Schedule) -> Summary:
-        badge, _ = _standing(obj, words.now())
+        badge, _ = _standing(obj, clock.now())
         return Summary(obj.name, self.url("change", obj.name), badge, obj.cron)
 
     def details(self, request: HttpRequest, obj: Any) -> dict[str, Any]:
         upcoming = [
             format_html(
-                "{}, {}", obj.ticks.local(at).strftime(_PATTERN), words.relative(at, obj.now)
+                "{}, {}", obj.ticks.local(at).strftime(_PATTERN), display.relative(at, obj.now)
             )
             for at in _upcoming(obj, _RUNS)
         ]
@@ -165,7 +165,7 @@ class ScheduleAdmin(ConsoleAdmin):
 
     def _runs(self, request: HttpRequest, name: str) -> dict[str, Any]:
         """Found by their ids, which sort by tick. The schedule's name has no index."""
-        if (rows := subjects.visible_workflows(self.admin_site, request)) is None:
+        if (rows := visible_workflows(self.admin_site, request)) is None:
             return {}
         prefix = f"sched-{name}-"
         runs = rows.filter(schedule_name=name)
@@ -195,11 +195,11 @@ class ScheduleAdmin(ConsoleAdmin):
 
     @admin.display(description="Next run")
     def next_run(self, row: Any) -> str:
-        return words.relative(row.next_tick_at if row.active else None, row.now)
+        return display.relative(row.next_tick_at if row.active else None, row.now)
 
     @admin.display(description="Last tick")
     def last_run(self, row: Any) -> str:
-        return words.relative(row.last_tick_at, row.now)
+        return display.relative(row.last_tick_at, row.now)
 
     @admin.display(description="Policies")
     def policy(self, row: Schedule) -> str:

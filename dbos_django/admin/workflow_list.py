@@ -2,13 +2,14 @@
 
 from typing import Any
 
+from django.contrib.admin import AdminSite
 from django.contrib.admin.options import IncorrectLookupParameters
 from django.db.models import F, QuerySet
 from django.http import HttpRequest
 
 from ..models import WorkflowStatus
 from ..status import Status
-from . import search, words
+from . import display, links, search
 from .base import ConsoleList
 from .filters import TimeFilter
 
@@ -50,6 +51,13 @@ def newest_first(queryset: QuerySet[Any]) -> QuerySet[Any]:
     in the hope of early matches, and read the whole table when they are old or few.
     """
     return queryset.order_by((F("created_at") + 0).desc(), "-position")
+
+
+def visible_workflows(site: AdminSite, request: HttpRequest) -> Any:
+    """What the user could see in this site's workflow list, or None."""
+    if not links.may_see(site, request, WorkflowStatus):
+        return None
+    return site.get_model_admin(WorkflowStatus).get_queryset(request).only(*COLUMNS)
 
 
 class WorkflowList(ConsoleList):
@@ -124,5 +132,5 @@ class WorkflowList(ConsoleList):
 
 def _spoken(name: str, value: str) -> str:
     if name == "completed_at__gte" and value.isdecimal() and len(value) < 15:
-        return words.moment(int(value))
+        return display.moment(int(value))
     return {"True": "yes", "False": "no"}.get(value, value)

@@ -15,31 +15,19 @@ from ...features.fork.restart_points import LAST_FAILURE, LAST_STEP, FromStep
 from ...features.queues import run_time
 from ...features.schedules import declaring
 from ...formatting import did_you_mean
+from ...inspection import labels
 from ...inspection.filters import known_names
-from ...inspection.stuck import BLOCKED
 from ...models import Schedule, WorkflowStatus
-from ...status import ENDED, LIVE, Status
-
-_STATUSES = {status.lower(): Q(status=status) for status in Status} | {
-    "queued": Q(status=Status.ENQUEUED),
-    "running": Q(status=Status.PENDING),
-    "waiting": Q(status=Status.SUSPENDED),
-    "crashed": Q(status=Status.MAX_RECOVERY_ATTEMPTS_EXCEEDED),
-    "succeeded": Q(status=Status.SUCCESS),
-    "failed": Q(status=Status.ERROR),
-    "canceled": Q(status=Status.CANCELLED),
-    "blocked": BLOCKED,
-    "live": Q(status__in=LIVE),
-    "ended": Q(status__in=ENDED),
-}
 
 
 def status(text: str) -> Q:
     word = "_".join(text.lower().replace("-", " ").split())
-    if word not in _STATUSES:
-        advice = did_you_mean(word, _STATUSES, f"The statuses are {', '.join(_STATUSES)}.")
+    if word not in labels.FILTERS:
+        advice = did_you_mean(
+            word, labels.FILTERS, f"The statuses are {', '.join(labels.FILTERS)}."
+        )
         raise InvalidArgument(f"There is no status {text!r}. {advice}")
-    return _STATUSES[word]
+    return labels.FILTERS[word]
 
 
 def _known(text: str, what: str, known: set[str], column: str | None = None) -> str:

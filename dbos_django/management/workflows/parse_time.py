@@ -7,9 +7,8 @@ from datetime import UTC, date, datetime, time, timedelta
 from django.utils.timezone import get_current_timezone, localtime
 
 from ... import arguments
-from ...db import clock
-from ...db.django_connection import DjangoConnection
 from ...errors import InvalidArgument
+from ...inspection import clock
 
 _UNITS = {
     word: seconds
@@ -41,7 +40,7 @@ _DAYS = {"yesterday": -1, "today": 0, "tomorrow": 1}
 
 
 def now() -> datetime:
-    return arguments.from_epoch_ms(clock.now(DjangoConnection()))
+    return arguments.from_epoch_ms(clock.now())
 
 
 def _tidy(text: str) -> str:

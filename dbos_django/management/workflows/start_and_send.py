@@ -8,19 +8,19 @@ from decimal import Decimal
 from typing import Any
 from uuid import UUID
 
-from ...db.django_connection import DjangoConnection
+from ... import errors
 from ...engine import definitions
 from ...errors import InvalidArgument
-from ...features import results
 from ...features.handles import Handle
 from ...features.messages import send
 from ...features.workflows import named
+from ...inspection import rows
 from ...models import WorkflowStatus
 from ...serialization import preview
 from ...status import NO_TOPIC, Status
-from . import times, words
-from .base import Answer, Progress, Subcommand
-from .display import stored_json
+from . import parse, parse_time
+from .base import Output, Progress, Subcommand
+from .terminal import stored_json
 
 #: For parameters whose annotations JSON cannot satisfy, or would misread.
 _READERS: dict[str, Callable[[str], object]] = {
@@ -30,8 +30,8 @@ _READERS: dict[str, Callable[[str], object]] = {
     "bool": lambda text: {"true": True, "false": False}[text.strip().lower()],
     "Decimal": Decimal,
     "UUID": UUID,
-    "date": lambda text: times.past(text, "The argument").date(),
-    "datetime": lambda text: times.past(text, "The argument"),
+    "date": lambda text: parse_time.past(text, "The argument").date(),
+    "datetime": lambda text: parse_time.past(text, "The argument"),
 }
 
 
@@ -42,7 +42,7 @@ def _argument(text: str, annotation: object) -> Any:
         kind = kind.removesuffix(" | None")
     kind = kind.rpartition(".")[2]
     try:
-        return _READERS.get(kind, words.value)(text)
+        return _READERS.get(kind, parse.value)(text)
     except InvalidArgument:
         raise
     except (ValueError, ArithmeticError, KeyError):
@@ -85,29 +85,31 @@ class Start(Subcommand):
         add("--about", action="append", metavar="MODEL:KEY", help="A subject.")
         add("--wait", nargs="?", const=True, metavar="DURATION", help="Wait for the result.")
 
-    def run(self, options: Namespace, progress: Progress) -> Answer:
-        name = words.workflow_name(options.workflow)
-        args, kwargs = _arguments(name, options.values, words.pairs(options.kwarg, "--kwarg"))
-        patience = times.duration(options.wait, "--wait") if isinstance(options.wait, str) else None
+    def run(self, options: Namespace, progress: Progress) -> Output:
+        name = parse.workflow_name(options.workflow)
+        args, kwargs = _arguments(name, options.values, parse.pairs(options.kwarg, "--kwarg"))
+        patience = (
+            parse_time.duration(options.wait, "--wait") if isinstance(options.wait, str) else None
+        )
         workflow = named(name).using(
             id=options.id,
-            queue=None if options.queue is None else words.queue(options.queue),
+            queue=None if options.queue is None else parse.queue(options.queue),
             partition=options.partition,
             priority=options.priority,
             dedup_key=options.dedup_key,
-            attributes=words.attributes(options.attribute),
-            subject=[words.subject(text) for text in options.about or ()],
+            attributes=parse.attributes(options.attribute),
+            subject=[parse.subject(text) for text in options.about or ()],
         )
         if options.delay is not None:
-            workflow = workflow.using(delay=times.future(options.delay, "--delay"))
+            workflow = workflow.using(delay=parse_time.future(options.delay, "--delay"))
         if options.timeout is not None:
-            workflow = workflow.using(timeout=times.future(options.timeout, "--timeout"))
+            workflow = workflow.using(timeout=parse_time.future(options.timeout, "--timeout"))
         handle = workflow.start(*args, **kwargs)
         data = {"id": handle.id, "created": handle.created}
         if not handle.created:
             progress("It exists already, so nothing new was started.")
         if options.wait is None:
-            return Answer(data, [handle.id])
+            return Output(data, [handle.id])
         progress(f"Waiting for {handle.id}")
         # The workflow's own exception is read from its row below, as a timeout is.
         with suppress(Exception):
@@ -115,12 +117,14 @@ class Start(Subcommand):
         return _outcome(handle, data)
 
 
-def _outcome(handle: Handle[Any], data: dict[str, Any]) -> Answer:
-    (standing,) = results.read_results(DjangoConnection(), [handle.id])
-    data |= {"status": standing.status, "output": stored_json(standing.output, standing.format)}
-    if standing.status == Status.SUCCESS:
-        return Answer(data, preview(standing.output, standing.format, 100_000).split("\n"))
-    return Answer(data, [], f"{handle.id} is {standing.status}. {handle.why()}")
+def _outcome(handle: Handle[Any], data: dict[str, Any]) -> Output:
+    if (row := WorkflowStatus.objects.filter(pk=handle.id).first()) is None:
+        raise errors.not_found(handle.id)
+    result = rows.stored_result(row)
+    data |= {"status": row.status, "output": stored_json(result.output, result.format)}
+    if row.status == Status.SUCCESS:
+        return Output(data, preview(result.output, result.format, 100_000).split("\n"))
+    return Output(data, [], f"{handle.id} is {row.status}. {handle.why()}")
 
 
 class Send(Subcommand):
@@ -135,13 +139,13 @@ class Send(Subcommand):
         parser.add_argument("--idempotency-key", metavar="KEY")
         parser.add_argument("--to-forks", action="store_true", help="To its forks as well.")
 
-    def run(self, options: Namespace, progress: Progress) -> Answer:
-        (id,) = words.ids([options.target])
-        message = words.value(options.message)
+    def run(self, options: Namespace, progress: Progress) -> Output:
+        (id,) = parse.ids([options.target])
+        message = parse.value(options.message)
         awaited = WorkflowStatus.objects.filter(pk=id).values_list("suspend_key", flat=True).first()
         if send(id, message, options.topic, options.idempotency_key, options.to_forks):
             if awaited not in (None, options.topic or NO_TOPIC):
                 advice = "no --topic" if awaited == NO_TOPIC else f"--topic {awaited!r}"
                 progress(f"Note: it was waiting for a message with {advice}.")
-            return Answer({"id": id, "sent": True}, [f"Sent to {id}."])
-        return Answer({"id": id, "sent": False}, [], f"{id} has ended, so nothing was sent.")
+            return Output({"id": id, "sent": True}, [f"Sent to {id}."])
+        return Output({"id": id, "sent": False}, [], f"{id} has ended, so nothing was sent.")

@@ -1,21 +1,16 @@
 """``prune``."""
 
-import time
 from argparse import ArgumentParser, Namespace
-from contextlib import closing
 
 from ... import arguments
 from ...conf import config
-from ...db.django_connection import DjangoConnection, engine_connection
-from ...db.worker_connection import WorkerConnection
 from ...errors import InvalidArgument
+from ...features import manual_prune
 from ...features.retention import PrunePass
 from ...formatting import counted
-from . import times
-from .base import Answer, Progress, Subcommand
-from .display import local, moment
-
-_PROGRESS_SECONDS = 2
+from . import parse_time
+from .base import Output, Progress, Subcommand, throttled
+from .terminal import local, moment
 
 
 class Prune(Subcommand):
@@ -32,33 +27,30 @@ class Prune(Subcommand):
         )
         parser.add_argument("--dry-run", action="store_true", help="Only count.")
 
-    def run(self, options: Namespace, progress: Progress) -> Answer:
+    def run(self, options: Namespace, progress: Progress) -> Output:
         cutoff = self._cutoff(options.older_than)
         verb = "Would delete" if options.dry_run else "Deleted"
-        with closing(WorkerConnection("prune")) as link:
-            # Only the caller's own connection sees the rows of a TestCase.
-            db = DjangoConnection() if engine_connection().in_atomic_block else link
-            walk = PrunePass(db, dry_run=options.dry_run)
-            told_at = -float("inf")
-            while walk.advance(cutoff):
-                if time.monotonic() > told_at + _PROGRESS_SECONDS:
-                    told_at = time.monotonic()
-                    progress(f"{verb} {walk.deleted:,}, up to {local(moment(walk.position))} ...")
+        show = throttled(progress)
+
+        def report(so_far: PrunePass) -> None:
+            show(f"{verb} {so_far.deleted:,}, up to {local(moment(so_far.position))} ...")
+
+        pruned = manual_prune.prune(cutoff, dry_run=options.dry_run, on_progress=report)
         before = moment(cutoff)
-        lines = [f"{verb} {counted(walk.deleted, 'workflow')} that ended before {local(before)}."]
-        if (kept := walk.seen - walk.deleted) > 0:
+        lines = [f"{verb} {counted(pruned.deleted, 'workflow')} that ended before {local(before)}."]
+        if (kept := pruned.seen - pruned.deleted) > 0:
             lines.append(f"Left {kept:,} whose trees are younger, in use or another application's.")
-        data = {"before": before, "deleted": walk.deleted, "dry_run": options.dry_run}
-        return Answer(data | {"left": max(kept, 0)}, lines)
+        data = {"before": before, "deleted": pruned.deleted, "dry_run": options.dry_run}
+        return Output(data | {"left": max(kept, 0)}, lines)
 
     def _cutoff(self, text: str | None) -> int:
         if text is not None:
-            cutoff = times.past(text, "--older-than")
+            cutoff = parse_time.past(text, "--older-than")
         elif (retention := config().retention) is not None:
-            cutoff = times.now() - retention
+            cutoff = parse_time.now() - retention
         else:
             raise InvalidArgument("Say what to prune: give --older-than, or set DBOS['RETENTION'].")
-        if cutoff > times.now():
+        if cutoff > parse_time.now():
             raise InvalidArgument(
                 f"--older-than: {text!r} is in the future. To prune all that has ended, write now."
             )

@@ -13,16 +13,17 @@ from django.utils.text import slugify
 
 from ..inspection import export
 from ..models import WorkflowStatus
-from . import details, filters, overview, search, subjects, words
+from . import display, filters, overview, search, subject_links, workflow_page
+from .action_admin import ActionAdmin, bulk_action, permission_check
 from .actions import ReasonForm
-from .base import ConsoleAdmin, Summary, action, permission
-from .listing import COLUMNS, LINKED, WorkflowList, newest_first
-from .repairs import Cancel, Delete, Release, Resume, Send
-from .reruns import Fork, Rewind
-from .retrying import Retry
+from .base import Summary
+from .fork_and_rewind import Fork, Rewind
+from .retry_action import Retry
+from .workflow_actions import Cancel, Delete, Release, Resume, Send
+from .workflow_list import COLUMNS, LINKED, WorkflowList, newest_first
 
 
-class WorkflowAdmin(ConsoleAdmin):
+class WorkflowAdmin(ActionAdmin):
     list_display = ["workflow", "state", "about", "queue", "created", "took"]
     list_filter = [
         filters.StatusFilter,
@@ -40,16 +41,16 @@ class WorkflowAdmin(ConsoleAdmin):
     search_help_text = search.HELP
     detail_template = "workflow.html"
 
-    verbs = [Retry, Resume, Release, Send, Fork, Rewind, Cancel, Delete]
+    action_classes = [Retry, Resume, Release, Send, Fork, Rewind, Cancel, Delete]
     actions = ["retry", "cancel", "resume", "fork", "rewind", "release", "send", "delete_selected"]
-    retry, has_retry_permission = action(Retry), permission(Retry)
-    cancel, has_cancel_permission = action(Cancel), permission(Cancel)
-    resume, has_resume_permission = action(Resume), permission(Resume)
-    fork, has_fork_permission = action(Fork), permission(Fork)
-    rewind, has_rewind_permission = action(Rewind), permission(Rewind)
-    release, has_release_permission = action(Release), permission(Release)
-    send, has_send_permission = action(Send), permission(Send)
-    delete_selected, has_delete_permission = action(Delete), permission(Delete)
+    retry, has_retry_permission = bulk_action(Retry), permission_check(Retry)
+    cancel, has_cancel_permission = bulk_action(Cancel), permission_check(Cancel)
+    resume, has_resume_permission = bulk_action(Resume), permission_check(Resume)
+    fork, has_fork_permission = bulk_action(Fork), permission_check(Fork)
+    rewind, has_rewind_permission = bulk_action(Rewind), permission_check(Rewind)
+    release, has_release_permission = bulk_action(Release), permission_check(Release)
+    send, has_send_permission = bulk_action(Send), permission_check(Send)
+    delete_selected, has_delete_permission = bulk_action(Delete), permission_check(Delete)
 
     def has_payloads_permission(self, request: HttpRequest, obj: Any = None) -> bool:
         return request.user.has_perm("dbos_django.view_payloads")
@@ -87,7 +88,7 @@ class WorkflowAdmin(ConsoleAdmin):
 
     def payload_view(self, request: HttpRequest, object_id: str) -> HttpResponse:
         row = self._with_payloads(request, object_id)
-        return self.page(request, "payload.html", details.whole_value(row, request.GET))
+        return self.page(request, "payload.html", workflow_page.whole_value(row, request.GET))
 
     def download_view(self, request: HttpRequest, object_id: str) -> HttpResponse:
         row = self._with_payloads(request, object_id)
@@ -105,11 +106,11 @@ class WorkflowAdmin(ConsoleAdmin):
         return row
 
     def details(self, request: HttpRequest, obj: WorkflowStatus) -> dict[str, Any]:
-        return details.context(self, request, obj)
+        return workflow_page.context(self, request, obj, self.has_payloads_permission(request, obj))
 
     def summary(self, obj: WorkflowStatus) -> Summary:
-        note = " · ".join(filter(None, [obj.name, words.hint(obj)]))
-        return Summary(obj.pk, self.url("change", obj.pk), words.badge(obj), note)
+        note = " · ".join(filter(None, [obj.name, display.hint(obj)]))
+        return Summary(obj.pk, self.url("change", obj.pk), display.badge(obj), note)
 
     @admin.display(description="Workflow")
     def workflow(self, row: WorkflowStatus) -> str:
@@ -122,16 +123,16 @@ class WorkflowAdmin(ConsoleAdmin):
         return format_html(
             '{0} <span class="dbos-tags">{1}</span>'
             '<small class="dbos-hint" title="{2}">{2}</small>',
-            words.badge(row).html(),
+            display.badge(row).html(),
             " · ".join(tag for tag, shown in tags.items() if shown),
-            words.hint(row),
+            display.hint(row),
         )
 
     @admin.display(description="About")
     def about(self, row: WorkflowStatus) -> str:
         keys = row.subjects or []
         more = f" +{len(keys) - 1}" if len(keys) > 1 else ""
-        return f"{subjects.label(keys[0])}{more}" if keys else words.NOTHING
+        return f"{subject_links.label(keys[0])}{more}" if keys else display.NOTHING
 
     @admin.display(description="Queue")
     def queue(self, row: WorkflowStatus) -> str:
@@ -140,8 +141,8 @@ class WorkflowAdmin(ConsoleAdmin):
 
     @admin.display(description="Created")
     def created(self, row: Any) -> str:
-        return words.relative(row.created_at, row.now)
+        return display.relative(row.created_at, row.now)
 
     @admin.display(description="Took")
     def took(self, row: WorkflowStatus) -> str:
-        return words.span(row.completed_at and row.completed_at - row.created_at)
+        return display.span(row.completed_at and row.completed_at - row.created_at)

@@ -2,7 +2,7 @@
 
 import json
 from collections.abc import Mapping
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import Any, NamedTuple
 
 from django.core.paginator import Paginator
 from django.db.models import Q, QuerySet, TextField, Value
@@ -10,7 +10,9 @@ from django.http import Http404, HttpRequest
 
 from ..engine.outcomes import STREAM_CLOSED
 from ..errors import WorkflowNotFound
+from ..features.fork import previews
 from ..features.handles import Handle
+from ..inspection import clock
 from ..models import (
     Notification,
     OperationOutput,
@@ -22,13 +24,11 @@ from ..models import (
 )
 from ..serialization.text import shorten
 from ..status import LIVE, NO_TOPIC
-from . import links, payloads, subjects, words
-from .listing import COLUMNS
-from .reruns import Fork, Rewind, last_allowed_cut
+from . import display, links, payloads, subject_links
+from .base import ConsoleAdmin
+from .fork_and_rewind import Fork, Rewind
 from .timeline import Timeline
-
-if TYPE_CHECKING:
-    from .workflows import WorkflowAdmin
+from .workflow_list import COLUMNS
 
 #: How many relatives, messages, events, and values of each stream are shown.
 _FEW = 10
@@ -56,8 +56,10 @@ class Some(NamedTuple):
     url: str | None = None
 
 
-def context(admin: "WorkflowAdmin", request: HttpRequest, row: WorkflowStatus) -> dict[str, Any]:
-    site, now, readable = admin.admin_site, words.now(), admin.has_payloads_permission(request, row)
+def context(
+    admin: ConsoleAdmin, request: HttpRequest, row: WorkflowStatus, readable: bool
+) -> dict[str, Any]:
+    site, now = admin.admin_site, clock.now()
     try:
         why = Handle(row.pk).why()
     except WorkflowNotFound as error:
@@ -72,15 +74,15 @@ def context(admin: "WorkflowAdmin", request: HttpRequest, row: WorkflowStatus) -
         "readable": readable,
         "timeline": timeline,
         "page_numbers": list(pager.get_elided_page_range(timeline.page, on_each_side=2, on_ends=1)),
-        "step_verbs": [
-            (verb.label, label, admin.url(verb.name, row.pk))
-            for verb, label in [(Fork, "Fork from here"), (Rewind, "Rewind to here")]
-            if verb.applies(row) and admin.may(request, verb, row)
+        "step_actions": [
+            (action.label, label, admin.url(action.name, row.pk))
+            for action, label in [(Fork, "Fork from here"), (Rewind, "Rewind to here")]
+            if action.applies(row) and action.permitted(admin, request, row)
         ],
-        "last_cut": last_allowed_cut(row) or timeline.last,
+        "last_restart_point": previews.latest_allowed_points([row]).get(row.pk, timeline.last),
         "payload_url": admin.url("payload", row.pk),
         "download_url": admin.url("download", row.pk),
-        "subjects": [subjects.link(site, request, key) for key in (row.subjects or [])[:_FEW]],
+        "subjects": [subject_links.link(site, request, key) for key in (row.subjects or [])[:_FEW]],
         "facts": [(label, value) for label, field in _FACTS if (value := getattr(row, field))],
         "kin": [(label, id) for label, field in _KIN if (id := getattr(row, field))],
         "attributes": _attributes(admin, row),
@@ -97,22 +99,22 @@ def _number(text: str | None) -> int | None:
     return int(text) if text and text.isdecimal() and len(text) < 10 else None
 
 
-def _attributes(admin: "WorkflowAdmin", row: WorkflowStatus) -> list[subjects.Link]:
+def _attributes(admin: ConsoleAdmin, row: WorkflowStatus) -> list[subject_links.Link]:
     found = []
     attributes = row.attributes if isinstance(row.attributes, dict) else {}
     for key, value in list(attributes.items())[: 3 * _FEW]:
         text = value if isinstance(value, str) else json.dumps(value, ensure_ascii=False)
         pair = f"{key}={text}"
         url = links.workflows(admin.admin_site, attribute=pair) if len(pair) < 200 else None
-        found.append(subjects.Link(shorten(pair, 200), url))
+        found.append(subject_links.Link(shorten(pair, 200), url))
     return found
 
 
 def _total(rows: QuerySet[Any, Any]) -> str:
-    return words.capped(rows.order_by()[: _COUNT_CAP + 1].count(), _COUNT_CAP)
+    return display.capped(rows.order_by()[: _COUNT_CAP + 1].count(), _COUNT_CAP)
 
 
-def _relatives(admin: "WorkflowAdmin", request: HttpRequest, title: str, **link: str) -> Some:
+def _relatives(admin: ConsoleAdmin, request: HttpRequest, title: str, **link: str) -> Some:
     rows = admin.get_queryset(request).filter(**link)
     # Any other order would read all of a huge fan-out to find its first ten.
     first = list(rows.only(*COLUMNS, "position").order_by(*link)[:_FEW])

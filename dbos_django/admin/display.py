@@ -4,12 +4,14 @@ from typing import NamedTuple
 
 from django.utils.html import format_html
 from django.utils.safestring import SafeString
+from django.utils.text import capfirst
 
 from ..causes import Timer
-from ..db import clock
-from ..db.django_connection import DjangoConnection
 from ..formatting import MINUTE, SECOND, counted, duration, local_time, stamp
+from ..inspection import labels, queue_stats
+from ..inspection.queue_stats import QueueStats
 from ..inspection.stuck import is_blocked
+from ..inspection.why import why_unclaimable
 from ..models import WorkflowStatus
 from ..status import Reason, Status
 
@@ -27,25 +29,47 @@ class Badge(NamedTuple):
         return format_html(markup, self.tone, self.title, self.label)
 
 
-BADGES: dict[str | None, Badge] = {
-    status: Badge(label, tone, status)
-    for status, label, tone in [
-        (Status.ENQUEUED, "Queued", "quiet"),
-        (Status.DELAYED, "Delayed", "wait"),
-        (Status.PENDING, "Running", "busy"),
-        (Status.SUSPENDED, "Waiting", "wait"),
-        (Status.SUCCESS, "Succeeded", "good"),
-        (Status.ERROR, "Failed", "bad"),
-        (Status.CANCELLED, "Cancelled", "quiet"),
-        (Status.MAX_RECOVERY_ATTEMPTS_EXCEEDED, "Crashed", "bad"),
-    ]
+_TONES: dict[str | None, str] = {
+    Status.DELAYED: "wait",
+    Status.PENDING: "busy",
+    Status.SUSPENDED: "wait",
+    Status.SUCCESS: "good",
+    Status.ERROR: "bad",
+    Status.MAX_RECOVERY_ATTEMPTS_EXCEEDED: "bad",
 }
 
 
 def badge(row: WorkflowStatus) -> Badge:
-    if is_blocked(row):
-        return Badge("Blocked", "warn", row.status or "")
-    return BADGES.get(row.status) or Badge(row.status or "Unknown", "quiet")
+    tone = "warn" if is_blocked(row) else _TONES.get(row.status, "quiet")
+    return Badge(labels.label(row.status, row.reason), tone, row.status or "")
+
+
+def queue_badge(queue: QueueStats) -> Badge:
+    if queue.paused:
+        return Badge("Paused", "warn")
+    if not queue.workers:
+        return Badge("No worker", "bad" if queue.depth else "quiet")
+    if queue.unclaimable and not queue.running:
+        return Badge("Stuck", "bad")
+    if queue.depth and queue.concurrency and queue.running >= queue.concurrency:
+        return Badge("At its limit", "wait")
+    return Badge("Busy", "busy") if queue.running or queue.depth else Badge("Idle", "good")
+
+
+def queue_problem(queue: QueueStats) -> str:
+    """Says why a queue's workflows will not start without help. It is empty if they will."""
+    if not queue.depth:
+        return ""
+    if queue.paused:
+        return "It is paused."
+    if not queue.workers:
+        return "No worker serves it."
+    reasons = sorted({why_unclaimable(needs, unmet) for needs, unmet in queue.unclaimable.items()})
+    return " ".join(f"{capfirst(reason)}." for reason in reasons[:5])
+
+
+def queue_depth(queue: QueueStats) -> str:
+    return capped(queue.depth, queue_stats.DEPTH_CAP)
 
 
 def hint(row: WorkflowStatus) -> str:
@@ -62,10 +86,6 @@ def hint(row: WorkflowStatus) -> str:
     if row.recovery_attempts:
         return f"Its worker died {counted(row.recovery_attempts, 'time')}"
     return ""
-
-
-def now() -> int:
-    return clock.now(DjangoConnection())
 
 
 def moment(epoch_ms: int | None, pattern: str = "%Y-%m-%d %H:%M:%S") -> str:

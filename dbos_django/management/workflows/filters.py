@@ -8,7 +8,7 @@ from typing import Any
 from ... import arguments
 from ...inspection.filters import matching
 from ...models import WorkflowQuerySet
-from . import times, words
+from . import parse, parse_time
 
 _MANY = {
     "status": "A status, or live, ended or blocked.",
@@ -60,25 +60,25 @@ def selected(options: Namespace) -> WorkflowQuerySet:
         key: [word for text in getattr(options, key) or () for word in text.split(",")]
         for key in _MANY
     }
-    filters: dict[str, Any] = {
-        "name": [words.workflow_name(word, "name") for word in many["name"]] or None,
-        "queue": [words.queue(word, "queue_name") for word in many["queue"]] or None,
+    criteria: dict[str, Any] = {
+        "name": [parse.workflow_name(word, "name") for word in many["name"]] or None,
+        "queue": [parse.queue(word, "queue_name") for word in many["queue"]] or None,
         "id_prefix": one["id_prefix"],
-        "parent": one["parent"] and words.ids([one["parent"]]),
+        "parent": one["parent"] and parse.ids([one["parent"]]),
         # The source may have been deleted since.
-        "forked_from": one["forked_from"] and words.spellings(one["forked_from"]),
-        "schedule": one["schedule"] and words.schedule(one["schedule"]),
+        "forked_from": one["forked_from"] and parse.spellings(one["forked_from"]),
+        "schedule": one["schedule"] and parse.schedule(one["schedule"]),
         "version": one["app_version"],
-        "subject": one["about"] and words.subject(one["about"]),
+        "subject": one["about"] and parse.subject(one["about"]),
     }
     for key, name in _TIMES.items():
         if text := one[key]:
-            filters[name] = times.past(text, _flag(key))
-    found = matching(filters)
-    for key, text in words.pairs(options.attribute, "--attribute").items():
+            criteria[name] = parse_time.past(text, _flag(key))
+    found = matching(criteria)
+    for key, text in parse.pairs(options.attribute, "--attribute").items():
         # As in the admin, tenant=7 finds both the number and the string.
-        as_json, as_text = (matching({"attributes": {key: v}}) for v in (words.value(text), text))
+        as_json, as_text = (matching({"attributes": {key: v}}) for v in (parse.value(text), text))
         found &= as_json | as_text
     if many["status"]:
-        return found.filter(reduce(operator.or_, map(words.status, many["status"])))
+        return found.filter(reduce(operator.or_, map(parse.status, many["status"])))
     return found

@@ -9,11 +9,11 @@ from ...features.handles import Handle
 from ...formatting import duration
 from ...inspection import export, rows
 from ...inspection.stuck import is_blocked, is_retryable
-from ...models import OperationOutput, StepAttempt, WorkflowOutput, WorkflowStatus
+from ...models import OperationOutput, StepAttempt, WorkflowStatus
 from ...serialization import preview
-from . import selecting, words
-from .base import Answer, Progress, Subcommand
-from .display import block, local, moment, one_line, stored_error, stored_json, table
+from . import filters, parse
+from .base import Output, Progress, Subcommand
+from .terminal import block, local, moment, one_line, stored_error, stored_json, table
 
 _SHOWN_CHARACTERS = 2000
 _SHOWN_TRACEBACKS = 5
@@ -53,11 +53,11 @@ class List(Subcommand):
         parser.add_argument("--limit", type=int, default=50, help="Default: %(default)s.")
         parser.add_argument("--offset", type=int, default=0)
         parser.add_argument("--oldest-first", action="store_true")
-        selecting.add_filters(parser)
+        filters.add_filters(parser)
 
-    def run(self, options: Namespace, progress: Progress) -> Answer:
+    def run(self, options: Namespace, progress: Progress) -> Output:
         page = arguments.page(arguments.integer(options.limit, "--limit", 1), options.offset)
-        ordered = selecting.selected(options).order_by("created_at", "position")
+        ordered = filters.selected(options).order_by("created_at", "position")
         ordered = ordered if options.oldest_first else ordered.reverse()
         rows = list(ordered[page.start : page.stop + 1])
         if len(rows) > options.limit:
@@ -76,7 +76,7 @@ class List(Subcommand):
         ]
         heading = ("ID", "NAME", "STATUS", "QUEUE", "CREATED", "TOOK")
         lines = table([heading, *cells]) if rows else ["No workflow matches."]
-        return Answer([_summary(row) for row in rows], lines)
+        return Output([_summary(row) for row in rows], lines)
 
 
 class Show(Subcommand):
@@ -90,9 +90,9 @@ class Show(Subcommand):
             "--steps", type=int, default=100, help="How many of the last steps. Default: 100."
         )
 
-    def run(self, options: Namespace, progress: Progress) -> Answer:
+    def run(self, options: Namespace, progress: Progress) -> Output:
         limit = arguments.integer(options.steps, "--steps")
-        (id,) = words.ids([options.target], prefix=True)
+        (id,) = parse.ids([options.target], prefix=True)
         if (row := WorkflowStatus.objects.filter(pk=id).first()) is None:
             raise errors.not_found(id)
         recorded = OperationOutput.objects.filter(workflow_uuid=id)
@@ -104,8 +104,8 @@ class Show(Subcommand):
             .distinct("function_id")
         )
         inputs = rows.stored_inputs([id]).get(id)
-        outcome = WorkflowOutput.objects.filter(pk=id).first() or WorkflowOutput()
-        format = outcome.serialization or row.serialization
+        outcome = rows.stored_result(row)
+        format = outcome.format
         data: dict[str, Any] = _summary(row) | {
             "why": Handle(id).why(),
             "input": stored_json(inputs, row.serialization),
@@ -125,7 +125,7 @@ class Show(Subcommand):
         lines += [*_steps(steps, data["step_count"]), *_tracebacks(data)]
         if is_retryable(row) and not is_blocked(row):
             lines += ["", "Once the cause is mended, `workflows retry` lets it go on."]
-        return Answer(data, lines)
+        return Output(data, lines)
 
 
 def _step(step: OperationOutput) -> dict[str, Any]:
@@ -209,6 +209,6 @@ class Export(Subcommand):
     def add_arguments(self, parser: ArgumentParser) -> None:
         parser.add_argument("target", metavar="ID", help="An id, or enough of its start.")
 
-    def run(self, options: Namespace, progress: Progress) -> Answer:
-        document = export.export(words.ids([options.target], prefix=True)[0])
-        return Answer(document, json.dumps(document, indent=2).split("\n"))
+    def run(self, options: Namespace, progress: Progress) -> Output:
+        document = export.export(parse.ids([options.target], prefix=True)[0])
+        return Output(document, json.dumps(document, indent=2).split("\n"))

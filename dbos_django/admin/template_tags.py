@@ -7,14 +7,17 @@ from django.urls import reverse
 
 from ..formatting import counted
 from ..models import WorkflowStatus
-from . import links, words
+from . import display, links
 
 register = template.Library()
 
-register.filter("span", words.span)
-register.filter("moment", words.moment)
-register.filter("relative", words.relative)
-register.filter("hint", words.hint)
+register.filter("span", display.span)
+register.filter("moment", display.moment)
+register.filter("relative", display.relative)
+register.filter("hint", display.hint)
+register.filter("queue_badge", lambda queue: display.queue_badge(queue).html())
+register.filter("queue_depth", display.queue_depth)
+register.filter("queue_problem", display.queue_problem)
 register.filter("counted", counted)
 register.filter("quoted", links.quote)
 
@@ -28,7 +31,7 @@ def thousands(count: int) -> str:
 
 @register.filter
 def status_badge(row: WorkflowStatus) -> str:
-    return words.badge(row).html()
+    return display.badge(row).html()
 
 
 @register.simple_tag(takes_context=True)

@@ -1,6 +1,5 @@
 """``check``: would this code go on with the workflows that are live?"""
 
-import time
 from argparse import ArgumentParser, Namespace
 from collections import defaultdict
 from collections.abc import Callable, Iterator
@@ -11,8 +10,6 @@ from django.db.models import Count, Min
 
 from ... import context, serialization
 from ...conf import config
-from ...db import clock
-from ...db.django_connection import DjangoConnection
 from ...engine import definitions
 from ...engine.dry_run import replay
 from ...engine.run_results import Blocked, Failed, Released
@@ -20,17 +17,16 @@ from ...errors import BadSignature, CodeChanged, SerializationError
 from ...features.queues import run_time
 from ...features.schedules import ticks
 from ...formatting import counted
-from ...inspection import export, rows
+from ...inspection import clock, export, workers
 from ...inspection.export import Recording
-from ...inspection.rows import claiming_workers
+from ...inspection.workers import Requirements
 from ...models import Notification, Schedule, Worker, WorkflowQuerySet
 from ...status import INTERNAL_QUEUE, StepName
-from . import selecting
-from .base import Answer, Progress, Subcommand
+from . import filters
+from .base import Output, Progress, Subcommand, throttled
 
 _BATCH = 200
 _EXAMPLES = 3
-_PROGRESS_SECONDS = 2
 #: A finding is worded for one run. These are its first words for several.
 _PLURALS = {"diverges": "diverge", "needs": "need", "has": "have", "is": "are", "waits": "wait"}
 
@@ -48,10 +44,10 @@ class Check(Subcommand):
     name = "check"
 
     def add_arguments(self, parser: ArgumentParser) -> None:
-        selecting.add_filters(parser)
+        filters.add_filters(parser)
 
-    def run(self, options: Namespace, progress: Progress) -> Answer:
-        rows = selecting.selected(options)
+    def run(self, options: Namespace, progress: Progress) -> Output:
+        rows = filters.selected(options)
         rows = rows if options.status else rows.live()
         counts: defaultdict[Finding, int] = defaultdict(int)
         examples: defaultdict[Finding, list[str]] = defaultdict(list)
@@ -59,15 +55,14 @@ class Check(Subcommand):
             counts[finding] += count
             examples[finding].append(example)
         ids = list(_ours(rows).values_list("pk", flat=True))
-        told_at = time.monotonic()
+        show = throttled(progress)
         for start in range(0, len(ids), _BATCH):
             for recording in export.read(ids[start : start + _BATCH]):
                 if misfit := _examine(recording):
                     counts[misfit] += 1
                     examples[misfit].append(recording.id)
-            if time.monotonic() > told_at + _PROGRESS_SECONDS:
-                told_at = time.monotonic()
-                progress(f"Replayed {min(start + _BATCH, len(ids)):,} of {len(ids):,} ...")
+            if start + _BATCH < len(ids):
+                show(f"Replayed {start + _BATCH:,} of {len(ids):,} ...")
 
         findings: list[dict[str, Any]] = []
         lines = []
@@ -82,7 +77,7 @@ class Check(Subcommand):
         problems = sum(finding.fails for finding in counts)
         lines.append(f"Replayed {counted(len(ids), 'workflow')}.{' All fit.' * (not problems)}")
         data = {"ok": not problems, "replayed": len(ids), "findings": findings}
-        return Answer(data, lines, f"Found {counted(problems, 'problem')}." if problems else None)
+        return Output(data, lines, f"Found {counted(problems, 'problem')}." if problems else None)
 
 
 def _sentence(finding: Finding, count: int) -> str:
@@ -143,7 +138,7 @@ def _unreadable(rows: WorkflowQuerySet, options: Namespace) -> Iterator[tuple[Fi
         read(name, id, "a waiting message", serialization.load, text, format)
     for name, id, text in ours.exclude(context=None).values_list("name", "pk", "context"):
         read(name, id, "its context", context.decode, text)
-    if not selecting.has_filters(options):
+    if not filters.has_filters(options):
         for row in Schedule.objects.of_this_app().filter(
             workflow_name__in=list(definitions.workflows)
         ):
@@ -155,40 +150,40 @@ def _unreadable(rows: WorkflowQuerySet, options: Namespace) -> Iterator[tuple[Fi
 
 
 def _unserved(rows: WorkflowQuerySet) -> Iterator[tuple[Finding, int, str]]:
-    workers = claiming_workers(clock.now(DjangoConnection()))
+    """Finds workflows that no worker could claim once this code is deployed."""
+    claiming = workers.claiming_workers(clock.now())
     known_queues = {INTERNAL_QUEUE, *(queue.name for queue in run_time.list())}
-    groups = rows.values_list("name", "queue_name", "application_name", "application_version")
-    for name, queue, app, version, count, example in groups.annotate(Count("pk"), Min("pk")):
-        able = [
-            worker
-            for worker in workers
-            if name in worker.workflow_names
-            and (app is None or worker.application_name in (None, app))
-            and (version is None or worker.application_version in (None, version))
-        ]
-        if text := _obstacle(name, queue, version, able, workers, known_queues):
-            yield Finding(str(name), text), count, example
+    groups = rows.values_list(*Requirements._fields).annotate(Count("pk"), Min("pk"))
+    for *columns, count, example in groups:
+        needs = Requirements(*columns)
+        if text := _why_unserved(needs, claiming, known_queues):
+            yield Finding(str(needs.name), text), count, example
 
 
-def _obstacle(
-    name: str | None,
-    queue: str | None,
-    version: str | None,
-    able: list[Worker],
-    workers: list[Worker],
-    known_queues: set[str],
+def _why_unserved(
+    needs: Requirements, claiming: list[Worker], known_queues: set[str]
 ) -> str | None:
     settings = config()
-    if version is not None and settings.app_version not in (None, version):
-        if not able:
-            return f"is bound to the version {version!r}, which no worker runs"
-    # This application's own workers do not count, since this code is about to replace them.
-    elif name not in definitions.workflows and all(
-        worker.application_name == settings.app_name for worker in able
-    ):
-        return "has a name that this code does not define. After a rename, keep it in aliases="
-    if workers:
-        served = any(rows.serves_queue(worker.queues, queue) for worker in workers)
+    no_queue = f"waits on the queue {needs.queue_name!r}, which nothing serves"
+    if not workers.compatible(needs.application_version, settings.app_version):
+        # This code will not run it, so a worker of its own version must.
+        candidates = [
+            w
+            for w in claiming
+            if workers.compatible(w.application_version, needs.application_version)
+        ]
+        problem = f"is bound to the version {needs.application_version!r}, which no worker runs"
+    elif needs.name not in definitions.workflows:
+        # This application's own workers do not count, since this code is about to replace them.
+        candidates = [w for w in claiming if w.application_name != settings.app_name]
+        problem = "has a name that this code does not define. After a rename, keep it in aliases="
+    elif ours := workers.of_this_app(claiming):
+        # The new workers will know its name, and presumably serve the same queues as today's.
+        served = any(workers.serves_queue(w.queues, needs.queue_name) for w in ours)
+        return None if served else no_queue
     else:
-        served = queue in known_queues
-    return None if served else f"waits on the queue {queue!r}, which nothing serves"
+        return None if needs.queue_name in known_queues else no_queue
+    if workers.first_unmet(needs, candidates) is None:
+        return None
+    knows_name = any(needs.name in worker.workflow_names for worker in candidates)
+    return no_queue if knows_name else problem

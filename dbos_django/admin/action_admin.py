@@ -1,0 +1,95 @@
+"""What the console's four model admins share. None of them has a form that saves a row."""
+
+from collections.abc import Callable
+from functools import partial
+from typing import Any, ClassVar
+
+from django.contrib import admin, messages
+from django.contrib.admin import helpers
+from django.core.exceptions import PermissionDenied
+from django.db import transaction
+from django.db.models import QuerySet
+from django.http import HttpRequest, HttpResponse, HttpResponseRedirect
+from django.urls import URLPattern
+
+from ..conf import config
+from .actions import Action
+from .base import ConsoleAdmin
+
+
+class ActionAdmin(ConsoleAdmin):
+    """A model admin whose objects can be changed, but only through actions.
+
+    For each of its ``action_classes``, a subclass also defines ``bulk_action(...)`` and
+    ``permission_check(...)``, because Django looks those up by name.
+    """
+
+    action_classes: ClassVar[list[type[Action[Any]]]] = []
+    #: The most objects that one action may change. It locks them all until it commits.
+    max_selection = 25_000
+
+    def get_urls(self) -> list[URLPattern]:
+        own = [
+            self.route(
+                f"<path:object_id>/{action.name}/", action.name, partial(self.action_view, action)
+            )
+            for action in self.action_classes
+        ]
+        patterns = [*own, *super().get_urls()]
+        for pattern in patterns:
+            # An action can be retried after a deadlock only if it opens the transaction itself.
+            pattern.callback = transaction.non_atomic_requests(config().database)(pattern.callback)
+        return patterns
+
+    def buttons(self, request: HttpRequest, obj: Any) -> list[Any]:
+        return [
+            (action, self.url(action.name, obj.pk))
+            for action in self.action_classes
+            if action.offered(obj) and action.permitted(self, request, obj)
+        ]
+
+    def action_view(
+        self, action: type[Action[Any]], request: HttpRequest, object_id: str
+    ) -> HttpResponse:
+        if (obj := self.find(request, object_id)) is None:
+            return HttpResponseRedirect(self.url("changelist"))
+        return self.perform(request, action, [obj], self.url("change", obj.pk))
+
+    def perform(
+        self, request: HttpRequest, action: type[Action[Any]], chosen: list[Any], back: str
+    ) -> HttpResponse:
+        if not all(action.permitted(self, request, obj) for obj in chosen):
+            raise PermissionDenied
+        return action(self, request, chosen).respond(back)
+
+    def selection(self, request: HttpRequest, queryset: QuerySet[Any]) -> list[Any]:
+        ticked = set(request.POST.getlist(helpers.ACTION_CHECKBOX_NAME))
+        unstored = [obj for obj in self.unstored() if obj.pk in ticked]
+        return [*unstored, *queryset]
+
+
+def bulk_action(action: type[Action[Any]]) -> Callable[..., HttpResponse]:
+    """The bulk action of a action. Its admin needs a ``has_<action>_permission``."""
+
+    @admin.action(
+        description=f"{action.label} selected %(verbose_name_plural)s", permissions=[action.name]
+    )
+    def run(self: ActionAdmin, request: HttpRequest, queryset: QuerySet[Any]) -> HttpResponse:
+        back = request.get_full_path()
+        if queryset.order_by()[: self.max_selection + 1].count() > self.max_selection:
+            messages.error(
+                request,
+                f"Nothing was changed: more than {self.max_selection:,} match, which is the limit "
+                "for one action. Narrow the list, by time for example.",
+            )
+            return HttpResponseRedirect(back)
+        return self.perform(request, action, self.selection(request, queryset), back)
+
+    return run
+
+
+def permission_check(action: type[Action[Any]]) -> Callable[..., bool]:
+    def check(self: ActionAdmin, request: HttpRequest, obj: Any = None) -> bool:
+        return request.user.has_perm(f"dbos_django.{action.codename}")
+
+    return check
