@@ -1,5 +1,6 @@
 from django.apps import AppConfig
 from django.conf import settings
+from django.db.models.signals import post_migrate
 from django.utils.module_loading import autodiscover_modules, import_string
 
 
@@ -9,10 +10,12 @@ class DbosConfig(AppConfig):
 
     def ready(self) -> None:
         from . import checks  # noqa: F401
+        from .db import functions
         from .features.lifecycle.erasure import delete_queryset
         from .models import WorkflowQuerySet
 
         WorkflowQuerySet.delete_through_engine = delete_queryset
+        post_migrate.connect(functions.install, self)
 
         autodiscover_modules("workflows")
         # Only for our backend: another task queue's tasks.py is not ours to import.

@@ -1,11 +1,15 @@
-"""The separate workflow that runs another's compensations."""
+"""Compensations: steps that undo a workflow's earlier steps if it fails or is cancelled.
+
+``compensate()`` only records a checkpoint that names a step and its arguments. The transaction
+that fails or cancels the workflow then starts a second workflow, the *undo workflow*, which runs
+the recorded steps in reverse order.
+"""
 
 from typing import Any, ParamSpec
 
 from asgiref.sync import markcoroutinefunction
 
 from .. import causes
-from ..conf import config
 from ..db.ownership import NotWritten, Write
 from ..db.statements import Database, Statement, among, each, keyed
 from ..engine import definitions
@@ -21,95 +25,6 @@ from ..failures import is_code_error
 from ..status import UNDO_WORKFLOW, Reason, StepName
 from .steps import Step
 from .workflows import workflow
-
-
-def write_failures(db: Database, rows: list[Write]) -> dict[int, NotWritten]:
-    """Endings that set off compensations."""
-    with db.transaction():
-        missed = write_endings(db, rows)
-        enqueue_undo(db, [row["id"] for index, row in enumerate(rows) if index not in missed])
-    return missed
-
-
-#: ``interop`` builds an SQL function from this, as it does from ``lifecycle``'s public statements.
-ENQUEUE_UNDO = Statement(
-    "enqueue_undo",
-    f"""
-    WITH source AS MATERIALIZED (
-        SELECT w.*, plan.compensations,
-            w.workflow_uuid = {among("unsettled")} AS unsettled,
-            CASE WHEN length(w.workflow_uuid) > 250 OR EXISTS (
-                SELECT FROM dbos_workflow_status WHERE workflow_uuid = w.workflow_uuid || '-undo'
-            ) THEN left(w.workflow_uuid, 200) || '-undo-' || gen_random_uuid()
-            ELSE w.workflow_uuid || '-undo' END AS new_id
-        FROM {each("ids")} id,
-        LATERAL (
-            SELECT json_agg(json_build_array(output, serialization) ORDER BY function_id)
-                AS compensations
-            FROM dbos_operation_outputs
-            WHERE workflow_uuid = id AND function_name = '{StepName.COMPENSATE}'
-        ) plan,
-        LATERAL (SELECT * FROM dbos_workflow_status WHERE workflow_uuid = id LIMIT 1) w
-        WHERE plan.compensations IS NOT NULL AND w.undo_id IS NULL
-    ),
-    created AS (
-        -- It takes over the source's start time, and with it the source's hold on its partition.
-        INSERT INTO dbos_workflow_status (
-            workflow_uuid, name, serialization, parent_workflow_id, queue_name,
-            queue_partition_key, priority, started_at_epoch_ms, application_name,
-            application_version, attributes, subjects, context, executor_id,
-            status, reason, delay_until_epoch_ms
-        )
-        SELECT new_id, '{UNDO_WORKFLOW}', 'portable_json', workflow_uuid, queue_name,
-            queue_partition_key, priority, started_at_epoch_ms, application_name,
-            application_version, attributes, subjects, context, executor_id,
-            CASE WHEN unsettled THEN 'DELAYED' ELSE 'ENQUEUED' END,
-            CASE WHEN unsettled THEN '{Reason.SETTLING}' END,
-            CASE WHEN unsettled THEN dbos_now() + %(lease)s::bigint END
-        FROM source
-    ),
-    -- It carries its own copy of the compensations, so that deleting the source loses none.
-    inputs AS (
-        INSERT INTO dbos_workflow_input (workflow_uuid, inputs)
-        SELECT new_id, json_build_object('positionalArgs', json_build_array(compensations))
-        FROM source
-    )
-    UPDATE dbos_workflow_status w SET undo_id = source.new_id
-    FROM source WHERE w.workflow_uuid = {keyed("source.workflow_uuid")}
-    RETURNING w.undo_id
-    """,
-)
-
-
-def enqueue_undo(db: Database, ids: list[str], unsettled: list[str] | None = None) -> None:
-    """For workflows that this transaction has just ended, and whose rows it holds.
-
-    A step of the ``unsettled`` ones may still be running. A refund that overtook its charge would
-    undo nothing, so their undo is held back until ``settle`` releases it or a lease has passed.
-    """
-    if ids:
-        db.run_deferred(ENQUEUE_UNDO, ids=ids, unsettled=unsettled or [], lease=config().lease_ms)
-        db.effects.work = True
-
-
-_DELAY_UNDO = Statement(
-    "settle",
-    f"""
-    UPDATE dbos_workflow_status SET delay_until_epoch_ms = dbos_now() + %(hold)s::bigint
-    WHERE workflow_uuid = ANY(ARRAY(
-        SELECT workflow_uuid FROM dbos_workflow_status
-        WHERE parent_workflow_id = {among("ids")} AND reason = '{Reason.SETTLING}'
-            AND executor_id = %(worker)s::text
-        FOR NO KEY UPDATE SKIP LOCKED
-    ))
-    """,
-)
-
-
-def delay_undo(db: Database, worker: str, ids: list[str], hold_ms: int) -> None:
-    """Says how much longer the undo workflows of a worker's aborted runs must wait."""
-    db.run(_DELAY_UNDO, worker=worker, ids=ids, hold=hold_ms)
-
 
 P = ParamSpec("P")
 
@@ -140,10 +55,10 @@ async def _compensate(
 
 
 def compensate(step: Step[P, Any], /, *args: P.args, **kwargs: P.kwargs) -> None:
-    """Has a step run if the workflow fails or is cancelled. The last one registered runs first.
+    """Registers a step to run if the workflow fails or is cancelled. The latest runs first.
 
-    Call it before the step that it undoes, so that no cancel can fall between the two. The undo
-    must therefore cope with that step never having run.
+    Call it before the step that it undoes, or a cancel between the two would leave that step in
+    effect. The compensation must therefore cope with that step never having run.
     """
     drive(_compensate(DurableCall("compensate", is_async=False), step, args, kwargs))
 
@@ -156,13 +71,14 @@ def acompensate(step: Step[P, Any], /, *args: P.args, **kwargs: P.kwargs) -> Wor
 
 @workflow(name=UNDO_WORKFLOW)
 def undo(compensations: list[tuple[str, str]]) -> None:
-    """Runs the compensations. One that fails does not keep the others from running."""
+    """The body of an undo workflow. If one compensation fails, the others still run."""
     run: Any = current.get()
-    run.compensates = True  # So a bug in a compensation blocks the undo until it is mended.
+    # With this set, a bug in a compensation blocks the undo workflow until the code is fixed.
+    run.compensates = True
     errors = []
     for text, format in reversed(compensations):
         call = DurableCall("undo", is_async=False)
-        call.reserve_ids(0)
+        call.reserve_ids(0)  # This call only decodes, so it uses no position in the history.
         entry = call.decode(Outcome(text, None, format))
         definition = definitions.find_step(entry["step"], entry["origin"])
         if definition is None:
@@ -175,3 +91,89 @@ def undo(compensations: list[tuple[str, str]]) -> None:
         run.failures.group(errors)
         bugs = [error for error in errors if is_code_error(error, run.definition.pause_on)]
         raise (bugs or errors)[0]
+
+
+def write_failures(db: Database, rows: list[Write]) -> dict[int, NotWritten]:
+    """Saves the failures of workflows that have compensations, and starts their undo workflows."""
+    with db.transaction():
+        missed = write_endings(db, rows)
+        if ids := [row["id"] for index, row in enumerate(rows) if index not in missed]:
+            db.run_deferred(ENQUEUE_UNDO, ids=ids, running=[], lease=0)
+            db.effects.work = True
+    return missed
+
+
+#: Starts an undo workflow for each of ``ids`` that has compensations. The transaction must have
+#: just ended those workflows, and so hold their locks.
+#:
+#: Those in ``running`` were cancelled while a step may have been in progress. A refund that ran
+#: before its charge would undo nothing, so their undo workflows are delayed until the worker calls
+#: ``delay_undo`` or, if it has died, until a lease has passed.
+ENQUEUE_UNDO = Statement(
+    "enqueue_undo",
+    f"""
+    WITH source AS MATERIALIZED (
+        SELECT w.*, plan.compensations,
+            w.workflow_uuid = {among("running")} AS running,
+            CASE WHEN length(w.workflow_uuid) > 250 OR EXISTS (
+                SELECT FROM dbos_workflow_status WHERE workflow_uuid = w.workflow_uuid || '-undo'
+            ) THEN left(w.workflow_uuid, 200) || '-undo-' || gen_random_uuid()
+            ELSE w.workflow_uuid || '-undo' END AS new_id
+        FROM {each("ids")} id,
+        LATERAL (
+            SELECT json_agg(json_build_array(output, serialization) ORDER BY function_id)
+                AS compensations
+            FROM dbos_operation_outputs
+            WHERE workflow_uuid = id AND function_name = '{StepName.COMPENSATE}'
+        ) plan,
+        LATERAL (SELECT * FROM dbos_workflow_status WHERE workflow_uuid = id LIMIT 1) w
+        WHERE plan.compensations IS NOT NULL AND w.undo_id IS NULL
+    ),
+    created AS (
+        -- Copying the start time hands the source's place in its partition to the undo workflow.
+        INSERT INTO dbos_workflow_status (
+            workflow_uuid, name, serialization, parent_workflow_id, queue_name,
+            queue_partition_key, priority, started_at_epoch_ms, application_name,
+            application_version, attributes, subjects, context, executor_id,
+            status, reason, delay_until_epoch_ms
+        )
+        SELECT new_id, '{UNDO_WORKFLOW}', 'portable_json', workflow_uuid, queue_name,
+            queue_partition_key, priority, started_at_epoch_ms, application_name,
+            application_version, attributes, subjects, context, executor_id,
+            CASE WHEN running THEN 'DELAYED' ELSE 'ENQUEUED' END,
+            CASE WHEN running THEN '{Reason.SETTLING}' END,
+            CASE WHEN running THEN dbos_now() + %(lease)s::bigint END
+        FROM source
+    ),
+    -- The compensations are copied into its arguments, so deleting the source loses none.
+    inputs AS (
+        INSERT INTO dbos_workflow_input (workflow_uuid, inputs)
+        SELECT new_id, json_build_object('positionalArgs', json_build_array(compensations))
+        FROM source
+    )
+    UPDATE dbos_workflow_status w SET undo_id = source.new_id
+    FROM source WHERE w.workflow_uuid = {keyed("source.workflow_uuid")}
+    """,
+)
+
+
+_DELAY_UNDO = Statement(
+    "delay_undo",
+    f"""
+    UPDATE dbos_workflow_status SET delay_until_epoch_ms = dbos_now() + %(hold)s::bigint
+    WHERE workflow_uuid = ANY(ARRAY(
+        SELECT workflow_uuid FROM dbos_workflow_status
+        WHERE parent_workflow_id = {among("ids")} AND reason = '{Reason.SETTLING}'
+            AND executor_id = %(worker)s::text
+        FOR NO KEY UPDATE SKIP LOCKED
+    ))
+    """,
+)
+
+
+def delay_undo(db: Database, worker: str, ids: list[str], hold_ms: int) -> None:
+    """Sets how much longer the undo workflows of these cancelled workflows must wait.
+
+    A worker extends the delay while a cancelled step still runs, and sets it to zero afterwards.
+    """
+    db.run(_DELAY_UNDO, worker=worker, ids=ids, hold=hold_ms)

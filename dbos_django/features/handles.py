@@ -1,4 +1,4 @@
-"""A reference to a workflow, and what it can tell about it."""
+"""Defines ``Handle``, the reference to a workflow that ``start()`` returns, and ``gather()``."""
 
 from collections.abc import Iterable
 from dataclasses import dataclass, field
@@ -29,6 +29,8 @@ R_co = TypeVar("R_co", covariant=True)
 @stored_in("dbos_django.calls.handles")
 @dataclass(frozen=True, kw_only=True)
 class StepInfo:
+    """One checkpoint, as ``Handle.steps()`` returns it."""
+
     function_id: int
     function_name: str
     output: Any
@@ -41,7 +43,7 @@ class StepInfo:
 @stored_in("dbos_django.calls.handles")
 @dataclass(frozen=True, kw_only=True)
 class Progress:
-    """What a workflow has published so far."""
+    """A workflow's status and what it has published so far, as ``Handle.progress()`` returns it."""
 
     status: Status
     events: dict[str, Any]
@@ -55,7 +57,10 @@ class Progress:
 @stored_in("dbos_django.calls.handles")
 @dataclass(frozen=True, slots=True)
 class Handle(arguments.Reference, Generic[R_co]):
-    """It holds only an id, so it can be stored, sent and passed to other workflows."""
+    """A reference to a workflow, through which to read its status and its result.
+
+    It holds only an id, so it can be stored, sent and passed to other workflows.
+    """
 
     id: str
     #: False if the start that returned it found an existing workflow.
@@ -73,7 +78,7 @@ class Handle(arguments.Reference, Generic[R_co]):
         return call.result(result_of(call, self.id, timeout, wait_for_start=wait_for_start))
 
     async def _status(self: "Handle[Any]", call: DurableCall) -> Status:
-        """Where the workflow stands, or ``WorkflowNotFound``."""
+        """Returns the workflow's status, or raises ``WorkflowNotFound``."""
         return Status(
             await operations.read(
                 call, StepName.STATUS, lambda db: results.read_status(db, self.id)
@@ -81,18 +86,18 @@ class Handle(arguments.Reference, Generic[R_co]):
         )
 
     async def _why(self: "Handle[Any]", call: DurableCall) -> str:
-        """One sentence on why the workflow is, or is not, moving."""
+        """Returns one sentence that says what the workflow is doing or waiting for."""
         return await operations.read(call, StepName.WHY, lambda db: why.why(db, self.id))
 
     async def _steps(
         self: "Handle[Any]", call: DurableCall, limit: int | None = None, offset: int = 0
     ) -> list[StepInfo]:
-        """The workflow's checkpoints, in order."""
+        """Returns the workflow's checkpoints, in order."""
         page = arguments.page(limit, offset)
 
         def work(db: Database) -> list[list[Any]]:
             if not (rows := checkpoints.steps(db, self.id, page)):
-                results.read_status(db, self.id)
+                results.read_status(db, self.id)  # Raises if the workflow does not exist.
             return rows
 
         rows = await operations.read(call, StepName.LIST_STEPS, work)
@@ -112,7 +117,7 @@ class Handle(arguments.Reference, Generic[R_co]):
     async def _progress(
         self: "Handle[Any]", call: DurableCall, stream: str | None = None, offset: int = 0
     ) -> Progress:
-        """The status, the events and a page of one stream. It never waits, so pages can poll."""
+        """Returns the status, the events and a page of one stream, without waiting."""
         key, offset = (
             arguments.optional_name(stream, "stream key"),
             arguments.integer(offset, "offset"),
@@ -143,7 +148,7 @@ class Handle(arguments.Reference, Generic[R_co]):
 
 
 def handle(id: Id) -> Handle[Any]:
-    """A handle for an id. It does no I/O, so the workflow need not exist."""
+    """Returns a handle for an id. It makes no query, so the workflow need not exist."""
     return Handle(arguments.workflow_id(id))
 
 
@@ -153,7 +158,9 @@ def _gather(
     if not isinstance(handles, Iterable):
         raise InvalidArgument(f"{what}() takes one list of handles: {what}([first, second]).")
     ids = []
-    for item in handles:  # A generator may start children, and they take their ids first.
+    # A generator may start children. It is consumed before this call takes its own positions in
+    # the history, so that the starts come first.
+    for item in handles:
         if not isinstance(item, Handle):
             raise InvalidArgument(
                 f"{what}() takes handles, not {type(item).__name__}. Get one from .start()."
@@ -177,7 +184,7 @@ def gather(
 def gather(
     handles: Iterable[Handle[Any]], return_exceptions: bool = False, timeout: When | None = None
 ) -> list[Any]:
-    """All the results, in order. The first failure is raised without waiting for the rest."""
+    """Returns all the results, in order. The first failure is raised without waiting further."""
     return drive(_gather("gather", handles, return_exceptions, timeout))
 
 

@@ -1,10 +1,11 @@
-"""Waiting for other workflows to end."""
+"""Reads workflows' statuses and results, and waits for them: ``result()`` and ``gather()``."""
 
 from collections.abc import Iterable
 from typing import Any, NamedTuple
 
 from .. import causes, errors
 from ..arguments import When
+from ..db.functions import Function
 from ..db.statements import Database, Statement, each
 from ..engine import operations
 from ..engine.durable_call import DurableCall
@@ -18,7 +19,7 @@ from .queues import queue_rows
 
 
 class WorkflowResult(NamedTuple):
-    """Where a workflow stands, for somebody who wants its result."""
+    """A workflow's status and, once it has ended, its serialized result or error."""
 
     id: str
     #: None if there is no such workflow.
@@ -35,6 +36,7 @@ class WorkflowResult(NamedTuple):
         return self.status in LIVE
 
     def outcome(self) -> Outcome:
+        """Returns the value or the exception that ``result()`` gives for an ended workflow."""
         id = self.id
         error: Exception
         if self.status == Status.SUCCESS:
@@ -57,22 +59,27 @@ class WorkflowResult(NamedTuple):
         return Outcome.raising(error, child=id)
 
 
-_READ_RESULTS = Statement(
-    "standings",
+_READ_RESULTS = Function(
+    "read_results",
+    """id text, status text, reason text, ended_at bigint, partition_key text,
+    output text, error text, format text""",
     f"""
-    SELECT id, found.* FROM {each("ids")} id LEFT JOIN LATERAL (
-        SELECT w.status, w.reason, w.completed_at, w.queue_partition_key, o.output, o.error,
-            coalesce(o.serialization, w.serialization)
-        FROM dbos_workflow_status w
-        LEFT JOIN dbos_workflow_output o ON o.workflow_uuid = id
-        WHERE w.workflow_uuid = id LIMIT 1
-    ) found ON true
+    BEGIN
+        RETURN QUERY SELECT given.id, found_row.* FROM {each("ids")} given(id) LEFT JOIN LATERAL (
+            SELECT w.status, w.reason, w.completed_at, w.queue_partition_key, o.output, o.error,
+                coalesce(o.serialization, w.serialization)
+            FROM dbos_workflow_status w
+            LEFT JOIN dbos_workflow_output o ON o.workflow_uuid = given.id
+            WHERE w.workflow_uuid = given.id LIMIT 1
+        ) found_row ON true;
+    END
     """,
 )
 
 
 def read_results(db: Database, ids: list[str]) -> list[WorkflowResult]:
-    return [WorkflowResult(*row) for row in db.run(_READ_RESULTS, ids=ids)]
+    """Returns one entry for each id, in the same order."""
+    return [WorkflowResult(*row) for row in _READ_RESULTS.run(db, ids=ids)]
 
 
 _STATUS = Statement(
@@ -87,15 +94,15 @@ def read_status(db: Database, id: str) -> str:
 
 
 def check_awaitable(db: Database, call: DurableCall, live: Iterable[WorkflowResult]) -> None:
-    """Refuses a wait that could never end."""
+    """Refuses a wait for the caller itself, or for a workflow that needs the caller's partition."""
     if (waiter := call.caller) is None:
         return
     partitioned = []
-    for standing in live:
-        if standing.id == waiter.id:
+    for result in live:
+        if result.id == waiter.id:
             raise SelfTarget(f"The workflow {waiter.id!r} cannot wait for its own result.")
-        if standing.partition is not None:
-            partitioned.append(standing.id)
+        if result.partition is not None:
+            partitioned.append(result.id)
     if partitioned and (held := queue_rows.partition_held_by_waiter(db, waiter.id, partitioned)):
         id, holder, queue, partition = held
         raise InvalidArgument(
@@ -106,7 +113,11 @@ def check_awaitable(db: Database, call: DurableCall, live: Iterable[WorkflowResu
 
 
 class Results(Wait):
-    """Each result is a step of its own. They are recorded together, once the wait is over."""
+    """A wait for the results of one or more workflows.
+
+    Each result has its own checkpoint, and they are saved together when the wait is over. With
+    ``fail_fast``, the first failure ends the wait and is the only one saved.
+    """
 
     name = StepName.RESULT
 
@@ -117,7 +128,7 @@ class Results(Wait):
         self._call, self._fail_fast, self._wait_for_start = call, fail_fast, wait_for_start
         self._pending = dict(enumerate(ids))
         self._found: Outcomes = {}
-        self._unborn = False
+        self._awaits_start = False
 
     def is_answered(self, recorded: Outcomes) -> bool:
         for index in recorded:
@@ -125,33 +136,36 @@ class Results(Wait):
         return not self._pending or any(map(self.is_raised, recorded.values()))
 
     def is_raised(self, outcome: Outcome) -> bool:
-        """An error that names no workflow is the wait's own, such as its timeout."""
+        """Whether the caller gets this outcome as a raised exception instead of as a list item.
+
+        An error that names no workflow, such as a timeout, is the wait's own and is always raised.
+        """
         return outcome.error is not None and (self._fail_fast or not outcome.child)
 
     def probe(self, db: Database) -> Outcomes:
-        standings = read_results(db, list(self._pending.values()))
+        current = read_results(db, list(self._pending.values()))
         live: dict[int, WorkflowResult] = {}
-        for index, standing in zip(self._pending, standings, strict=True):
-            if standing.live or (standing.status is None and self._wait_for_start):
-                live[index] = standing
+        for index, result in zip(self._pending, current, strict=True):
+            if result.live or (result.status is None and self._wait_for_start):
+                live[index] = result
                 continue
-            outcome = self._found[index] = standing.outcome()
+            outcome = self._found[index] = result.outcome()
             if outcome.error is not None and self._fail_fast:
                 return {index: outcome}
-        self._pending = {index: standing.id for index, standing in live.items()}
-        self._unborn = any(standing.status is None for standing in live.values())
+        self._pending = {index: result.id for index, result in live.items()}
+        self._awaits_start = any(result.status is None for result in live.values())
         # Once it exists, a workflow that goes missing has been deleted.
-        self._wait_for_start &= self._unborn
+        self._wait_for_start &= self._awaits_start
         check_awaitable(db, self._call, live.values())
         return {} if live else self._found
 
     def condition(self) -> WaitCondition:
         ids = list(dict.fromkeys(self._pending.values()))
-        if self._unborn:
+        if self._awaits_start:
             cause = causes.Start(ids[0])
             if (run := self._call.run) is None:
                 return WaitCondition(cause=cause, waits=[{"kind": "start", "target": ids[0]}])
-            # There is no row yet whose change could wake us, so look again, less and less often.
+            # No row exists yet whose change could wake the caller, so it polls, ever less often.
             pause = min(max((run.now() - self.began) // 10, 500), 60_000)
             return WaitCondition(cause=cause, wake_at=run.now() + pause)
         batch, fail_fast = self._call.id, self._fail_fast
@@ -175,6 +189,7 @@ async def results_of(
     return_exceptions: bool = False,
     wait_for_start: bool = False,
 ) -> list[Any]:
+    """Waits for the workflows to end, and returns their results in order."""
     if call.run is not None:
         call.fingerprints = [fingerprint(id) for id in ids]
     results = Results(call, ids, fail_fast=not return_exceptions, wait_for_start=wait_for_start)

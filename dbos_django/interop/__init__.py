@@ -1,1 +1,1 @@
-"""An optional app: a ``dbos`` schema through which stock DBOS clients use the workflows."""
+"""This optional app adds a ``dbos`` schema, through which stock DBOS clients use the workflows."""

@@ -1,4 +1,9 @@
-"""Creating, refreshing and dropping the ``dbos`` schema, whose SQL is in ``sql/``."""
+"""Creates, refreshes and drops the ``dbos`` schema, which stock DBOS clients use.
+
+The schema's SQL is in ``sql/``. It does not restate the engine's rules: a client's cancel, resume
+and delete call the engine's own database functions. The scripts refer to those, and to other pieces
+of the engine's SQL, by placeholders such as ``{{cancel}}``.
+"""
 
 import re
 from collections.abc import Callable
@@ -12,32 +17,33 @@ from django.db.backends.base.schema import BaseDatabaseSchemaEditor
 from django.db.migrations.executor import MigrationExecutor
 from django.db.migrations.operations.base import Operation
 
-from ..db.statements import Statement
-from ..features import compensation
+from ..db import functions
+from ..db.statements import LIVE
+from ..features.fork.restart_points import first_compensated_step
 from ..features.lifecycle import cancelling, deleting, resuming
+from ..features.lifecycle.targets import MAY_MOVE
+from ..status import UNDO_WORKFLOW
 
-#: These become the functions ``dbos._<name>``, so that a client's cancel, resume and delete are
-#: the engine's own. ``refresh`` carries any change to a database. A change of name or of
-#: parameters changes the callers in ``sql/`` too.
-ENGINE_STATEMENTS = (
-    cancelling.CANCEL,
-    resuming.LEAVE_QUEUE,
-    resuming.RETAKE_KEYS,
-    resuming.REQUEUE,
-    deleting.DELETE,
-    deleting.TELL_WAITERS,
-    deleting.ORPHAN,
-    compensation.ENQUEUE_UNDO,
-)
+#: What each placeholder in the scripts stands for.
+ENGINE_SQL = {
+    "cancel": cancelling.CANCEL.sql_name,
+    "resume": resuming.RESUME.sql_name,
+    "delete": deleting.DELETE.sql_name,
+    "detach_children": functions.inline(deleting.DETACH_CHILDREN, ids="ids"),
+    "first_compensated_step": first_compensated_step("source"),
+    "live": LIVE,
+    "may_move": MAY_MOVE,
+    "undo_workflow": f"'{UNDO_WORKFLOW}'",
+}
 
-_OCCUPANTS = """
+_OBJECTS_IN_SCHEMA = """
     SELECT relname FROM pg_class WHERE relnamespace = to_regnamespace('dbos')
     UNION SELECT proname FROM pg_proc WHERE pronamespace = to_regnamespace('dbos')
     ORDER BY 1 LIMIT 3
 """
 
 _INSTALLED = """
-    SELECT proname, prosrc, coalesce(proargnames, '{}') FROM pg_proc
+    SELECT proname, prosrc, oid::regprocedure::text FROM pg_proc
     WHERE pronamespace = to_regnamespace('dbos')
 """
 
@@ -48,49 +54,32 @@ _STATEMENT_START = re.compile(r"^(?=CREATE |ALTER |DROP |-- )", re.MULTILINE)
 _FUNCTION = re.compile(r"FUNCTION dbos\.(\w+)\(.*?\$\$(.*)\$\$", re.DOTALL)
 
 
-def _body(statement: Statement) -> str:
-    # Parameters go in the order of their names, so that rewording a statement keeps its signature.
-    numbers = {name: f"${n}" for n, name in enumerate(sorted(statement.parameters), 1)}
-    return statement.text % numbers
-
-
-def _as_function(statement: Statement) -> str:
-    # Every parameter carries a cast in the statement, so text serves for all of them.
-    parameters = ", ".join(f'"{name}" text' for name in sorted(statement.parameters))
-    return (
-        f"CREATE OR REPLACE FUNCTION dbos._{statement.name}({parameters}) RETURNS void "
-        f"LANGUAGE sql AS $${_body(statement)}$$"
-    )
-
-
 def _script(name: str) -> str:
-    return (files(__package__) / "sql" / f"{name}.sql").read_text()
+    text = (files(__package__) / "sql" / f"{name}.sql").read_text()
+    return re.sub(r"\{\{(\w+)\}\}", lambda found: ENGINE_SQL[found[1]], text)
 
 
 def _functions() -> list[str]:
-    """Today's definition of every function that a view does not depend on."""
+    """Returns a CREATE OR REPLACE for every function, except the one that the views use."""
     statements = _STATEMENT_START.split("".join(map(_script, (*_SCRIPTS, "guards"))))
     return [
-        *map(_as_function, ENGINE_STATEMENTS),
-        *(
-            sql.replace("CREATE", "CREATE OR REPLACE", 1)
-            for sql in statements
-            if sql.startswith("CREATE FUNCTION")
-        ),
+        sql.replace("CREATE", "CREATE OR REPLACE", 1)
+        for sql in statements
+        if sql.startswith("CREATE FUNCTION")
     ]
 
 
 def _install(editor: BaseDatabaseSchemaEditor, *scripts: str) -> None:
-    # Today's functions may name columns that a later migration adds.
+    # Migrations install the current functions, which may use columns that a later one adds.
     editor.execute("SET LOCAL check_function_bodies = off", None)
-    # Replacing a function keeps its owner and its grants, but not its search path.
+    # Replacing a function resets its search path, so the privileges script always runs last.
     for sql in (*scripts, _script("privileges")):
         editor.execute(sql, None)
     editor.execute("SET LOCAL check_function_bodies = DEFAULT", None)
 
 
 def create(editor: BaseDatabaseSchemaEditor) -> None:
-    """What all the migrations together create."""
+    """Creates the whole schema, as running all of this app's migrations would."""
     CreateSchema.forwards(editor)
     AddGuards.forwards(editor)
 
@@ -108,32 +97,32 @@ def refresh(using: str, **kwargs: Any) -> None:
     with connection.cursor() as cursor:
         cursor.execute(_INSTALLED)
         installed = cursor.fetchall()
+    definitions = _functions()
+    wanted = {found[1]: found[2] for sql in definitions if (found := _FUNCTION.search(sql))}
     bodies = {(name, body) for name, body, _ in installed}
-    functions = _functions()
-    wanted = {found.groups() for sql in functions if (found := _FUNCTION.search(sql))}
-    if not installed or wanted <= bodies or not _is_migrated(connection):
+    if not installed or wanted.items() <= bodies or not _is_migrated(connection):
         return
-    # Postgres cannot replace a function with one that has other parameters.
-    parameters = {f"_{s.name}": sorted(s.parameters) for s in ENGINE_STATEMENTS}
-    drops = [
-        f"DROP FUNCTION dbos.{name}({', '.join(['text'] * len(names))})"
-        for name, _, names in installed
-        if parameters.get(name, names) != names
+    # The engine's own post_migrate receiver may come after this one.
+    functions.install(using)
+    unused = [
+        f"DROP FUNCTION {signature}"
+        for name, _, signature in installed
+        if name.startswith("_") and name not in wanted
     ]
     with connection.schema_editor() as editor:
-        _install(editor, *drops, *functions)
+        _install(editor, *definitions, *unused)
 
 
 def _is_migrated(connection: BaseDatabaseWrapper) -> bool:
-    """Today's statements may not fit the tables of an earlier migration."""
+    """Whether every migration is applied. The current functions may not fit older tables."""
     executor = MigrationExecutor(connection)
     leaves = executor.loader.graph.leaf_nodes
     return not executor.migration_plan([*leaves("dbos_django"), *leaves("dbos_interop")])
 
 
-def _check_vacant(editor: BaseDatabaseSchemaEditor) -> None:
+def _check_schema_is_unused(editor: BaseDatabaseSchemaEditor) -> None:
     with editor.connection.cursor() as cursor:
-        cursor.execute(_OCCUPANTS)
+        cursor.execute(_OBJECTS_IN_SCHEMA)
         if found := [name for (name,) in cursor]:
             raise CommandError(
                 f"The database already has a schema named dbos, in use ({', '.join(found)}), "
@@ -143,6 +132,8 @@ def _check_vacant(editor: BaseDatabaseSchemaEditor) -> None:
 
 
 class _SchemaOperation(Operation):
+    """A migration operation that runs SQL scripts and changes no models."""
+
     forwards: Callable[[BaseDatabaseSchemaEditor], None]
     backwards: Callable[[BaseDatabaseSchemaEditor], None]
 
@@ -159,15 +150,16 @@ class _SchemaOperation(Operation):
 
 
 class CreateSchema(_SchemaOperation):
+    """Creates the views, and the triggers that carry out clients' writes."""
+
     def describe(self) -> str:
         return "Create the dbos schema for stock DBOS clients"
 
     @staticmethod
     def forwards(editor: BaseDatabaseSchemaEditor) -> None:
         if not editor.collect_sql:
-            _check_vacant(editor)
-        engine = map(_as_function, ENGINE_STATEMENTS)
-        _install(editor, _script("views"), *engine, *map(_script, _SCRIPTS))
+            _check_schema_is_unused(editor)
+        _install(editor, _script("views"), *map(_script, _SCRIPTS))
 
     @staticmethod
     def backwards(editor: BaseDatabaseSchemaEditor) -> None:
@@ -175,6 +167,8 @@ class CreateSchema(_SchemaOperation):
 
 
 class AddGuards(_SchemaOperation):
+    """Adds the triggers that refuse the writes which clients may not make."""
+
     def describe(self) -> str:
         return "Keep clients from writing inputs, steps and outcomes"
 
@@ -188,7 +182,7 @@ class AddGuards(_SchemaOperation):
 
 
 def _has_engine(connection: BaseDatabaseWrapper) -> bool:
-    """The views go wherever the tables have gone."""
+    """Whether this database holds the engine's tables. The views belong in the same one."""
     return connection.vendor == "postgresql" and router.allow_migrate(
         connection.alias, "dbos_django"
     )

@@ -119,8 +119,8 @@ def life_cycle(db):
             now=0,
         )
         assert streams._insert_with_checkpoint(db, seal, "k", dump(2))
-        child = inserts.New(id=f"{id}-7", inputs="{}", format="")
-        common = inserts.Common(name="unplanned", queue="other", parent=id)
+        child = inserts.NewWorkflow(id=f"{id}-7", inputs="{}", format="")
+        common = inserts.SharedFields(name="unplanned", queue="other", parent=id)
         assert inserts.insert(db, common, [child], seal | {"step": 7})
         streams.read_page(db, id, "k", 0, 10)
         message = {

@@ -90,7 +90,7 @@ def test_outside_a_workflow_a_lost_answer_is_repeated_safely_or_reported(proxy):
         losses = [proxy.lose_answer(b"dbos:start"), proxy.lose_answer(b"dbos:send")]
         handle = inbox.using(id="once", id_reuse="reject").start()
         assert (handle.created, dbos.send("once", 1)) == (True, True)
-        losses.append(proxy.lose_answer(after=b"dbos:cancel"))
+        losses.append(proxy.lose_answer(b"dbos:cancel"))
         with pytest.raises(dbos.OutcomeUnknown):
             dbos.cancel("once")
     assert [loss.happened for loss in losses] == [1, 1, 1]

@@ -105,7 +105,9 @@ def test_a_lost_commit_answer_gives_a_body_one_fork(start_worker, delivered):
 def test_a_lost_commit_answer_gives_a_view_one_fork(delivered, new_id):
     plant(["source"], status="SUCCESS")
     with Proxy() as proxy, proxy.routed():
-        loss = proxy.lose_answer(after=b"dbos:fork", delivered=delivered)
+        # Without an id of its own, a fork is one statement, which commits by itself.
+        commit = b"COMMIT" if new_id else b"dbos:fork"
+        loss = proxy.lose_answer(commit, after=b"dbos:fork", delivered=delivered)
         assert [dbos.fork("source", new_id=new_id).id] == forks_of("source")
     assert loss.happened == 1
 

@@ -96,6 +96,24 @@ def test_cancelling_a_tree_spares_the_undos_that_it_sets_off(client, worker):
     assert len(marks("undone")) == 1
 
 
+@pytest.mark.parametrize("cancelled_by", ["django", "client"])
+@pytest.mark.parametrize("resumed_by", ["django", "client"])
+def test_a_resume_includes_the_descendants_cancelled_with_it(client, cancelled_by, resumed_by):
+    parents = {"root": None, "child": "root", "grandchild": "child", "earlier": "root"}
+    for id, parent_id in parents.items():
+        add.using(id=id).start(1)
+        WorkflowStatus.objects.filter(pk=id).update(parent_workflow_id=parent_id)
+    dbos.cancel("earlier")
+    WorkflowStatus.objects.filter(pk="earlier").update(completed_at=1)
+    if cancelled_by == "client":
+        client.cancel_workflow("root", cancel_children=True)
+    else:
+        dbos.cancel("root", children=True)
+    assert {row(id).status for id in parents} == {"CANCELLED"}
+    (client.resume_workflow if resumed_by == "client" else dbos.resume)("root")
+    assert [row(id).status for id in parents] == ["ENQUEUED"] * 3 + ["CANCELLED"]
+
+
 def test_a_cancel_that_loses_to_an_ending_changes_nothing(client):
     id = add.start(1).id
     behind_a_lock(

@@ -5,7 +5,6 @@ from dbos import run_dbos_database_migrations
 from django.core.management import CommandError, call_command
 from django.db import InternalError
 
-from dbos_django.features.lifecycle import cancelling, deleting
 from dbos_django.interop import schema
 from tests.support.interop import add, database_url, sql
 
@@ -59,36 +58,22 @@ def test_migrate_carries_a_changed_statement_to_its_function(monkeypatch):
     def function():
         return sql("""
             SELECT oid, proowner, proacl::text, proconfig FROM pg_proc
-            WHERE oid = 'dbos._cancel'::regproc
+            WHERE oid = 'dbos._after_delete'::regproc
         """)
 
     migrate()
     try:
-        before, handle = function(), add.start(1)
-        changed = cancelling.CANCEL.text.replace("owner_xid = NULL", "owner_xid = 'changed'")
-        monkeypatch.setattr(cancelling.CANCEL, "text", changed)
+        before, _ = function(), (add.using(id="gone").start(1), add.using(id="kept").start(1))
+        changed = "UPDATE dbos_workflow_status SET owner_xid = 'changed'"
+        monkeypatch.setitem(schema.ENGINE_SQL, "detach_children", changed)
         call_command("migrate", verbosity=0)
-        sql("UPDATE dbos.workflow_status SET status = 'CANCELLED'")
+        sql("DELETE FROM dbos.workflow_status WHERE workflow_uuid = 'gone'")
         assert sql("SELECT workflow_uuid, owner_xid FROM dbos_workflow_status") == [
-            (handle.id, "changed")
+            ("kept", "changed")
         ]
         assert function() == before
     finally:
         migrate("zero")
-
-
-def test_the_statements_keep_the_signatures_that_migrated_triggers_call():
-    """A change here needs the same change in the callers, in interop/sql."""
-    assert {s.name: sorted(s.parameters) for s in schema.ENGINE_STATEMENTS} == {
-        "cancel": ["ids", "reason"],
-        "leave_queue": ["ids", "queue"],
-        "retake_keys": ["ids"],
-        "requeue": ["ids", "partition", "queue"],
-        "delete": ["ids"],
-        "tell_waiters": ["gone"],
-        "orphan": ["ids"],
-        "enqueue_undo": ["ids", "lease", "unsettled"],
-    }
 
 
 def test_sqlmigrate_prints_it(capsys):
@@ -103,19 +88,20 @@ def test_functions_may_name_later_columns_and_migrate_replaces_any_of_them(monke
         return sql("SELECT prosrc FROM pg_proc WHERE oid = %s::regproc", f"dbos.{name}")
 
     with monkeypatch.context() as patch:
-        patch.setattr(deleting.ORPHAN, "text", "SELECT later FROM dbos_workflow_status")
+        patch.setitem(
+            schema.ENGINE_SQL, "detach_children", "SELECT later FROM dbos_workflow_status"
+        )
         migrate("0001")
     try:
         enqueue = body("_on_enqueue")
         sql("""
             CREATE OR REPLACE FUNCTION dbos._on_enqueue() RETURNS trigger LANGUAGE plpgsql
             AS 'BEGIN RETURN NEW; END';
-            DROP FUNCTION dbos._cancel;
             CREATE FUNCTION dbos._cancel(other text) RETURNS void LANGUAGE sql AS ''
         """)
         migrate()
         assert body("_on_enqueue") == enqueue
-        assert "SELECT later" not in body("_orphan")[0][0]
-        assert "CANCELLED" in body("_cancel")[0][0]
+        assert "SELECT later" not in body("_after_delete")[0][0]
+        assert sql("SELECT to_regproc('dbos._cancel')") == [(None,)]
     finally:
         migrate("zero")

@@ -1,1 +1,1 @@
-"""Running a workflow again from one of its steps: as a copy, or in place."""
+"""Runs a workflow again from one of its steps: as a copy (fork) or in place (rewind)."""

@@ -1,4 +1,4 @@
-"""``fork``: starts a copy of a workflow that reuses its earlier steps."""
+"""Forks a workflow: starts a copy of it that reuses its checkpoints up to a restart point."""
 
 import os
 from collections.abc import Sequence
@@ -9,173 +9,35 @@ from django.db import IntegrityError
 
 from ... import arguments
 from ...arguments import Id, Key
+from ...db.functions import Function, inline
 from ...db.planner import FEW, by_index
 from ...db.statements import Database, Statement, among
 from ...engine.durable_call import DurableCall, awaitable, blocking
 from ...errors import InvalidArgument, WorkflowExists
 from ...status import StepName
 from ..handles import Handle
-from ..lifecycle.targets import Ids, Targets, check_moves, id_list, perform_for_handles
+from ..lifecycle.targets import (
+    EXCLUSIVE,
+    Ids,
+    Targets,
+    check_new_queue,
+    id_list,
+    write_returning_handles,
+)
 from ..steps import Step
 from .restart_points import (
-    CUTS,
+    RESTART_POINTS,
     RUN_KEY,
     Changes,
-    Cut,
     FromStep,
     RerunOptions,
+    RestartPoint,
     checked_changes,
     checked_step,
-    cut_points,
-    make_cuts,
-    of_source,
+    resolve_steps,
+    restart_points,
+    source_rows,
 )
-
-# One statement, so one snapshot: a source that is running cannot be copied half way through a step.
-_FORK = Statement(
-    "fork",
-    f"""
-    WITH cut AS MATERIALIZED (SELECT * FROM {CUTS}),
-    created AS (
-        INSERT INTO dbos_workflow_status (
-            workflow_uuid, status, forked_from, creator_xid, name, serialization, attributes,
-            subjects, context, priority, application_name, application_version, queue_name,
-            queue_partition_key, workflow_timeout_ms, workflow_deadline_epoch_ms, run_key
-        )
-        SELECT cut.id, 'ENQUEUED', cut.source, %(creator)s::text, name, serialization, attributes,
-            subjects, context, priority, application_name,
-            coalesce(%(version)s::text, application_version), coalesce(%(queue)s::text, queue_name),
-            coalesce(%(partition)s::text, queue_partition_key), %(timeout_ms)s::bigint,
-            %(deadline)s::bigint, {RUN_KEY}
-        FROM {of_source("dbos_workflow_status")}
-    ),
-    marked AS (
-        UPDATE dbos_workflow_status SET was_forked_from = true
-        WHERE workflow_uuid = ANY(ARRAY(SELECT source FROM cut)) AND NOT was_forked_from
-    ),
-    inputs AS (
-        INSERT INTO dbos_workflow_input (workflow_uuid, inputs)
-        SELECT cut.id, inputs FROM {of_source("dbos_workflow_input")}
-    ),
-    steps AS (
-        INSERT INTO dbos_operation_outputs (
-            workflow_uuid, function_id, function_name, output, error, serialization,
-            child_workflow_id, started_at_epoch_ms, completed_at_epoch_ms, fingerprint, superseded
-        )
-        SELECT cut.id, function_id, function_name, output, error, serialization,
-            child_workflow_id, started_at_epoch_ms, completed_at_epoch_ms, fingerprint, superseded
-        FROM {of_source("dbos_operation_outputs")} WHERE function_id < cut.step
-    ),
-    past_events AS (
-        INSERT INTO dbos_workflow_events_history (
-            workflow_uuid, function_id, key, value, serialization
-        )
-        SELECT cut.id, function_id, key, value, serialization
-        FROM {of_source("dbos_workflow_events_history")} WHERE function_id < cut.step
-        RETURNING *
-    ),
-    events AS (
-        INSERT INTO dbos_workflow_events (workflow_uuid, key, value, serialization)
-        SELECT DISTINCT ON (workflow_uuid, key) workflow_uuid, key, value, serialization
-        FROM past_events ORDER BY workflow_uuid, key, function_id DESC
-    ),
-    streams AS (
-        INSERT INTO dbos_streams (workflow_uuid, key, "offset", function_id, value, serialization)
-        SELECT cut.id, key, row_number() OVER (PARTITION BY cut.id, key ORDER BY "offset") - 1,
-            function_id, value, serialization
-        FROM {of_source("dbos_streams")} WHERE function_id < cut.step
-    )
-    -- Messages read before the cut come too, as read: for their keys, and for a fork of the fork.
-    INSERT INTO dbos_notifications (
-        message_uuid, destination_uuid, topic, message, serialization, created_at_epoch_ms,
-        position, consumed, consumed_by_function_id
-    )
-    SELECT CASE
-            WHEN right(message_uuid, length(cut.source) + 2) = '::' || cut.source
-            THEN left(message_uuid, -length(cut.source)) || cut.id ELSE gen_random_uuid()::text
-        END,
-        cut.id, topic, message, serialization, created_at_epoch_ms, position,
-        consumed AND coalesce(consumed_by_function_id, 0) < cut.step,
-        CASE WHEN consumed_by_function_id < cut.step THEN consumed_by_function_id END
-    FROM {of_source("dbos_notifications", "destination_uuid")}
-    """,
-)
-
-
-def _copy_workflows(db: Database, cuts: list[Cut], changes: Changes, creator: str) -> None:
-    db.run(_FORK, cuts=cuts, creator=creator, **asdict(changes))
-    db.effects.work = True
-
-
-_RESERVE = Statement(
-    "reserve_id", "SELECT pg_advisory_xact_lock(1684172660, hashtext(%(id)s::text))"
-)
-
-
-def _reserve(db: Database, id: str) -> None:
-    db.run(_RESERVE, id=id)
-
-
-_CREATORS = Statement(
-    "creators",
-    f"""
-    SELECT workflow_uuid, creator_xid FROM dbos_workflow_status WHERE workflow_uuid = {among("ids")}
-    """,
-)
-
-
-def _creators(db: Database, ids: list[str]) -> dict[str, str | None]:
-    """Those of the ids that are taken, each with the mark of the call that took it."""
-    return dict(db.run(_CREATORS, ids=ids))
-
-
-async def _fork_many(
-    call: DurableCall,
-    ids: Ids,
-    from_step: FromStep | Step[..., Any] = 1,
-    new_ids: Sequence[Key] | None = None,
-    **options: Unpack[RerunOptions],
-) -> list[Handle[Any]]:
-    """``fork``, for all of them or for none. ``from_step`` is resolved for each."""
-    targets, changes = Targets(call, "fork", ids), checked_changes(**options)
-    from_step = checked_step(from_step)
-    chosen = None if new_ids is None else id_list(new_ids, "new_ids takes a list of ids")
-    creator = os.urandom(8).hex()
-    # Kept between tries, so that a try after a lost answer finds the forks that it made.
-    made: list[str] = []
-
-    def work(db: Database) -> list[str]:
-        # Waits for the commit of an earlier try, which may still be under way.
-        _reserve(db, creator)
-        if made and creator in _creators(db, made[:1]).values():
-            return made
-        ids = targets.ids()
-        with by_index(db, len(ids) > FEW):
-            # The strongest lock waits for open sends too, so that their messages are copied.
-            sources = targets.lock_all(db, ids, "update")
-            if chosen is not None:
-                _check_free(db, chosen, len(ids))
-            check_moves(db, sources, changes.queue, changes.partition)
-            points = cut_points(db, sources, from_step)
-            made[:] = chosen or [arguments.new_id() for _ in ids]
-            try:
-                _copy_workflows(db, make_cuts(ids, made, points), changes, creator)
-            except IntegrityError as error:
-                if chosen is None:
-                    raise
-                raise WorkflowExists(
-                    "Another call has just taken the id chosen for a fork. Choose another."
-                ) from error
-        return made
-
-    return await perform_for_handles(call, StepName.FORK, work, repeatable=True)
-
-
-def _check_free(db: Database, ids: list[str], count: int) -> None:
-    if len(ids) != count or len(set(ids)) != count:
-        raise InvalidArgument(f"new_ids must hold {count:,} different ids, one for each fork.")
-    if taken := _creators(db, ids):
-        raise WorkflowExists(f"The id {min(taken)!r} is taken. Choose another for the fork.")
 
 
 async def _fork(
@@ -190,5 +52,193 @@ async def _fork(
     return (await _fork_many(call, [id], from_step, new_ids, **options))[0]
 
 
+async def _fork_many(
+    call: DurableCall,
+    ids: Ids,
+    from_step: FromStep | Step[..., Any] = 1,
+    new_ids: Sequence[Key] | None = None,
+    **options: Unpack[RerunOptions],
+) -> list[Handle[Any]]:
+    """Forks several workflows in one transaction. ``from_step`` is resolved for each."""
+    targets, changes = Targets(call, "fork", ids), checked_changes(**options)
+    from_step = checked_step(from_step)
+    chosen = None if new_ids is None else id_list(new_ids, "new_ids takes a list of ids")
+    creator = os.urandom(8).hex()
+    # If the connection breaks during the commit, the call is tried again. These ids are kept
+    # between tries, so that the next try can find the forks that were made.
+    made: list[str] = []
+    random_id = arguments.new_id()
+
+    def at_once(db: Database, ids: list[str]) -> str | None:
+        if len(ids) != 1:
+            return None
+        given = {name: value for name, value in vars(changes).items() if value is not None}
+        if not _FORK_ONE.run_if_read_committed(
+            db, source=ids[0], id=random_id, step=from_step, **given
+        ):
+            return None
+        db.effects.work = True
+        return random_id
+
+    def work(db: Database) -> list[str]:
+        # This lock waits for the commit of an earlier try, which may still be under way.
+        db.run(_LOCK_CALL, creator=creator)
+        if made and creator in _creators(db, made[:1]).values():
+            return made
+        ids = targets.ids()
+        with by_index(db, len(ids) > FEW):
+            # This lock also waits for uncommitted sends, so that their messages are copied.
+            sources = targets.lock_all(db, ids, EXCLUSIVE)
+            if chosen is not None:
+                _check_new_ids(db, chosen, len(ids))
+            check_new_queue(db, sources, changes.queue, changes.partition)
+            steps = resolve_steps(db, sources, from_step)
+            made[:] = chosen or [arguments.new_id() for _ in ids]
+            try:
+                _copy_workflows(db, restart_points(ids, made, steps), changes, creator)
+            except IntegrityError as error:
+                if chosen is None:
+                    raise
+                raise WorkflowExists(
+                    "Another call has just taken the id chosen for a fork. Choose another."
+                ) from error
+        return made
+
+    is_common_case = isinstance(from_step, int) and chosen is None and changes.queue is None
+    if is_common_case and (id := await targets.try_in_one_round_trip(at_once, repeatable=True)):
+        return [Handle(id)]
+    return await write_returning_handles(call, StepName.FORK, work, repeatable=True)
+
+
 fork, afork = blocking(_fork), awaitable(_fork)
 fork_many, afork_many = blocking(_fork_many), awaitable(_fork_many)
+
+
+def _check_new_ids(db: Database, ids: list[str], count: int) -> None:
+    if len(ids) != count or len(set(ids)) != count:
+        raise InvalidArgument(f"new_ids must hold {count:,} different ids, one for each fork.")
+    if taken := _creators(db, ids):
+        raise WorkflowExists(f"The id {min(taken)!r} is taken. Choose another for the fork.")
+
+
+_LOCK_CALL = Statement(
+    "lock_call", "SELECT pg_advisory_xact_lock(1684172660, hashtext(%(creator)s::text))"
+)
+
+
+_CREATORS = Statement(
+    "creators",
+    f"""
+    SELECT workflow_uuid, creator_xid FROM dbos_workflow_status WHERE workflow_uuid = {among("ids")}
+    """,
+)
+
+
+def _creators(db: Database, ids: list[str]) -> dict[str, str | None]:
+    """Returns the ids that are taken, each with the random mark of the call that created it."""
+    return dict(db.run(_CREATORS, ids=ids))
+
+
+# The copy is one statement, so it reads one snapshot and never sees half of a step's writes.
+_FORK = Statement(
+    "fork",
+    f"""
+    WITH point AS MATERIALIZED (SELECT * FROM {RESTART_POINTS}),
+    created AS (
+        INSERT INTO dbos_workflow_status (
+            workflow_uuid, status, forked_from, creator_xid, name, serialization, attributes,
+            subjects, context, priority, application_name, application_version, queue_name,
+            queue_partition_key, workflow_timeout_ms, workflow_deadline_epoch_ms, run_key
+        )
+        SELECT point.id, 'ENQUEUED', point.source, %(creator)s::text, name, serialization,
+            attributes, subjects, context, priority, application_name,
+            coalesce(%(version)s::text, application_version), coalesce(%(queue)s::text, queue_name),
+            coalesce(%(partition)s::text, queue_partition_key), %(timeout_ms)s::bigint,
+            %(deadline)s::bigint, {RUN_KEY}
+        FROM {source_rows("dbos_workflow_status")}
+    ),
+    marked AS (
+        UPDATE dbos_workflow_status SET was_forked_from = true
+        WHERE workflow_uuid = ANY(ARRAY(SELECT source FROM point)) AND NOT was_forked_from
+    ),
+    inputs AS (
+        INSERT INTO dbos_workflow_input (workflow_uuid, inputs)
+        SELECT point.id, inputs FROM {source_rows("dbos_workflow_input")}
+    ),
+    steps AS (
+        INSERT INTO dbos_operation_outputs (
+            workflow_uuid, function_id, function_name, output, error, serialization,
+            child_workflow_id, started_at_epoch_ms, completed_at_epoch_ms, fingerprint, superseded
+        )
+        SELECT point.id, function_id, function_name, output, error, serialization,
+            child_workflow_id, started_at_epoch_ms, completed_at_epoch_ms, fingerprint, superseded
+        FROM {source_rows("dbos_operation_outputs")} WHERE function_id < point.step
+    ),
+    past_events AS (
+        INSERT INTO dbos_workflow_events_history (
+            workflow_uuid, function_id, key, value, serialization
+        )
+        SELECT point.id, function_id, key, value, serialization
+        FROM {source_rows("dbos_workflow_events_history")} WHERE function_id < point.step
+        RETURNING *
+    ),
+    events AS (
+        INSERT INTO dbos_workflow_events (workflow_uuid, key, value, serialization)
+        SELECT DISTINCT ON (workflow_uuid, key) workflow_uuid, key, value, serialization
+        FROM past_events ORDER BY workflow_uuid, key, function_id DESC
+    ),
+    streams AS (
+        INSERT INTO dbos_streams (workflow_uuid, key, "offset", function_id, value, serialization)
+        SELECT point.id, key, row_number() OVER (PARTITION BY point.id, key ORDER BY "offset") - 1,
+            function_id, value, serialization
+        FROM {source_rows("dbos_streams")} WHERE function_id < point.step
+    )
+    -- Every message is copied. Those received before the restart point stay marked as received, so
+    -- that their idempotency keys still count and a fork of this fork can receive them again.
+    INSERT INTO dbos_notifications (
+        message_uuid, destination_uuid, topic, message, serialization, created_at_epoch_ms,
+        position, consumed, consumed_by_function_id
+    )
+    SELECT CASE
+            WHEN right(message_uuid, length(point.source) + 2) = '::' || point.source
+            THEN left(message_uuid, -length(point.source)) || point.id ELSE gen_random_uuid()::text
+        END,
+        point.id, topic, message, serialization, created_at_epoch_ms, position,
+        consumed AND coalesce(consumed_by_function_id, 0) < point.step,
+        CASE WHEN consumed_by_function_id < point.step THEN consumed_by_function_id END
+    FROM {source_rows("dbos_notifications", "destination_uuid")}
+    """,
+)
+
+
+def _copy_workflows(
+    db: Database, points: list[RestartPoint], changes: Changes, creator: str
+) -> None:
+    db.run(_FORK, points=points, creator=creator, **asdict(changes))
+    db.effects.work = True
+
+
+#: Forks one workflow in the common case, and returns a row if the fork then exists. It leaves a
+#: source that is missing or has been compensated to the general path, which has the checks.
+_FORK_ONE = Function(
+    "fork",
+    "forked bool",
+    f"""
+    DECLARE
+        may_fork bool;
+        restart_at json := json_build_array(json_build_object(
+            'source', %(source)s::text, 'id', %(id)s::text, 'step', %(step)s::int
+        ));
+    BEGIN
+        SELECT undo_id IS NULL INTO may_fork FROM dbos_workflow_status
+        WHERE workflow_uuid = %(source)s::text FOR UPDATE;
+        -- The id is random. If it is taken, an earlier try of this call made the fork.
+        IF EXISTS (SELECT FROM dbos_workflow_status WHERE workflow_uuid = %(id)s::text) THEN
+            RETURN QUERY SELECT true;
+        ELSIF may_fork THEN
+            {inline(_FORK, points="restart_at", creator="NULL", queue="NULL")};
+            RETURN QUERY SELECT true;
+        END IF;
+    END
+    """,
+)

@@ -29,14 +29,14 @@ def _target(row: WorkflowStatus) -> Target:
 def resolve_points(rows: list[WorkflowStatus], from_step: FromStep) -> list[int]:
     """Returns each workflow's restart point, and raises what the fork or the rewind would."""
     step = restart_points.checked_step(from_step)
-    return restart_points.cut_points(DjangoConnection(), list(map(_target, rows)), step)
+    return restart_points.resolve_steps(DjangoConnection(), list(map(_target, rows)), step)
 
 
 def suggest_points(rows: list[WorkflowStatus]) -> list[int]:
     """Returns the step at which each workflow went wrong, as a restart point that is allowed."""
     # Without their undo ids, a point that is too late is not refused, and can be moved below.
     targets = [_target(row)._replace(undo_id=None) for row in rows]
-    failures = restart_points.cut_points(DjangoConnection(), targets, LAST_FAILURE)
+    failures = restart_points.resolve_steps(DjangoConnection(), targets, LAST_FAILURE)
     latest = latest_allowed_points(rows)
     points = []
     for row, failure in zip(rows, failures, strict=True):
@@ -55,7 +55,9 @@ def latest_allowed_points(rows: list[WorkflowStatus]) -> dict[str, int]:
     if not (ids := [row.pk for row in rows if row.undo_id]):
         return {}
     landmarks = restart_points.read_landmarks(DjangoConnection(), ids, None)
-    return {id: marks.first_covered for id, marks in landmarks.items() if marks.first_covered}
+    return {
+        id: marks.first_compensated for id, marks in landmarks.items() if marks.first_compensated
+    }
 
 
 def repeated_work(ids: list[str], points: list[int]) -> RepeatedWork:
@@ -64,7 +66,7 @@ def repeated_work(ids: list[str], points: list[int]) -> RepeatedWork:
 
 def children_to_cancel(id: str, point: int) -> list[str]:
     """Returns the live children that a rewind to this restart point would cancel."""
-    cuts = restart_points.make_cuts([id], [id], [point])
-    started = rewinding.children_from_cut(DjangoConnection(), cuts)
+    cuts = restart_points.restart_points([id], [id], [point])
+    started = rewinding.children_started_from(DjangoConnection(), cuts)
     live = WorkflowStatus.objects.live().filter(pk__in=started).order_by("position")
     return list(live.values_list("pk", flat=True))

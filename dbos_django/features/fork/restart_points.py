@@ -1,4 +1,8 @@
-"""Running a workflow again from one of its steps: as a fork, or in place by a rewind."""
+"""Restart points, and the options that fork and rewind share.
+
+A *restart point* is the first step that a fork or a rewind runs again. The checkpoints before it
+are reused. Callers give it as ``from_step``: a number, a step, a step's name or a ``Landmark``.
+"""
 
 from dataclasses import dataclass
 from enum import Enum
@@ -16,76 +20,10 @@ from ..queues.limits import Queue, optional_queue_name
 from ..steps import Step
 
 
-class Landmarks(NamedTuple):
-    """The steps of one history that a cut can be placed by."""
-
-    id: str
-    last: int | None
-    last_failure: int | None
-    last_named: int | None
-    #: The first step that a compensation covers.
-    first_covered: int | None
-
-
-_LANDMARKS = Statement(
-    "landmarks",
-    f"""
-    -- A programming error that blocks a workflow leaves no checkpoint, so it is after the last.
-    SELECT id, last, CASE WHEN (
-        SELECT reason = '{Reason.BLOCKED}' AND cause ->> 'code' = '{Bug.code}'
-            OR status = 'CANCELLED' AND error_type IS NOT NULL
-        FROM dbos_workflow_status WHERE workflow_uuid = id
-    ) THEN coalesce(last, 0) + 1 ELSE last_failure END, last_named, (
-        SELECT min(function_id) FROM dbos_operation_outputs
-        WHERE workflow_uuid = id AND function_id > first_compensation
-            AND function_name <> '{StepName.COMPENSATE}'
-    )
-    FROM {each("ids")} id, LATERAL (
-        SELECT max(function_id) AS last,
-            max(function_id) FILTER (WHERE error IS NOT NULL) AS last_failure,
-            max(function_id) FILTER (WHERE function_name = %(name)s::text) AS last_named,
-            min(function_id) FILTER (WHERE function_name = '{StepName.COMPENSATE}')
-                AS first_compensation
-        FROM dbos_operation_outputs WHERE workflow_uuid = id AND superseded IS NOT TRUE
-    ) history
-    """,
-)
-
-
-def read_landmarks(db: Database, ids: list[str], name: str | None) -> dict[str, Landmarks]:
-    return {row[0]: Landmarks(*row) for row in db.run(_LANDMARKS, ids=ids, name=name)}
-
-
-@dataclass(frozen=True, kw_only=True)
-class Changes:
-    """How the new run differs from the old. None keeps what it had."""
-
-    queue: str | None = None
-    partition: str | None = None
-    version: str | None = None
-    timeout_ms: int | None = None
-    deadline: int | None = None
-    keep_keys: bool = False
-
-
-class Cut(TypedDict):
-    source: str
-    #: The workflow that runs again. For a rewind it is the source.
-    id: str
-    #: The first step that is not reused.
-    step: int
-
-
-CUTS = "json_to_recordset(%(cuts)s::json) AS r(source text, id text, step int)"
-RUN_KEY = "CASE WHEN %(keep_keys)s::bool THEN run_key ELSE gen_random_uuid() END"
-
-
-def of_source(table: str, key: str = "workflow_uuid", columns: str = "*") -> str:
-    return f"cut, LATERAL (SELECT {columns} FROM {table} WHERE {key} = cut.source OFFSET 0) old"
-
-
 @stored_in("dbos_django.calls.reruns")
 class Landmark(Enum):
+    """A restart point that is found in each workflow's own history."""
+
     #: The last step that failed or, if none did, the last step. For a workflow that a programming
     #: error has blocked, the step after its last checkpoint.
     LAST_FAILURE = "last failure"
@@ -99,12 +37,29 @@ FromStep: TypeAlias = int | str | Landmark
 
 
 class RerunOptions(TypedDict, total=False):
+    """The keyword arguments that ``fork`` and ``rewind`` accept."""
+
     queue: Queue | str | None
     partition: Key | None
     version: str | None
     timeout: When | None
     #: Steps that run again get the idempotency keys that they had before.
     keep_keys: bool
+
+
+@dataclass(frozen=True, kw_only=True)
+class Changes:
+    """The validated ``RerunOptions``. A field that is None keeps the source's value.
+
+    The exception is a fork's timeout, which is not copied from its source.
+    """
+
+    queue: str | None = None
+    partition: str | None = None
+    version: str | None = None
+    timeout_ms: int | None = None
+    deadline: int | None = None
+    keep_keys: bool = False
 
 
 def checked_changes(
@@ -135,33 +90,114 @@ def checked_step(from_step: FromStep | Step[..., Any]) -> FromStep:
     return arguments.integer(from_step, "from_step", 1)
 
 
-def cut_points(db: Database, sources: list[Target], from_step: FromStep) -> list[int]:
-    """For each workflow, the first step to run again. Refuses to reuse one that was undone."""
+class Landmarks(NamedTuple):
+    """The positions in one workflow's history from which its restart point is worked out."""
+
+    id: str
+    last: int | None
+    last_failure: int | None
+    #: The last step with the name that was asked for.
+    last_named: int | None
+    #: The first step that the workflow's compensations undo.
+    first_compensated: int | None
+
+
+def first_compensated_step(id: str) -> str:
+    """Returns SQL for the first step that a workflow's compensations undo. ``id`` is SQL too.
+
+    A compensation is registered before the step that it undoes, so this is the first step after
+    the first ``compensate()``.
+    """
+    return f"""(
+        SELECT min(function_id) FROM dbos_operation_outputs
+        WHERE workflow_uuid = {id} AND function_name <> '{StepName.COMPENSATE}' AND function_id > (
+            SELECT min(function_id) FROM dbos_operation_outputs
+            WHERE workflow_uuid = {id} AND function_name = '{StepName.COMPENSATE}'
+                AND superseded IS NOT TRUE
+        )
+    )"""
+
+
+_LANDMARKS = Statement(
+    "landmarks",
+    f"""
+    -- A bug that blocks a workflow leaves no checkpoint, so that failure comes after the last one.
+    SELECT id, last, CASE WHEN (
+        SELECT reason = '{Reason.BLOCKED}' AND cause ->> 'code' = '{Bug.code}'
+            OR status = 'CANCELLED' AND error_type IS NOT NULL
+        FROM dbos_workflow_status WHERE workflow_uuid = id
+    ) THEN coalesce(last, 0) + 1 ELSE last_failure END, last_named,
+    {first_compensated_step("id")}
+    FROM {each("ids")} id, LATERAL (
+        SELECT max(function_id) AS last,
+            max(function_id) FILTER (WHERE error IS NOT NULL) AS last_failure,
+            max(function_id) FILTER (WHERE function_name = %(name)s::text) AS last_named
+        FROM dbos_operation_outputs WHERE workflow_uuid = id AND superseded IS NOT TRUE
+    ) history
+    """,
+)
+
+
+def read_landmarks(db: Database, ids: list[str], name: str | None) -> dict[str, Landmarks]:
+    return {row[0]: Landmarks(*row) for row in db.run(_LANDMARKS, ids=ids, name=name)}
+
+
+def resolve_steps(db: Database, sources: list[Target], from_step: FromStep) -> list[int]:
+    """Returns the number of each workflow's first step to run again.
+
+    It refuses to restart after a step that has been compensated.
+    """
     name = from_step if isinstance(from_step, str) else None
     landmarks = read_landmarks(db, [source.id for source in sources], name)
-    points = []
+    steps = []
     for source in sources:
         marks = landmarks[source.id]
         if isinstance(from_step, str):
             if marks.last_named is None:
                 raise InvalidArgument(f"The workflow {source.id!r} has no step named {name!r}.")
-            point = marks.last_named
+            step = marks.last_named
         elif isinstance(from_step, Landmark):
-            point = (marks.last_failure if from_step is LAST_FAILURE else None) or marks.last or 1
+            step = (marks.last_failure if from_step is LAST_FAILURE else None) or marks.last or 1
         else:
-            point = from_step
-        if source.undo_id and marks.first_covered is not None and marks.first_covered < point:
+            step = from_step
+        if (
+            source.undo_id
+            and marks.first_compensated is not None
+            and marks.first_compensated < step
+        ):
             raise WrongState(
-                f"Running {source.id!r} again from step {point} would reuse step "
-                f"{marks.first_covered}, which its compensations have undone. Go from step "
-                f"{marks.first_covered} or earlier."
+                f"Running {source.id!r} again from step {step} would reuse step "
+                f"{marks.first_compensated}, which its compensations have undone. Restart from "
+                f"step {marks.first_compensated} or earlier."
             )
-        points.append(point)
-    return points
+        steps.append(step)
+    return steps
 
 
-def make_cuts(sources: list[str], ids: list[str], points: list[int]) -> list[Cut]:
+class RestartPoint(TypedDict):
+    """One workflow's restart point, in the form that the SQL statements take."""
+
+    source: str
+    #: The workflow that runs again. For a rewind it is the source.
+    id: str
+    #: The first step that is not reused.
+    step: int
+
+
+#: SQL that turns the ``points`` parameter into rows. Statements name the result ``point``.
+RESTART_POINTS = "json_to_recordset(%(points)s::json) AS r(source text, id text, step int)"
+#: SQL for the new run key, from which steps' idempotency keys are derived.
+RUN_KEY = "CASE WHEN %(keep_keys)s::bool THEN run_key ELSE gen_random_uuid() END"
+
+
+def source_rows(table: str, key: str = "workflow_uuid", columns: str = "*") -> str:
+    """Returns a FROM clause that pairs each restart point with its source's rows in a table."""
+    # OFFSET 0 makes Postgres look each source up by index, whatever its statistics say.
+    return f"point, LATERAL (SELECT {columns} FROM {table} WHERE {key} = point.source OFFSET 0) old"
+
+
+def restart_points(sources: list[str], ids: list[str], steps: list[int]) -> list[RestartPoint]:
     return [
-        {"source": source, "id": id, "step": point}
-        for source, id, point in zip(sources, ids, points, strict=True)
+        {"source": source, "id": id, "step": step}
+        for source, id, step in zip(sources, ids, steps, strict=True)
     ]

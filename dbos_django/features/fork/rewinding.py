@@ -1,7 +1,7 @@
-"""``rewind``: runs an ended workflow again from one of its steps, under the same id."""
+"""Rewinds a workflow that has ended: runs it again from a restart point, under the same id."""
 
 from dataclasses import asdict
-from typing import Any, NamedTuple, Unpack
+from typing import Any, Unpack
 
 from ...arguments import Id
 from ...db.planner import by_index
@@ -15,103 +15,130 @@ from .. import results
 from ..handles import Handle
 from ..lifecycle import resuming
 from ..lifecycle.cancelling import cancel_live
-from ..lifecycle.targets import Ids, Target, Targets, check_moves, perform_for_handles
+from ..lifecycle.targets import Ids, Target, Targets, check_new_queue, write_returning_handles
 from ..steps import Step
 from .restart_points import (
-    CUTS,
+    RESTART_POINTS,
     RUN_KEY,
     Changes,
-    Cut,
     FromStep,
     RerunOptions,
+    RestartPoint,
     checked_changes,
     checked_step,
-    cut_points,
-    make_cuts,
-    of_source,
+    resolve_steps,
+    restart_points,
+    source_rows,
 )
 
-_IS_CUT = "workflow_uuid = ANY(ARRAY(SELECT id FROM cut))"
+
+async def _rewind(
+    call: DurableCall,
+    id: Id,
+    from_step: FromStep | Step[..., Any] = 1,
+    **options: Unpack[RerunOptions],
+) -> Handle[Any]:
+    """Runs a workflow that has ended again from ``from_step``, under the same id."""
+    return (await _rewind_many(call, [id], from_step, **options))[0]
 
 
-# Results, races and management calls name a child too. The first step to name it started it.
-_CUT_CHILDREN = Statement(
-    "cut_children",
+async def _rewind_many(
+    call: DurableCall,
+    ids: Ids,
+    from_step: FromStep | Step[..., Any] = 1,
+    **options: Unpack[RerunOptions],
+) -> list[Handle[Any]]:
+    """Rewinds several workflows in one transaction. ``from_step`` is resolved for each."""
+    targets, changes = Targets(call, "rewind", ids), checked_changes(**options)
+    from_step = checked_step(from_step)
+
+    def work(db: Database) -> list[str]:
+        ids = targets.ids()
+        with by_index(db):
+            found = targets.lock_all(db, ids)
+            _check_ended(db, found)
+            check_new_queue(db, found, changes.queue, changes.partition)
+            points = restart_points(ids, ids, resolve_steps(db, found, from_step))
+            if children := children_started_from(db, points):
+                cancel_live(db, targets.lock_to_cancel(db, children, children=True), True)
+            resuming.requeue(db, found, changes.queue, changes.partition)
+            _truncate_histories(db, points, changes)
+        return ids
+
+    return await write_returning_handles(call, StepName.REWIND, work)
+
+
+rewind, arewind = blocking(_rewind), awaitable(_rewind)
+rewind_many, arewind_many = blocking(_rewind_many), awaitable(_rewind_many)
+
+
+def _check_ended(db: Database, targets: list[Target]) -> None:
+    for target in targets:
+        if target.live:
+            raise WrongState(
+                f"The workflow {target.id!r} is {target.status}, and only one that has ended can "
+                "be rewound. Cancel it first, or fork it."
+            )
+    for undo in results.read_results(db, [target.undo_id for target in targets if target.undo_id]):
+        if undo.live:
+            raise WrongState(f"The compensations in {undo.id!r} are still running. Wait for them.")
+
+
+# The checkpoints of result(), select() and management calls can name a child too. The first
+# checkpoint to name it is the one that started it.
+_CHILDREN_STARTED_FROM = Statement(
+    "children_started_from",
     f"""
-    WITH cut AS (SELECT * FROM {CUTS})
-    SELECT child, cut.source FROM cut, LATERAL (
+    WITH point AS (SELECT * FROM {RESTART_POINTS})
+    SELECT child, point.source FROM point, LATERAL (
         SELECT child_workflow_id AS child FROM dbos_operation_outputs
-        WHERE workflow_uuid = cut.source GROUP BY child HAVING min(function_id) >= cut.step
+        WHERE workflow_uuid = point.source GROUP BY child HAVING min(function_id) >= point.step
     ) named
-    WHERE cut.source = (
+    WHERE point.source = (
         SELECT parent_workflow_id FROM dbos_workflow_status WHERE workflow_uuid = child
     )
     """,
 )
 
 
-def children_from_cut(db: Database, cuts: list[Cut]) -> dict[str, str]:
-    """The children that were started from the cuts on, each with its parent."""
-    return dict(db.run(_CUT_CHILDREN, cuts=cuts))
+def children_started_from(db: Database, points: list[RestartPoint]) -> dict[str, str]:
+    """Returns the children started at or after the restart points, each with its parent."""
+    return dict(db.run(_CHILDREN_STARTED_FROM, points=points))
 
 
-class Repeated(NamedTuple):
-    """The finished work that lies from the cuts on, and so would be done again."""
-
-    steps: int
-    children: int
-    succeeded_children: int
+_IS_REWOUND = "workflow_uuid = ANY(ARRAY(SELECT id FROM point))"
 
 
-# Of the engine's own calls, only a message has an effect that somebody would see twice.
-_REPEATED = Statement(
-    "repeated_work",
-    f"""
-    WITH cut AS (SELECT * FROM {CUTS})
-    SELECT count(*) FILTER (WHERE child_workflow_id IS NULL), count(child_workflow_id),
-        count(*) FILTER (WHERE (
-            SELECT status = 'SUCCESS' FROM dbos_workflow_status
-            WHERE workflow_uuid = child_workflow_id
-        ))
-    FROM {of_source("dbos_operation_outputs")}
-    WHERE function_id >= cut.step AND error IS NULL AND superseded IS NOT TRUE AND (
-        NOT starts_with(function_name, 'DBOS.')
-        OR function_name IN ('{StepName.SEND}', '{StepName.SEND_MANY}')
-    )
-    """,
-)
+def _delete_later_rows(table: str, condition: str = "true") -> str:
+    """Returns a DELETE of a table's rows at or after the restart points.
 
-
-def _read_repeated(db: Database, cuts: list[Cut]) -> Repeated:
-    return Repeated(*db.run(_REPEATED, cuts=cuts)[0])
-
-
-def _from_cut(table: str, condition: str = "true") -> str:
-    """Rows are named by their addresses, since a join with ``cut`` could be planned either way."""
+    It finds the rows by index and deletes them by ``ctid``, because Postgres might plan a plain
+    join as a scan of the whole table.
+    """
     return f"""
         DELETE FROM {table} WHERE ctid = ANY(ARRAY(
-            SELECT old.ctid FROM {of_source(table, columns="ctid, *")}
-            WHERE function_id >= cut.step AND {condition}
+            SELECT old.ctid FROM {source_rows(table, columns="ctid, *")}
+            WHERE function_id >= point.step AND {condition}
         ))
     """
 
 
-# A stream keeps its values, since readers hold offsets into it.
+# A stream is reopened but keeps its values, because readers hold offsets into it.
 _REWIND = Statement(
     "rewind",
     f"""
-    WITH cut AS MATERIALIZED (SELECT * FROM {CUTS}),
-    steps AS ({_from_cut("dbos_operation_outputs")}),
-    attempts AS ({_from_cut("dbos_step_attempts")}),
-    past_events AS ({_from_cut("dbos_workflow_events_history")}),
-    reopened AS ({_from_cut("dbos_streams", f"value = '{STREAM_CLOSED.text}'")}),
-    outputs AS (DELETE FROM dbos_workflow_output WHERE {_IS_CUT}),
-    events AS (DELETE FROM dbos_workflow_events WHERE {_IS_CUT}),
+    WITH point AS MATERIALIZED (SELECT * FROM {RESTART_POINTS}),
+    steps AS ({_delete_later_rows("dbos_operation_outputs")}),
+    attempts AS ({_delete_later_rows("dbos_step_attempts")}),
+    past_events AS ({_delete_later_rows("dbos_workflow_events_history")}),
+    reopened AS ({_delete_later_rows("dbos_streams", f"value = '{STREAM_CLOSED.text}'")}),
+    outputs AS (DELETE FROM dbos_workflow_output WHERE {_IS_REWOUND}),
+    events AS (DELETE FROM dbos_workflow_events WHERE {_IS_REWOUND}),
     unread AS (
         UPDATE dbos_notifications SET consumed = false, consumed_by_function_id = NULL
         WHERE message_uuid = ANY(ARRAY(
-            SELECT message_uuid FROM {of_source("dbos_notifications", "destination_uuid")}
-            WHERE consumed_by_function_id >= cut.step
+            SELECT message_uuid FROM {source_rows("dbos_notifications", "destination_uuid")}
+            WHERE consumed_by_function_id >= point.step
         ))
     )
     UPDATE dbos_workflow_status SET undo_id = NULL, run_key = {RUN_KEY},
@@ -121,7 +148,7 @@ _REWIND = Statement(
             WHEN %(deadline)s::bigint IS NULL
             THEN coalesce(%(timeout_ms)s::bigint, workflow_timeout_ms)
         END
-    WHERE {_IS_CUT}
+    WHERE {_IS_REWOUND}
     """,
 )
 
@@ -136,15 +163,34 @@ _RESTORE_EVENTS = Statement(
 )
 
 
-def _cut_histories(db: Database, cuts: list[Cut], changes: Changes) -> None:
-    """Cuts the histories of workflows that this transaction has locked and requeued."""
-    db.run(_REWIND, cuts=cuts, **asdict(changes))
-    db.run(_RESTORE_EVENTS, ids=[cut["id"] for cut in cuts])
+def _truncate_histories(db: Database, points: list[RestartPoint], changes: Changes) -> None:
+    """Removes history from the restart points on. The workflows must be locked and requeued."""
+    db.run(_REWIND, points=points, **asdict(changes))
+    db.run(_RESTORE_EVENTS, ids=[point["id"] for point in points])
 
 
-def repeated_work(db: Database, ids: list[str], points: list[int]) -> tuple[int, str]:
-    """How much finished work a rewind to these steps would repeat, and a warning that says so."""
-    steps, children, succeeded = _read_repeated(db, make_cuts(ids, ids, points))
+# Of the engine's own calls only sends are counted, since nobody would notice the others repeating.
+_REPEATED = Statement(
+    "repeated_work",
+    f"""
+    WITH point AS (SELECT * FROM {RESTART_POINTS})
+    SELECT count(*) FILTER (WHERE child_workflow_id IS NULL), count(child_workflow_id),
+        count(*) FILTER (WHERE (
+            SELECT status = 'SUCCESS' FROM dbos_workflow_status
+            WHERE workflow_uuid = child_workflow_id
+        ))
+    FROM {source_rows("dbos_operation_outputs")}
+    WHERE function_id >= point.step AND error IS NULL AND superseded IS NOT TRUE AND (
+        NOT starts_with(function_name, 'DBOS.')
+        OR function_name IN ('{StepName.SEND}', '{StepName.SEND_MANY}')
+    )
+    """,
+)
+
+
+def repeated_work(db: Database, ids: list[str], from_steps: list[int]) -> tuple[int, str]:
+    """Returns how many steps and children a rewind would repeat, and a warning about them."""
+    steps, children, succeeded = db.run(_REPEATED, points=restart_points(ids, ids, from_steps))[0]
     parts = [f"runs {counted(steps, 'step')} that succeeded again"] * bool(steps)
     if children:
         started = counted(children, "child workflow")
@@ -155,55 +201,3 @@ def repeated_work(db: Database, ids: list[str], points: list[int]) -> tuple[int,
         "use retry."
     )
     return steps + children, warning if parts else ""
-
-
-async def _rewind_many(
-    call: DurableCall,
-    ids: Ids,
-    from_step: FromStep | Step[..., Any] = 1,
-    **options: Unpack[RerunOptions],
-) -> list[Handle[Any]]:
-    """``rewind``, for all of them or for none. ``from_step`` is resolved for each."""
-    targets, changes = Targets(call, "rewind", ids), checked_changes(**options)
-    from_step = checked_step(from_step)
-
-    def work(db: Database) -> list[str]:
-        ids = targets.ids()
-        with by_index(db):
-            found = targets.lock_all(db, ids)
-            _check_at_rest(db, found)
-            check_moves(db, found, changes.queue, changes.partition)
-            cuts = make_cuts(ids, ids, cut_points(db, found, from_step))
-            if children := children_from_cut(db, cuts):
-                cancel_live(db, targets.lock_to_cancel(db, children, children=True), True)
-            resuming.requeue(db, found, changes.queue, changes.partition)
-            _cut_histories(db, cuts, changes)
-        return ids
-
-    return await perform_for_handles(call, StepName.REWIND, work)
-
-
-def _check_at_rest(db: Database, targets: list[Target]) -> None:
-    for target in targets:
-        if target.live:
-            raise WrongState(
-                f"The workflow {target.id!r} is {target.status}, and only one that has ended can "
-                "be rewound. Cancel it first, or fork it."
-            )
-    for undo in results.read_results(db, [target.undo_id for target in targets if target.undo_id]):
-        if undo.live:
-            raise WrongState(f"The compensations in {undo.id!r} are still running. Wait for them.")
-
-
-async def _rewind(
-    call: DurableCall,
-    id: Id,
-    from_step: FromStep | Step[..., Any] = 1,
-    **options: Unpack[RerunOptions],
-) -> Handle[Any]:
-    """Runs a workflow that has ended again from ``from_step``, under the same id."""
-    return (await _rewind_many(call, [id], from_step, **options))[0]
-
-
-rewind, arewind = blocking(_rewind), awaitable(_rewind)
-rewind_many, arewind_many = blocking(_rewind_many), awaitable(_rewind_many)

@@ -1,1 +1,1 @@
-"""Cancelling, resuming, deleting and amending workflows from outside their runs."""
+"""The calls that cancel, resume, delete or amend a workflow from outside it."""

@@ -1,4 +1,4 @@
-"""``set_delay`` and ``set_attributes``: small changes to a workflow's row."""
+"""Changes a workflow's start time (``set_delay``) or its attributes (``set_attributes``)."""
 
 from collections.abc import Mapping
 from typing import Any
@@ -23,9 +23,18 @@ _SET_DELAY = Statement(
 )
 
 
-def _update_delay(db: Database, id: str, delay_ms: int | None, until: int | None) -> bool:
-    db.effects.work = True
-    return bool(db.run(_SET_DELAY, id=id, delay=delay_ms, until=until))
+async def _set_delay(call: DurableCall, id: Id, delay: When) -> bool:
+    """Changes when a ``DELAYED`` workflow starts. Returns False for any other workflow."""
+    target = arguments.workflow_id(id)
+    if delay is None:
+        raise InvalidArgument("set_delay() needs a duration or a datetime. Zero starts it now.")
+    span, moment = arguments.span_or_moment(delay, "delay")
+
+    def work(db: Database) -> bool:
+        db.effects.work = True
+        return bool(db.run(_SET_DELAY, id=target, delay=span, until=moment))
+
+    return await operations.write(call, StepName.SET_DELAY, work, single=True)
 
 
 _SET_ATTRIBUTES = Statement(
@@ -40,29 +49,17 @@ _SET_ATTRIBUTES = Statement(
 )
 
 
-def _update_attributes(db: Database, id: str, attributes: str | None, merge: bool) -> bool:
-    return bool(db.run(_SET_ATTRIBUTES, id=id, attributes=attributes, merge=merge))
-
-
-async def _set_delay(call: DurableCall, id: Id, delay: When) -> bool:
-    """Changes when a ``DELAYED`` workflow starts. False for any other."""
-    id = arguments.workflow_id(id)
-    if delay is None:
-        raise InvalidArgument("set_delay() needs a duration or a datetime. Zero starts it now.")
-    span, moment = arguments.span_or_moment(delay, "delay")
-    return await operations.write(
-        call, StepName.SET_DELAY, lambda db: _update_delay(db, id, span, moment), single=True
-    )
-
-
 async def _set_attributes(
     call: DurableCall, id: Id, attributes: Mapping[str, Any] | None, merge: bool = False
 ) -> None:
-    """Replaces a workflow's attributes, or with ``merge`` their top-level keys. None clears."""
+    """Replaces a workflow's attributes. None removes them all.
+
+    With ``merge``, only the given top-level keys are replaced.
+    """
     target, stored = arguments.workflow_id(id), stored_attributes(attributes)
 
     def work(db: Database) -> None:
-        if not _update_attributes(db, target, stored, merge):
+        if not db.run(_SET_ATTRIBUTES, id=target, attributes=stored, merge=merge):
             raise errors.not_found(target)
 
     await operations.write(call, StepName.SET_ATTRIBUTES, work, single=True, repeatable=True)

@@ -1,8 +1,10 @@
-"""Cancelling, resuming, deleting and amending workflows."""
+"""Cancels workflows, either on request or because their deadlines have passed."""
 
 from functools import partial
 
 from ...arguments import Id
+from ...conf import config
+from ...db.functions import Function, inline
 from ...db.planner import FEW, by_index
 from ...db.statements import LIVE, WATCHED, Database, Statement, among
 from ...engine import operations, reporting
@@ -10,22 +12,69 @@ from ...engine.durable_call import DurableCall, awaitable, blocking
 from ...engine.endings import END
 from ...engine.wakeups import BATCH
 from ...status import Reason, StepName
-from .. import compensation
-from .targets import TARGET_COLUMNS, Ids, Target, Targets, announce
-
-CANCEL = Statement(
-    "cancel",
-    f"""
-    WITH cancelled AS (
-        UPDATE dbos_workflow_status w
-        SET {END}, status = 'CANCELLED', reason = %(reason)s::text, owner_xid = NULL
-        WHERE workflow_uuid = {among("ids")}
-        RETURNING workflow_uuid, {WATCHED} AS watched
-    ),
-    forgotten AS (DELETE FROM dbos_waiters WHERE workflow_uuid = {among("ids")})
-    INSERT INTO dbos_wakeups (workflow_uuid) SELECT workflow_uuid FROM cancelled WHERE watched
-    """,
+from ..compensation import ENQUEUE_UNDO
+from .targets import (
+    FOR_CHANGE,
+    TARGET_COLUMNS,
+    TARGET_RESULT,
+    TARGET_VARIABLES,
+    Ids,
+    Target,
+    Targets,
+    notify_after_commit,
 )
+
+
+async def _cancel(
+    call: DurableCall, id: Id, children: bool = False, compensate: bool = True
+) -> list[str]:
+    """Cancels a workflow, and with ``children`` its descendants. Returns the ids it cancelled.
+
+    ``resume`` reverses a cancel, unless compensations have been started.
+    """
+    return await _cancel_many(call, [id], children, compensate)
+
+
+async def _cancel_many(
+    call: DurableCall, ids: Ids, children: bool = False, compensate: bool = True
+) -> list[str]:
+    """Cancels several workflows in one transaction."""
+    targets = Targets(call, "cancel", ids)
+
+    def at_once(db: Database, ids: list[str]) -> list[str] | None:
+        rows = CANCEL.run_if_read_committed(
+            db, ids=ids, compensate=bool(compensate), lease=config().lease_ms
+        )
+        live = [target for target in map(Target._make, rows) if target.live]
+        if live:
+            notify_after_commit(db, live)
+        return _report(db, live) if rows else None
+
+    def work(db: Database) -> list[str]:
+        roots = {id: id for id in targets.ids()}
+        with by_index(db, children or len(roots) > FEW):
+            return cancel_live(db, targets.lock_to_cancel(db, roots, children=children), compensate)
+
+    if not children and (cancelled := await targets.try_in_one_round_trip(at_once)) is not None:
+        return cancelled
+    return await operations.write(call, StepName.CANCEL, work)
+
+
+cancel, acancel = blocking(_cancel), awaitable(_cancel)
+cancel_many, acancel_many = blocking(_cancel_many), awaitable(_cancel_many)
+
+
+def cancel_live(db: Database, locked: list[Target], compensate: bool) -> list[str]:
+    """Cancels those of the locked workflows that have not ended, and returns their ids."""
+    if live := [target for target in locked if target.live]:
+        cancel_locked(db, live, compensate=compensate)
+    return _report(db, live)
+
+
+def _report(db: Database, cancelled: list[Target]) -> list[str]:
+    """Arranges a log line and a signal for each workflow after the commit. Returns their ids."""
+    db.effects.reports += [partial(reporting.cancelled, each.id, each.name) for each in cancelled]
+    return [target.id for target in cancelled]
 
 
 def cancel_locked(
@@ -33,34 +82,58 @@ def cancel_locked(
 ) -> None:
     """Cancels workflows that are live and that this transaction has locked."""
     ids = [target.id for target in live]
-    db.run_deferred(CANCEL, ids=ids, reason=reason)
-    running = announce(db, live)
-    if compensate:
-        compensation.enqueue_undo(db, ids, unsettled=running)
+    CANCEL.run(db, ids=ids, compensate=bool(compensate), lease=config().lease_ms, reason=reason)
+    notify_after_commit(db, live)
 
 
-# One statement cancels a whole tree, so its rows have the same time of ending.
-_CANCELLED_WITH = Statement(
-    "cancelled_with",
+# Clearing the owner makes the ownership check fail for any run that is still in progress.
+_MARK_CANCELLED = Statement(
+    "mark_cancelled",
     f"""
-    WITH RECURSIVE tree AS (
-        SELECT workflow_uuid, status, completed_at, completed_at AS cancelled_at
-        FROM dbos_workflow_status WHERE workflow_uuid = {among("ids")}
-        UNION
-        SELECT child.*, tree.cancelled_at FROM tree, LATERAL (
-            SELECT workflow_uuid, status, completed_at FROM dbos_workflow_status
-            WHERE parent_workflow_id = tree.workflow_uuid AND undo_id IS NULL OFFSET 0
-        ) child
-    )
-    SELECT DISTINCT workflow_uuid FROM tree
-    WHERE status = 'CANCELLED' AND completed_at = cancelled_at
+    WITH cancelled AS (
+        UPDATE dbos_workflow_status w
+        SET {END}, status = 'CANCELLED', reason = %(reason)s::text, owner_xid = NULL
+        WHERE workflow_uuid = {among("ids")}
+        RETURNING workflow_uuid, {WATCHED} AS watched
+    ),
+    waits AS (DELETE FROM dbos_waiters WHERE workflow_uuid = {among("ids")})
+    INSERT INTO dbos_wakeups (workflow_uuid) SELECT workflow_uuid FROM cancelled WHERE watched
     """,
 )
 
-
-def cancelled_with(db: Database, ids: list[str]) -> set[str]:
-    """These, and the descendants that one call cancelled with them and that nothing has undone."""
-    return {id for (id,) in db.run(_CANCELLED_WITH, ids=ids)} if ids else set()
+#: Locks the workflows, cancels those that are live and starts their compensations. It returns each
+#: one that exists, as it was before. A stock DBOS client's cancel calls it too.
+CANCEL = Function(
+    "cancel",
+    TARGET_RESULT,
+    f"""
+    DECLARE
+        live_ids text[];
+        running_ids text[] := ARRAY[]::text[];
+    BEGIN
+        FOR {TARGET_VARIABLES} IN {inline(FOR_CHANGE)} LOOP
+            RETURN NEXT;
+            IF target_status IN {LIVE} THEN
+                live_ids := live_ids || target_id;
+            END IF;
+            IF target_status = 'PENDING' THEN
+                running_ids := running_ids || target_id;
+            END IF;
+        END LOOP;
+        IF live_ids IS NULL THEN
+            RETURN;
+        END IF;
+        {inline(_MARK_CANCELLED, ids="to_json(live_ids)")};
+        -- The EXISTS only saves time, since most workflows have no compensations.
+        IF %(compensate)s::bool AND EXISTS (
+            SELECT FROM dbos_operation_outputs
+            WHERE workflow_uuid = ANY(live_ids) AND function_name = '{StepName.COMPENSATE}'
+        ) THEN
+            {inline(ENQUEUE_UNDO, ids="to_json(live_ids)", running="to_json(running_ids)")};
+        END IF;
+    END
+    """,
+)
 
 
 _OVERDUE = Statement(
@@ -81,33 +154,28 @@ def expire(db: Database) -> list[Target]:
     return overdue
 
 
-def cancel_live(db: Database, locked: list[Target], compensate: bool) -> list[str]:
-    if live := [target for target in locked if target.live]:
-        cancel_locked(db, live, compensate=compensate)
-    db.effects.reports += [partial(reporting.cancelled, target.id, target.name) for target in live]
-    return [target.id for target in live]
+# One statement cancels a whole tree, so the rows that it cancelled have the same completed_at.
+CANCELLED_WITH = Statement(
+    "cancelled_with",
+    f"""
+    WITH RECURSIVE tree AS (
+        SELECT workflow_uuid, status, completed_at, completed_at AS cancelled_at
+        FROM dbos_workflow_status WHERE workflow_uuid = {among("ids")}
+        UNION
+        SELECT child.*, tree.cancelled_at FROM tree, LATERAL (
+            SELECT workflow_uuid, status, completed_at FROM dbos_workflow_status
+            WHERE parent_workflow_id = tree.workflow_uuid AND undo_id IS NULL OFFSET 0
+        ) child
+    )
+    SELECT DISTINCT workflow_uuid FROM tree
+    WHERE status = 'CANCELLED' AND completed_at = cancelled_at
+    """,
+)
 
 
-async def _cancel_many(
-    call: DurableCall, ids: Ids, children: bool = False, compensate: bool = True
-) -> list[str]:
-    """``cancel``, for all of them or for none."""
-    targets = Targets(call, "cancel", ids)
+def cancelled_with(db: Database, ids: list[str]) -> set[str]:
+    """Returns these cancelled workflows, and the descendants that the same call cancelled.
 
-    def work(db: Database) -> list[str]:
-        roots = {id: id for id in targets.ids()}
-        with by_index(db, children or len(roots) > FEW):
-            return cancel_live(db, targets.lock_to_cancel(db, roots, children=children), compensate)
-
-    return await operations.write(call, StepName.CANCEL, work)
-
-
-async def _cancel(
-    call: DurableCall, id: Id, children: bool = False, compensate: bool = True
-) -> list[str]:
-    """Returns the ids that it cancelled. With nothing compensated, ``resume`` undoes it."""
-    return await _cancel_many(call, [id], children, compensate)
-
-
-cancel, acancel = blocking(_cancel), awaitable(_cancel)
-cancel_many, acancel_many = blocking(_cancel_many), awaitable(_cancel_many)
+    A descendant whose compensations have been started is left out, with everything below it.
+    """
+    return {id for (id,) in db.run(CANCELLED_WITH, ids=ids)} if ids else set()

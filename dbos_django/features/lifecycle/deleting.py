@@ -1,16 +1,68 @@
-"""``delete``: removes a workflow with all that is recorded for it."""
+"""Deletes workflows, with everything that is recorded for them."""
 
 from ...arguments import Id
+from ...db.functions import Function, inline
 from ...db.planner import FEW, by_index
 from ...db.statements import LIVE, Database, Statement, among
 from ...engine import operations
 from ...engine.durable_call import DurableCall, awaitable, blocking
 from ...status import Reason, StepName
-from .targets import Ids, Target, Targets, announce
+from .targets import (
+    EXCLUSIVE,
+    TARGET_RESULT,
+    TARGET_VARIABLES,
+    Ids,
+    Target,
+    Targets,
+    notify_after_commit,
+)
 
-# Messages, events and streams follow by their foreign keys.
-DELETE = Statement(
-    "delete",
+
+async def _delete(call: DurableCall, id: Id, children: bool = False) -> int:
+    """Deletes a workflow, and with ``children`` its descendants. Returns how many it deleted.
+
+    No compensations run.
+    """
+    return await _delete_many(call, [id], children)
+
+
+async def _delete_many(call: DurableCall, ids: Ids, children: bool = False) -> int:
+    """Deletes several workflows in one transaction."""
+    targets = Targets(call, "delete", ids)
+
+    def at_once(db: Database, ids: list[str]) -> int | None:
+        if rows := DELETE.run_if_read_committed(db, ids=ids, detach_children=True):
+            notify_after_commit(db, [Target(*row) for row in rows])
+        return len(rows) or None
+
+    def work(db: Database) -> int:
+        ids = targets.ids()
+        with by_index(db, children or len(ids) > FEW):
+            if found := targets.lock_to_delete(db, ids, children=children):
+                delete_locked(db, found)
+        return len(found)
+
+    if not children and (count := await targets.try_in_one_round_trip(at_once)) is not None:
+        return count
+    return await operations.write(call, StepName.DELETE, work)
+
+
+delete, adelete = blocking(_delete), awaitable(_delete)
+delete_many, adelete_many = blocking(_delete_many), awaitable(_delete_many)
+
+
+def delete_locked(db: Database, targets: list[Target], *, whole_trees: bool = False) -> None:
+    """Deletes workflows that this transaction has locked.
+
+    ``whole_trees`` promises that they leave no children behind, which saves looking for any.
+    """
+    DELETE.run(db, ids=[target.id for target in targets], detach_children=not whole_trees)
+    notify_after_commit(db, targets)
+
+
+# Messages, events and streams are deleted by their foreign keys' cascades.
+_DELETE_ROWS = Statement(
+    "delete_rows",
     f"""
     WITH gone AS (
         DELETE FROM dbos_workflow_status WHERE workflow_uuid = {among("ids")}
@@ -28,14 +80,20 @@ DELETE = Statement(
             FOR UPDATE SKIP LOCKED
         ))
     )
-    SELECT workflow_uuid, status IN {LIVE}, awaited, parent_workflow_id FROM gone
+    SELECT json_agg(json_build_object(
+        'id', workflow_uuid, 'live', status IN {LIVE}, 'awaited', awaited,
+        'parent', parent_workflow_id
+    ))
+    FROM gone
     """,
 )
 
-# A wake-up is written only where one may be needed, so that an erasure leaves no id behind. A
-# workflow that is parking right now is not yet in the waiters table; its flag or its child is.
-TELL_WAITERS = Statement(
-    "tell_waiters",
+# Wakes the workflows that wait for the deleted ones. A wake-up row holds the deleted id, so it is
+# written only where it may be needed: erasing a subject's workflows should leave no id behind.
+# A waiter that is suspending right now is not yet in dbos_waiters. But it has already set the
+# target's ``awaited`` flag, or else it is the target's parent.
+_WAKE_WAITERS = Statement(
+    "wake_waiters",
     """
     INSERT INTO dbos_wakeups (workflow_uuid)
     SELECT id
@@ -47,10 +105,11 @@ TELL_WAITERS = Statement(
 )
 
 
-# Otherwise the next workflow to take the id would adopt them. An undo that is held back is found
-# by its parent when it is released, so it keeps the link.
-ORPHAN = Statement(
-    "orphan",
+# The children of a deleted workflow lose their parent, or the next workflow to use the same id
+# would become their parent. An undo workflow that waits for a cancelled step keeps its parent,
+# because ``compensation.delay_undo`` finds it by that id.
+DETACH_CHILDREN = Statement(
+    "detach_children",
     f"""
     UPDATE dbos_workflow_status SET parent_workflow_id = NULL
     WHERE parent_workflow_id = {among("ids")} AND reason IS DISTINCT FROM '{Reason.SETTLING}'
@@ -58,35 +117,25 @@ ORPHAN = Statement(
 )
 
 
-def delete_locked(db: Database, targets: list[Target], *, whole_trees: bool = False) -> None:
-    """Deletes locked workflows, with all that is recorded for them. Children left become roots."""
-    ids = [target.id for target in targets]
-    gone = db.run(DELETE, ids=ids)
-    if not whole_trees:
-        db.run_deferred(ORPHAN, ids=ids)
-    fields = ("id", "live", "awaited", "parent")
-    db.run_deferred(TELL_WAITERS, gone=[dict(zip(fields, row, strict=True)) for row in gone])
-    announce(db, targets)
-
-
-async def _delete_many(call: DurableCall, ids: Ids, children: bool = False) -> int:
-    """``delete``, for all of them or for none."""
-    targets = Targets(call, "delete", ids)
-
-    def work(db: Database) -> int:
-        ids = targets.ids()
-        with by_index(db, children or len(ids) > FEW):
-            if found := targets.lock_to_delete(db, ids, children=children):
-                delete_locked(db, found)
-        return len(found)
-
-    return await operations.write(call, StepName.DELETE, work)
-
-
-async def _delete(call: DurableCall, id: Id, children: bool = False) -> int:
-    """Deletes a workflow with all that is recorded for it, and compensates nothing."""
-    return await _delete_many(call, [id], children)
-
-
-delete, adelete = blocking(_delete), awaitable(_delete)
-delete_many, adelete_many = blocking(_delete_many), awaitable(_delete_many)
+#: Locks and deletes the workflows, and returns those that existed. A stock DBOS client's delete
+#: calls it too.
+DELETE = Function(
+    "delete",
+    TARGET_RESULT,
+    f"""
+    DECLARE
+        locked_ids text[];
+        deleted json;
+    BEGIN
+        FOR {TARGET_VARIABLES} IN {inline(EXCLUSIVE)} LOOP
+            RETURN NEXT;
+            locked_ids := locked_ids || target_id;
+        END LOOP;
+        {inline(_DELETE_ROWS, ids="to_json(locked_ids)")} INTO deleted;
+        IF %(detach_children)s::bool THEN
+            {inline(DETACH_CHILDREN, ids="to_json(locked_ids)")};
+        END IF;
+        {inline(_WAKE_WAITERS, gone="deleted")};
+    END
+    """,
+)

@@ -1,4 +1,7 @@
-"""Deleting everything that is about a subject: its schedules as well as its workflows."""
+"""Erases a subject: deletes the workflows and the schedules that are about it.
+
+A *subject* is what a workflow was started about, such as a user.
+"""
 
 from typing import TYPE_CHECKING
 
@@ -18,17 +21,19 @@ if TYPE_CHECKING:
 async def _erase(
     call: DurableCall, workflows: "WorkflowQuerySet", schedules: "ScheduleQuerySet"
 ) -> tuple[int, int]:
-    """Returns how many workflows and how many schedules it deleted, in one transaction."""
+    """Deletes both in one transaction. Returns the numbers of workflows and of schedules."""
     targets = Targets(call, "delete", workflows)
 
     def work(db: Database) -> int | tuple[int, int]:
-        # Schedules first. That waits for a tick that is firing, so its workflow is found below.
+        # The schedules go first. Deleting one waits for a tick that is firing, so the workflow
+        # which that tick starts is found below.
         stopped = schedules.all().delete()[0]
         ids = targets.ids()
         with by_index(db, len(ids) > FEW):
             if found := targets.lock_to_delete(db, ids, children=False):
                 deleting.delete_locked(db, found)
-        # A bare count is the checkpoint of any other delete, which a replay may meet here.
+        # An ordinary delete records a single count under the same step name. A replay may find
+        # either form here, so both are accepted below.
         return (len(found), stopped) if stopped else len(found)
 
     counts = await operations.write(call, StepName.DELETE, work)
@@ -39,6 +44,6 @@ erase = blocking(_erase)
 
 
 def delete_queryset(workflows: "WorkflowQuerySet") -> tuple[int, int]:
-    """What ``WorkflowStatus.objects.delete()`` does. Returns the two counts, as ``erase`` does."""
+    """Implements a workflow queryset's ``delete()``. Returns the same two counts as ``erase``."""
     schedules = workflows.schedules_to_erase()
     return (delete_many(workflows), 0) if schedules is None else erase(workflows, schedules)

@@ -1,49 +1,107 @@
-"""``resume``: puts a workflow back on its queue, to go on from its last checkpoint."""
+"""Resumes workflows: puts them back on their queues, to continue from their last checkpoints."""
 
-from contextlib import suppress
 from typing import Any
-
-from django.db import IntegrityError
 
 from ... import arguments
 from ...arguments import Id, Key
+from ...db.functions import Function, inline
 from ...db.planner import FEW, by_index
-from ...db.statements import LIVE, STATE, Database, Statement, among
+from ...db.statements import LIVE, STATE, Database, Row, Statement, among, each
 from ...engine.durable_call import DurableCall, awaitable, blocking
 from ...engine.wakeups import READY
 from ...errors import WrongState
 from ...status import Status, StepName
 from ..handles import Handle
 from ..queues.limits import Queue, optional_queue_name
-from . import cancelling
+from .cancelling import CANCELLED_WITH
 from .targets import (
+    FOR_CHANGE,
     MAY_MOVE,
+    TARGET_COLUMNS,
+    TARGET_RESULT,
     Ids,
     Target,
     Targets,
-    announce,
-    check_moves,
-    lock,
-    perform_for_handles,
-    read_children,
+    check_new_queue,
+    notify_after_commit,
+    write_returning_handles,
 )
 
-_STAYS = """
+
+async def _resume(
+    call: DurableCall, id: Id, queue: Queue | str | None = None, partition: Key | None = None
+) -> Handle[Any]:
+    """Continues a workflow from its last checkpoint, unless it has succeeded or failed.
+
+    The descendants that were cancelled along with it continue too.
+    """
+    return (await _resume_many(call, [id], queue, partition))[0]
+
+
+async def _resume_many(
+    call: DurableCall, ids: Ids, queue: Queue | str | None = None, partition: Key | None = None
+) -> list[Handle[Any]]:
+    """Resumes several workflows in one transaction. If one is refused, none is resumed."""
+    targets = Targets(call, "resume", ids)
+    name, key = optional_queue_name(queue), arguments.optional_name(partition, "partition key")
+
+    def at_once(db: Database, ids: list[str]) -> list[str] | None:
+        if rows := RESUME.run_if_read_committed(db, ids=ids, partition=key):
+            _handle_result(db, rows)
+        return ids if rows else None
+
+    def work(db: Database) -> list[str]:
+        ids = targets.ids()
+        with by_index(db, len(ids) > FEW):
+            found = targets.lock_all(db, ids)
+        rows = RESUME.run(db, ids=ids, queue=name, partition=key)
+        _handle_result(db, rows)
+        # If the queue is refused, the transaction rolls back.
+        check_new_queue(db, [t for t in found if t.status not in _FINISHED], name, key)
+        return ids
+
+    if name is None and (resumed := await targets.try_in_one_round_trip(at_once)) is not None:
+        return [Handle(id) for id in resumed]
+    return await write_returning_handles(call, StepName.RESUME, work)
+
+
+resume, aresume = blocking(_resume), awaitable(_resume)
+resume_many, aresume_many = blocking(_resume_many), awaitable(_resume_many)
+
+
+def _handle_result(db: Database, rows: list[Row]) -> None:
+    """Raises the refusal that ``RESUME`` returned, or else arranges the notifications."""
+    if rows and (refusal := rows[0][0]):
+        raise WrongState(refusal)
+    notify_after_commit(db, [Target(*row[1:]) for row in rows])
+
+
+def requeue(db: Database, targets: list[Target], queue: str | None, partition: str | None) -> None:
+    """Puts locked workflows back on their queues, or on another. A run in progress is stopped."""
+    _REQUEUE.run(db, ids=[target.id for target in targets], queue=queue, partition=partition)
+    notify_after_commit(db, targets)
+
+
+#: Resuming a workflow with one of these statuses does nothing.
+_FINISHED = (Status.SUCCESS.value, Status.ERROR.value)
+
+_SAME_PARTITION = """
     coalesce(%(queue)s::text, queue_name) IS NOT DISTINCT FROM queue_name
     AND coalesce(%(partition)s::text, queue_partition_key) IS NOT DISTINCT FROM queue_partition_key
 """
 
-REQUEUE = Statement(
-    "requeue",
+_MARK_ENQUEUED = Statement(
+    "mark_enqueued",
     f"""
     WITH requeued AS (
         UPDATE dbos_workflow_status w SET {READY},
             owner_xid = NULL, recovery_attempts = 0, on_trial = false, completed_at = NULL,
             workflow_deadline_epoch_ms = NULL, error_type = NULL, failed_step = NULL,
             failure = NULL, blocked_by = NULL, outages = NULL,
-            -- One that has ended or moves must win a place in its partition again.
+            -- A start time marks a workflow as holding a place in its partition. One that had
+            -- ended, or that moves to another partition, must wait for a place again.
             started_at_epoch_ms =
-                CASE WHEN {STATE} IN {LIVE} AND {_STAYS} THEN started_at_epoch_ms END,
+                CASE WHEN {STATE} IN {LIVE} AND {_SAME_PARTITION} THEN started_at_epoch_ms END,
             queue_name = coalesce(%(queue)s::text, queue_name),
             queue_partition_key = coalesce(%(partition)s::text, queue_partition_key)
         WHERE workflow_uuid = {among("ids")} AND {MAY_MOVE}
@@ -53,16 +111,17 @@ REQUEUE = Statement(
     """,
 )
 
-LEAVE_QUEUE = Statement(
-    "leave_queue",
+# A deduplication key belongs to its queue, and another workflow may hold it on the new queue.
+_DROP_KEYS = Statement(
+    "drop_keys",
     f"""
     UPDATE dbos_workflow_status SET deduplication_id = NULL, former_deduplication_id = NULL
     WHERE workflow_uuid = {among("ids")} AND queue_name <> %(queue)s::text
     """,
 )
 
-
-RETAKE_KEYS = Statement(
+# A workflow gives up its deduplication key when it ends. This takes the key back, if it is free.
+_RETAKE_KEYS = Statement(
     "retake_keys",
     f"""
     UPDATE dbos_workflow_status SET deduplication_id = former_deduplication_id
@@ -80,69 +139,81 @@ RETAKE_KEYS = Statement(
 )
 
 
-def _retake_keys(db: Database, ids: list[str]) -> None:
-    # A start that commits meanwhile has won its key. The next try sees that, unless the caller's
-    # transaction has one snapshot.
-    for _ in range(3):
-        with suppress(IntegrityError), db.transaction():
-            db.run(RETAKE_KEYS, ids=ids)
-            return
+_REQUEUE = Function(
+    "requeue",
+    "nothing text",
+    f"""
+    DECLARE
+        ended_with_keys json;
+    BEGIN
+        IF %(queue)s::text IS NOT NULL THEN
+            {inline(_DROP_KEYS)};
+        END IF;
+        SELECT json_agg(workflow_uuid) INTO ended_with_keys FROM dbos_workflow_status w
+        WHERE workflow_uuid = {among("ids")} AND {STATE} NOT IN {LIVE}
+            AND former_deduplication_id IS NOT NULL;
+        {inline(_MARK_ENQUEUED)};
+        IF ended_with_keys IS NULL THEN
+            RETURN;
+        END IF;
+        -- A start that commits meanwhile wins its key. The next try sees that and takes the other
+        -- keys, unless the caller's transaction keeps one snapshot throughout.
+        FOR try IN 1..3 LOOP
+            BEGIN
+                {inline(_RETAKE_KEYS, ids="ended_with_keys")};
+                RETURN;
+            EXCEPTION WHEN unique_violation THEN
+            END;
+        END LOOP;
+    END
+    """,
+)
 
+#: Locks and resumes the workflows, and returns them as they were before. If one cannot be resumed,
+#: it changes nothing and returns one row with the refusal. If one is missing, it changes nothing
+#: and returns no rows. A stock DBOS client's resume calls it too.
+RESUME = Function(
+    "resume",
+    f"refusal text, {TARGET_RESULT}",
+    f"""
+    DECLARE
+        resumable json;
+        cancelled json;
+        descendants json;
+    BEGIN
+        IF (SELECT count(*) FROM ({inline(FOR_CHANGE)}) locked) < json_array_length(%(ids)s::json)
+        THEN
+            RETURN;
+        END IF;
+        SELECT json_agg(workflow_uuid), json_agg(workflow_uuid) FILTER (WHERE status = 'CANCELLED'),
+            min(
+                'The workflow ' || quote_literal(workflow_uuid) || ' cannot be resumed, because '
+                || quote_literal(undo_id) || ' undoes its steps. Fork it from step 1 instead.'
+            )
+        INTO resumable, cancelled, refusal
+        FROM dbos_workflow_status w
+        WHERE workflow_uuid = {among("ids")} AND {STATE} NOT IN {_FINISHED};
+        IF refusal IS NOT NULL THEN
+            RETURN NEXT;
+            RETURN;
+        END IF;
+        RETURN QUERY SELECT NULL::text, {TARGET_COLUMNS} FROM dbos_workflow_status
+        WHERE workflow_uuid = ANY(ARRAY(SELECT json_array_elements_text(resumable)));
 
-def requeue(db: Database, targets: list[Target], queue: str | None, partition: str | None) -> None:
-    """Puts locked workflows on their queues, or on another, and fences whoever runs them."""
-    ids = [target.id for target in targets]
-    if queue is not None:
-        # A deduplication key belongs to its queue, and may be taken on the new one.
-        db.run_deferred(LEAVE_QUEUE, ids=ids, queue=queue)
-    db.run_deferred(REQUEUE, ids=ids, queue=queue, partition=partition)
-    if keyed := [target.id for target in targets if target.had_key and not target.live]:
-        _retake_keys(db, keyed)
-    announce(db, targets)
-
-
-async def _resume_many(
-    call: DurableCall, ids: Ids, queue: Queue | str | None = None, partition: Key | None = None
-) -> list[Handle[Any]]:
-    """``resume``, for all of them or for none."""
-    targets = Targets(call, "resume", ids)
-    name, key = optional_queue_name(queue), arguments.optional_name(partition, "partition key")
-
-    def work(db: Database) -> list[str]:
-        ids = targets.ids()
-        with by_index(db, len(ids) > FEW):
-            found = targets.lock_all(db, ids)
-            moving = [t for t in found if t.status not in (Status.SUCCESS, Status.ERROR)]
-            for target in moving:
-                if target.undo_id is not None:
-                    raise WrongState(
-                        f"The workflow {target.id!r} cannot be resumed, because "
-                        f"{target.undo_id!r} undoes its steps. Fork it from step 1 instead."
-                    )
-            check_moves(db, moving, name, key)
-        # Left cancelled, a child would fail the parent that waits for it.
-        paused = [target.id for target in moving if target.status == Status.CANCELLED]
-        deep = len(ids) > FEW or bool(paused and read_children(db, paused))
-        with by_index(db, deep):
-            if deep and (below := cancelling.cancelled_with(db, paused) - set(ids)):
-                locked = lock(db, list(below))
-                still = [t for t in locked if t.status == Status.CANCELLED and not t.undo_id]
-                requeue(db, still, None, None)
-            requeue(db, moving, name, key)
-        return ids
-
-    return await perform_for_handles(call, StepName.RESUME, work)
-
-
-async def _resume(
-    call: DurableCall, id: Id, queue: Queue | str | None = None, partition: Key | None = None
-) -> Handle[Any]:
-    """Runs a workflow on from its last checkpoint, unless it has succeeded or failed.
-
-    The descendants that were cancelled along with it go on too.
-    """
-    return (await _resume_many(call, [id], queue, partition))[0]
-
-
-resume, aresume = blocking(_resume), awaitable(_resume)
-resume_many, aresume_many = blocking(_resume_many), awaitable(_resume_many)
+        -- A child that stayed cancelled would fail the parent that waits for it.
+        SELECT json_agg(workflow_uuid) INTO descendants FROM (
+            {inline(CANCELLED_WITH, ids="cancelled")} EXCEPT SELECT {each("ids")}
+        ) below;
+        IF descendants IS NOT NULL THEN
+            -- They were not locked when they were found, so they are checked again.
+            SELECT json_agg(workflow_uuid) INTO descendants
+            FROM ({inline(FOR_CHANGE, ids="descendants")} OFFSET 0) w
+            WHERE status = 'CANCELLED' AND undo_id IS NULL;
+            PERFORM {_REQUEUE.sql_name}(ids => descendants, queue => NULL, "partition" => NULL);
+        END IF;
+        PERFORM {_REQUEUE.sql_name}(
+            ids => resumable, queue => %(queue)s::text, "partition" => %(partition)s::text
+        );
+    END
+    """,
+)

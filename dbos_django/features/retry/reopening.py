@@ -1,20 +1,25 @@
-"""Taking a failure out of a workflow's history, so that the step which failed runs again."""
+"""Removes a failure from a workflow's history, so that the step which failed runs again.
+
+The workflow's ``FailureTrace`` lists the positions of the failed ``steps``, and of the
+``reactions``: the calls that the body made after the failure, such as in an ``except`` block.
+"""
 
 from ...db.statements import Database, Statement, each
 
 
-def _named(table: str, key: str) -> str:
-    """Matches the rows of a table whose positions are in one of the trace's lists."""
+def _at_positions(table: str, positions: str) -> str:
+    """Returns an SQL condition for a table's rows whose positions are in the list ``positions``."""
     return f"""ctid = ANY(ARRAY(
-        SELECT old.ctid FROM traced, jsonb_array_elements_text({key}) AS step, LATERAL (
+        SELECT old.ctid FROM traced, jsonb_array_elements_text({positions}) AS step, LATERAL (
             SELECT ctid FROM {table}
             WHERE workflow_uuid = traced.id AND function_id = step::int OFFSET 0
         ) old
     ))"""
 
 
-# Reactions stay in the history: they did happen, and their positions are in idempotency keys and
-# children's ids that no other call may get. The trace is emptied so that this can be repeated.
+# Reactions are marked as superseded instead of deleted. They did happen, and their positions are
+# part of idempotency keys and children's ids, which no other call may reuse. The trace is emptied,
+# so running this statement twice is harmless.
 _REOPEN = Statement(
     "reopen",
     f"""
@@ -27,14 +32,15 @@ _REOPEN = Statement(
     ),
     failed AS (
         DELETE FROM dbos_operation_outputs
-        WHERE {_named("dbos_operation_outputs", "steps")} AND error IS NOT NULL
+        WHERE {_at_positions("dbos_operation_outputs", "steps")} AND error IS NOT NULL
     ),
     attempts AS (
-        DELETE FROM dbos_step_attempts WHERE {_named("dbos_step_attempts", "steps || reactions")}
+        DELETE FROM dbos_step_attempts
+        WHERE {_at_positions("dbos_step_attempts", "steps || reactions")}
     ),
     reactions AS (
         UPDATE dbos_operation_outputs SET superseded = true
-        WHERE {_named("dbos_operation_outputs", "reactions")}
+        WHERE {_at_positions("dbos_operation_outputs", "reactions")}
     )
     UPDATE dbos_workflow_status SET failure = failure || '{{"steps": [], "reactions": []}}'
     WHERE workflow_uuid = ANY(ARRAY(SELECT id FROM traced))
@@ -43,5 +49,5 @@ _REOPEN = Statement(
 
 
 def reopen(db: Database, ids: list[str]) -> None:
-    """Acts on the traces of workflows that this transaction has locked."""
+    """Removes the failures of workflows that this transaction has locked."""
     db.run(_REOPEN, ids=ids)

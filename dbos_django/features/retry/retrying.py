@@ -1,4 +1,9 @@
-"""``retry``: a failed workflow goes on from its failure, with the part of its tree that failed."""
+"""Decides which workflows a retry continues, and carries it out.
+
+A failure travels up a tree of workflows: a child fails, and so does the parent that waits for it.
+Retrying one workflow therefore also retries the failed descendants that it waited for, and the
+ancestors that failed because of it.
+"""
 
 from collections import defaultdict
 from collections.abc import Callable, Iterable
@@ -17,20 +22,52 @@ from ...errors import WrongState
 from ...status import Status, StepName
 from ..handles import Handle
 from ..lifecycle import cancelling, targets
-from ..lifecycle.targets import Ids, Target, Targets, perform_for_handles
+from ..lifecycle.targets import Ids, Target, Targets, write_returning_handles
 from . import tree_queries
 from .traces import traces
 from .tree_queries import Member
 
 
+async def _retry(call: DurableCall, id: Id, new_keys: bool = False) -> Handle[Any]:
+    """Continues a failed, blocked or crashed workflow from its failure, under the same id.
+
+    The failed descendants that it needs are retried too, and so are the ancestors that failed
+    because of it. Nothing that succeeded runs again. Steps keep their idempotency keys, unless
+    ``new_keys`` is set. A workflow that is live or has succeeded is left alone.
+    """
+    return (await _retry_many(call, [id], new_keys))[0]
+
+
+async def _retry_many(call: DurableCall, ids: Ids, new_keys: bool = False) -> list[Handle[Any]]:
+    """Retries several workflows in one transaction. If one is refused, none is retried."""
+    targets = Targets(call, "retry", ids)
+    return await write_returning_handles(
+        call, StepName.RETRY, lambda db: _retry_trees(db, targets, new_keys)[0]
+    )
+
+
+async def _retry_and_list(call: DurableCall, ids: Ids, new_keys: bool = False) -> list[str]:
+    """Like ``retry_many``, but returns every retried id, for the admin and the command to show."""
+    targets = Targets(call, "retry", ids)
+    return await operations.write(
+        call, StepName.RETRY, lambda db: _retry_trees(db, targets, new_keys)[1]
+    )
+
+
+retry, aretry = blocking(_retry), awaitable(_retry)
+retry_many, aretry_many = blocking(_retry_many), awaitable(_retry_many)
+retry_and_list = blocking(_retry_and_list)
+
+
 @dataclass
 class Plan:
-    """What a retry would do, as the tables stand."""
+    """What a retry would do if it were made now."""
 
-    #: The workflows that go on, each with what is taken out of its history.
+    #: The workflows to retry, each with the checkpoints to remove from its history.
     traces: dict[str, FailureTrace] = field(default_factory=dict)
+    #: Every workflow that was looked at, whether it is retried or not.
     members: dict[str, Member] = field(default_factory=dict)
-    #: Those that were not asked for, each with the relative on whose account it is retried.
+    #: The workflows that were not asked for, each with the relative that causes its retry.
     ancestors: dict[str, str] = field(default_factory=dict)
     descendants: dict[str, str] = field(default_factory=dict)
     #: Failed workflows outside the tree, each with one that waits for it. They are not retried.
@@ -41,8 +78,103 @@ class Plan:
         return list(self.traces)
 
 
+def preview(ids: list[str]) -> Plan:
+    """Returns the plan for retrying these workflows, or raises what the retry would raise."""
+
+    def work(db: Database) -> Plan:
+        with by_index(db):
+            return plan(db, ids)
+
+    return Transaction(work, repeatable=True).commit()
+
+
+def retry_awaited(db: Database, ids: list[str]) -> list[str]:
+    """Retries the failed descendants that these blocked workflows need, and returns their ids.
+
+    The transaction must have locked the workflows, and not yet requeued them. Nothing is refused:
+    a descendant that was compensated, cancelled or stopped after crashes is left as it is.
+    """
+
+    def make_plan() -> Plan:
+        planner = _Planner(db)
+        planner.add_descendants(
+            [member.id for member in planner.read(ids)],
+            lambda member: member.status == Status.ERROR and member.undo_id is None,
+        )
+        return planner.plan
+
+    return _carry_out(db, make_plan, new_keys=False) if ids else []
+
+
+def _retry_trees(db: Database, targets: Targets, new_keys: bool) -> tuple[list[str], list[str]]:
+    """Returns the ids that were asked for, and those that were retried."""
+    ids = targets.ids()
+    targets.refuse_caller({id: id for id in ids})
+    return ids, _carry_out(db, lambda: plan(db, ids), new_keys=bool(new_keys))
+
+
+def _carry_out(db: Database, make_plan: Callable[[], Plan], *, new_keys: bool) -> list[str]:
+    """Locks the workflows in the plan and requeues them. Returns their ids.
+
+    The tree may change before it is locked, so the plan is made again until all of its rows were
+    locked beforehand. Nearly always one statement takes all the locks, in id order. So two retries
+    that start at different places in a tree do not deadlock, and the second has nothing to do.
+    """
+    locked: dict[str, Target] = {}
+    with by_index(db):
+        found = make_plan()
+        while unlocked := [id for id in found.traces if id not in locked]:
+            locked |= {target.id: target for target in targets.lock(db, unlocked)}
+            found = make_plan()
+        if found.traces:
+            corrected = {id: t for id, t in found.traces.items() if t != found.members[id].trace}
+            tree_queries.requeue(
+                db, [locked[id] for id in found.traces], corrected, new_keys=new_keys
+            )
+    return found.ids
+
+
+def plan(db: Database, ids: list[str]) -> Plan:
+    """Works out a retry without changing anything. Raises if the retry is not allowed."""
+    planner = _Planner(db)
+    planner.read(ids)
+    for id in ids:
+        if (member := planner.plan.members.get(id)) is None:
+            raise errors.not_found(id)
+        if member.retryable or member.status == Status.CANCELLED:
+            planner.add(id)
+    planner.add_ancestors()
+    planner.add_descendants(planner.plan.ids, lambda member: True)
+    planner.add_timed_out_trees()
+    _check_allowed(planner.plan)
+    return planner.plan
+
+
+def _check_allowed(plan: Plan) -> None:
+    """Refuses a plan that includes a compensated workflow, or one that somebody cancelled."""
+    # Compensated workflows are reported first, because the advice to resume would not help them.
+    for id in sorted(plan.traces, key=lambda id: plan.members[id].undo_id is None):
+        member = plan.members[id]
+        if id in plan.ancestors:
+            about = f"{plan.ancestors[id]!r} cannot be retried: its ancestor {id!r}, which failed "
+            about += "because of it,"
+        elif id in plan.descendants:
+            about = f"{plan.descendants[id]!r} cannot be retried: it needs {id!r}, which"
+        else:
+            about = f"{id!r} cannot be retried: it"
+        if member.undo_id is not None:
+            raise WrongState(
+                f"The workflow {about} has been compensated by {member.undo_id!r}, so a retry "
+                f"would build on steps that were undone. Rewind or fork {id!r} from step 1 instead."
+            )
+        # A timeout is a failure of the descendant, but a cancel was somebody's decision.
+        if member.status == Status.CANCELLED and not (member.timed_out and id in plan.descendants):
+            remedy = f"Resume {id!r} first" if id in plan.descendants else "Resume it instead"
+            raise WrongState(f"The workflow {about} was cancelled. {remedy}.")
+
+
 class _Planner:
-    """Reads a level of the tree at a time, and each workflow once."""
+    """Builds a ``Plan``. It reads the tree one level at a time, and each workflow only once."""
 
     def __init__(self, db: Database) -> None:
         self.db, self.plan = db, Plan()
@@ -60,8 +192,8 @@ class _Planner:
     def add(self, id: str) -> None:
         self.plan.traces[id] = self._traces[id]
 
-    def _needs(self, waiters: list[str]) -> list[tuple[str, Member]]:
-        """Each waiter with each descendant that it awaited and that has no result to give."""
+    def _failed_awaited(self, waiters: list[str]) -> list[tuple[str, Member]]:
+        """Pairs each waiter with the failed or cancelled descendants that it waited for."""
         pairs = [(waiter, id) for waiter in waiters for id in self._traces[waiter]["awaited"]]
         found = {
             member.id: member
@@ -74,11 +206,13 @@ class _Planner:
         self._outside |= outside
         return [(waiter, found[id]) for waiter, id in pairs if (waiter, id) not in outside]
 
-    def climb(self) -> None:
+    def add_ancestors(self) -> None:
         """Adds the ancestors that failed because of the workflows in the plan."""
         plan, waiters = self.plan, defaultdict(list)
-        line = self.read(tree_queries.with_ancestors(self.db, plan.ids))
-        for waiter, needed in self._needs([member.id for member in line if member.retryable]):
+        ancestry = self.read(tree_queries.with_ancestors(self.db, plan.ids))
+        for waiter, needed in self._failed_awaited(
+            [member.id for member in ancestry if member.retryable]
+        ):
             waiters[needed.id].append(waiter)
         reached = plan.ids
         for id in reached:
@@ -88,13 +222,13 @@ class _Planner:
                     plan.ancestors[waiter] = id
                     reached.append(waiter)
 
-    def descend(self, level: list[str], admit: Callable[[Member], bool]) -> None:
-        """Adds the descendants that these need, and those that they need in turn."""
+    def add_descendants(self, level: list[str], include: Callable[[Member], bool]) -> None:
+        """Adds the failed descendants that these waited for, and so on down the tree."""
         plan = self.plan
         while level:
-            needs, level = self._needs(level), []
+            needs, level = self._failed_awaited(level), []
             for waiter, member in needs:
-                if member.id not in plan.traces and admit(member):
+                if member.id not in plan.traces and include(member):
                     self.add(member.id)
                     plan.descendants[member.id] = waiter
                     level.append(member.id)
@@ -105,134 +239,10 @@ class _Planner:
         }
 
     def add_timed_out_trees(self) -> None:
-        """A deadline cancels the descendants that inherited it too, so they go on together."""
+        """Adds the descendants that the same deadline cancelled as a workflow in the plan."""
         plan = self.plan
         timed_out = [id for id in plan.traces if plan.members[id].timed_out]
         for member in self.read(sorted(cancelling.cancelled_with(self.db, timed_out))):
             if member.id not in plan.traces and member.parent is not None:
                 self.add(member.id)
                 plan.descendants[member.id] = member.parent
-
-
-def plan(db: Database, ids: list[str]) -> Plan:
-    """Raises what the retry would raise, and changes nothing."""
-    planner = _Planner(db)
-    planner.read(ids)
-    for id in ids:
-        if (member := planner.plan.members.get(id)) is None:
-            raise errors.not_found(id)
-        if member.retryable or member.status == Status.CANCELLED:
-            planner.add(id)
-    planner.climb()
-    planner.descend(planner.plan.ids, lambda member: True)
-    planner.add_timed_out_trees()
-    _check(planner.plan)
-    return planner.plan
-
-
-def _check(plan: Plan) -> None:
-    # Compensation comes first, since resuming a cancelled workflow would not get past it.
-    for id in sorted(plan.traces, key=lambda id: plan.members[id].undo_id is None):
-        member = plan.members[id]
-        if id in plan.ancestors:
-            about = f"{plan.ancestors[id]!r} cannot be retried: its ancestor {id!r}, which failed "
-            about += "because of it,"
-        elif id in plan.descendants:
-            about = f"{plan.descendants[id]!r} cannot be retried: it needs {id!r}, which"
-        else:
-            about = f"{id!r} cannot be retried: it"
-        if member.undo_id is not None:
-            raise WrongState(
-                f"The workflow {about} has been compensated by {member.undo_id!r}, so going on "
-                f"would build on steps that were undone. Rewind or fork {id!r} from step 1 instead."
-            )
-        # A timeout is a failure of the descendant, but a cancel was somebody's decision.
-        if member.status == Status.CANCELLED and not (member.timed_out and id in plan.descendants):
-            remedy = f"Resume {id!r} first" if id in plan.descendants else "Resume it instead"
-            raise WrongState(f"The workflow {about} was cancelled. {remedy}.")
-
-
-def _carry_out(db: Database, make_plan: Callable[[], Plan], *, new_keys: bool) -> list[str]:
-    """Plans, locks and plans again, until a plan was made with all of its rows locked.
-
-    Nearly always one statement takes all the locks, in id order. So two retries that enter one
-    tree at different places do not deadlock, and the second finds nothing left to do.
-    """
-    locked: dict[str, Target] = {}
-    with by_index(db):
-        found = make_plan()
-        while unlocked := [id for id in found.traces if id not in locked]:
-            locked |= {target.id: target for target in targets.lock(db, unlocked)}
-            found = make_plan()
-        if found.traces:
-            corrected = {id: t for id, t in found.traces.items() if t != found.members[id].trace}
-            tree_queries.requeue(
-                db, [locked[id] for id in found.traces], corrected, new_keys=new_keys
-            )
-    return found.ids
-
-
-def retry_awaited(db: Database, ids: list[str]) -> list[str]:
-    """Retries the failed descendants that these blocked workflows need, and returns their ids.
-
-    The transaction must have locked the workflows, and not yet requeued them. Nothing is refused:
-    a descendant that was compensated, cancelled or stopped after crashes is left as it is.
-    """
-
-    def make_plan() -> Plan:
-        planner = _Planner(db)
-        planner.descend(
-            [member.id for member in planner.read(ids)],
-            lambda member: member.status == Status.ERROR and member.undo_id is None,
-        )
-        return planner.plan
-
-    return _carry_out(db, make_plan, new_keys=False) if ids else []
-
-
-def _retry_trees(db: Database, targets: Targets, new_keys: bool) -> tuple[list[str], list[str]]:
-    """Returns the ids that were asked for, and those that were retried."""
-    ids = targets.ids()
-    targets.refuse_caller({id: id for id in ids})
-    return ids, _carry_out(db, lambda: plan(db, ids), new_keys=bool(new_keys))
-
-
-async def _retry_many(call: DurableCall, ids: Ids, new_keys: bool = False) -> list[Handle[Any]]:
-    """``retry``, for all of them or for none."""
-    targets = Targets(call, "retry", ids)
-    return await perform_for_handles(
-        call, StepName.RETRY, lambda db: _retry_trees(db, targets, new_keys)[0]
-    )
-
-
-async def _retry(call: DurableCall, id: Id, new_keys: bool = False) -> Handle[Any]:
-    """Lets a failed, blocked or crashed workflow go on from its failure, under the same id.
-
-    The failed descendants that it needs are retried too, and so are the ancestors that failed
-    because of it. Nothing that succeeded runs again. Steps keep their idempotency keys, unless
-    ``new_keys`` is set. A workflow that is live or has succeeded is left alone.
-    """
-    return (await _retry_many(call, [id], new_keys))[0]
-
-
-async def _retry_and_list(call: DurableCall, ids: Ids, new_keys: bool = False) -> list[str]:
-    """``retry_many`` for the admin and the command, which report every workflow that went on."""
-    targets = Targets(call, "retry", ids)
-    return await operations.write(
-        call, StepName.RETRY, lambda db: _retry_trees(db, targets, new_keys)[1]
-    )
-
-
-def preview(ids: list[str]) -> Plan:
-    """``plan``, from outside a workflow."""
-
-    def work(db: Database) -> Plan:
-        with by_index(db):
-            return plan(db, ids)
-
-    return Transaction(work, repeatable=True).commit()
-
-
-retry, aretry = blocking(_retry), awaitable(_retry)
-retry_many, aretry_many = blocking(_retry_many), awaitable(_retry_many)
-retry_and_list = blocking(_retry_and_list)

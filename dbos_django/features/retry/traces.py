@@ -1,8 +1,8 @@
-"""Which checkpoints a workflow's failure came from, also where its row does not say.
+"""Finds each failed workflow's *trace*: the checkpoints that its failure came from.
 
-Workers of the first release record no trace. Theirs is worked out from the history. Where that is
-ambiguous, less is taken out of it: the retry may then fail or block once more, but no step that
-succeeded runs again.
+A worker normally saves the trace along with the failure. Workers of the first release do not, so
+for their workflows it is inferred from the history. Where the history is ambiguous, the trace names
+fewer checkpoints. The retry may then fail or block once more, but it repeats no successful step.
 """
 
 from ...db.statements import Database
@@ -15,7 +15,7 @@ from ..results import WorkflowResult
 from . import tree_queries
 from .tree_queries import Checkpoint, Member
 
-#: The calls of one ``asyncio.gather`` are taken to begin within this time of each other.
+#: Calls that began within this time of each other are assumed to be from one ``asyncio.gather``.
 _TOGETHER_MS = 50
 
 
@@ -24,6 +24,7 @@ def _trace(steps: list[int] | None = None) -> FailureTrace:
 
 
 def traces(db: Database, members: list[Member]) -> dict[str, FailureTrace]:
+    """Returns each workflow's trace, which is empty if there is nothing to remove."""
     failed = tree_queries.failed_positions(
         db, [m.id for m in members if m.status == Status.ERROR or m.name == UNDO_WORKFLOW]
     )
@@ -31,7 +32,7 @@ def traces(db: Database, members: list[Member]) -> dict[str, FailureTrace]:
     for member in members:
         id, stored = member.id, member.trace
         if member.name == UNDO_WORKFLOW:
-            # It goes on past a compensation that fails, so each of its failures counts.
+            # An undo workflow continues after a compensation fails, so every failure is retried.
             found[id] = _trace(sorted(failed[id]))
         elif member.status != Status.ERROR:
             found[id] = stored if stored and member.blocked else _trace()
@@ -43,29 +44,33 @@ def traces(db: Database, members: list[Member]) -> dict[str, FailureTrace]:
             found[id] = _trace()
     if ids := [member.id for member in untraced]:
         histories = tree_queries.checkpoints(db, ids)
-        for member, standing in zip(untraced, results.read_results(db, ids), strict=True):
-            found[member.id] = _derive(member, standing, histories[member.id])
+        for member, result in zip(untraced, results.read_results(db, ids), strict=True):
+            found[member.id] = _infer(member, result, histories[member.id])
     return found
 
 
 def _is_current(trace: FailureTrace, member: Member, failed: set[int]) -> bool:
-    """An older worker may have run the workflow since, and left the trace of an earlier failure."""
+    """Whether the saved trace describes the latest failure.
+
+    An older worker may have run the workflow again and left the previous trace in place.
+    """
     return failed.issuperset(trace["steps"]) if trace["steps"] else member.failed_step is None
 
 
-def _derive(member: Member, standing: WorkflowResult, history: list[Checkpoint]) -> FailureTrace:
+def _infer(member: Member, result: WorkflowResult, history: list[Checkpoint]) -> FailureTrace:
+    """Infers a trace: the failure that ended the workflow, and any that ran concurrently."""
     failures = [step for step in history if step.error is not None]
-    if (cause := _cause(member, standing, failures)) is None:
+    if (cause := _cause(member, result, failures)) is None:
         return _trace()
     definition = definitions.workflows.get(member.name)
     concurrent = definition is None or definition.is_async
 
-    def ran_beside(step: Checkpoint) -> bool:
+    def ran_concurrently(step: Checkpoint) -> bool:
         if step.position <= cause.position:
             return step is cause or (concurrent and step.completed > cause.started)
         return concurrent and step.started <= max(cause.completed, cause.started + _TOGETHER_MS)
 
-    together = [step for step in history if ran_beside(step)]
+    together = [step for step in history if ran_concurrently(step)]
     failed = [step for step in together if step.error is not None]
     last = together[-1].position
     return {
@@ -75,13 +80,11 @@ def _derive(member: Member, standing: WorkflowResult, history: list[Checkpoint])
     }
 
 
-def _cause(
-    member: Member, standing: WorkflowResult, failures: list[Checkpoint]
-) -> Checkpoint | None:
-    """The checkpoint whose exception ended the workflow, itself or as the cause of another."""
+def _cause(member: Member, result: WorkflowResult, failures: list[Checkpoint]) -> Checkpoint | None:
+    """Returns the checkpoint whose exception ended the workflow, directly or through another."""
     if member.failed_step is not None:
         return next((step for step in reversed(failures) if step.name == member.failed_step), None)
-    final = describe_error(standing.error, standing.format)
+    final = describe_error(result.error, result.format)
     # A typo in an `except` block is no reason to repeat the step whose error it was handling.
     definition = definitions.workflows.get(member.name)
     if definition and final.name.rpartition(".")[2] in {k.__name__ for k in definition.pause_on}:
@@ -95,10 +98,12 @@ def _cause(
 
 
 def _awaited(failed: list[Checkpoint], history: list[Checkpoint]) -> list[str]:
-    """A gather records only its first failure, so the rest of it is found among unread children.
+    """Returns the children that the workflow was waiting for when it failed.
 
-    A gap in the positions shows that there was a gather. Otherwise only children of the failed
-    one's name are taken to belong to it, since others may never be waited for.
+    ``gather`` records only its first failure, so its other children are looked for among those
+    whose results were never read. A gap in the positions shows that there was a ``gather``.
+    Without a gap, only children with the failed child's name count, because the workflow might
+    never have waited for the others.
     """
     waits = (StepName.RESULT, StepName.SELECT)
     raised = [step.child for step in failed if step.child and step.name in waits]

@@ -1,4 +1,4 @@
-"""The statements of ``retry``: reading failed workflows and their trees, and requeueing them."""
+"""The SQL that ``retry`` uses to read failed workflows and their trees, and to requeue them."""
 
 from collections import defaultdict
 from typing import NamedTuple
@@ -33,7 +33,7 @@ class Member(NamedTuple):
 
     @property
     def retryable(self) -> bool:
-        """It has failed, is blocked, or was stopped after crashes."""
+        """Whether it has failed, is blocked, or was stopped after repeated crashes."""
         return self.blocked or self.status in (Status.ERROR, Status.MAX_RECOVERY_ATTEMPTS_EXCEEDED)
 
     @property
@@ -61,13 +61,15 @@ def members(db: Database, ids: list[str]) -> list[Member]:
 _ANCESTORS = Statement(
     "ancestors",
     f"""
-    WITH RECURSIVE line(id) AS (
+    WITH RECURSIVE ancestry(id) AS (
         SELECT id COLLATE "C" FROM {each("ids")} id
         UNION
-        SELECT (SELECT parent_workflow_id FROM dbos_workflow_status WHERE workflow_uuid = line.id)
-        FROM line WHERE id IS NOT NULL
+        SELECT (
+            SELECT parent_workflow_id FROM dbos_workflow_status WHERE workflow_uuid = ancestry.id
+        )
+        FROM ancestry WHERE id IS NOT NULL
     )
-    SELECT id FROM line WHERE id IS NOT NULL
+    SELECT id FROM ancestry WHERE id IS NOT NULL
     """,
 )
 
@@ -76,24 +78,25 @@ def with_ancestors(db: Database, ids: list[str]) -> list[str]:
     return [id for (id,) in db.run(_ANCESTORS, ids=ids)]
 
 
-# A workflow's start of another counts as well as the other's row does: a fork shares the children
-# of its source, and a start with an id or a key may have found a workflow that existed.
+# A workflow also counts as a child of any workflow whose history has a checkpoint for starting it,
+# whatever its parent_workflow_id says. A fork shares the children of its source, and a start with
+# an id or a key may have found a workflow that already existed.
 _DESCENDANTS = Statement(
     "descendants_among",
     """
-    WITH RECURSIVE line(waiter, awaited, id) AS (
+    WITH RECURSIVE ancestry(waiter, awaited, id) AS (
         SELECT waiter, awaited, awaited COLLATE "C"
         FROM json_to_recordset(%(pairs)s::json) AS r(waiter text, awaited text)
         UNION
         SELECT waiter, awaited,
-            (SELECT parent_workflow_id FROM dbos_workflow_status WHERE workflow_uuid = line.id)
-        FROM line WHERE id <> waiter
+            (SELECT parent_workflow_id FROM dbos_workflow_status WHERE workflow_uuid = ancestry.id)
+        FROM ancestry WHERE id <> waiter
     )
-    SELECT DISTINCT waiter, awaited FROM line
+    SELECT DISTINCT waiter, awaited FROM ancestry
     WHERE id = waiter OR EXISTS (
         SELECT FROM (
             SELECT workflow_uuid, function_name FROM dbos_operation_outputs
-            WHERE child_workflow_id = line.id OFFSET 0
+            WHERE child_workflow_id = ancestry.id OFFSET 0
         ) handle
         WHERE workflow_uuid = waiter AND NOT starts_with(function_name, 'DBOS.') OFFSET 0
     )
@@ -102,7 +105,7 @@ _DESCENDANTS = Statement(
 
 
 def descendants_among(db: Database, pairs: list[tuple[str, str]]) -> set[tuple[str, str]]:
-    """Of these pairs of workflows, those whose second is a descendant of the first."""
+    """Returns the pairs in which the second workflow is a descendant of the first."""
     given = [{"waiter": waiter, "awaited": awaited} for waiter, awaited in pairs]
     return {(row[0], row[1]) for row in db.run(_DESCENDANTS, pairs=given)} if given else set()
 
@@ -126,6 +129,8 @@ def failed_positions(db: Database, ids: list[str]) -> defaultdict[str, set[int]]
 
 
 class Checkpoint(NamedTuple):
+    """The parts of a checkpoint from which a trace is inferred."""
+
     position: int
     name: str
     child: str | None
@@ -154,7 +159,7 @@ _CHECKPOINTS = Statement(
 
 
 def checkpoints(db: Database, ids: list[str]) -> defaultdict[str, list[Checkpoint]]:
-    """Each workflow's checkpoints in order, without their results."""
+    """Returns each workflow's checkpoints in order, without their results."""
     found = defaultdict(list)
     for id, *fields in db.run(_CHECKPOINTS, ids=ids):
         found[id].append(Checkpoint(*fields))
@@ -170,10 +175,11 @@ _SET_TRACES = Statement(
     """,
 )
 
-# The mend is usually in a newer version than the one that failed, and the process that asks for
-# the retry usually has it. If no worker has that version, any worker may take the workflow.
-_RENEW = Statement(
-    "renew_for_retry",
+# A retried workflow moves to the version of the process that asks for the retry, because the fix is
+# usually there and not in the version that failed. If no live worker has that version, the version
+# is cleared, so that any worker may claim the workflow.
+_SET_VERSION_AND_KEY = Statement(
+    "set_version_and_key",
     f"""
     UPDATE dbos_workflow_status SET
         run_key = CASE WHEN %(new_keys)s::bool THEN gen_random_uuid() ELSE run_key END,
@@ -192,7 +198,7 @@ _RENEW = Statement(
 def requeue(
     db: Database, locked: list[Target], corrected: dict[str, FailureTrace], *, new_keys: bool
 ) -> None:
-    """Takes the failures out of locked workflows' histories, and puts them on their queues.
+    """Removes the failures from locked workflows' histories, and puts them on their queues.
 
     ``corrected`` has the traces to use for rows whose own are missing or out of date.
     """
@@ -200,5 +206,5 @@ def requeue(
     if corrected:
         db.run(_SET_TRACES, traces=[{"id": id, "trace": t} for id, t in corrected.items()])
     reopening.reopen(db, ids)
-    db.run(_RENEW, ids=ids, new_keys=new_keys, version=config().app_version)
+    db.run(_SET_VERSION_AND_KEY, ids=ids, new_keys=new_keys, version=config().app_version)
     resuming.requeue(db, locked, None, None)

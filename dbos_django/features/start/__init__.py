@@ -1,1 +1,1 @@
-"""Starting workflows."""
+"""Starts workflows. ``starter`` holds the rules, and ``inserts`` holds the SQL."""

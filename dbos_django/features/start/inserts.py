@@ -1,30 +1,35 @@
-"""Creating workflows."""
+"""The SQL that creates workflows, and that finds the workflow which already has an id or a key."""
 
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from functools import cache
-from typing import Literal, NamedTuple, TypedDict
+from typing import NamedTuple, TypedDict
 
+from ...db.functions import Function
 from ...db.statements import STATE, Database, Statement
 from ...engine.checkpoints import OWNED, CallCheckpoint, checkpoint_of
 
+# A larger start_many() is split into several statements.
 _BATCH_ROWS = 2000
 _BATCH_BYTES = 16 * 1024 * 1024
 
 
-class New(TypedDict):
+class NewWorkflow(TypedDict):
+    """One workflow to create: its id, and its serialized arguments with their format."""
+
     id: str
     inputs: str
     format: str
 
 
 @dataclass(slots=True, kw_only=True)
-class Common:
-    """What the workflows of one call share."""
+class SharedFields:
+    """The values that are the same for all the workflows of one call."""
 
     name: str
     queue: str
-    #: Marks the call's own rows, so that it knows them after a commit whose answer was lost.
+    #: A random mark. If the connection breaks during the commit and the call is sent again, it
+    #: tells the call's own row from another caller's row with the same id.
     creator: str | None = None
     partition: str | None = None
     priority: int | None = None
@@ -48,13 +53,13 @@ class Common:
 _OPTIONAL = {
     "creator": ("creator_xid", "%(creator)s::text"),
     "partition": ("queue_partition_key", "%(partition)s::text"),
-    "priority": ("priority", "%(priority)s::int"),
+    "priority": ("priority", "coalesce(%(priority)s::int, 0)"),
     "dedup_key": ("deduplication_id", "%(dedup_key)s::text"),
     "delay_ms": ("delay_until_epoch_ms", "dbos_now() + %(delay_ms)s::bigint"),
     "delay_until": ("delay_until_epoch_ms", "%(delay_until)s::bigint"),
     "timeout_ms": ("workflow_timeout_ms", "%(timeout_ms)s::bigint"),
     "deadline": ("workflow_deadline_epoch_ms", "%(deadline)s::bigint"),
-    "debounced": ("is_debounced", "%(debounced)s::bool"),
+    "debounced": ("is_debounced", "coalesce(%(debounced)s::bool, false)"),
     "max_wait_ms": ("debounce_deadline_epoch_ms", "dbos_now() + %(max_wait_ms)s::bigint"),
     "parent": ("parent_workflow_id", "%(parent)s::text"),
     "schedule": ("schedule_name", "%(schedule)s::text"),
@@ -65,61 +70,111 @@ _OPTIONAL = {
 }
 
 
-@cache
-def _insert(given: tuple[str, ...], form: Literal["one", "many", "child"]) -> Statement:
-    """As short as it can be, because a view's connection parses and plans it for each start."""
-    delayed = "delay_ms" in given or "delay_until" in given
-    shape = sum(1 << index for index, field in enumerate(_OPTIONAL) if field in given)
-    columns = "".join(f", {_OPTIONAL[field][0]}" for field in given)
-    common = f"%(name)s::text, %(queue)s::text, '{'DELAYED' if delayed else 'ENQUEUED'}'"
-    common += "".join(f", {_OPTIONAL[field][1]}" for field in given)
-    before = after = ""
-    rows = f"SELECT %(id)s::text, %(format)s::text, {common}"
-    inputs = "SELECT workflow_uuid, %(inputs)s::text FROM created"
-    if form == "many":
-        before = """given AS (
+def _insert_workflows(fields: Iterable[str], id: str, format: str, source: str = "") -> str:
+    """Returns the INSERT into ``dbos_workflow_status``, which sets these optional fields."""
+    values: dict[str, str] = {}
+    for field in fields:
+        column, value = _OPTIONAL[field]
+        values[column] = f"coalesce({values[column]}, {value})" if column in values else value
+    delay = values.get("delay_until_epoch_ms", "NULL")
+    values |= {
+        "workflow_uuid": id,
+        "serialization": format,
+        "name": "%(name)s::text",
+        "queue_name": "%(queue)s::text",
+        "status": f"CASE WHEN {delay} IS NULL THEN 'ENQUEUED' ELSE 'DELAYED' END",
+    }
+    return f"""
+        INSERT INTO dbos_workflow_status ({", ".join(values)})
+        SELECT {", ".join(values.values())} {source}
+        ON CONFLICT DO NOTHING RETURNING workflow_uuid
+    """
+
+
+_INSERT_INPUT = """
+    INSERT INTO dbos_workflow_input (workflow_uuid, inputs)
+    SELECT workflow_uuid, %(inputs)s::text FROM created RETURNING workflow_uuid
+"""
+
+_START_ONE = Function(
+    "start_one",
+    "created_id text",
+    f"""
+    BEGIN
+        RETURN QUERY
+        WITH created AS ({_insert_workflows(_OPTIONAL, "%(id)s::text", "%(format)s::text")})
+        {_INSERT_INPUT};
+    END
+    """,
+)
+
+_START_MANY = Function(
+    "start_many",
+    "created_id text",
+    f"""
+    BEGIN
+        RETURN QUERY
+        WITH given AS (
             SELECT * FROM json_to_recordset(%(rows)s::json) AS r(id text, inputs text, format text)
-        ),"""
-        rows = f"SELECT id, format, {common} FROM given"
-        inputs = "SELECT id, inputs FROM given WHERE id IN (SELECT * FROM created) IS TRUE"
-    elif form == "child":
-        before, after = f"{OWNED},", f", {checkpoint_of('created', child='workflow_uuid')}"
-        # The conflict alone would wait for whoever holds an earlier run's child of this id.
-        rows += """ FROM owned WHERE NOT EXISTS (
-            SELECT FROM dbos_workflow_status WHERE workflow_uuid = %(id)s::text
-        )"""
+        ),
+        created AS ({_insert_workflows(_OPTIONAL, "id", "format", "FROM given")})
+        INSERT INTO dbos_workflow_input (workflow_uuid, inputs)
+        SELECT id, inputs FROM given WHERE id IN (SELECT * FROM created) IS TRUE
+        RETURNING workflow_uuid;
+    END
+    """,
+)
+
+
+@cache
+def _start_child(fields: tuple[str, ...]) -> Statement:
+    """Returns a statement that creates a child and its parent's checkpoint, or neither."""
+    # An earlier run of the parent may have left a child with this id. ON CONFLICT alone would
+    # wait for whoever has locked that child.
+    source = """
+        FROM owned
+        WHERE NOT EXISTS (SELECT FROM dbos_workflow_status WHERE workflow_uuid = %(id)s::text)
+    """
+    # A worker prepares statements by name, so each set of fields needs its own.
+    form = sum(1 << index for index, field in enumerate(_OPTIONAL) if field in fields)
     return Statement(
-        f"start_{form}_{shape:x}",
+        f"start_child_{form:x}",
         f"""
-        WITH {before} created AS (
-            INSERT INTO dbos_workflow_status (
-                workflow_uuid, serialization, name, queue_name, status {columns}
-            )
-            {rows} ON CONFLICT DO NOTHING RETURNING workflow_uuid
-        ){after}
-        INSERT INTO dbos_workflow_input (workflow_uuid, inputs) {inputs} RETURNING workflow_uuid
+        WITH {OWNED},
+        created AS ({_insert_workflows(fields, "%(id)s::text", "%(format)s::text", source)}),
+        {checkpoint_of("created", child="workflow_uuid")}
+        {_INSERT_INPUT}
         """,
     )
 
 
 def insert(
-    db: Database, common: Common, rows: list[New], call_checkpoint: CallCheckpoint | None = None
+    db: Database,
+    shared: SharedFields,
+    rows: list[NewWorkflow],
+    call_checkpoint: CallCheckpoint | None = None,
 ) -> set[str]:
-    """Returns the ids that it created. A taken id or deduplication key is no error.
+    """Creates workflows and returns their ids. It skips one whose id or key is taken.
 
     With ``call_checkpoint``, it creates one child and its parent's checkpoint, or neither.
     """
-    given = {field: value for field in _OPTIONAL if (value := getattr(common, field)) is not None}
-    many = len(rows) > 1
-    statement = _insert(tuple(given), "many" if many else "child" if call_checkpoint else "one")
-    given |= {"name": common.name, "queue": common.queue, **(call_checkpoint or {})}
+    optional = {field: v for field in _OPTIONAL if (v := getattr(shared, field)) is not None}
+    given = {"name": shared.name, "queue": shared.queue, **optional}
     db.effects.work = True
-    if not many:
-        return {id for (id,) in db.run(statement, **rows[0], **given)}
-    return {id for batch in _batches(rows) for (id,) in db.run(statement, rows=batch, **given)}
+    if call_checkpoint:
+        created = db.run(_start_child(tuple(optional)), **rows[0], **(given | {**call_checkpoint}))
+    elif len(rows) == 1:
+        created = _START_ONE.run(db, **rows[0], **given)
+    else:
+        created = [r for batch in _batches(rows) for r in _START_MANY.run(db, rows=batch, **given)]
+    return {id for (id,) in created}
 
 
-def _batches(rows: list[New]) -> Iterator[list[New]]:
+def fits_one_statement(rows: list[NewWorkflow]) -> bool:
+    return len(next(_batches(rows))) == len(rows)
+
+
+def _batches(rows: list[NewWorkflow]) -> Iterator[list[NewWorkflow]]:
     start = size = 0
     for index, row in enumerate(rows):
         if index - start == _BATCH_ROWS or size > _BATCH_BYTES:
@@ -129,17 +184,20 @@ def _batches(rows: list[New]) -> Iterator[list[New]]:
     yield rows[start:]
 
 
-class Holder(NamedTuple):
+class Existing(NamedTuple):
+    """A workflow that already has the id or the deduplication key that a start asked for."""
+
     id: str
     name: str
     creator: str | None
 
 
-_HOLDER = Statement(
-    "holder",
+_FIND_EXISTING = Statement(
+    "find_existing",
     """
     SELECT * FROM (
-        -- The lock keeps retention off an ended workflow until the handle to it is on record.
+        -- The lock stops retention from deleting an ended workflow before the caller has saved
+        -- the checkpoint that refers to it.
         SELECT workflow_uuid, name, creator_xid FROM dbos_workflow_status
         WHERE workflow_uuid = %(id)s::text FOR KEY SHARE
     ) by_id
@@ -150,49 +208,48 @@ _HOLDER = Statement(
 )
 
 
-def holder(db: Database, common: Common, id: str) -> Holder | None:
-    """Who has the id or, failing that, the deduplication key."""
-    found = [
-        Holder(*row) for row in db.run(_HOLDER, id=id, queue=common.queue, key=common.dedup_key)
-    ]
-    return min(found, key=lambda holder: holder.id != id, default=None)
+def find_existing(db: Database, shared: SharedFields, id: str) -> Existing | None:
+    """Returns the workflow that has the id or, if none does, the one that has the key."""
+    rows = db.run(_FIND_EXISTING, id=id, queue=shared.queue, key=shared.dedup_key)
+    return min(map(Existing._make, rows), key=lambda found: found.id != id, default=None)
 
 
-_BOUNCE = Statement(
-    "bounce",
+_EXTEND_DEBOUNCE = Statement(
+    "extend_debounce",
     f"""
-    WITH pushed AS (
+    WITH extended AS (
         UPDATE dbos_workflow_status w SET
             serialization = %(format)s::text, updated_at = dbos_now(), context = %(context)s::text,
             delay_until_epoch_ms =
                 least(dbos_now() + %(period)s::bigint, debounce_deadline_epoch_ms),
-            -- Erasure must find the workflow by the subjects of the arguments that it now holds.
+            -- The subjects go with the new arguments, so that erasing a subject finds them.
             subjects = coalesce(%(subjects)s::jsonb, subjects)
         WHERE workflow_uuid = %(id)s::text AND {STATE} = 'DELAYED'
         RETURNING workflow_uuid
     ),
-    -- Only a stock client's resume leaves the key on a workflow that is no longer waiting.
+    -- A stock DBOS client's resume can leave the key on a workflow that is no longer waiting.
+    -- Free it, so that the caller's next insert succeeds.
     freed AS (
         UPDATE dbos_workflow_status w SET deduplication_id = NULL
         WHERE workflow_uuid = %(id)s::text AND {STATE} <> 'DELAYED'
     )
     UPDATE dbos_workflow_input SET inputs = %(inputs)s::text
-    WHERE workflow_uuid = (SELECT * FROM pushed)
+    WHERE workflow_uuid = (SELECT * FROM extended)
     RETURNING true
     """,
 )
 
 
-def bounce(db: Database, id: str, common: Common, new: New) -> bool:
-    """Gives a waiting debounced workflow new arguments and more time. False if it has left."""
+def extend_debounce(db: Database, id: str, shared: SharedFields, new: NewWorkflow) -> bool:
+    """Gives a debounced workflow new arguments and more time. False if it no longer waits."""
     return bool(
         db.run(
-            _BOUNCE,
+            _EXTEND_DEBOUNCE,
             id=id,
             inputs=new["inputs"],
             format=new["format"],
-            period=common.delay_ms,
-            context=common.context,
-            subjects=common.subjects,
+            period=shared.delay_ms,
+            context=shared.context,
+            subjects=shared.subjects,
         )
     )

@@ -1,4 +1,8 @@
-"""Starting workflows: what the options mean, and who wins an id or a key."""
+"""Carries out ``start()`` and ``start_many()``.
+
+It turns the options into column values, and decides what happens when an id or a deduplication
+key is already taken.
+"""
 
 import os
 from collections.abc import Iterable
@@ -21,12 +25,12 @@ from ...status import DEFAULT_QUEUE
 from ..handles import Handle
 from ..queues.limits import check_destination
 from . import inserts
-from .inserts import Common, New
+from .inserts import NewWorkflow, SharedFields
 
 
 @dataclass(frozen=True, kw_only=True)
 class Options:
-    """What ``using()`` and ``debounce()`` were given, checked and in the store's units."""
+    """The validated arguments of ``using()`` and ``debounce()``. Times are in milliseconds."""
 
     id: str | None = None
     id_reuse: str = "return"
@@ -35,9 +39,10 @@ class Options:
     priority: int | None = None
     dedup_key: str | None = None
     on_duplicate: str = "return"
-    #: Each is milliseconds from now, or else since the epoch.
+    #: A time is a pair, with at most one part set: (from now, since the epoch).
     delay: tuple[int | None, int | None] = (None, None)
-    #: None was not given. ``(None, None)`` is ``timeout=None``, which detaches a child.
+    #: None if no timeout was given. ``(None, None)`` stands for ``timeout=None``, which frees a
+    #: child from its parent's deadline.
     timeout: tuple[int | None, int | None] | None = None
     attributes: str | None = None
     subject: tuple[str, ...] = ()
@@ -47,7 +52,10 @@ class Options:
 
 
 class Starter:
-    """One call of ``start`` or ``start_many``."""
+    """Carries out one call of ``start`` or ``start_many``.
+
+    ``definition`` is None when a workflow is started by name, because its code may be elsewhere.
+    """
 
     def __init__(
         self, call: DurableCall, name: str, definition: WorkflowDefinition | None, options: Options
@@ -57,33 +65,36 @@ class Starter:
         self.name = self.definition.name if self.definition else name
 
     async def one(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Handle[Any]:
+        """Starts one workflow."""
         call = self.call
         if call.run is not None:
             call.fingerprints = [self._fingerprint(args, kwargs)]
         # A replay neither checks nor serializes the arguments again.
-        rows = [self._new(0, args, kwargs) for _ in call.unrecorded(self.name)]
-        common = self._common()
+        rows = [self._new_workflow(0, args, kwargs) for _ in call.unrecorded(self.name)]
+        shared = self._shared_fields()
 
         def shortcut(db: Database, call_checkpoint: CallCheckpoint) -> Outcome | None:
-            self._prepare(db, common)
+            self._prepare(db, shared)
             return (
                 Outcome(child=rows[0]["id"])
-                if inserts.insert(db, common, rows, call_checkpoint)
+                if inserts.insert(db, shared, rows, call_checkpoint)
                 else None
             )
 
         outcomes = await operations.write_outcomes(
             call,
             self.name,
-            lambda db: {0: _outcome(self._create(db, common, rows[0]))},
+            lambda db: {0: _outcome(self._create(db, shared, rows[0]))},
             single=True,
             repeatable=True,
-            # An insert waits for whoever is taking the same key. Only a transaction bounds that.
-            shortcut=None if self.options.id or common.dedup_key else shortcut,
+            # An insert waits for any open transaction that is taking the same id or key. The
+            # shortcut runs outside a transaction, where no lock timeout would limit that wait.
+            shortcut=None if self.options.id or shared.dedup_key else shortcut,
         )
         return self._handle(outcomes[0])
 
     async def many(self, batch: list[Any]) -> list[Handle[Any]]:
+        """Starts a workflow for each tuple of arguments, all in one transaction."""
         call, options = self.call, self.options
         if options.id or options.dedup_key or options.debounce:
             raise InvalidArgument(
@@ -92,16 +103,21 @@ class Starter:
             )
         if call.run is not None:
             call.fingerprints = [self._fingerprint(args, {}) for args in batch]
-        rows = {i: self._new(i, _as_tuple(batch[i]), {}) for i in call.unrecorded(self.name)}
-        common = self._common()
+        rows = {
+            i: self._new_workflow(i, _as_tuple(batch[i]), {}) for i in call.unrecorded(self.name)
+        }
+        shared = self._shared_fields()
 
         def work(db: Database) -> Outcomes:
-            self._create_all(db, common, rows.values())
+            self._create_all(db, shared, rows.values())
             return {index: Outcome(child=row["id"]) for index, row in rows.items()}
 
         if not batch:
             return []
-        outcomes = await operations.write_outcomes(call, self.name, work, repeatable=True)
+        single = inserts.fits_one_statement(list(rows.values()))
+        outcomes = await operations.write_outcomes(
+            call, self.name, work, single=single, repeatable=True
+        )
         return [self._handle(outcomes[index]) for index in sorted(outcomes)]
 
     def _fingerprint(self, args: object, kwargs: dict[str, Any]) -> int:
@@ -109,6 +125,7 @@ class Starter:
         return fingerprint(args, kwargs, options.id, options.dedup_key, options.partition)
 
     def _handle(self, outcome: Outcome) -> Handle[Any]:
+        """Turns a start's checkpoint into a handle, or raises the error that it recorded."""
         if outcome.child is None and outcome.error is None:
             run = self.call.body
             raise run.halt(run.divergence(self.call.id, f"the step {self.name}", "a child start"))
@@ -118,20 +135,23 @@ class Starter:
         assert outcome.child is not None
         return Handle(outcome.child, not found_existing)
 
-    def _new(self, index: int, args: tuple[Any, ...], kwargs: dict[str, Any]) -> New:
+    def _new_workflow(
+        self, index: int, args: tuple[Any, ...], kwargs: dict[str, Any]
+    ) -> NewWorkflow:
         if self.definition is not None:
             self.definition.check_arguments(args, kwargs)
         text, format = serialization.dump_arguments(args, kwargs)
         id = self.options.id
         if id is None and (run := self.call.run) is not None:
             id = f"{run.id}-{self.call.id + index}"
-            # Deep trees would outgrow the limit. Replay reads the id from the checkpoint anyway.
+            # In a deep tree this id would grow too long, so a random one is used instead. That is
+            # safe, because a replay reads the id from the checkpoint.
             id = id if len(id) <= arguments.MAX_NAME_LENGTH - 10 else None
         return {"id": id or arguments.new_id(), "inputs": text, "format": format}
 
-    def _common(self) -> Common:
+    def _shared_fields(self) -> SharedFields:
         options, definition, parent = self.options, self.definition, self.call.caller
-        common = Common(
+        shared = SharedFields(
             name=self.name,
             queue=options.queue or (definition and definition.queue) or DEFAULT_QUEUE,
             partition=options.partition,
@@ -140,82 +160,90 @@ class Starter:
             attributes=options.attributes,
             schedule=options.schedule,
             creator=options.id and os.urandom(8).hex(),
-            # A workflow whose code is elsewhere may be another project's to claim.
+            # A workflow that is not defined here may belong to another project on this database.
             app_name=config().app_name if definition else None,
             parent=parent.id if parent and parent.definition.has_children else None,
         )
-        common.delay_ms, common.delay_until = options.delay
+        shared.delay_ms, shared.delay_until = options.delay
         own_timeout = definition.timeout if definition else (None, None)
-        common.timeout_ms, common.deadline = options.timeout or own_timeout
+        shared.timeout_ms, shared.deadline = options.timeout or own_timeout
         run = self.call.run
         if run and run.claim.deadline is not None and options.timeout != (None, None):
-            common.deadline = min(run.claim.deadline, common.deadline or run.claim.deadline)
+            shared.deadline = min(run.claim.deadline, shared.deadline or run.claim.deadline)
         inherited = orjson.loads(parent.claim.subjects) if parent and parent.claim.subjects else ()
         if subjects := {*inherited, *options.subject}:
-            common.subjects = as_json(sorted(subjects))
+            shared.subjects = as_json(sorted(subjects))
         if options.debounce is not None:
-            key, period, common.max_wait_ms = options.debounce
-            common.dedup_key, common.debounced = f"debounce:{self.name}:{key}", True
-            common.delay_ms = (
-                period if common.max_wait_ms is None else min(period, common.max_wait_ms)
+            key, period, shared.max_wait_ms = options.debounce
+            shared.dedup_key, shared.debounced = f"debounce:{self.name}:{key}", True
+            shared.delay_ms = (
+                period if shared.max_wait_ms is None else min(period, shared.max_wait_ms)
             )
-        return common
+        return shared
 
-    def _prepare(self, db: Database, common: Common) -> None:
-        check_destination(db, common.queue, common.partition)
-        common.context = context.capture()
+    def _prepare(self, db: Database, shared: SharedFields) -> None:
+        """Checks the queue and captures the caller's context. A replay does neither."""
+        check_destination(db, shared.queue, shared.partition)
+        shared.context = context.capture()
 
-    def _create_all(self, db: Database, common: Common, rows: Iterable[New]) -> None:
-        self._prepare(db, common)
-        left = list(rows)
-        while left:
-            created = inserts.insert(db, common, left)
-            # A random id that is taken is this call's own, from a commit whose answer was lost.
-            left = [row for row in left if row["id"] not in created] if self.call.run else []
-            for row in left:
-                row["id"] = _suffixed(row["id"])
+    def _create_all(self, db: Database, shared: SharedFields, rows: Iterable[NewWorkflow]) -> None:
+        self._prepare(db, shared)
+        remaining = list(rows)
+        while remaining:
+            created = inserts.insert(db, shared, remaining)
+            # Outside a body the ids are random, so one that is taken was created by an earlier try
+            # of this call. In a body it belongs to an earlier run's child, so another is needed.
+            remaining = (
+                [row for row in remaining if row["id"] not in created] if self.call.run else []
+            )
+            for row in remaining:
+                row["id"] = _with_random_suffix(row["id"])
 
-    def _create(self, db: Database, common: Common, new: New) -> Handle[Any]:
-        self._prepare(db, common)
+    def _create(self, db: Database, shared: SharedFields, new: NewWorkflow) -> Handle[Any]:
+        """Creates the workflow, or finds the one that has its id or its key."""
+        self._prepare(db, shared)
         options = self.options
-        while not inserts.insert(db, common, [new]):
-            holder = inserts.holder(db, common, new["id"])
-            if holder is None:
-                continue  # It has ended or gone since the insert.
-            if holder.id != new["id"]:
-                if common.debounced and not inserts.bounce(db, holder.id, common, new):
+        while not inserts.insert(db, shared, [new]):
+            existing = inserts.find_existing(db, shared, new["id"])
+            if existing is None:
+                continue  # It has ended or been deleted since the insert.
+            if existing.id != new["id"]:
+                if shared.debounced and not inserts.extend_debounce(db, existing.id, shared, new):
                     continue
-                what = f"The dedup_key {common.dedup_key!r} on the queue {common.queue!r}"
-                return self._existing(holder, what, options.on_duplicate)
+                what = f"The dedup_key {shared.dedup_key!r} on the queue {shared.queue!r}"
+                return self._use_existing(existing, what, options.on_duplicate)
             if options.id is None and self.call.run is not None:
-                # An earlier run's child: before a rewind, a continue_as_new or a reused id.
-                new["id"] = _suffixed(new["id"])
-            elif options.id is None or holder.creator == common.creator:
-                break
+                # The id belongs to a child from before the parent was rewound, continued as new,
+                # or deleted and started again.
+                new["id"] = _with_random_suffix(new["id"])
+            elif options.id is None or existing.creator == shared.creator:
+                break  # An earlier try of this call created it.
             else:
-                return self._existing(holder, f"The id {holder.id!r}", options.id_reuse)
+                return self._use_existing(existing, f"The id {existing.id!r}", options.id_reuse)
         return Handle(new["id"])
 
-    def _existing(self, holder: inserts.Holder, what: str, policy: str) -> Handle[Any]:
-        same = self.definition and definitions.workflows.get(holder.name) is self.definition
-        if not same and holder.name != self.name:
+    def _use_existing(self, existing: inserts.Existing, what: str, policy: str) -> Handle[Any]:
+        """Returns a handle to the existing workflow, or raises ``WorkflowExists``."""
+        same = self.definition and definitions.workflows.get(existing.name) is self.definition
+        if not same and existing.name != self.name:
             raise WorkflowExists(
-                f"{what} belongs to the {holder.name} workflow {holder.id!r}, so {self.name} "
+                f"{what} belongs to the {existing.name} workflow {existing.id!r}, so {self.name} "
                 "cannot use it. Choose another."
             )
         if policy == "reject":
             raise WorkflowExists(
-                f"{what} is taken, by the {holder.name} workflow {holder.id!r}. Choose another, "
-                'or leave out "reject" to get a handle to that one.'
+                f"{what} is taken, by the {existing.name} workflow {existing.id!r}. Choose "
+                'another, or leave out "reject" to get a handle to that one.'
             )
-        return Handle(holder.id, created=False)
+        return Handle(existing.id, created=False)
 
 
 def _outcome(handle: Handle[Any]) -> Outcome:
+    """Returns a start's checkpoint. Its value is True if the workflow already existed."""
     return Outcome(child=handle.id) if handle.created else Outcome.of(True, handle.id)
 
 
-def _suffixed(id: str) -> str:
+def _with_random_suffix(id: str) -> str:
     return f"{id}-{os.urandom(4).hex()}"
 
 

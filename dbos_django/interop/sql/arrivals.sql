@@ -1,12 +1,12 @@
--- A client's new workflows and messages.
+-- These triggers check the workflows and messages that a client inserts, and notify the workers.
 
 CREATE FUNCTION dbos._refuse(why text) RETURNS void LANGUAGE plpgsql AS $$
 BEGIN
     RAISE EXCEPTION '%', why USING ERRCODE = 'invalid_parameter_value';
 END $$;
 
--- Transactions that notify commit one at a time, so only one that is open does. The others' work
--- is found with its, or by the workers' next poll.
+-- Postgres commits transactions that notify one at a time. To avoid that queue, only one open
+-- transaction notifies. Workers find the others' work along with its work, or at their next poll.
 CREATE FUNCTION dbos._announce_work() RETURNS void LANGUAGE plpgsql AS $$
 BEGIN
     IF pg_try_advisory_xact_lock(1684172700, 0) THEN
@@ -39,7 +39,7 @@ DECLARE
             THEN 'There are no durable objects here. Use a queue partition key.'
         WHEN NEW.client_serialization = 'js_superjson'
             THEN 'Django cannot read js_superjson. Use enqueuePortable().'
-        WHEN NEW.name = 'dbos.undo'
+        WHEN NEW.name = {{undo_workflow}}
             THEN 'Only the engine starts dbos.undo. Cancel the workflow that is to be undone.'
         WHEN EXISTS (
             SELECT FROM unnest(ARRAY[NEW.workflow_uuid, NEW.name, NEW.queue_name]) word
@@ -64,7 +64,8 @@ BEGIN
         NEW.context := source.context;
         NEW.subjects := source.subjects;
         NEW.priority := source.priority;
-        -- This is how a client says "no queue", which must not free the fork of its limits.
+        -- A client uses this name when it was given no queue. The fork then stays on its source's
+        -- queue, so that the queue's limits still apply.
         IF NEW.queue_name = '_dbos_internal_queue' THEN
             NEW.queue_name := source.queue_name;
             NEW.queue_partition_key :=
@@ -87,7 +88,7 @@ FOR EACH ROW WHEN (NEW.from_client) EXECUTE FUNCTION dbos._on_enqueue();
 
 CREATE FUNCTION dbos._on_send() RETURNS trigger LANGUAGE plpgsql AS $$
 BEGIN
-    -- Once stored, it would stop a workflow that has done nothing wrong.
+    -- A message that Django cannot read is refused here. Once stored, it would stop the receiver.
     IF NEW.serialization = 'py_pickle' THEN
         PERFORM dbos._refuse(
             'A pickle is never loaded. Give the client serializer=DBOSPortableJSONSerializer().'

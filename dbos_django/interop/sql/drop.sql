@@ -1,4 +1,5 @@
--- Nothing cascades, so a project's own view or trigger that needs the schema stops the drop.
+-- This removes the schema. Nothing cascades, so it fails if a project's own view or trigger still
+-- depends on the schema.
 
 DROP TRIGGER dbos_client_enqueue ON dbos_workflow_status;
 DROP TRIGGER dbos_client_send ON dbos_notifications;

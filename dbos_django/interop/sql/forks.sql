@@ -1,5 +1,6 @@
--- A client forks by copying rows from view to view. The views hide the tagged format, so each copy
--- takes its format from the row that it copies.
+-- These triggers carry out a client's fork. A client copies rows from view to view, but the views
+-- report Django's serialization format as portable JSON. So each trigger copies the original row
+-- from the table instead, with its real format.
 
 CREATE FUNCTION dbos._source_of(fork text) RETURNS text LANGUAGE sql STABLE
 AS $$ SELECT forked_from FROM dbos_workflow_status WHERE workflow_uuid = fork $$;
@@ -7,24 +8,19 @@ AS $$ SELECT forked_from FROM dbos_workflow_status WHERE workflow_uuid = fork $$
 CREATE FUNCTION dbos._copy_step() RETURNS trigger LANGUAGE plpgsql AS $$
 DECLARE
     source text := dbos._source_of(NEW.workflow_uuid);
+    undone int;
 BEGIN
     IF source IS NULL THEN
         PERFORM dbos._refuse('A client cannot record a step. It can only copy one into a fork.');
     END IF;
-    IF (SELECT undo_id FROM dbos_workflow_status WHERE workflow_uuid = source) IS NOT NULL
-        AND EXISTS (
-            SELECT FROM dbos_operation_outputs
-            WHERE workflow_uuid = source AND function_id = NEW.function_id
-                AND function_name <> 'DBOS.compensate'
-        )
-    THEN
-        PERFORM dbos._refuse(format(
-            'The fork would reuse step %s of %L, which its compensations have undone. '
-            'Fork from that step or an earlier one.', NEW.function_id, source
-        ))
-        FROM dbos_operation_outputs
-        WHERE workflow_uuid = source AND function_id < NEW.function_id
-            AND function_name = 'DBOS.compensate';
+    IF (SELECT undo_id FROM dbos_workflow_status WHERE workflow_uuid = source) IS NOT NULL THEN
+        undone := {{first_compensated_step}};
+        IF undone <= NEW.function_id THEN
+            PERFORM dbos._refuse(format(
+                'The fork would reuse step %s of %L, which its compensations have undone. '
+                'Fork from that step or an earlier one.', undone, source
+            ));
+        END IF;
     END IF;
     INSERT INTO dbos_operation_outputs (
         workflow_uuid, function_id, function_name, output, error, serialization,
@@ -52,7 +48,7 @@ END $$;
 CREATE TRIGGER on_insert INSTEAD OF INSERT ON dbos.workflow_events_history
 FOR EACH ROW EXECUTE FUNCTION dbos._copy_past_event();
 
--- Clients copy the events' history first.
+-- Clients copy the events' history first, so an event's value is taken from the fork's history.
 CREATE FUNCTION dbos._copy_event() RETURNS trigger LANGUAGE plpgsql AS $$
 BEGIN
     INSERT INTO dbos_workflow_events (workflow_uuid, key, value, serialization)
@@ -64,8 +60,9 @@ END $$;
 CREATE TRIGGER on_insert INSTEAD OF INSERT ON dbos.workflow_events
 FOR EACH ROW EXECUTE FUNCTION dbos._copy_event();
 
--- Steps that overlapped, or ran again after a rewind, wrote their values out of step order, so a cut
--- can leave gaps between offsets. The values that a statement names wait here, to be renumbered.
+-- Steps that ran concurrently, or again after a rewind, wrote stream values out of step order.
+-- Copying only the earlier steps' values can then leave gaps between offsets. So the values that a
+-- statement names are collected in this table, and copied with new offsets when it ends.
 CREATE TABLE dbos._copied (fork text, key text, "offset" int, PRIMARY KEY (fork, key, "offset"));
 
 CREATE FUNCTION dbos._note_stream_value() RETURNS trigger LANGUAGE plpgsql AS $$

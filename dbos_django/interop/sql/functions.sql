@@ -1,4 +1,5 @@
--- For callers that have only SQL. The parameters' names and order are DBOS's.
+-- These functions are for callers that have only SQL, such as triggers. Their parameters have the
+-- same names and order as in DBOS.
 
 CREATE FUNCTION dbos.enqueue_workflow(
     workflow_name text,

@@ -1,8 +1,10 @@
--- What a client may not write. An undo workflow runs whichever steps its inputs name, and those
--- come from checkpoints, so a client that could write either could run any step.
+-- These triggers refuse the writes that a client may not make. An undo workflow runs whichever
+-- steps its inputs name, and those inputs come from checkpoints. So a client that could write
+-- inputs or checkpoints could run any step.
 --
--- A client can set from_client itself, and ON CONFLICT DO UPDATE passes a view's triggers. So the
--- triggers on the tables also take any role without rights on the table for a client.
+-- The from_client column is not enough to recognise a client, which can set it itself, and
+-- ON CONFLICT DO UPDATE bypasses a view's triggers. So the triggers on the tables also treat any
+-- role that has no rights on the table as a client.
 
 ALTER TABLE dbos_workflow_input ADD from_client boolean;
 
@@ -25,7 +27,7 @@ BEGIN
     SELECT * INTO w FROM dbos_workflow_status WHERE workflow_uuid = NEW.workflow_uuid;
     IF NOT FOUND THEN
         PERFORM dbos._refuse(format('There is no workflow %L to take inputs.', NEW.workflow_uuid));
-    ELSIF w.name = 'dbos.undo' THEN
+    ELSIF w.name = {{undo_workflow}} THEN
         PERFORM dbos._refuse('Only the engine writes the inputs of dbos.undo.');
     ELSIF w.is_debounced AND w.status = 'DELAYED' AND w.from_client IS NOT TRUE THEN
         PERFORM dbos._refuse('A client can debounce only a workflow that a client debounced.');
@@ -76,7 +78,8 @@ FOR EACH ROW EXECUTE FUNCTION dbos._refuse_write('a workflow''s events');
 CREATE TRIGGER read_only INSTEAD OF UPDATE ON dbos.streams
 FOR EACH ROW EXECUTE FUNCTION dbos._refuse_write('a workflow''s streams');
 
--- A client deletes a workflow table by table. These rows go with the workflow's own, or not at all.
+-- A client deletes a workflow table by table. Its deletes from these views are ignored, because
+-- deleting the workflow's own row removes these rows too.
 CREATE FUNCTION dbos._keep_row() RETURNS trigger LANGUAGE plpgsql AS $$
 BEGIN
     RETURN NULL;

@@ -1,5 +1,5 @@
--- While a request for these locks waits behind a long transaction, every other query waits behind
--- the request. So it gives way after a moment, and asks again.
+-- This locks the views for a migration. While the request waits behind a long transaction, every
+-- other query waits behind the request. So it gives up after a moment, and asks again.
 SET LOCAL statement_timeout = 0;
 SET LOCAL lock_timeout = '100ms';
 DO $$ BEGIN

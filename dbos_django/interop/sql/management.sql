@@ -1,54 +1,52 @@
--- A client's cancel, resume, amendments and delete. OLD is the row as the client's statement saw
--- it, so it tells only what the client means. What happens depends on the row once it is locked.
+-- These triggers carry out a client's cancel, resume, delete and smaller changes.
+--
+-- A client sends an UPDATE or a DELETE of the view. Comparing OLD with NEW shows what it wants. But
+-- OLD was read without a lock and may be out of date, so what happens depends on the locked row.
 
--- Running steps are aborted, and whoever waits in memory looks again.
+-- Tells workers to stop the steps of workflows that they have lost, and waiters to check again.
 CREATE FUNCTION dbos._announce_change() RETURNS void LANGUAGE sql
 AS $$ SELECT pg_notify('dbos', 'client:wa* ') $$;
 
 CREATE FUNCTION dbos._client_cancel(w dbos_workflow_status) RETURNS void LANGUAGE plpgsql AS $$
-DECLARE
-    ids text := json_build_array(w.workflow_uuid);
 BEGIN
-    -- A client that cancels a tree takes the undo that it has just set off for a child.
-    IF w.status NOT IN ('ENQUEUED', 'DELAYED', 'PENDING', 'SUSPENDED') OR w.name = 'dbos.undo' THEN
+    -- A client cancels a tree level by level, so it also finds the undo workflow that its cancel of
+    -- the level above has just started. That one must run.
+    IF w.status NOT IN {{live}} OR w.name = {{undo_workflow}} THEN
         RETURN;
     END IF;
-    PERFORM dbos._cancel(ids => ids, reason => NULL);
-    PERFORM dbos._enqueue_undo(
-        ids => ids,
-        unsettled => CASE WHEN w.status = 'PENDING' THEN ids ELSE '[]' END,
+    PERFORM {{cancel}}(
+        ids => json_build_array(w.workflow_uuid), compensate => true, reason => NULL,
         -- A worker with no row has stopped or been declared dead, so there is no step to wait for.
-        lease => coalesce((SELECT lease_ms FROM dbos_workers WHERE id = w.executor_id), 0)::text
+        lease => coalesce((SELECT lease_ms FROM dbos_workers WHERE id = w.executor_id), 0)
     );
+    -- A resume recognises the workflows that were cancelled together by their equal completed_at.
+    -- A client uses a statement for each level, so they all get the time of its transaction.
+    UPDATE dbos_workflow_status
+    SET completed_at = floor(date_part('epoch', transaction_timestamp()) * 1000)
+    WHERE workflow_uuid = w.workflow_uuid;
     PERFORM dbos._announce_change();
 END $$;
 
 CREATE FUNCTION dbos._client_resume(w dbos_workflow_status, queue text, partition_key text)
 RETURNS void LANGUAGE plpgsql AS $$
 DECLARE
-    ids text := json_build_array(w.workflow_uuid);
+    why text;
 BEGIN
-    IF w.status IN ('SUCCESS', 'ERROR') THEN
+    SELECT refusal INTO why FROM {{resume}}(
+        ids => json_build_array(w.workflow_uuid), queue => queue, "partition" => partition_key
+    );
+    IF NOT FOUND THEN
         RETURN;
-    ELSIF w.undo_id IS NOT NULL THEN
-        PERFORM dbos._refuse(format(
-            'The workflow %L cannot be resumed, because %L undoes its steps. '
-            'Fork it from step 1 instead.', w.workflow_uuid, w.undo_id
-        ));
-    END IF;
-    IF queue IS NOT NULL THEN
+    ELSIF why IS NOT NULL THEN
+        PERFORM dbos._refuse(why);
+    ELSIF queue IS NOT NULL THEN
         PERFORM dbos._check_destination(queue, coalesce(partition_key, w.queue_partition_key));
-        PERFORM dbos._leave_queue(ids => ids, queue => queue);
     END IF;
-    PERFORM dbos._requeue(ids => ids, queue => queue, "partition" => partition_key);
-    BEGIN
-        PERFORM dbos._retake_keys(ids => ids);
-    EXCEPTION WHEN unique_violation THEN -- A start has just won the key.
-    END;
     PERFORM dbos._announce_change();
 END $$;
 
--- Applies the difference between two objects to a third, so that concurrent merges all count.
+-- Applies a client's change of attributes (from seen to wanted) to the row's actual attributes, so
+-- that two clients which set different keys at the same time both succeed.
 CREATE FUNCTION dbos._merged(seen jsonb, wanted jsonb, actual jsonb) RETURNS jsonb LANGUAGE sql
 RETURN CASE WHEN wanted IS NULL OR actual IS NOT DISTINCT FROM seen THEN wanted ELSE (
     SELECT coalesce(jsonb_object_agg(key, value), '{}') FROM (
@@ -66,7 +64,8 @@ DECLARE
         WHERE value <> to_jsonb(OLD) -> key AND key <> 'updated_at'
     );
 BEGIN
-    -- After a send, a client hurries the receiver. The send's wake-up does that without a lock.
+    -- After a send, a client brings the receiver's wake time forward. That can be ignored, because
+    -- the send has already queued a wake-up, which needs no lock on the receiver.
     IF changed = '{}' OR (OLD.status = 'SUSPENDED' AND changed = '{delay_until_epoch_ms}') THEN
         RETURN NEW;
     END IF;
@@ -90,8 +89,8 @@ BEGIN
     ELSIF OLD.status = 'DELAYED'
         AND changed <@ '{delay_until_epoch_ms,serialization,application_name}'
     THEN
-        -- A debouncer starts a new workflow if this one has left.
-        IF w.status <> 'DELAYED' OR w.reason = 'settling' THEN
+        -- If no row is updated, a debouncing client starts a new workflow.
+        IF w.status <> 'DELAYED' OR NOT (SELECT {{may_move}} FROM (SELECT w.*) locked) THEN
             RETURN NULL;
         ELSIF 'serialization' = ANY(changed) AND (w.from_client AND w.is_debounced) IS NOT TRUE THEN
             PERFORM dbos._refuse('A client can debounce only a workflow that a client debounced.');
@@ -124,25 +123,20 @@ END $$;
 CREATE TRIGGER on_update INSTEAD OF UPDATE ON dbos.workflow_status
 FOR EACH ROW EXECUTE FUNCTION dbos._on_update();
 
--- A client finds a workflow's children after it has deleted the workflow. So those that it leaves
--- become roots only at its commit, and until then their parents' ids are here.
+-- A client looks for a workflow's children after it has deleted the workflow. So the children keep
+-- their parent until the client commits, and this table holds the deleted ids until then.
 CREATE TABLE dbos._deleted (workflow_uuid text PRIMARY KEY);
 
 CREATE FUNCTION dbos._on_delete() RETURNS trigger LANGUAGE plpgsql AS $$
 DECLARE
-    w dbos_workflow_status;
     live boolean;
 BEGIN
-    SELECT * INTO w FROM dbos_workflow_status WHERE workflow_uuid = OLD.workflow_uuid FOR UPDATE;
+    SELECT target_status IN {{live}} INTO live
+    FROM {{delete}}(ids => json_build_array(OLD.workflow_uuid), detach_children => false);
     IF NOT FOUND THEN
         RETURN NULL;
     END IF;
-    live := w.status IN ('ENQUEUED', 'DELAYED', 'PENDING', 'SUSPENDED');
-    PERFORM dbos._delete(ids => json_build_array(w.workflow_uuid)::text);
-    PERFORM dbos._tell_waiters(gone => json_build_array(json_build_object(
-        'id', w.workflow_uuid, 'live', live, 'awaited', w.awaited, 'parent', w.parent_workflow_id
-    ))::text);
-    INSERT INTO dbos._deleted VALUES (w.workflow_uuid) ON CONFLICT DO NOTHING;
+    INSERT INTO dbos._deleted VALUES (OLD.workflow_uuid) ON CONFLICT DO NOTHING;
     IF live THEN
         PERFORM dbos._announce_change();
     END IF;
@@ -153,8 +147,10 @@ CREATE TRIGGER on_delete INSTEAD OF DELETE ON dbos.workflow_status
 FOR EACH ROW EXECUTE FUNCTION dbos._on_delete();
 
 CREATE FUNCTION dbos._after_delete() RETURNS trigger LANGUAGE plpgsql AS $$
+DECLARE
+    ids json := json_build_array(NEW.workflow_uuid);
 BEGIN
-    PERFORM dbos._orphan(ids => json_build_array(NEW.workflow_uuid)::text);
+    {{detach_children}};
     DELETE FROM dbos._deleted WHERE workflow_uuid = NEW.workflow_uuid;
     RETURN NULL;
 END $$;
@@ -162,8 +158,9 @@ END $$;
 CREATE CONSTRAINT TRIGGER after_delete AFTER INSERT ON dbos._deleted INITIALLY DEFERRED
 FOR EACH ROW EXECUTE FUNCTION dbos._after_delete();
 
--- A client's rewind drops unread messages, and cannot be told from a resume by its update. It is
--- known by its first statement. A view's statement triggers fire only if it has a row trigger too.
+-- A client's rewind is refused, because it would drop unread messages. Its UPDATE looks like a
+-- resume, so it is recognised by its first statement, a DELETE of events. The row trigger is there
+-- because a view's statement triggers fire only if the view has a row trigger too.
 CREATE FUNCTION dbos._on_rewind() RETURNS trigger LANGUAGE plpgsql AS $$
 BEGIN
     PERFORM dbos._refuse('A client cannot rewind a workflow. Fork it, or rewind it from Django.');

@@ -1,12 +1,14 @@
--- DBOS's tables, as views. Clients insert with ON CONFLICT, which Postgres allows only where it can
--- pass the insert straight to the table, so a column that they fill must be a column of the table.
--- Their other writes go to triggers on the views, which the engine's own statements never meet.
+-- These views make the engine's tables look like DBOS's. Clients insert with ON CONFLICT, which
+-- Postgres allows only where it can pass the insert straight to the table. So each column that they
+-- fill must be a column of the table. Their other writes go to triggers on the views, which the
+-- engine's own statements never fire.
 
 CREATE SCHEMA IF NOT EXISTS dbos;
 
 ALTER TABLE dbos_workflow_status
     ADD from_client boolean,
-    -- A client reads one format for the input and the outcome, and does not know the tagged one.
+    -- The format that clients see. They expect one format for both the input and the result, and
+    -- they do not know django_json.
     ADD client_serialization text DEFAULT 'portable_json',
     -- Clients name these in every insert. They stay null.
     ADD client_inputs text,
@@ -15,7 +17,7 @@ ALTER TABLE dbos_workflow_status
 
 ALTER TABLE dbos_notifications ADD from_client boolean;
 
--- The tagged format is JSON too, so a client can read it, tags and all.
+-- django_json is JSON with type tags, so a client can read it as portable JSON, with the tags.
 CREATE FUNCTION dbos.client_format(format text) RETURNS text LANGUAGE sql IMMUTABLE
 RETURN coalesce(nullif(format, 'django_json'), 'portable_json');
 
@@ -66,6 +68,6 @@ SELECT workflow_uuid, key, "offset", function_id, value,
     dbos.client_format(serialization) AS serialization
 FROM dbos_streams;
 
--- A view's default applies only to inserts through it, and so tells a client's from the engine's.
+-- A view's default applies only to inserts through it, so it marks clients' rows.
 ALTER VIEW dbos.workflow_status ALTER from_client SET DEFAULT true;
 ALTER VIEW dbos.notifications ALTER from_client SET DEFAULT true;

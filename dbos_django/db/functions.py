@@ -1,0 +1,148 @@
+"""Database functions, which let a call from users' code finish in one round trip.
+
+Postgres plans a statement that comes through Django's cursor each time that it is sent. A PL/pgSQL
+function keeps its plans for the session, and can run several statements. Unlike a prepared
+statement, it also works behind PgBouncer in transaction mode.
+
+A feature defines its functions beside its other SQL, and ``migrate`` creates them. A function's
+name ends in a digest of its definition, so during a rolling deploy each version of the package
+calls its own functions.
+"""
+
+import hashlib
+import re
+from collections.abc import Callable
+from typing import Any, TypeVar
+
+from django.db import connections, router
+from django.db.backends.base.base import BaseDatabaseWrapper
+from django.db.migrations.recorder import MigrationRecorder
+
+from .django_connection import DjangoConnection
+from .statements import Database, Row, Statement
+from .transactions import Transaction
+
+T = TypeVar("T")
+
+#: Every function that the package defines.
+FUNCTIONS: list["Function"] = []
+
+# A plan lasts as long as the session, so it must still be good when a table that was empty has
+# grown. These settings apply only while the function runs.
+_PLANNER_SETTINGS = (
+    "SET enable_seqscan = off SET jit = off SET plan_cache_mode = force_generic_plan"
+)
+
+
+class Function:
+    """A PL/pgSQL function that returns rows with the given ``columns``.
+
+    As in a ``Statement``, the body names each parameter with a cast: ``%(id)s::text``.
+    """
+
+    def __init__(self, name: str, columns: str, body: str) -> None:
+        self.name = name
+        text = _without_label(Statement(name, body))
+        #: Each parameter's type, in the order of the function's arguments.
+        self.types: dict[str, str] = dict(sorted(re.findall(r"%\((\w+)\)s::(\w+)", text)))
+        text %= {parameter: f"${number}" for number, parameter in enumerate(self.types, 1)}
+        parameters = ", ".join(f'"{parameter}" {type}' for parameter, type in self.types.items())
+        #: What follows the name in CREATE FUNCTION.
+        self.definition = (
+            f"({parameters}) RETURNS TABLE ({columns}) LANGUAGE plpgsql {_PLANNER_SETTINGS} "
+            f"AS $$ #variable_conflict use_column {text} $$"
+        )
+        self.sql_name = f"dbos_{name}_{hashlib.sha256(self.definition.encode()).hexdigest()[:8]}"
+        self._calls: dict[tuple[object, ...], Statement] = {}
+        FUNCTIONS.append(self)
+
+    @classmethod
+    def of(cls, statement: Statement, columns: str) -> "Function":
+        """Wraps one statement, so that Postgres keeps its plan."""
+        return cls(statement.name, columns, f"BEGIN RETURN QUERY {inline(statement)}; END")
+
+    def run(self, db: Database, /, **arguments: object) -> list[Row]:
+        """Calls the function. A parameter that is left out is NULL."""
+        return db.run(self._call(tuple(arguments), ""), **arguments)
+
+    def run_if_read_committed(self, db: Database, /, **arguments: object) -> list[Row]:
+        """Calls the function at READ COMMITTED. At a higher level it does nothing.
+
+        A function that waits for a lock must then see what the lock's holder committed. At the
+        higher levels it would still see the snapshot from before the wait.
+        """
+        condition = "WHERE current_setting('transaction_isolation') = 'read committed'"
+        return db.run(self._call(tuple(arguments), condition), **arguments)
+
+    def _call(self, given: tuple[str, ...], condition: str) -> Statement:
+        if (statement := self._calls.get((given, condition))) is None:
+            # A worker prepares statements by name, so each form of the call needs its own.
+            form = sum(2 << index for index, name in enumerate(self.types) if name in given)
+            name = f"{self.name}_{form + bool(condition):x}"
+            statement = Statement(name, f"{self._select(given)} {condition}")
+            self._calls[given, condition] = statement
+        return statement
+
+    def _select(self, given: tuple[str, ...]) -> str:
+        arguments = (
+            f"%({name})s::{type}" if name in given else "NULL" for name, type in self.types.items()
+        )
+        return f"SELECT * FROM {self.sql_name}({', '.join(arguments)})"
+
+
+def inline(statement: Statement, **expressions: str) -> str:
+    """Returns a statement's SQL for a function's body, with expressions for some parameters.
+
+    Its other parameters become parameters of the function.
+    """
+    return re.sub(
+        r"%\((\w+)\)s",
+        lambda found: f"({expressions[found[1]]})" if found[1] in expressions else found[0],
+        _without_label(statement),
+    )
+
+
+def _without_label(statement: Statement) -> str:
+    return statement.text.partition("*/ ")[2]
+
+
+class FunctionCall(Transaction[T]):
+    """Calls one function with no transaction around it, so that sending the call commits it."""
+
+    def __init__(self, work: Callable[[Database], T], *, repeatable: bool) -> None:
+        super().__init__(work, single=True, repeatable=repeatable)
+
+    def session(self, connection: BaseDatabaseWrapper) -> DjangoConnection:
+        # If the server closed the connection while it was idle, find out before the call is sent,
+        # while it is still safe to reconnect. The first read gets the server's last message and
+        # the second gets the end of the stream. Neither waits.
+        with connection.wrap_database_errors:
+            connection.connection.pgconn.consume_input()
+            connection.connection.pgconn.consume_input()
+        return super().session(connection)
+
+
+# The functions go in the schema that holds the tables, so any search path finds both or neither.
+_INSTALLED = """
+    SELECT relnamespace::regnamespace::text, ARRAY(
+        SELECT proname::text FROM pg_proc
+        WHERE pronamespace = relnamespace AND proname = ANY(%s::name[])
+    )
+    FROM pg_class WHERE oid = to_regclass('dbos_workflow_status')
+"""
+
+
+def install(using: str, **kwargs: Any) -> None:
+    """Creates the functions that a database lacks. It runs after each ``migrate``."""
+    connection = connections[using]
+    if connection.vendor != "postgresql" or not router.allow_migrate(using, "dbos_django"):
+        return
+    if ("dbos_django", "0005_functions") not in MigrationRecorder(connection).applied_migrations():
+        return
+    with connection.cursor() as cursor:
+        cursor.execute(_INSTALLED, [[function.sql_name for function in FUNCTIONS]])
+        for schema, installed in cursor.fetchall():
+            for function in FUNCTIONS:
+                if function.sql_name not in installed:
+                    name = f"{schema}.{function.sql_name}"
+                    cursor.execute(f"CREATE OR REPLACE FUNCTION {name}{function.definition}")
