@@ -1,4 +1,14 @@
-"""Durable workflows for Django, on the Postgres that you already have."""
+"""dbos_django runs durable workflows for Django, on the Postgres that you already have.
+
+This module exports the public API. To read the source, start with ``features.workflows`` and
+``features.steps``, and follow them into ``engine``.
+
+- ``features`` implements the public API, with one module or package for each feature.
+- ``engine`` runs one workflow, and ``worker`` is the process that claims and runs many.
+- ``db``, ``models`` and ``serialization`` hold the connections, the tables and the stored format.
+- ``admin``, ``management``, ``inspection`` and ``observability`` are for operators.
+- ``tasks``, ``interop`` and ``testing`` serve Django's tasks, DBOS's clients and your tests.
+"""
 
 from .errors import (
     BadSignature,

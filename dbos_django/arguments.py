@@ -1,4 +1,7 @@
-"""Checks on what callers pass: names, durations and counts."""
+"""Validates the names, durations and counts that callers pass, and converts them for storage.
+
+A bad value raises ``InvalidArgument``. The parameter ``what`` names the argument in its message.
+"""
 
 import math
 import os
@@ -15,13 +18,13 @@ from django.utils import timezone
 from .errors import InvalidArgument
 
 Duration: TypeAlias = float | timedelta
-#: A length of time from now, or a moment.
+#: Either a duration from now or a point in time.
 When: TypeAlias = Duration | datetime
 Key: TypeAlias = str | int | UUID
 
 
 class Reference:
-    """Stands for a workflow wherever an id is taken."""
+    """The base class of objects that can be passed in place of a workflow id, such as a handle."""
 
     __slots__ = ()
     id: str
@@ -29,14 +32,18 @@ class Reference:
 
 Id: TypeAlias = Key | Reference
 
-#: Two names of four-byte characters still fit one entry of a Postgres index.
+#: With this limit, two names fit in one entry of a Postgres index even at four bytes a character.
 MAX_NAME_LENGTH = 255
 _MAX_SECONDS = timedelta(days=365 * 1000).total_seconds()
 _EPOCH = datetime(1970, 1, 1, tzinfo=UTC)
 
 
 def shown(value: object) -> str:
-    """For a message. To print just any value could run a query, or never end."""
+    """Describes a value for an error message.
+
+    Only small, simple values are printed. The ``repr()`` of anything else could run a query or
+    never finish.
+    """
     if isinstance(value, str | bytes):
         small = len(value) < 100
     elif isinstance(value, int):
@@ -47,7 +54,7 @@ def shown(value: object) -> str:
 
 
 def name(value: object, what: str) -> str:
-    """An id, topic, key or other name, as the text that is stored."""
+    """Validates an id, topic, key or other name, and returns the string to store."""
     is_number = isinstance(value, int) and not isinstance(value, bool) and value.bit_length() < 800
     if is_number or isinstance(value, UUID):
         value = str(value)
@@ -85,6 +92,7 @@ def integer(value: object, what: str, least: int = 0, most: int = 2**31 - 1) -> 
 
 
 def page(limit: object, offset: object) -> slice:
+    """Validates ``limit`` and ``offset``, and returns them as a slice."""
     first = integer(offset, "offset")
     return slice(first, None if limit is None else first + integer(limit, "limit"))
 
@@ -108,7 +116,7 @@ def seconds(value: object, what: str) -> float:
 
 
 def is_negative(duration: object) -> bool:
-    """For waits, where ``deadline - now`` may well have passed zero."""
+    """Returns whether a duration is below zero, as a wait's ``deadline - now`` may well be."""
     if isinstance(duration, timedelta):
         return duration < timedelta(0)
     return isinstance(duration, int | float) and duration < 0
@@ -119,6 +127,7 @@ def milliseconds(value: object, what: str) -> int:
 
 
 def epoch_ms(moment: object, what: str) -> int:
+    """Converts a datetime to milliseconds since the epoch, rounding up."""
     if not isinstance(moment, datetime):
         raise InvalidArgument(f"{what} must be a datetime, not {shown(moment)}.")
     if timezone.is_naive(moment):
@@ -132,7 +141,10 @@ def epoch_ms(moment: object, what: str) -> int:
 
 
 def span_or_moment(value: object, what: str) -> tuple[int | None, int | None]:
-    """Milliseconds from now, or else since the epoch. Both are None for None."""
+    """Converts a ``When`` to a pair: milliseconds from now, and milliseconds since the epoch.
+
+    A duration sets the first and a datetime sets the second. None sets neither.
+    """
     if value is None:
         return None, None
     if isinstance(value, datetime):
@@ -141,6 +153,7 @@ def span_or_moment(value: object, what: str) -> tuple[int | None, int | None]:
 
 
 def wait_ms(duration: object, what: str) -> int:
+    """Converts the duration of a wait to milliseconds. A negative one counts as zero."""
     return 0 if is_negative(duration) else milliseconds(duration, what)
 
 
@@ -149,28 +162,28 @@ def from_epoch_ms(value: int) -> datetime:
 
 
 def subject_key(instance: object) -> str:
-    """How a workflow's row names a model instance that it is about."""
+    """Returns the string that identifies a model instance as the subject of a workflow."""
     if not isinstance(instance, Model) or instance.pk is None:
         raise InvalidArgument(
             f"A subject must be a saved model instance, not this {type(instance).__name__}. "
             "For one that has been deleted, pass Model(pk=its_key). Plain values are attributes."
         )
     meta = (instance._meta.concrete_model or type(instance))._meta
-    # Under multi-table inheritance, a child's row and its parent's are one subject.
+    # With multi-table inheritance, a child's row and its parent's row are the same subject.
     while (link := meta.pk.remote_field) and getattr(link, "parent_link", False):
         meta = (link.model._meta.concrete_model or link.model)._meta
     return name(f"{meta.label_lower}:{meta.pk.to_python(instance.pk)}", "subject's key")
 
 
 def subject_keys(subject: object) -> tuple[str, ...]:
-    """For one instance, several or None."""
+    """Returns the keys for one model instance, an iterable of them, or None."""
     many = isinstance(subject, Iterable) and not isinstance(subject, Model | str)
     instances: Any = subject if many else () if subject is None else [subject]
     return tuple(map(subject_key, instances))
 
 
 def new_id() -> str:
-    """A version 7 UUID. Ids in time order keep inserts at one end of every index."""
+    """Returns a version 7 UUID. These sort by time, which keeps inserts at one end of an index."""
     now, noise = f"{time.time_ns() // 1_000_000:012x}", os.urandom(10).hex()
     variant = "89ab"[int(noise[3], 16) & 3]
     return f"{now[:8]}-{now[8:]}-7{noise[:3]}-{variant}{noise[4:7]}-{noise[7:19]}"

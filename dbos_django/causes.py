@@ -1,8 +1,8 @@
-"""Causes: why a live workflow is not running, each as a code with fields.
+"""Defines causes, which say why a workflow that has not ended is not running.
 
-A workflow's row stores its cause twice: as JSON in ``cause``, for programs, and as words in
-``detail``, for people who read the table. No field holds a payload, since anyone who may see
-workflows may see their causes.
+A workflow's row stores its cause twice: as JSON in ``cause``, for programs, and as text in
+``detail``, for people who read the table. A cause must never contain an argument or a result,
+because anyone who may view workflows can see it.
 """
 
 from dataclasses import dataclass
@@ -11,8 +11,9 @@ from typing import Any, ClassVar
 
 @dataclass(frozen=True)
 class Cause:
-    """The base class. ``str()`` gives the words."""
+    """The base class of causes. Each is a code with fields, and ``str()`` describes it in words."""
 
+    #: The name that is stored in the JSON, and the template that ``str()`` fills with the fields.
     code: ClassVar[str]
     words: ClassVar[str]
     _by_code: ClassVar[dict[str, type["Cause"]]] = {}
@@ -35,10 +36,11 @@ class Cause:
 
     @classmethod
     def of_row(cls, stored: dict[str, Any] | None, detail: str | None) -> "Cause | None":
-        """Reads a row's two columns.
+        """Returns the cause that a row's ``cause`` and ``detail`` columns hold, if any.
 
-        Another release may have written a code that this one lacks, or only the words. Then the
-        words are the truth.
+        A worker of another release may have written a code that this one does not know. It may also
+        have written only ``detail``, which leaves ``cause`` out of date. In both cases the result
+        is the text of ``detail``.
         """
         if detail is None:
             return None
@@ -51,22 +53,26 @@ class Cause:
 
 @dataclass(frozen=True)
 class Described(Cause):
-    """A cause of which only the words are known."""
+    """A cause that is known only by its text."""
 
     code, words = "described", "{text}"
     text: str
 
 
-# What a workflow waits for. The words complete "waiting for ...".
+# These say what a workflow is waiting for. Their text completes "waiting for ...".
 
 
 @dataclass(frozen=True)
 class Timer(Cause):
+    """The workflow is waiting for a sleep or a timer to end."""
+
     code, words = "timer", "a timer"
 
 
 @dataclass(frozen=True)
 class NextAttempt(Cause):
+    """A step has failed, and the workflow is waiting to try it again."""
+
     code, words = "next_attempt", "attempt {number} of the step {step}"
     step: str
     number: int
@@ -74,18 +80,22 @@ class NextAttempt(Cause):
 
 @dataclass(frozen=True)
 class RunningStep(Cause):
+    """A ``select`` is waiting only for steps that are running."""
+
     code, words = "running_step", "a step"
 
 
 @dataclass(frozen=True)
 class EndOfHistory(Cause):
-    """Only a replay that must run nothing new waits for this."""
+    """A dry run has replayed every checkpoint, and may not run anything new."""
 
     code, words = "end_of_history", "the end of its history"
 
 
 @dataclass(frozen=True)
 class Message(Cause):
+    """The workflow is waiting to receive a message."""
+
     code = "message"
     topic: str | None
 
@@ -95,6 +105,8 @@ class Message(Cause):
 
 @dataclass(frozen=True)
 class Event(Cause):
+    """The workflow is waiting for a workflow to set an event."""
+
     code, words = "event", "the event {key!r} of {workflow!r}"
     workflow: str
     key: str
@@ -102,6 +114,8 @@ class Event(Cause):
 
 @dataclass(frozen=True)
 class StreamValue(Cause):
+    """The workflow is waiting for a value to be written to a stream."""
+
     code, words = "stream_value", "value {offset} of the stream {key!r} of {workflow!r}"
     workflow: str
     key: str
@@ -110,14 +124,18 @@ class StreamValue(Cause):
 
 @dataclass(frozen=True)
 class Start(Cause):
+    """The caller is waiting for a workflow that does not exist yet."""
+
     code, words = "start", "the workflow {workflow!r} to be started"
     workflow: str
 
 
 @dataclass(frozen=True)
 class Results(Cause):
+    """The workflow is waiting for the results of other workflows."""
+
     code = "results"
-    #: The first of the workflows.
+    #: The id of the first of those workflows.
     workflow: str
     count: int
     #: False if any one of them will do.
@@ -131,12 +149,12 @@ class Results(Cause):
 
 @dataclass(frozen=True)
 class Several(Cause):
-    """The waits of a ``select``, or of calls that an async body awaits together."""
+    """The workflow has several waits, in a ``select`` or in concurrent async calls."""
 
     code = "several"
     parts: tuple[Cause, ...]
     needs_all: bool
-    #: How many more there are than ``parts`` names.
+    #: How many further waits are not listed in ``parts``.
     more: int = 0
 
     def __str__(self) -> str:
@@ -147,12 +165,12 @@ class Several(Cause):
         return super().as_json() | {"parts": [part.as_json() for part in self.parts]}
 
 
-# Why a workflow is blocked. The words complete "it ...".
+# These say why a workflow is blocked. Their text completes "it ...".
 
 
 @dataclass(frozen=True)
 class Diverged(Cause):
-    """The code does something else at a position than the history records there."""
+    """At one step id, the code does something other than what the history records."""
 
     code, words = "diverged", "diverges at step {position}: recorded {recorded}, now {now}"
     position: int
@@ -162,6 +180,8 @@ class Diverged(Cause):
 
 @dataclass(frozen=True)
 class CallMoved(Cause):
+    """The code makes a recorded call at a different step id than the history has it."""
+
     code = "call_moved"
     words = (
         "diverges at step {position}: the call of {name} that was recorded as step {recorded_at} "
@@ -176,6 +196,8 @@ class CallMoved(Cause):
 
 @dataclass(frozen=True)
 class Unreadable(Cause):
+    """A stored value needs a class or a serializer that the code does not have."""
+
     code, words = "unreadable", "cannot read {what}: {problem}"
     what: str
     problem: str
@@ -183,6 +205,8 @@ class Unreadable(Cause):
 
 @dataclass(frozen=True)
 class Bug(Cause):
+    """The workflow raised an exception that indicates a bug, and failing could compensate steps."""
+
     code = "bug"
     error_type: str
     step: str | None
@@ -192,31 +216,41 @@ class Bug(Cause):
         return f"raised {self.error_type} in {place}"
 
 
-# Why a worker has released a workflow, to be claimed again soon. The words complete "it ...".
+# These say why a worker has released a workflow for a short time. Their text completes "it ...".
 
 
 @dataclass(frozen=True)
 class Outage(Cause):
+    """The engine's database was unreachable or could not do its work."""
+
     code, words = "outage", "met trouble with the database ({error_type})"
     error_type: str
 
 
 @dataclass(frozen=True)
 class RowLocked(Cause):
+    """A call waited too long for a row that another transaction has locked."""
+
     code, words = "row_locked", "needs a row that a transaction holds"
 
 
 @dataclass(frozen=True)
 class MissingStep(Cause):
+    """The workflow needs a step that this worker's code does not define."""
+
     code, words = "missing_step", "needs the step {step}"
     step: str
 
 
 @dataclass(frozen=True)
 class NeedsIsolation(Cause):
+    """The workflow has crashed, and cannot run on a worker beside another that has."""
+
     code, words = "needs_isolation", "has crashed, and must run apart from others that have"
 
 
 @dataclass(frozen=True)
 class EngineError(Cause):
-    code, words = "engine_error", "met an error of the engine's"
+    """The engine itself raised an unexpected exception while it ran the workflow."""
+
+    code, words = "engine_error", "met an internal error in dbos_django"

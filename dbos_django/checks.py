@@ -1,4 +1,4 @@
-"""System checks: mistakes in the settings, found before they can lose work."""
+"""Registers Django system checks that find mistakes in the settings before they can lose work."""
 
 import difflib
 from collections.abc import Callable, Iterator, Sequence
@@ -21,6 +21,7 @@ def _text_or_none(value: object) -> bool:
     return value is None or (isinstance(value, str) and bool(value))
 
 
+#: For each key of the ``DBOS`` setting, a test of its value and the words for what it must be.
 _RULES: dict[str, tuple[Callable[[Any], bool], str]] = {
     "DATABASE": (lambda v: isinstance(v, str) and v in connections, "an alias in DATABASES"),
     "LISTEN_DATABASE": (
@@ -45,14 +46,14 @@ _RULES: dict[str, tuple[Callable[[Any], bool], str]] = {
 
 @checks.register("dbos")
 def check_settings(**kwargs: Any) -> list[CheckMessage]:
-    # Each stage relies on the one before it.
-    return list(_keys()) or [*_classes(), *_databases(), *_queues()]
+    # The other checks read the setting, so they run only if its keys and values are valid.
+    return list(_check_keys()) or [*_check_classes(), *_check_databases(), *_check_queues()]
 
 
 @checks.register("dbos", checks.Tags.database)
 def check_encoding(databases: Sequence[str] | None = None, **kwargs: Any) -> list[CheckMessage]:
-    """A checkpoint that the database cannot encode could never be written."""
-    if any(_keys()) or (alias := config().database) not in (databases or ()):
+    """Requires UTF-8, since a checkpoint that the database cannot encode could never be saved."""
+    if any(_check_keys()) or (alias := config().database) not in (databases or ()):
         return []
     if connections[alias].vendor != "postgresql":
         return []
@@ -70,7 +71,7 @@ def check_encoding(databases: Sequence[str] | None = None, **kwargs: Any) -> lis
     ]
 
 
-def _keys() -> Iterator[CheckMessage]:
+def _check_keys() -> Iterator[CheckMessage]:
     given = getattr(settings, "DBOS", {})
     if not isinstance(given, dict):
         yield Error("DBOS must be a dict.", hint="Write DBOS = {...}.", id="dbos_django.E001")
@@ -85,7 +86,7 @@ def _keys() -> Iterator[CheckMessage]:
             yield Error(f"DBOS[{key!r}] is {value!r}.", hint=hint, id="dbos_django.E002")
 
 
-def _classes() -> Iterator[CheckMessage]:
+def _check_classes() -> Iterator[CheckMessage]:
     for path in config().context:
         try:
             hook = import_string(path)
@@ -105,7 +106,7 @@ def _classes() -> Iterator[CheckMessage]:
             yield Error(str(error), hint=hint, id="dbos_django.E003")
 
 
-def _databases() -> Iterator[CheckMessage]:
+def _check_databases() -> Iterator[CheckMessage]:
     alias = config().database
     for used in dict.fromkeys([alias, config().listen_database or alias]):
         connection = connections[used]
@@ -124,7 +125,8 @@ def _databases() -> Iterator[CheckMessage]:
                 id="dbos_django.E005",
             )
     if not router.allow_migrate(alias, "dbos_django"):
-        # The migration would count as applied, and no later `migrate` would make the tables.
+        # Django would record the migration as applied, so no later `migrate` would create the
+        # tables.
         yield Error(
             f"A database router keeps the workflow tables out of {alias!r}.",
             hint=f"Have its allow_migrate() return True for the app 'dbos_django' on {alias!r}.",
@@ -140,7 +142,7 @@ def _databases() -> Iterator[CheckMessage]:
         )
 
 
-def _queues() -> Iterator[CheckMessage]:
+def _check_queues() -> Iterator[CheckMessage]:
     for name, definition in definitions.workflows.items():
         queue = definition.queue
         near = difflib.get_close_matches(queue or "", definitions.queues, n=1, cutoff=0.8)

@@ -1,4 +1,4 @@
-"""The ``DBOS`` setting, with its defaults."""
+"""Reads the ``DBOS`` setting and fills in its defaults."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass, fields
@@ -13,7 +13,7 @@ from django.dispatch import receiver
 
 @dataclass(frozen=True, kw_only=True)
 class Config:
-    """One field for each key of the setting, in lower case."""
+    """The values of the ``DBOS`` setting, with one lower-case field for each key."""
 
     database: str = "default"
     listen_database: str | None = None
@@ -35,12 +35,12 @@ KEYS = tuple(field.name.upper() for field in fields(Config))
 
 @cache
 def config() -> Config:
-    """The current settings. Mistakes in them are the system checks' to report."""
+    """Returns the current settings. It does not validate them, because the system checks do."""
     given = getattr(settings, "DBOS", {})
     return Config(**{key.lower(): given[key] for key in KEYS if key in given})
 
 
 @receiver(setting_changed)
-def _forget(*, setting: str, **kwargs: Any) -> None:
+def _clear_cache(*, setting: str, **kwargs: Any) -> None:
     if setting == "DBOS":
         config.cache_clear()

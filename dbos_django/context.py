@@ -1,4 +1,8 @@
-"""Hooks that carry something from where a workflow starts to where its code runs."""
+"""Carries context, such as the active language, from where a workflow is started to where it runs.
+
+Each hook captures a value when the workflow is started. The values are stored in the workflow's
+row, and the hooks restore them on the worker.
+"""
 
 from collections.abc import Iterator, Sequence
 from contextlib import AbstractContextManager, ExitStack, contextmanager
@@ -17,16 +21,18 @@ from .serialization.formats import TAG, explain, unwrap, wrap
 
 
 class Hook(Protocol):
-    """A class that ``DBOS["CONTEXT"]`` names. It is made once, with no arguments."""
+    """The interface of a class in ``DBOS["CONTEXT"]``. It is created once, with no arguments."""
 
     def capture(self) -> Any:
-        """Where a workflow starts: a JSON value to keep, or None for nothing."""
+        """Returns a JSON value to store when a workflow is started, or None to store nothing."""
 
     def restore(self, value: Any) -> AbstractContextManager[object]:
-        """Around the workflow's body and around each attempt of a step."""
+        """Returns a context manager to enter around the body and around each attempt of a step."""
 
 
 class Language:
+    """The built-in hook that carries the active language."""
+
     def capture(self) -> str | None:
         language = translation.get_language()
         return None if language == settings.LANGUAGE_CODE else language
@@ -36,6 +42,8 @@ class Language:
 
 
 class TimeZone:
+    """The built-in hook that carries the active time zone, as a name or an offset in minutes."""
+
     def capture(self) -> str | int | None:
         zone = timezone.get_current_timezone()
         if key := getattr(zone, "key", None):
@@ -55,24 +63,30 @@ def _load(paths: Sequence[str]) -> dict[str, Hook]:
 
 
 def hooks() -> dict[str, Hook]:
+    """Returns the built-in and the configured hooks, by the key under which each is stored."""
     return _load(tuple(config().context))
 
 
 def capture() -> str | None:
-    """What the hooks want kept, as JSON. None, the usual case, costs the steps nothing."""
+    """Returns the hooks' values as JSON. Usually there are none, and it returns None."""
     values = {key: value for key, hook in hooks().items() if (value := hook.capture()) is not None}
     if not values:
         return None
     text = plain_json(values, "the captured context")
     if (serializer := config().serializer) is None:
         return text
-    # The triggers of migration 0003 know an encoded context by how this text starts.
+    # The triggers of migration 0003 recognise an encoded context by how this text starts, so keep
+    # the order of the keys.
     encoded, format = wrap(text, serializer)
     return orjson.dumps({TAG: "encoded", "format": format, "value": encoded}).decode()
 
 
 def decode(captured: str) -> dict[str, Any]:
-    """Each hook's value. Raises ``CodeChanged``, as running without them is never right."""
+    """Returns each hook's stored value.
+
+    If they cannot be read it raises ``CodeChanged``, which blocks the workflow. Running without
+    them, as the wrong tenant for example, would never be right.
+    """
     try:
         values = orjson.loads(captured)
         if values.get(TAG) == "encoded":
@@ -86,6 +100,7 @@ def decode(captured: str) -> dict[str, Any]:
 
 @contextmanager
 def restored(captured: str) -> Iterator[None]:
+    """Restores the captured context for the duration of the block."""
     values = decode(captured)
     with ExitStack() as stack:
         for key, hook in hooks().items():

@@ -1,4 +1,7 @@
-"""The moments that a cron expression names in a time zone, as epoch milliseconds."""
+"""Computes the ticks of a cron expression: the times that it matches in a given time zone.
+
+All times are milliseconds since the epoch.
+"""
 
 from bisect import bisect_right
 from collections.abc import Iterator
@@ -27,6 +30,7 @@ _FORMAT = (
 
 
 def zone_name(zone: str | tzinfo) -> str:
+    """Validates a time zone, and returns its IANA name."""
     name = zone if isinstance(zone, str) else str(zone)
     try:
         return ZoneInfo(name).key
@@ -37,9 +41,11 @@ def zone_name(zone: str | tzinfo) -> str:
 
 
 class Cron:
+    """A validated cron expression in a time zone."""
+
     def __init__(self, expression: str, zone: str) -> None:
         if not isinstance(expression, str) or len(expression) > _MAX_LENGTH:
-            raise InvalidArgument(f"{expression!r:.80} is no cron expression. {_FORMAT}.")
+            raise InvalidArgument(f"{expression!r:.80} is not a cron expression. {_FORMAT}.")
         self.zone = ZoneInfo(zone)
         full = _NICKNAMES.get(expression.strip().lower(), expression)
         try:
@@ -48,14 +54,16 @@ class Cron:
             raise InvalidArgument(
                 f"The cron expression {expression!r} is not valid: {str(error).lower()}. {_FORMAT}."
             ) from None
-        # cronsim minds the clock changes only for five fields, so it is asked for minutes alone.
+        # cronsim handles daylight saving changes only for expressions with five fields. So we ask
+        # it for the minutes, and add the seconds ourselves.
         self._minutes = " ".join(full.split()[-5:])
 
     def after(self, moment: int) -> Iterator[int]:
-        """The ticks later than the moment, in order."""
+        """Yields the ticks that are later than ``moment``, in order."""
         for minute in CronSim(self._minutes, self.local(moment - moment % 60_000 - 1000)):
             for second in self._seconds:
-                # Started in the repeated hour, cronsim can answer with that hour's first pass.
+                # When the clocks go back, an hour occurs twice. If cronsim starts in the second
+                # pass, it can return times from the first, which we skip.
                 if (tick := (int(minute.timestamp()) + second) * 1000) > moment:
                     yield (moment := tick)
 
@@ -63,7 +71,7 @@ class Cron:
         return next(self.after(moment), None)
 
     def latest(self, first: int, moment: int) -> int:
-        """The last tick from ``first``, which is one, up to the moment, without visiting each."""
+        """Returns the last tick up to ``moment``, by binary search from the tick ``first``."""
 
         def is_last(since: int) -> bool:
             return (tick := self.next(since)) is None or tick > moment
@@ -72,4 +80,5 @@ class Cron:
         return seconds[bisect_right(seconds, False, key=is_last)]
 
     def local(self, tick: int) -> datetime:
+        """Returns a tick as a datetime in the expression's time zone."""
         return from_epoch_ms(tick).astimezone(self.zone)

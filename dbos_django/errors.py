@@ -1,10 +1,13 @@
-"""The errors that users' code can catch. Each message says what to do next."""
+"""Defines the exceptions that a project's code can catch.
+
+Exceptions are stored under their module and class name, so these must not be moved or renamed.
+"""
 
 from django.db import OperationalError
 
 
 class WorkflowError(Exception):
-    """The base of every error that dbos_django raises."""
+    """The base class of every error that dbos_django raises."""
 
 
 class InvalidArgument(WorkflowError, ValueError):
@@ -24,7 +27,7 @@ class CodeChanged(SerializationError):
 
 
 class SelfTarget(InvalidArgument):
-    """A workflow tried to cancel, resume, rewind or delete itself, or a tree that holds it."""
+    """A workflow tried to cancel, resume, rewind or delete itself, or a tree that contains it."""
 
 
 class UnknownQueue(InvalidArgument):
@@ -48,7 +51,7 @@ class WorkflowNotFound(WorkflowError, LookupError):
 
 
 class WorkflowExists(WorkflowError):
-    """The id, or the deduplication key, is taken."""
+    """Another workflow already has this id or this deduplication key."""
 
 
 class WrongState(WorkflowError):
@@ -76,19 +79,19 @@ class StepTimeout(WorkflowError, TimeoutError):
 
 
 class StreamClosed(WorkflowError):
-    """A stream has ended normally, so it takes no more values and has no further ones."""
+    """The stream has ended normally. Nothing more can be written, and nothing follows to read."""
 
 
 class StreamAborted(WorkflowError):
-    """A stream's writer ended without closing it or succeeding."""
+    """The workflow that writes a stream ended without success, and had not closed the stream."""
 
 
 class LimitExceeded(WorkflowError):
-    """A workflow grew past a stated limit."""
+    """A workflow has exceeded a documented limit, such as the number of steps."""
 
 
 class TransactionConflict(WorkflowError, OperationalError):
-    """A deadlock, a serialization failure or a lock wait outlasted its retries."""
+    """A transaction failed on every retry, by deadlock, serialization failure or lock timeout."""
 
 
 class OutcomeUnknown(WorkflowError):
@@ -96,7 +99,7 @@ class OutcomeUnknown(WorkflowError):
 
 
 class RemoteError(WorkflowError):
-    """A stored exception that cannot be rebuilt as any more specific class."""
+    """A stand-in for a stored exception that cannot be rebuilt as a more specific class."""
 
 
 def not_found(id: str) -> WorkflowNotFound:

@@ -1,10 +1,10 @@
-"""Tells the three kinds of failure apart.
+"""Sorts exceptions into the three kinds that the engine treats differently.
 
 | Kind           | Examples                      | What the engine does                         |
 |----------------|-------------------------------|----------------------------------------------|
 | An outage      | A restart, a full disk        | Records nothing, and runs the step again     |
 | A code error   | ``NameError``, ``TypeError``  | Blocks the workflow instead of compensating  |
-| The business's | Every other exception         | Retries the step, fails and compensates      |
+| Ordinary       | Every other exception         | Retries the step, fails and compensates      |
 """
 
 import traceback
@@ -33,42 +33,46 @@ CODE_ERRORS: tuple[type[BaseException], ...] = (
 
 # The codes and prefixes below are SQLSTATEs, from the appendix "PostgreSQL Error Codes".
 
-#: The session is gone, or is of no more use.
+#: These mean that the connection is gone or can no longer be used.
 _BAD_SESSION = (
     "08",  # Connection exceptions. PgBouncer reports all of its own failures as 08P01.
     "25006",  # Read-only: a standby, or a server that protects its last disk space.
     "57P",  # The server is stopping, starting or recovering, or has ended the session.
 )
-#: The server cannot do its work, whatever the query is.
+#: These mean that the server cannot do its work, whatever the query is.
 _BAD_SERVER = (
     *("53000", "53100", "53200", "53300"),  # Out of disk, memory or connections.
     "580",  # I/O errors and the like. A missing file (58P01) may be one that the query names.
 )
-#: In the engine's own SQL, only these come from what the caller passed or did before.
+#: When the engine's own SQL fails, only these are caused by the caller's arguments or earlier
+#: queries.
 _CALLERS_FAULT = (
     "22",  # Bad data.
     "23",  # A violated constraint.
     "25P02",  # An earlier statement has broken the transaction.
     "54",  # A value too large for Postgres.
 )
-#: libpq gives these mistakes in a query the same type as a broken connection, and no SQLSTATE.
+#: The messages of mistakes in a query that look like a broken connection: they have the same
+#: exception class, and no SQLSTATE.
 _CLIENT_MISTAKES = ("number of parameters must be", "another command is already in progress")
 
-#: The psycopg connections behind the engine's alias, in a process that runs workflows.
+#: The psycopg connections to the engine's database, in a process that runs workflows.
 engine_connections: WeakSet[object] = WeakSet()
 
 
 def is_code_error(error: BaseException, pause_on: tuple[type[BaseException], ...]) -> bool:
+    """Returns whether the exception, or any member of a group, is of a type in ``pause_on``."""
     if isinstance(error, BaseExceptionGroup) and error.subgroup(pause_on) is not None:
         return True
     return isinstance(error, pause_on)
 
 
 def is_outage(error: BaseException, *, engine_sql: bool = False) -> bool:
-    """Whether trouble with the engine's database is behind this exception.
+    """Returns whether this exception was caused by trouble with the engine's database.
 
-    ``engine_sql`` says that one of the engine's own statements failed. No workflow is to blame for
-    a timeout or a missing privilege there, as it would be in a query of its own.
+    Pass ``engine_sql`` if one of the engine's own statements failed. More errors then count: a
+    timeout or a missing privilege is not the workflow's fault there, as it would be in the
+    workflow's own query.
     """
     if engine_sql:
         cause = driver_error(error)
@@ -81,10 +85,10 @@ def is_outage(error: BaseException, *, engine_sql: bool = False) -> bool:
 
 
 def is_from_users_trigger(error: BaseException) -> bool:
-    """Whether a function in the database raised it, other than on the engine's tables.
+    """Returns whether a trigger or another database function of the project's raised the error.
 
-    A deferred trigger runs in the COMMIT, which is sent together with the engine's checkpoint.
-    Only the context that Postgres reports tells its error from the checkpoint's.
+    A deferred trigger runs during COMMIT, which is sent together with the engine's checkpoint. Only
+    the context that Postgres reports shows which of the two has failed.
     """
     cause = driver_error(error)
     context = cause.diag.context if cause is not None else None
@@ -92,7 +96,7 @@ def is_from_users_trigger(error: BaseException) -> bool:
 
 
 def is_bad_session(error: psycopg.Error) -> bool:
-    """Whether only a new connection can get past this error."""
+    """Returns whether the connection must be replaced after this error."""
     if error.sqlstate is not None:
         return error.sqlstate.startswith(_BAD_SESSION)
     if isinstance(error, psycopg.InterfaceError):
@@ -104,7 +108,7 @@ def is_bad_session(error: psycopg.Error) -> bool:
 
 
 def driver_error(error: BaseException) -> psycopg.Error | None:
-    """The psycopg error that Django, or the engine on top of Django, has wrapped in this one."""
+    """Returns the psycopg error inside this one, which Django and the engine may have wrapped."""
     cause: BaseException | None = error
     for _ in range(3):
         if cause is None or isinstance(cause, psycopg.Error):
@@ -114,10 +118,10 @@ def driver_error(error: BaseException) -> psycopg.Error | None:
 
 
 def engine_database_errors(error: BaseException) -> Iterator[psycopg.Error]:
-    """The errors of the engine's database among an exception and all that led to it.
+    """Yields the errors of the engine's database in an exception, its causes and its members.
 
-    A step may well catch one and raise an error of its own, which is then no verdict of the
-    business either.
+    The causes matter because a step may catch a database error and raise its own exception, which
+    is then still the result of an outage.
     """
     pending: list[BaseException | None] = [error]
     seen = set()
@@ -133,9 +137,11 @@ def engine_database_errors(error: BaseException) -> Iterator[psycopg.Error]:
 
 
 def _came_from_engine_alias(error: BaseException) -> bool:
-    """Neither Django's errors nor psycopg's name their connection, so the traceback has to.
+    """Returns whether the error came from the engine's database and not from another one.
 
-    An exception that was rebuilt from a checkpoint has no such frame, and is never an outage.
+    Neither Django's errors nor psycopg's say which connection raised them, so we look in the
+    traceback. An exception that was rebuilt from a checkpoint has no such frame, and so is never an
+    outage.
     """
     for frame, _ in traceback.walk_tb(error.__traceback__):
         if frame.f_code is DatabaseErrorWrapper.__exit__.__code__:

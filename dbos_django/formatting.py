@@ -1,4 +1,4 @@
-"""Counts, times and advice as the calls, the admin and the commands all say them."""
+"""Formats counts, times and suggestions for error messages, the admin and the commands."""
 
 from collections.abc import Iterable
 from datetime import datetime
@@ -12,10 +12,12 @@ SECOND, MINUTE, HOUR, DAY = 1000, 60_000, 3_600_000, 86_400_000
 
 
 def counted(count: int, noun: str) -> str:
+    """Returns a number with its noun, such as "1 step" or "2,000 steps"."""
     return f"{count:,} {noun}{'s' * (count != 1)}"
 
 
 def duration(ms: int) -> str:
+    """Returns a duration in at most two units, such as "2 h 5 min"."""
     for unit, word, part, part_word in [
         (DAY, "d", HOUR, "h"),
         (HOUR, "h", MINUTE, "min"),
@@ -28,6 +30,7 @@ def duration(ms: int) -> str:
 
 
 def local_time(epoch_ms: int) -> datetime:
+    """Converts milliseconds since the epoch to a datetime in the active time zone."""
     return timezone.localtime(from_epoch_ms(epoch_ms))
 
 
@@ -36,5 +39,6 @@ def stamp(when: datetime) -> str:
 
 
 def did_you_mean(word: str, known: Iterable[str], otherwise: str) -> str:
+    """Suggests the known word that is closest to ``word``, or returns ``otherwise``."""
     near = get_close_matches(word, list(known), n=1)
     return f"Did you mean {near[0]!r}?" if near else otherwise

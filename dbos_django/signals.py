@@ -1,7 +1,9 @@
-"""Django signals about workflows. Each follows its commit, and none is sent again on replay.
+"""Defines the Django signals that are sent during a workflow's life.
 
-The sender is the workflow's name, and every signal carries ``workflow_id`` and ``name``. A crash
-between the commit and the signal loses the signal, so what must happen belongs in a step.
+Each is sent after the change has committed, and is not sent again on a replay. The sender is the
+workflow's name, and every signal has the arguments ``workflow_id`` and ``name``.
+
+A crash between the commit and the signal loses the signal, so put work that must happen in a step.
 """
 
 from functools import cache
@@ -11,18 +13,18 @@ from django.dispatch import Signal
 
 
 @cache
-def _the_one(name: str) -> str:
-    """Django compares senders by identity, which two equal strings need not share."""
+def _interned(name: str) -> str:
+    """Returns the same object for all equal names, because Django compares senders by identity."""
     return name
 
 
 def sender_of(workflow: Any) -> str | None:
-    """The sender for a workflow, or for its name."""
-    return None if workflow is None else _the_one(getattr(workflow, "name", workflow))
+    """Returns the sender that is used for a workflow, given the workflow or its name."""
+    return None if workflow is None else _interned(getattr(workflow, "name", workflow))
 
 
 class WorkflowSignal(Signal):
-    """Its ``sender=`` filter takes a workflow, or a workflow's name."""
+    """A signal whose ``sender=`` filter accepts a workflow or a workflow's name."""
 
     def connect(self, receiver: Any, sender: Any = None, *args: Any, **kwargs: Any) -> None:
         super().connect(receiver, sender_of(sender), *args, **kwargs)
@@ -34,14 +36,14 @@ class WorkflowSignal(Signal):
 
 
 workflow_started = WorkflowSignal()
-#: It goes on after its worker died. Also carries ``crashes``, how many times in a row.
+#: The workflow continues after its worker died. ``crashes`` is how many times in a row.
 workflow_recovered = WorkflowSignal()
 workflow_succeeded = WorkflowSignal()
-#: Also carries ``exception``.
+#: It also has the argument ``exception``.
 workflow_failed = WorkflowSignal()
 workflow_cancelled = WorkflowSignal()
-#: Also carries ``reason``, a sentence, and ``exception`` if one was the cause.
+#: It also has ``reason``, a description, and ``exception`` if one was the cause.
 workflow_blocked = WorkflowSignal()
-#: One attempt of a step has returned or raised. Also carries ``step``, ``step_id``, ``attempt``,
-#: ``seconds`` and ``exception``. Unlike the others, it does not wait for the checkpoint.
+#: One attempt of a step has returned or raised. It also has ``step``, ``step_id``, ``attempt``,
+#: ``seconds`` and ``exception``. Unlike the other signals, it does not wait for a commit.
 step_attempted = WorkflowSignal()

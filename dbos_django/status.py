@@ -1,10 +1,14 @@
-"""The words that a workflow's row uses for where it stands."""
+"""Defines the fixed strings that the tables store, such as statuses and built-in step names."""
 
 from enum import StrEnum
 
 
 class Status(StrEnum):
-    """DBOS's status words. Its clients take any other word for ended, so there are no more."""
+    """The status of a workflow.
+
+    The values are those of DBOS Transact. Its clients treat any other value as "ended", so we add
+    none, and put further detail in ``Reason``.
+    """
 
     ENQUEUED = "ENQUEUED"
     DELAYED = "DELAYED"
@@ -20,34 +24,37 @@ class Status(StrEnum):
         return self not in LIVE
 
 
+#: A workflow is live until it has ended.
 LIVE = (Status.ENQUEUED, Status.DELAYED, Status.PENDING, Status.SUSPENDED)
 ENDED = tuple(status for status in Status if status.ended)
 
 
 class Reason(StrEnum):
-    """What a status word leaves unsaid."""
+    """The detail that distinguishes workflows with the same status, kept in ``reason``."""
 
-    #: SUSPENDED in a wait; ``detail`` says for what.
+    #: It is SUSPENDED in a wait. Its cause says what it waits for.
     WAITING = "waiting"
-    #: SUSPENDED with no wake time, because the code no longer fits the history.
+    #: It is SUSPENDED until the code changes, because the current code cannot continue it.
     BLOCKED = "blocked"
-    #: SUSPENDED for a moment, because the worker that claimed it left it for another.
+    #: It is SUSPENDED for a moment, because a worker has released it to be claimed again.
     PASSED_ON = "passed_on"
-    #: A DELAYED undo workflow, held back until the cancelled run's step has returned.
+    #: It is an undo workflow, and is DELAYED until the cancelled workflow's running step has
+    #: returned.
     SETTLING = "settling"
-    #: CANCELLED by its timeout.
+    #: It was CANCELLED because its timeout passed.
     DEADLINE = "deadline"
 
 
 DEFAULT_QUEUE = "default"
-#: Where stock DBOS clients put work that has no queue. Whoever serves the default queue serves it.
+#: DBOS's own clients put workflows here when they name no queue. Workers that serve the default
+#: queue serve this one too.
 INTERNAL_QUEUE = "_dbos_internal_queue"
 #: The built-in workflow that runs compensations.
 UNDO_WORKFLOW = "dbos.undo"
 
 
 class StepName(StrEnum):
-    """The names under which the engine's own operations are recorded. Most are DBOS's."""
+    """The names under which built-in calls are checkpointed. Most are the same as in DBOS."""
 
     RESULT = "DBOS.getResult"
     STATUS = "DBOS.getStatus"
@@ -82,4 +89,5 @@ class StepName(StrEnum):
     SCHEDULES = "DBOS.manageSchedules"
 
 
+#: The topic that is stored for a message that was sent without one, as in DBOS.
 NO_TOPIC = "__null__topic__"

@@ -1,4 +1,7 @@
-"""The engine's one clock: the database's, plus an offset that only tests set."""
+"""Reads the database's clock, which all processes use so that they agree on the time.
+
+The SQL function ``dbos_now()`` returns the server's time plus an offset that only tests set.
+"""
 
 from .statements import Database, Statement
 
@@ -6,7 +9,7 @@ _NOW = Statement("now", "SELECT dbos_now()")
 
 
 def now(db: Database) -> int:
-    """In epoch milliseconds."""
+    """Returns the current time, in milliseconds since the epoch."""
     return int(db.run(_NOW)[0][0])
 
 
@@ -22,5 +25,5 @@ _MOVE = Statement(
 
 
 def move_to(db: Database, moment: int) -> None:
-    """Only forwards, and only for this session. A rollback moves it back."""
+    """Moves this session's clock forwards to ``moment``, for a test. A rollback undoes it."""
     db.run(_MOVE, moment=moment)

@@ -1,4 +1,4 @@
-"""The store's view of Django's connection."""
+"""Runs the engine's SQL statements on Django's ordinary database connection."""
 
 from collections.abc import Iterator
 from contextlib import AbstractContextManager, contextmanager
@@ -14,6 +14,7 @@ from .statements import Database, PostCommitEffects, Row, Statement, as_json
 
 
 def engine_connection() -> BaseDatabaseWrapper:
+    """Returns this thread's connection to the database that holds the workflow tables."""
     connection = connections[config().database]
     if connection.vendor != "postgresql":
         raise SetupError(
@@ -24,17 +25,19 @@ def engine_connection() -> BaseDatabaseWrapper:
 
 
 def migrate_command() -> str:
+    """Returns the command that creates the workflow tables, for use in a message."""
     alias = config().database
     return "manage.py migrate" + ("" if alias == "default" else f" --database={alias}")
 
 
 def in_transaction(connection: BaseDatabaseWrapper) -> bool:
+    """Returns whether the connection is inside ``atomic()`` or has autocommit turned off."""
     manual = connection.connection is not None and not connection.autocommit
     return connection.in_atomic_block or manual
 
 
 class DjangoConnection(Database):
-    """Runs statements as any query of the project's, seen by its wrappers and its query log."""
+    """A ``Database`` that uses Django's cursor, so query logs and wrappers see every statement."""
 
     def __init__(self, connection: BaseDatabaseWrapper | None = None) -> None:
         self.connection = connection or engine_connection()
@@ -48,7 +51,7 @@ class DjangoConnection(Database):
 
     @contextmanager
     def own_transaction(self, isolation: str) -> Iterator[None]:
-        """An outermost ``atomic()`` at this level."""
+        """Opens an outermost ``atomic()`` block at the given isolation level."""
         with self.transaction():
             self.execute(f"SET TRANSACTION ISOLATION LEVEL {isolation}")
             yield
@@ -66,6 +69,7 @@ class DjangoConnection(Database):
             raise
 
     def _explain(self, error: ProgrammingError) -> None:
+        """Raises ``SetupError`` if the error means that the migrations have not been run."""
         missing = psycopg.errors.UndefinedTable | psycopg.errors.UndefinedFunction
         if isinstance(error.__cause__, missing):
             raise SetupError(

@@ -1,4 +1,7 @@
-"""News between processes, by NOTIFY. It only shortens waits: every listener also polls."""
+"""Sends and receives Postgres notifications (NOTIFY), which tell other processes about changes.
+
+A notification only makes a wait shorter. It can be lost, so everything that listens also polls.
+"""
 
 import logging
 import os
@@ -21,24 +24,32 @@ from .statements import Database, PostCommitEffects, Statement
 from .wake_events import WakeEvent
 
 CHANNEL = "dbos"
-#: For this long after it has announced work, a process outside the workers announces no more.
-#: A worker that hears of work looks again a little later than that.
+#: After a process that is not a worker has announced new work, it announces no more for this long.
+#: A worker that is notified of work looks again slightly later than this, and so finds the rest.
 QUIET_SECONDS = 0.005
 
-_KEYS_PER_NOTICE = 850  # A payload is under 8,000 bytes.
+# Postgres limits a notification's payload to 8,000 bytes.
+_KEYS_PER_NOTICE = 850
 _MAX_KEYS = 10 * _KEYS_PER_NOTICE
 
 
 def key_of(workflow_id: str) -> str:
-    """Short, and no user's data. A collision costs one needless look."""
+    """Returns a short hash that stands for a workflow id in a notification.
+
+    An id may be long or hold private data. A collision only causes one unnecessary query.
+    """
     return f"{zlib.crc32(workflow_id.encode()):x}"
 
 
 class Notice(NamedTuple):
+    """The parsed payload of one notification."""
+
+    #: The ``name`` of the ``Notifier`` that sent it.
     sender: str
+    #: These two mean the same as in ``PostCommitEffects``.
     work: bool
     aborted: bool
-    #: None if so much has changed that everybody should look.
+    #: The ``key_of`` each workflow that has changed. None means that every waiter should check.
     keys: list[str] | None
 
     @classmethod
@@ -54,7 +65,11 @@ _NOTIFY = Statement("notify", f"SELECT pg_notify('{CHANNEL}', %(payload)s::text)
 def send_notice(
     db: Database, sender: str, *, work: bool, aborted: bool, changed: Iterable[str]
 ) -> None:
-    """Call it after the commit: a transaction that notifies takes a server-wide lock to commit."""
+    """Notifies other processes of a change.
+
+    Call it after the change has committed. A transaction that contains a NOTIFY takes a server-wide
+    lock while it commits, which would make all such commits run one at a time.
+    """
     keys = [key_of(id) for id in changed]
     flags = "w" * work + "a" * aborted
     if len(keys) > _MAX_KEYS:
@@ -66,16 +81,23 @@ def send_notice(
 
 logger = logging.getLogger("dbos_django")
 
-#: Shorter than the five seconds for which DROP DATABASE waits, after a test run say.
+#: How long the listener stays connected after the last wait has ended. It is shorter than the five
+#: seconds for which DROP DATABASE waits for other sessions, as it does after a test run.
 _IDLE_SECONDS = 2
 
 
 class Notifier:
+    """The object that publishes this process's changes and wakes its waiters.
+
+    Each process has one, ``notifier``. It listens on a background thread with its own connection.
+    """
+
     def __init__(self) -> None:
         self.name = os.urandom(4).hex()
-        #: Notifications are arriving, so polls can be rare.
+        #: True while the listener is connected. Waiters can then poll less often.
         self.listening = False
-        #: A worker sets these, to send this process's news in batches and to act on others'.
+        #: A worker sets these two. ``relay`` takes over sending, so that notifications go out in
+        #: batches, and ``on_notice`` is called for each notification from another process.
         self.relay: Callable[[PostCommitEffects], None] | None = None
         self.on_notice: Callable[[Notice], None] | None = None
         self._lock = threading.Lock()
@@ -86,12 +108,13 @@ class Notifier:
 
     @contextmanager
     def watch(self, ids: Iterable[str], wake_event: WakeEvent) -> Iterator[None]:
-        """Sets the latch whenever one of these workflows may have changed."""
+        """Sets ``wake_event`` whenever one of these workflows may have changed."""
         keys = {key_of(id) for id in ids}
         with self._lock:
             for key in keys:
                 self._watchers.setdefault(key, set()).add(wake_event)
-        # A caller that waits for results is not starting workflows in a tight loop.
+        # A caller that waits is not starting workflows in a tight loop, so its next start can be
+        # announced at once.
         self._quiet_until = 0
         try:
             yield
@@ -104,7 +127,7 @@ class Notifier:
                         del self._watchers[key]
 
     def publish(self, effects: PostCommitEffects) -> None:
-        """Spreads the news of a transaction that has committed."""
+        """Wakes waiters, notifies other processes and sends signals, after a commit."""
         if not effects:
             return
         self.wake(effects.changed)
@@ -115,7 +138,8 @@ class Notifier:
         if effects.changed or effects.aborted or (effects.work and now >= self._quiet_until):
             if effects.work:
                 self._quiet_until = now + QUIET_SECONDS
-            with suppress(DjangoError):  # The call has succeeded, and polls will find it.
+            # The change has committed, and polling will find it even if the notification fails.
+            with suppress(DjangoError):
                 db = DjangoConnection()
                 send_notice(
                     db,
@@ -128,7 +152,7 @@ class Notifier:
             report()
 
     def wake(self, ids: Iterable[str]) -> None:
-        """Has this process's waiters for these workflows look again."""
+        """Wakes the waiters in this process that are watching these workflows."""
         if self._watchers:
             self._wake(map(key_of, ids))
 
@@ -139,7 +163,10 @@ class Notifier:
                     wake_event.set()
 
     def listen(self) -> None:
-        """Makes sure of a listener. Outside a worker it leaves soon after the last waiter."""
+        """Starts the listener thread, unless it is running.
+
+        Outside a worker, the thread exits soon after the last wait has ended.
+        """
         with self._lock:
             if not self._has_listener:
                 self._has_listener = True
@@ -159,20 +186,21 @@ class Notifier:
                 if not pooled:
                     alias = config().listen_database or config().database
                     with worker_connection.connect(alias, "listener") as connection:
-                        # Through a pooler, LISTEN would stay behind on somebody else's session.
+                        # LISTEN does not work through a pooler, which would hand the listening
+                        # session to another client.
                         pooled = not LibpqConnection(connection).direct
                         if not pooled:
-                            self._hear(connection)
+                            self._receive_while_needed(connection)
                             return
             except Exception as error:
                 self.listening = False
                 logger.debug("Not listening for notifications: %s", error)
             time.sleep(0.5)
 
-    def _hear(self, connection: psycopg.Connection[object]) -> None:
+    def _receive_while_needed(self, connection: psycopg.Connection[object]) -> None:
         connection.execute(f"LISTEN {CHANNEL}")
         self.listening = True
-        # Anything may have happened while nobody listened.
+        # Notifications were missed while we were not listening, so have everybody check.
         self._receive(Notice("", work=True, aborted=True, keys=None))
         while self._is_needed():
             for notification in connection.notifies(timeout=0.5):
@@ -187,5 +215,6 @@ class Notifier:
 
 
 notifier = Notifier()
-# A forked child has none of its parent's threads, and must not mistake itself for its parent.
+# A forked child has no listener thread. It also needs a name of its own, or it would ignore its
+# parent's notifications.
 os.register_at_fork(after_in_child=lambda: Notifier.__init__(notifier))

@@ -1,10 +1,13 @@
-"""The ownership check that every write for a workflow passes.
+"""Builds the ownership check, which stops a run that has lost its workflow from saving anything.
 
-A claim writes a fresh ``owner_xid``. Cancel, resume, rewind and takeover clear it. A write checks
-it under the row's lock, so it commits either before the change of owner or not at all.
+When a worker claims a workflow, it writes a fresh token to the row's ``owner_xid``. Cancel, resume,
+rewind and takeover clear the token. Every write for a workflow compares it while holding the row's
+lock, so the write either commits before the owner changes or does not commit at all.
 
-A failover can keep a claim and lose the checkpoints that followed it. So a write also checks that
-the execution's latest checkpoints are still there.
+After a failover, the new primary may have the claim but lack the checkpoints that followed it. So
+every write also checks that the run's latest checkpoints still exist.
+
+In the SQL here, ``w`` is the workflow's row in ``dbos_workflow_status``.
 """
 
 import threading
@@ -16,52 +19,59 @@ from .statements import STATE, WATCHED, Database, Row, Statement, each, keyed
 
 
 class NotWritten(Enum):
-    """Why a row of a batch was not written."""
+    """The reason why one write in a batch was not made."""
 
-    #: The execution no longer owns the workflow, or the database has lost a checkpoint of its.
-    NOT_OWNER = "fenced"
-    #: Somebody holds the row. Try again later.
+    #: The run no longer owns the workflow, or the database has lost one of the run's checkpoints.
+    NOT_OWNER = "not_owner"
+    #: Another transaction has locked the workflow's row. Try again later.
     BUSY = "busy"
 
 
 class LatestCheckpoints(list[int]):
-    """The positions of the checkpoints that vouch for all that one execution has committed.
+    """The step ids of a run's latest checkpoints, whose existence each write checks.
 
-    A standby replays commits in order, so the latest checkpoint vouches for those that its own
-    write checked. There is more than one only while an async workflow's transactions overlap. It
-    is changed in place, so a write that waits in a batch checks what is latest when it is sent.
+    Checking the latest is enough. A standby applies commits in order, so if it has a checkpoint, it
+    also has those that were checked when that checkpoint was written. The list holds more than one
+    id only while an async workflow's transactions overlap.
+
+    The list is changed in place. A write that is waiting in a batch therefore checks whatever is
+    latest at the moment when the batch is sent.
     """
 
     _lock = threading.Lock()
 
-    #: The first checkpoint that the execution committed.
+    #: The step id of the first checkpoint that this run committed.
     first: int | None = None
 
     def replace(self, checked: Sequence[int], position: int) -> None:
-        """The checkpoint at this position has committed, and its write saw the ``checked`` ones."""
+        """Records a committed checkpoint, in place of the ones that its write has ``checked``."""
         with self._lock:
             others = [other for other in self if other not in checked and other != position]
             self[:] = [*others, position]
             self.first = self.first or position
 
 
-#: One row of a batch. Each has ``id``, ``owner`` and ``after``, its witnesses.
+#: The values for one write in a batch. Each has the workflow's ``id``, the ``owner`` token, and
+#: ``after``, the step ids of the checkpoints that must exist.
 Write: TypeAlias = dict[str, Any]
-#: Writes a batch, and gives the verdicts of the rows that it did not write, by index.
+#: A function that writes a batch. It returns the index of each write that it skipped, with the
+#: reason.
 BatchWriter: TypeAlias = Callable[[Database, list[Write]], dict[int, NotWritten]]
 
 
-#: For the writes of a ``owned_batch``: joins the status row ``w``, and selects other tables' rows.
+#: Fragments for the ``writes`` of an ``owned_batch``. ``EACH_OWNED`` ends an UPDATE of the status
+#: row ``w``. ``ANY_OWNED`` is the right side of ``workflow_uuid =`` for any other table.
 EACH_OWNED = f"FROM owned WHERE w.workflow_uuid = {keyed('owned.id')}"
 ANY_OWNED = "ANY(ARRAY(SELECT id FROM owned))"
 
 
 def owned_by(id: str, owner: str) -> str:
+    """Returns the SQL condition that the workflow ``w`` is running under this owner token."""
     return f"w.workflow_uuid = {id} AND w.owner_xid = {owner} AND {STATE} = 'PENDING'"
 
 
 def checkpoints_exist(id: str, after: str) -> str:
-    """The checkpoints at the positions in the array ``after`` exist."""
+    """Returns the SQL condition that every step id in the array ``after`` has a checkpoint."""
     return f"""(cardinality({after}) = 0 OR cardinality({after}) = (
         SELECT count(*) FROM dbos_operation_outputs
         WHERE workflow_uuid = {id} AND function_id = ANY({after})
@@ -69,16 +79,21 @@ def checkpoints_exist(id: str, after: str) -> str:
 
 
 def may_write(id: str) -> str:
-    """Both checks, for a statement about one workflow with ``owner`` and ``after`` parameters."""
+    """Returns both conditions, for a statement with the parameters ``owner`` and ``after``."""
     after = f"ARRAY(SELECT {each('after')}::int)"
     return f"{owned_by(id, '%(owner)s::text')} AND {checkpoints_exist(id, after)}"
 
 
 def owned_batch(name: str, columns: str, writes: str, *, done: str = "false") -> Statement:
-    """A statement that applies ``writes``, CTEs that read ``owned``, to a batch of executions.
+    """Builds a statement that writes for many runs at once, with the ownership check for each.
 
-    It waits for no row, so one that a view holds delays none of the others. ``done`` recognises
-    a write of its own whose answer was lost.
+    The statement's parameter ``rows`` is a list of ``Write``, whose other keys ``columns``
+    declares. ``writes`` is one or more CTEs. They read the CTE ``owned``, which holds the rows that
+    have passed the check and are now locked.
+
+    A row that another transaction has locked is skipped, so that it delays none of the others.
+    ``done`` is a condition that is true if an earlier try has already made the write, and its
+    answer was lost. Pass the statement's result to ``not_written`` and ``any_watched``.
     """
     fields = ", ".join(column.split()[0] for column in columns.split(","))
     return Statement(
@@ -113,17 +128,19 @@ def owned_batch(name: str, columns: str, writes: str, *, done: str = "false") ->
 
 
 def not_written(rows: list[Row]) -> dict[int, NotWritten]:
+    """Reads the result of an ``owned_batch``: the index of each skipped write, and the reason."""
     return {
-        i: NotWritten(word or "fenced") for i, word in rows if word not in ("written", "watched")
+        i: NotWritten(word or "not_owner") for i, word in rows if word not in ("written", "watched")
     }
 
 
 def any_watched(rows: list[Row]) -> bool:
+    """Reads the result of an ``owned_batch``: whether any workflow in it may have a waiter."""
     return (-1, "watched") in rows
 
 
-_HOLD = Statement(
-    "hold",
+_LOCK_IF_OWNED = Statement(
+    "lock_if_owned",
     f"""
     SELECT true FROM dbos_workflow_status w WHERE {may_write("%(id)s::text")} FOR NO KEY UPDATE
     """,
@@ -131,5 +148,5 @@ _HOLD = Statement(
 
 
 def lock_if_owned(db: Database, id: str, owner: str, after: list[int]) -> bool:
-    """Locks the workflow's row until the transaction ends, if the execution still owns it."""
-    return bool(db.run(_HOLD, id=id, owner=owner, after=after))
+    """Locks the workflow's row until the transaction ends. Returns False if the run has lost it."""
+    return bool(db.run(_LOCK_IF_OWNED, id=id, owner=owner, after=after))

@@ -1,11 +1,11 @@
-"""Keeping work on many workflows linear, whatever the planner's statistics say."""
+"""Makes Postgres use its indexes for bulk operations, even when its statistics are misleading."""
 
 from collections.abc import Iterator
 from contextlib import contextmanager
 
 from .statements import Database, Statement
 
-#: Up to this many workflows, even the worst plan costs little.
+#: For up to this many workflows even the worst plan is cheap, so ``by_index`` is not needed.
 FEW = 50
 
 _SETTINGS = ("enable_seqscan", "jit")
@@ -22,10 +22,13 @@ _REPLAN = Statement("replan", "DISCARD PLANS")
 
 @contextmanager
 def by_index(db: Database, wanted: bool = True) -> Iterator[None]:
-    """Inside a transaction or savepoint, whose rollback restores the settings after an error.
+    """Turns off sequential scans and JIT compilation for the duration of the block.
 
-    Statistics from when a table was empty, or held one big family, make a scan look cheap, and a
-    scan for each of n ids is quadratic. Foreign keys' triggers keep such plans too.
+    Statistics that were gathered while a table was empty, or held one large tree of workflows, make
+    a scan look cheap. A scan for each of n ids then takes quadratic time. The triggers behind
+    foreign keys cache such plans too, so cached plans are discarded.
+
+    Use it inside a transaction or a savepoint: after an error, the rollback restores the settings.
     """
     if not wanted:
         yield
@@ -37,5 +40,6 @@ def by_index(db: Database, wanted: bool = True) -> Iterator[None]:
     db.run(_SET, **dict.fromkeys(_SETTINGS, "off"))
     db.run(_REPLAN)
     yield
-    # The transaction may be a view's, with queries of its own still to come.
+    # Restore the settings now, because the transaction may belong to a view with more queries to
+    # run.
     db.run(_SET, **before)

@@ -1,7 +1,8 @@
-"""The fast path for the transactions that a worker opens for a body's calls and checkpoints.
+"""Speeds up the transactions that a worker opens for a workflow's durable calls and checkpoints.
 
-It borrows the libpq connection under Django's. Calls from users' code never come this way, so that
-their monitoring sees every query.
+It sends prepared statements through the libpq connection that lies under Django's, bypassing
+Django's cursor. Calls made outside a workflow's body never use it, so that a project's monitoring
+sees all of their queries.
 """
 
 import time
@@ -18,27 +19,36 @@ from .django_connection import DjangoConnection
 from .libpq import LibpqConnection
 from .statements import Row, Statement
 
-# These sessions also run users' queries, so the planner's settings are not ours to change.
-# Instead plans are dropped now and then, before one made for an empty table can do harm.
+# How often cached query plans are discarded. A plan that was made while a table was empty becomes
+# slow as the table grows. We cannot prevent such plans by changing the planner's settings, because
+# these sessions also run the project's own queries.
 _PLAN_SECONDS = 2
 
 _sessions: WeakKeyDictionary[psycopg.Connection[Any], LibpqConnection] = WeakKeyDictionary()
 
 
 class PreparedConnection(DjangoConnection):
-    """Runs prepared statements. BEGIN travels with the first one, and COMMIT with the last."""
+    """A ``Database`` that saves round trips on Django's connection.
+
+    It runs prepared statements. It sends BEGIN together with a transaction's first statement, and
+    COMMIT together with its last.
+    """
 
     def __init__(
         self, connection: BaseDatabaseWrapper, settings: dict[str, str], *, begin_at_once: bool
     ) -> None:
-        """``settings`` follow each BEGIN. Users' code needs ``begin_at_once``."""
+        """``settings`` are Postgres settings to apply to each transaction.
+
+        Pass ``begin_at_once`` if the project's own code will run in the transaction. BEGIN is then
+        sent straight away, instead of with the first statement.
+        """
         super().__init__(connection)
         raw = connection.connection
         with connection.wrap_database_errors:
             self._session = _sessions.get(raw) or _sessions.setdefault(raw, LibpqConnection(raw))
         self._settings = ";".join(f"SET LOCAL {name} = '{v}'" for name, v in settings.items())
         self._begin_at_once = begin_at_once
-        #: SQL that is to go ahead of whatever is sent next.
+        #: SQL that has been held back, to be sent in front of the next statement.
         self._unsent = ""
         self._in_transaction = False
 
@@ -57,7 +67,8 @@ class PreparedConnection(DjangoConnection):
 
     @contextmanager
     def own_transaction(self, isolation: str) -> Iterator[None]:
-        # psycopg sends a BEGIN or a COMMIT of its own only if the connection still needs one.
+        # This can be combined with ``atomic()``, because psycopg sends its own BEGIN or COMMIT only
+        # if the state of the connection still calls for one.
         self._unsent = f"BEGIN ISOLATION LEVEL {isolation}; {self._settings}"
         self._in_transaction = True
         with self.transaction():
@@ -77,6 +88,7 @@ class PreparedConnection(DjangoConnection):
                 self._session.script(unsent + after)
 
     def _flush_first(self, execute: Callable[..., Any], *query: Any) -> Any:
+        """Sends the SQL that was held back before a query that goes through Django's cursor."""
         self._flush()
         return execute(*query)
 

@@ -1,4 +1,8 @@
-"""What the store needs from a connection, and the pieces that its statements share."""
+"""Defines ``Statement``, a named piece of SQL, and ``Database``, the interface that runs one.
+
+It also holds the SQL fragments that many statements share. In them, ``w`` is a workflow's row in
+``dbos_workflow_status``.
+"""
 
 import re
 from abc import ABC, abstractmethod
@@ -13,37 +17,45 @@ from .. import status
 
 Row: TypeAlias = tuple[Any, ...]
 
+#: The statuses of a workflow that has not ended, as the right side of ``IN``.
 LIVE = "({})".format(", ".join(f"'{word}'" for word in status.LIVE))
 
-#: ``w.status``, hidden from the planner, for statements that find ``w`` by its key. Statistics
-#: often say that no row is running or queued, and a partial index then looks cheaper than the key.
+#: The same value as ``w.status``, written so that the planner cannot match it to an index. Use it
+#: when ``w`` is looked up by its primary key. Statistics often say that no workflow is running or
+#: queued, and a partial index on the status would then wrongly look cheaper than the primary key.
 STATE = "(w.status || '')"
 
-#: A row whose changes somebody may be waiting for. A parent needs no flag to wait for its child.
+#: True if another workflow may be waiting for ``w``. A waiter sets the ``awaited`` flag, except
+#: that a parent need not set it on its own child.
 WATCHED = "(w.awaited OR w.parent_workflow_id IS NOT NULL)"
 
 
 def each(parameter: str) -> str:
-    """A list of strings, as a set of rows."""
+    """Returns SQL that turns a parameter, a list of strings, into one row for each."""
     return f"json_array_elements_text(%({parameter})s::json)"
 
 
 def among(parameter: str) -> str:
-    """A list of strings, as the right side of ``=``."""
+    """Returns SQL for the right side of ``=`` that matches any string in a list parameter."""
     return f"ANY(ARRAY(SELECT {each(parameter)}))"
 
 
 def keyed(value: str) -> str:
-    """One key, as the right side of ``=`` in an UPDATE's or a DELETE's join.
+    """Returns SQL for the right side of ``=`` in the join of an UPDATE or a DELETE.
 
-    Postgres cannot hash or merge on this form, so it looks each key up. With a plain ``=``, stale
-    statistics can have it read the whole table for one batch.
+    It means the same as ``value`` alone, but Postgres cannot use a hash or merge join on it, and so
+    looks up each key in the index. With a plain ``=``, outdated statistics can make it read the
+    whole table for one batch.
     """
     return f"ANY(ARRAY[{value}])"
 
 
 class Statement:
-    """Named SQL. Every ``%(parameter)s`` carries a cast; lists and dicts are sent as JSON."""
+    """A piece of SQL with a name, which appears as a comment in Postgres's logs and statistics.
+
+    Write each parameter with a cast, as in ``%(id)s::text``. Lists and dicts are sent as JSON.
+    ``text`` is the form for Django's cursor, and ``numbered`` is the form with ``$1`` for libpq.
+    """
 
     def __init__(self, name: str, text: str) -> None:
         self.name = name
@@ -64,15 +76,15 @@ def as_json(value: object) -> str:
 
 @dataclass(slots=True)
 class PostCommitEffects:
-    """What a transaction has to tell others, once it has committed."""
+    """A record of what a transaction must announce after it has committed."""
 
-    #: Workflows that have ended or have a new message, event or stream value.
+    #: The ids of workflows that have ended or have a new message, event or stream value.
     changed: list[str] = field(default_factory=list)
-    #: A worker could find something to do.
+    #: True if there may be new work for a worker.
     work: bool = False
-    #: A running execution has lost its workflow.
+    #: True if a run in progress has lost its workflow, so its worker should stop it.
     aborted: bool = False
-    #: Log lines and signals.
+    #: Functions that write log lines and send signals.
     reports: list[Callable[[], None]] = field(default_factory=list)
 
     def __bool__(self) -> bool:
@@ -80,22 +92,32 @@ class PostCommitEffects:
 
 
 class Database(ABC):
-    """Django's connection or one of a worker's own, as the store sees both."""
+    """The interface through which the engine runs SQL, on Django's connection or a worker's own."""
 
+    #: Code that changes something notes here what is to be announced after the commit.
     effects: PostCommitEffects
 
     @abstractmethod
-    def run(self, statement: Statement, /, **parameters: object) -> list[Row]: ...
+    def run(self, statement: Statement, /, **parameters: object) -> list[Row]:
+        """Runs a statement and returns its rows."""
 
     @abstractmethod
-    def transaction(self) -> AbstractContextManager[object]: ...
+    def transaction(self) -> AbstractContextManager[object]:
+        """Opens a transaction for the duration of a ``with`` block."""
 
     def run_deferred(self, statement: Statement, /, **parameters: object) -> None:
-        """A write whose answer nobody reads. It may travel, and fail, with a later statement."""
+        """Runs a write whose result is not needed.
+
+        To save a round trip, it may be held back and sent with a later statement. Its error is then
+        raised there.
+        """
         self.run(statement, **parameters)
 
     def run_last(self, statement: Statement, /, **parameters: object) -> None:
-        """A transaction's last statement, with which COMMIT may travel. It fails by raising."""
+        """Runs a transaction's last statement, which may be sent together with the COMMIT.
+
+        So the statement can prevent the commit only by raising an error in SQL.
+        """
         self.run(statement, **parameters)
 
     def set_local(self, settings: dict[str, str]) -> None:
@@ -103,5 +125,6 @@ class Database(ABC):
         self.run_deferred(_SET_LOCAL, settings=settings)
 
     def take_effects(self) -> PostCommitEffects:
+        """Returns the effects that have been collected, and starts a new collection."""
         effects, self.effects = self.effects, PostCommitEffects()
         return effects

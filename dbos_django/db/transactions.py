@@ -1,4 +1,4 @@
-"""A database transaction that is retried until it is known to have committed or failed."""
+"""Runs a database transaction, and retries it after a conflict or a broken connection."""
 
 import logging
 import random
@@ -27,13 +27,16 @@ MAX_OUTAGES = 3
 
 
 class Transaction(Generic[T]):
-    """Runs ``work`` on Django's connection: in the caller's open transaction, or in a new one.
+    """A function, ``work``, that is to be committed on Django's connection.
 
-    This class serves callers outside a workflow. The engine's subclasses add ownership checks and
-    checkpoints, and keep outages from reaching a workflow.
+    Call ``commit()`` to run it. If the caller has a transaction open, the work joins that one.
+    Otherwise it gets its own, which is retried after a deadlock or a broken connection.
+
+    This class serves callers outside a workflow. The subclasses in ``engine.run_transactions`` add
+    the ownership check and checkpoints, and keep outages from reaching a workflow's code.
     """
 
-    #: Whether ``was_committed`` can find out about a commit whose answer was lost.
+    #: True if ``was_committed`` can tell what happened when the connection broke during COMMIT.
     can_check_commit = False
 
     def __init__(
@@ -45,22 +48,27 @@ class Transaction(Generic[T]):
         isolation: str = "READ COMMITTED",
     ) -> None:
         self.work, self.isolation = work, isolation
-        #: Each statement of the work stands alone, so it needs neither BEGIN nor a savepoint.
+        #: True if each statement of the work is valid alone, so it needs no BEGIN or savepoint.
         self.single = single
-        #: The work recognises its own effects, so running it twice is harmless.
+        #: True if the work recognises its own earlier effects, so running it twice is harmless.
         self.repeatable = repeatable
-        # About the current try: psycopg's connection, and whether the work may have committed.
+        # The state of the current try: psycopg's connection, and whether the work may have
+        # committed.
         self._raw: Any = None
         self._committing = False
-        #: The result of the last try that reached its commit, and what is to follow that commit.
+        #: The result and the on-commit hooks of the last try that got as far as its commit.
         self._sent: tuple[T, list[Hook]] | None = None
 
     def commit(self) -> T:
+        """Runs the work and returns its result."""
         connection = engine_connection()
         return self.join(connection) if in_transaction(connection) else self.run_own(connection)
 
     def join(self, connection: BaseDatabaseWrapper) -> T:
-        """In the caller's transaction nothing can be retried, and a refusal must not break it."""
+        """Runs the work inside the caller's open transaction, where it cannot be retried.
+
+        A savepoint keeps an error in the work from breaking the caller's transaction.
+        """
         db = DjangoConnection(connection)
         if self.single:
             result = self.work(db)
@@ -74,7 +82,9 @@ class Transaction(Generic[T]):
         return result
 
     def run_own(self, connection: BaseDatabaseWrapper) -> T:
+        """Runs the work in a transaction of its own, with retries."""
         conflicts = outages = 0
+        # True while an earlier try may have committed without our hearing of it.
         uncertain = False
         while True:
             self._raw, self._committing = None, False
@@ -99,7 +109,9 @@ class Transaction(Generic[T]):
                     raise self.give_up(error) from error
                 else:
                     if any(map(failures.is_bad_session, failures.engine_database_errors(error))):
-                        self.disconnect(connection, error)  # Or a script would stay on a standby.
+                        # Otherwise a long-running script would stay connected to a server that has
+                        # become a standby.
+                        self.disconnect(connection, error)
                     raise
             self.pause(conflicts + outages)
         assert self._sent is not None
@@ -123,24 +135,26 @@ class Transaction(Generic[T]):
         self.before(db)
         with db.own_transaction(self.isolation):
             result = self.run_work(db)
-            # Left to Django, a hook that raised would look like a commit that failed.
+            # We run the on_commit hooks ourselves. If Django ran them, an exception from a hook
+            # would look like a failed commit.
             self._sent = result, hooks + take_hooks(db.connection, 0)
             self._committing = True
             self.finish(db, result)
 
-    # The stages of one try, for subclasses to extend.
+    # Subclasses extend the following methods, which are the stages of one try.
 
     def session(self, connection: BaseDatabaseWrapper) -> DjangoConnection:
+        """Returns the ``Database`` that the work is given."""
         return DjangoConnection(connection)
 
     def before(self, db: DjangoConnection) -> None:
-        """Called ahead of the transaction or the savepoint."""
+        """Runs before the transaction or the savepoint is opened."""
 
     def run_work(self, db: DjangoConnection) -> T:
         return self.work(db)
 
     def finish(self, db: DjangoConnection, result: T) -> None:
-        """Called as the last thing before the commit."""
+        """Runs after the work, as the last thing before the commit."""
 
     def run_joined(self, db: DjangoConnection) -> T:
         result = self.run_work(db)
@@ -148,15 +162,16 @@ class Transaction(Generic[T]):
         return result
 
     def was_committed(self, db: DjangoConnection) -> bool:
+        """Returns whether the try whose connection broke has committed after all."""
         raise NotImplementedError
 
     def after_commit(self) -> None:
-        """Called once the work is known to have committed, or has joined the caller's."""
+        """Runs once the work has committed, or has become part of the caller's transaction."""
 
-    # What to do about errors, for subclasses to change.
+    # Subclasses override the following methods, which decide how errors are handled.
 
     def is_outage(self, error: Exception) -> bool:
-        """Which errors, besides a broken connection, are worth another try on a new one."""
+        """Returns whether to reconnect and retry. A broken connection is retried in any case."""
         return False
 
     def disconnect(self, connection: BaseDatabaseWrapper, error: Exception) -> None:
@@ -168,17 +183,17 @@ class Transaction(Generic[T]):
         return outages >= MAX_OUTAGES
 
     def on_conflict(self, error: Exception, *, exhausted: bool) -> None:
-        """Returns if the transaction is to be tried again."""
+        """Handles a deadlock or the like. It returns to have the work retried, or else raises."""
         if exhausted and self.repeatable and self._sent is not None:
             raise self.give_up(error) from error
         if exhausted:
             raise TransactionConflict(
-                f"The transaction was tried {MAX_CONFLICTS + 1} times, and each time it lost to "
-                f"another. The last error: {error}"
+                f"The transaction was tried {MAX_CONFLICTS + 1} times, and each time it "
+                f"conflicted with another transaction. The last error: {error}"
             ) from error
 
     def give_up(self, error: Exception) -> BaseException:
-        """The exception for the caller, when the database cannot be reached."""
+        """Returns the exception to raise when there will be no more tries."""
         if self._sent is not None or (self._committing and not self.repeatable):
             return OutcomeUnknown(
                 "The connection broke during the commit, so the outcome is unknown. "
@@ -187,11 +202,12 @@ class Transaction(Generic[T]):
         return OperationalError(*error.args)
 
     def pause(self, tries: int) -> None:
+        """Sleeps between tries, with exponential backoff and jitter."""
         time.sleep(random.uniform(0.5, 1) * min(0.005 * 2 ** min(tries, 10), 0.5))
 
 
 def in_one_transaction(fn: Callable[[], T]) -> T:
-    """Commits the calls and the ORM writes that ``fn`` makes together, with the usual retries."""
+    """Calls ``fn``, and commits its workflow calls and ORM writes together, with retries."""
     return Transaction(lambda db: fn()).commit()
 
 
@@ -200,24 +216,25 @@ def run_hooks(hooks: list[Hook]) -> None:
         try:
             hook()
         except Exception:
-            logger.exception("An on_commit hook failed. What it followed stays committed.")
+            logger.exception("An on_commit hook failed. Its transaction is still committed.")
 
 
 def take_hooks(connection: BaseDatabaseWrapper, first: int) -> list[Hook]:
-    """Removes the ``on_commit`` callbacks from this index on, for the engine to run itself."""
+    """Removes and returns the ``on_commit`` hooks from index ``first`` on, for us to run."""
     hooks = [entry[1] for entry in connection.run_on_commit[first:]]
     del connection.run_on_commit[first:]
     return hooks
 
 
 def is_broken(connection: BaseDatabaseWrapper) -> bool:
-    """Whether the open transaction can only roll back."""
+    """Returns whether the open transaction can only roll back."""
     status = connection.connection.pgconn.transaction_status
     return connection.needs_rollback or status == psycopg.pq.TransactionStatus.INERROR
 
 
 def is_lock_timeout(error: Exception) -> bool:
-    # 55P03 is also NOWAIT's error, which is the answer that its user asked for.
+    # A query with NOWAIT fails with 55P03 too. Its author wants to see that error, so it must not
+    # be retried. The two differ in the function of the server that reports them.
     cause = error.__cause__
     if not isinstance(cause, psycopg.Error):
         return False
@@ -225,10 +242,11 @@ def is_lock_timeout(error: Exception) -> bool:
 
 
 def is_lost_race(error: Exception) -> bool:
-    """A serialization failure or a deadlock, or else a prepared statement that was dropped."""
+    """Returns whether it is a serialization failure, a deadlock or a dropped prepared statement."""
     cause = error.__cause__
     return isinstance(cause, psycopg.Error) and cause.sqlstate in ("40001", "40P01", "26000")
 
 
 def is_conflict(error: Exception) -> bool:
+    """Returns whether the transaction may succeed if it is run again on the same connection."""
     return is_lost_race(error) or is_lock_timeout(error)

@@ -1,4 +1,4 @@
-"""A flag that any thread can set and that one waiter awaits, on a thread or on an event loop."""
+"""Provides events that wake a waiting thread or asyncio task, and that any thread can set."""
 
 import asyncio
 import threading
@@ -7,13 +7,17 @@ from typing import Protocol
 
 
 class WakeEvent(Protocol):
+    """An event with one waiter. It clears itself when it has woken the waiter."""
+
     def set(self) -> None: ...
 
     async def wait(self, seconds: float) -> bool:
-        """Whether it was set in time. It is clear again afterwards."""
+        """Waits for up to ``seconds``, and returns whether the event was set."""
 
 
 class ThreadWakeEvent:
+    """The event for sync code. Its ``wait`` blocks the thread and never yields to an event loop."""
+
     def __init__(self) -> None:
         self._event = threading.Event()
 
@@ -27,6 +31,8 @@ class ThreadWakeEvent:
 
 
 class LoopWakeEvent:
+    """The event for async code. Unlike ``asyncio.Event``, it can be set from another thread."""
+
     def __init__(self) -> None:
         self._loop = asyncio.get_running_loop()
         self._is_set = False

@@ -1,4 +1,8 @@
-"""Writing checkpoints and attempts, and reading them back for a replay."""
+"""Writes checkpoints and failed attempts to the database, and reads them back for a replay.
+
+A checkpoint is the saved result of one durable call. It is stored under the call's step id, which
+is the call's position in the body, counted from 1.
+"""
 
 from collections import defaultdict
 from dataclasses import dataclass, field
@@ -13,26 +17,36 @@ from .outcomes import Outcome
 
 
 class UnfinishedStep(NamedTuple):
-    """The latest failed attempt of an unfinished step or, as number 0, a wait that parked."""
+    """A call that has begun and has no checkpoint yet.
+
+    It is either a step, of which this is the latest failed attempt, or a wait that was suspended.
+    """
 
     name: str
+    #: The number of the attempt, or 0 for a wait.
     number: int
     started: int
+    #: When the next attempt is due, or when the wait times out.
     due: int | None
 
 
 @dataclass(slots=True)
 class History:
+    """Everything that earlier runs of a workflow have recorded, by step id."""
+
+    #: The name of the call and the outcome, for each checkpoint.
     steps: dict[int, tuple[str, Outcome]] = field(default_factory=dict)
     unfinished: dict[int, UnfinishedStep] = field(default_factory=dict)
     fingerprints: dict[int, int] = field(default_factory=dict)
-    #: The names of the checkpoints that a replay passes by. They are not among ``steps``.
+    #: The names of the checkpoints that a retry has superseded, which a replay skips. They are not
+    #: in ``steps``.
     superseded: dict[int, str] = field(default_factory=dict)
 
 
 def checkpoint(
     step: int, name: str, outcome: Outcome, started: int, completed: int, fingerprint: int | None
 ) -> Write:
+    """Returns the values with which one checkpoint is written."""
     output, error, format, child = outcome
     return {
         "step": step,
@@ -63,22 +77,25 @@ _INSERT = f"""
         fingerprint
 """
 
-# Under the fence, a conflict can only be this same write, sent again after a lost answer.
+# Only the owner can write, so a conflict means that this same write was sent twice, after its
+# answer was lost.
 _WRITE_STEPS = owned_batch(
     "write_steps", _CHECKPOINT, f"saved AS ({_INSERT} FROM owned ON CONFLICT DO NOTHING)"
 )
 
 
 def write_steps(db: Database, rows: list[Write]) -> dict[int, NotWritten]:
+    """Saves a batch of checkpoints, which may belong to many runs."""
     checked = [row["after"].copy() for row in rows]
     missed = not_written(db.run(_WRITE_STEPS, rows=rows))
-    # One execution's checkpoints in a batch commit together, so one is witness enough.
+    # A run's checkpoints in one batch commit together, so later writes need check only one of them.
     written = {id(row["after"]): index for index, row in enumerate(rows) if index not in missed}
     for index in written.values():
         rows[index]["after"].replace(checked[index], rows[index]["step"])
     return missed
 
 
+#: The time at which the server started. It changes with a restart or a failover.
 _SERVER = "extract(epoch FROM pg_postmaster_start_time())::text"
 _CHECK_LATEST = Statement(
     "check_latest",
@@ -89,10 +106,13 @@ _CHECK_LATEST = Statement(
 
 
 def check_latest(db: Database, id: str, owner: str, after: list[int]) -> str | None:
-    """Checks ahead of a transaction. Returns what identifies the server, or None if it fails.
+    """Makes the ownership check before a SERIALIZABLE transaction begins.
 
-    Inside a SERIALIZABLE transaction, reading the index that every checkpoint is added to would
-    make any two such transactions conflict. Its commit checks only that the server is the same.
+    It returns a value that identifies the server, or None if the check fails.
+
+    Looking up checkpoints inside such a transaction would read the index that every checkpoint is
+    added to, and any two of these transactions would conflict. So they are looked up beforehand,
+    and the commit only verifies that there has been no failover since.
     """
     return next((row[0] for row in db.run(_CHECK_LATEST, id=id, owner=owner, after=after)), None)
 
@@ -106,7 +126,7 @@ _COMMIT_WITH_CHECKPOINTS = Statement(
         FOR NO KEY UPDATE
     ),
     saved AS ({_INSERT} FROM owned, json_to_recordset(%(rows)s::json) AS r({_CHECKPOINT}))
-    -- An error, so that a COMMIT which was sent along with this is not carried out.
+    -- dbos_fenced() raises an error, which stops a COMMIT that was sent with this statement.
     SELECT coalesce((SELECT true FROM owned), dbos_fenced(%(id)s::text))
     """,
 )
@@ -120,9 +140,10 @@ def commit_with_checkpoints(
     checkpoints: list[Write],
     server: str | None = None,
 ) -> bool:
-    """Ends the open transaction's work with checkpoints, waiting for the row.
+    """Saves checkpoints as the last statement of the open transaction.
 
-    False if the workflow is not ours, and the transaction can then only roll back.
+    It waits for the lock on the workflow's row. It returns False if the run has lost the workflow,
+    and the transaction can then only roll back.
     """
     try:
         db.run_last(
@@ -134,14 +155,18 @@ def commit_with_checkpoints(
             rows=checkpoints,
         )
     except DatabaseError as error:
-        if getattr(error.__cause__, "sqlstate", None) != "55D01":
+        if getattr(error.__cause__, "sqlstate", None) != "55D01":  # Raised by dbos_fenced().
             raise
         return False
     return True
 
 
 class CallCheckpoint(TypedDict):
-    """The parameters of ``OWNED`` and ``checkpoint_of``, which make one statement a whole call."""
+    """The SQL parameters that ``OWNED`` and ``checkpoint_of`` need.
+
+    With those two fragments, one statement can check ownership, do a call's work and save its
+    checkpoint.
+    """
 
     caller: str
     owner: str
@@ -152,7 +177,8 @@ class CallCheckpoint(TypedDict):
     now: int
 
 
-#: The caller's row, if it is still the execution's and nobody holds it.
+#: A CTE with the calling workflow's row. It is empty if the run has lost the workflow, or if
+#: another transaction has locked the row.
 OWNED = f"""
     owned AS MATERIALIZED (
         SELECT workflow_uuid AS id, {WATCHED} AS watched FROM dbos_workflow_status w
@@ -162,7 +188,7 @@ OWNED = f"""
 
 
 def checkpoint_of(effect: str, *, child: str = "NULL") -> str:
-    """The call's checkpoint, written if the CTE ``effect`` has a row."""
+    """Returns a CTE that saves the call's checkpoint if the CTE named ``effect`` has a row."""
     return f"""
     checkpointed AS (
         {_INTO} SELECT %(caller)s::text, %(step)s::int, %(step_name)s::text, NULL, NULL, NULL,
@@ -182,6 +208,7 @@ _HAS_STEP = Statement(
 
 
 def has_step(db: Database, id: str, step: int) -> bool:
+    """Returns whether the workflow has a checkpoint with this step id."""
     return bool(db.run(_HAS_STEP, id=id, step=step))
 
 
@@ -206,7 +233,7 @@ _WRITE_ATTEMPTS = owned_batch(
         SELECT id, step, attempt, name, error, format, started, completed, due FROM owned
         {REPLACE_ATTEMPT}
     ),
-    -- A deploy may have put another step in this place before any attempt succeeded.
+    -- Delete the attempts of a different step that had this step id before a deploy.
     replaced AS (
         DELETE FROM dbos_step_attempts a USING owned
         WHERE a.workflow_uuid = {keyed("owned.id")} AND a.function_id = owned.step
@@ -217,6 +244,7 @@ _WRITE_ATTEMPTS = owned_batch(
 
 
 def write_attempts(db: Database, rows: list[Write]) -> dict[int, NotWritten]:
+    """Saves a batch of failed attempts, each with the time at which the next one is due."""
     return not_written(db.run(_WRITE_ATTEMPTS, rows=rows))
 
 
@@ -240,6 +268,7 @@ _READ = Statement(
 
 
 def read(db: Database, ids: list[str]) -> defaultdict[str, History]:
+    """Returns the history of each of these workflows."""
     histories: defaultdict[str, History] = defaultdict(History)
     for row in db.run(_READ, ids=ids):
         history, position, name, (fingerprint, superseded) = histories[row[0]], *row[1:3], row[10:]
@@ -268,6 +297,7 @@ _STEPS = Statement(
 
 
 def steps(db: Database, id: str, page: slice) -> list[list[Any]]:
+    """Returns one page of a workflow's checkpoints, in order."""
     limit = None if page.stop is None else page.stop - page.start
     return [list(row) for row in db.run(_STEPS, id=id, limit=limit, offset=page.start)]
 
@@ -293,5 +323,5 @@ _ANCESTOR_COMPENSATES = Statement(
 
 
 def ancestor_compensates(db: Database, id: str) -> bool:
-    """Whether an ancestor that has not ended has registered a compensation."""
+    """Returns whether this workflow or an ancestor is live and has registered a compensation."""
     return bool(db.run(_ANCESTOR_COMPENSATES, id=id))

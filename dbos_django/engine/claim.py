@@ -1,37 +1,43 @@
-"""A claim: a worker's right to run one workflow."""
+"""Describes a claim, which is a worker's exclusive right to run one workflow."""
 
 from dataclasses import dataclass
 from typing import NamedTuple
 
 
 class Claimant(NamedTuple):
-    """A worker, as far as that decides what it may claim."""
+    """The facts about a worker that decide which workflows it may claim."""
 
     id: str
-    #: The digest of its code.
+    #: The digest of the worker's code. See ``code_digest``.
     code: str
 
 
 @dataclass(slots=True, eq=False)
 class Claim:
-    """A workflow that a worker now owns."""
+    """A workflow that a worker has claimed, with the columns of its row that a run needs."""
 
     id: str
     name: str
+    #: The serialized arguments, and the name of their format.
     inputs: str | None
     format: str | None
+    #: The prefix of its steps' idempotency keys.
     run_key: str
+    #: The token that the ownership check compares.
     owner: str = ""
     queue: str = ""
     partition: str | None = None
+    #: The time of the claim and the workflow's deadline, on the database's clock.
     now: int = 0
     deadline: int | None = None
-    #: No claim has run it before, or none since it last ended.
+    #: True if this is its first claim, or its first since it last ended.
     fresh: bool = False
-    #: How many claims it has had, this one included, since it began or continued as new.
+    #: How many claims it has had, including this one, since it began or continued as new.
     number: int = 1
     is_fork: bool = False
+    #: How many times in a row a worker has died while running it.
     crashes: int = 0
+    #: True if the last crash happened while it was running apart from other crashed workflows.
     on_trial: bool = False
     context: str | None = None
     subjects: str | None = None
@@ -39,7 +45,7 @@ class Claim:
     priority: int = 0
     attributes: str | None = None
     has_parent: bool = False
-    #: How many executions in a row database trouble has ended.
+    #: How many runs in a row an outage has ended.
     outages: int = 0
 
     @property

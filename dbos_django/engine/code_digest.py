@@ -1,9 +1,9 @@
-"""A digest of the code that this process runs.
+"""Computes a hash of the code that this process runs, to tell whether a deploy has changed it.
 
-A blocked workflow remembers the digests that have failed on it, and a worker with another digest
-tries it again. A digest that changes needlessly costs one more attempt, while one that misses a
-fix leaves workflows blocked. So it covers whatever a fix could change: the project's source files,
-the installed packages, the settings, and which environment variables are set.
+A blocked workflow records the digest of each worker that has failed on it, and a worker with a
+different digest tries it again. A digest that changes needlessly costs one more try, whereas one
+that misses a fix leaves workflows blocked. So it covers whatever a fix could change: the project's
+source files, the installed packages, the settings, and the names of the environment variables.
 """
 
 import os
@@ -34,7 +34,7 @@ def _definitions() -> list[definitions.Function]:
 
 
 def _functions() -> Iterator[str]:
-    """One set of files can define other functions, under a feature flag say."""
+    """Describes each workflow and step, since a feature flag can change which are defined."""
     for definition in _definitions():
         code = getattr(definition.fn, "__code__", None)
         yield f"{definition.name} {code and (code.co_firstlineno, code.co_names, code.co_code)}"
@@ -49,20 +49,20 @@ def _settings() -> Iterator[str]:
 
 @cache
 def _digest_of_files() -> str:
-    """Whole packages count, since a step may import a module only when it runs."""
+    """Hashes whole packages, not only loaded modules, since a step may import one as it runs."""
     digest = blake2b()
     for package in sorted(_own_packages()):
         for path in _source_files(package):
             with suppress(OSError):
                 digest.update(path.read_bytes())
-    # These folders' names hold the packages' versions.
+    # The name of a dist-info folder contains the version of its package.
     installed = {found.name for folder in sys.path for found in Path(folder).glob("*.dist-info")}
     digest.update(ascii(sorted(installed)).encode())
     return digest.hexdigest()
 
 
 def _own_packages() -> Iterator[Path]:
-    """The loaded top-level packages that define workflows or steps, or that are not libraries."""
+    """Yields each loaded top-level package that is not a library, or defines workflows or steps."""
     defining = {definition.origin.partition(".")[0] for definition in _definitions()}
     standard_library = sysconfig.get_path("stdlib")
     for name, module in list(sys.modules.items()):
@@ -80,6 +80,7 @@ def _source_files(package: Path) -> Iterator[Path]:
         yield package
     for folder, subfolders, names in os.walk(package):
         sources = sorted(name for name in names if name.endswith(".py"))
-        # Below a folder with no Python in it there may be uploads, or a virtual environment.
+        # Do not descend below a folder with no Python files. It may hold uploads or a virtual
+        # environment.
         subfolders[:] = sorted(subfolders) if sources or Path(folder) == package else []
         yield from (Path(folder, name) for name in sources)

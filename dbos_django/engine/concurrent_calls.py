@@ -1,4 +1,9 @@
-"""The durable calls that an async workflow has in flight together."""
+"""Keeps track of the durable calls that an async workflow has in progress at the same time.
+
+This serves two purposes. The workflow may be suspended only when all of its calls are waiting. And
+a replay must take the same path as the first run, however long each call took, so failures are
+raised in a fixed order, and the parts of asyncio that depend on timing are refused.
+"""
 
 import asyncio
 import heapq
@@ -10,10 +15,12 @@ from ..errors import UsageError
 
 T = TypeVar("T")
 
-_SETTLING_TURNS = 12
+#: For how many turns of the event loop a body must look stuck. See ``is_stuck``.
+_TURNS_UNTIL_STUCK = 12
 
 
 def timing_error(what: str) -> str:
+    """Returns the message that refuses something because its result depends on timing."""
     return (
         f"{what} in a workflow's body depends on timing, so a replay could go another way. Race "
         "with dbos.select() or dbos.aselect(), await single durable calls together with "
@@ -22,7 +29,10 @@ def timing_error(what: str) -> str:
 
 
 def is_gathered(future: asyncio.Future[Any], callback: Callable[..., object]) -> bool:
-    """Whether a callback that a future has got is a gather's. Refuses the rest of asyncio's."""
+    """Returns whether a callback that was added to a future comes from ``asyncio.gather``.
+
+    If it comes from another part of asyncio, this cancels the future and raises ``UsageError``.
+    """
     if not (getattr(callback, "__module__", None) or "").startswith("asyncio."):
         return False
     if not callback.__qualname__.startswith("gather."):
@@ -32,25 +42,29 @@ def is_gathered(future: asyncio.Future[Any], callback: Callable[..., object]) ->
 
 
 class TrackedCall:
-    """What ``ConcurrentCalls`` knows of a durable call."""
+    """The part of a ``DurableCall`` that ``ConcurrentCalls`` uses."""
 
+    #: The name of the call, for messages.
     what: str
     id = 0
-    #: Its coroutines, until they are started.
+    #: Its coroutines, kept until they start so that they can be closed if they never do.
     coroutines: tuple[Coroutine[Any, Any, Any], ...] = ()
-    #: The ``asyncio.gather`` that awaits it.
+    #: An object that identifies the ``asyncio.gather`` that awaits the call, if any does.
     gathering: object = None
-    #: Shared by calls that are awaited together, whose failures a retry takes back together.
+    #: Calls that are awaited together have the same group. A retry reruns all failures in a group.
     group: object = None
     is_step = False
 
 
 class BodyTask(asyncio.Task[Any]):
-    """A task that a workflow's body made. How it is awaited shows in the callbacks that it gets."""
+    """An asyncio task that was created in a workflow's body, usually by ``asyncio.gather``.
 
-    #: Stands for the ``asyncio.gather`` that it is part of.
+    It finds out how it is being awaited by looking at the callbacks that are added to it.
+    """
+
+    #: An object that identifies the ``asyncio.gather`` that the task is part of.
     gathering: object = None
-    #: Shared by gathers that were written together, as nested ones are.
+    #: Gathers with no call starting between them, such as nested ones, have the same round.
     round = 0
     has_begun_call = False
 
@@ -61,7 +75,8 @@ class BodyTask(asyncio.Task[Any]):
         super().add_done_callback(concurrent.forget)
 
     def add_done_callback(self, fn: Callable[..., object], /, **options: Any) -> None:
-        # Even if it is refused: a TaskGroup that never hears of its task's end waits for ever.
+        # Add the callback even if we then refuse it. A TaskGroup that is never told of its task's
+        # end would wait for ever.
         super().add_done_callback(fn, **options)
         if is_gathered(self, fn):
             if self.has_begun_call:
@@ -70,20 +85,25 @@ class BodyTask(asyncio.Task[Any]):
 
 
 class ConcurrentCalls:
+    """The tasks and the unfinished durable calls of one run of an async workflow."""
+
     def __init__(self, on_change: Callable[[], None]) -> None:
-        """``on_change`` is called when a call stops running, since the rest may all be waiting."""
+        """``on_change`` is called when a call stops running, since all others may be waiting."""
         self._on_change = on_change
+        #: The task that runs the body itself.
         self.main: Any = asyncio.current_task()
         self.tasks: set[asyncio.Task[Any]] = set()
-        #: Calls that have their ids and have not been awaited yet.
+        #: The calls that have a step id and have not been awaited yet, and then those that are
+        #: running.
         self.unstarted: dict[int, TrackedCall] = {}
         self.active: dict[int, TrackedCall] = {}
-        #: The body has returned, so what still waits is dropped.
+        #: True once the body has returned. Calls that are still waiting are then cancelled.
         self.closing = False
         self.calls_begun = 0
         self._main_is_calling = False
-        #: For each round of gathers, a heap of its calls' ids.
+        #: For each round of gathers, a heap of the step ids of its calls.
         self._gathered: dict[int, list[int]] = {}
+        #: The failed calls that are waiting for earlier calls before they raise, by step id.
         self._held: dict[int, asyncio.Future[None]] = {}
 
     def forget(self, task: asyncio.Task[Any]) -> None:
@@ -92,13 +112,14 @@ class ConcurrentCalls:
             task.exception()  # Otherwise asyncio logs each Interrupt as never retrieved.
 
     def track(self, call: TrackedCall, work: Coroutine[Any, Any, T]) -> Coroutine[Any, Any, T]:
+        """Returns a coroutine that runs ``work``, and records when the call starts and ends."""
         self.unstarted[call.id] = call
         tracked = self._tracked(call, work)
         call.coroutines = (tracked, work)
         return tracked
 
     def drop(self, call: TrackedCall) -> None:
-        """Gives up a call that has not started."""
+        """Discards a call that has not started."""
         del self.unstarted[call.id]
         for coroutine in call.coroutines:
             coroutine.close()
@@ -131,8 +152,13 @@ class ConcurrentCalls:
                 self._on_change()
 
     async def _wait_for_earlier_calls(self, call: TrackedCall, round: int) -> None:
-        """gather() raises whichever failure comes first, so failures come in the order written."""
-        await asyncio.sleep(0)  # Its siblings start.
+        """Holds back a failure until the calls that were written before it have finished.
+
+        ``gather()`` raises whichever failure reaches it first. This makes that the same one on
+        every replay.
+        """
+        # Let the other calls of the gather start.
+        await asyncio.sleep(0)
         turn = self._held[call.id] = asyncio.get_running_loop().create_future()
         self._release_first(round)
         self._on_change()
@@ -142,6 +168,7 @@ class ConcurrentCalls:
             del self._held[call.id]
 
     def _release_first(self, round: int) -> None:
+        """Lets the round's earliest unfinished call raise its failure, if it is holding one."""
         ids = self._gathered[round]
         while ids and ids[0] not in self.active:
             heapq.heappop(ids)
@@ -151,16 +178,18 @@ class ConcurrentCalls:
             turn.set_result(None)
 
     def all_wait(self, waits: int) -> bool:
+        """Returns whether no call is doing any work, given how many are in a wait."""
         return waits + len(self._held) >= len(self.active)
 
     async def is_stuck(self, waits: Sized) -> bool:
-        """Whether the body can go on only when one of these waits ends.
+        """Returns whether the body can continue only when one of these waits ends.
 
-        A result takes a turn of the loop to pass through each gather on its way to the body, and
-        meanwhile the body looks stuck. So it has to look so for several turns.
+        A result needs one turn of the event loop to pass through each gather on its way to the
+        body, and in the meantime the body looks stuck. So it must look stuck for several turns in a
+        row.
         """
         begun = self.calls_begun
-        for _ in range(_SETTLING_TURNS):
+        for _ in range(_TURNS_UNTIL_STUCK):
             await asyncio.sleep(0)
             awaited = self.main._fut_waiter
             joins_tasks = isinstance(awaited, BodyTask) or hasattr(awaited, "_children")
@@ -170,7 +199,10 @@ class ConcurrentCalls:
         return True
 
     async def wind_down(self, wake_waits: Callable[[], None]) -> TrackedCall | None:
-        """Lets running steps reach their checkpoints. Returns a call that was never awaited."""
+        """Cleans up after the body has ended, and returns a call that it never awaited, if any.
+
+        Running steps are allowed to reach their checkpoints. Waits and other tasks are cancelled.
+        """
         if self.tasks:
             await asyncio.sleep(0)
             self.closing = True

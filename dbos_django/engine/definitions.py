@@ -1,4 +1,4 @@
-"""The workflows, steps and queues that this process's code defines."""
+"""Holds the registry of the workflows, steps and queues that this process's code defines."""
 
 import inspect
 from collections.abc import Callable
@@ -17,18 +17,24 @@ RetryOn: TypeAlias = (
 
 @dataclass(kw_only=True, eq=False)
 class Function:
+    """A function that has been decorated as a workflow or a step."""
+
     fn: Callable[..., Any]
     name: str
     is_async: bool
-    _fitting: set[tuple[object, ...]] = field(default_factory=set, repr=False)
+    #: A cache for ``check_arguments``. A shape is the count of positional arguments and the
+    #: keywords.
+    _valid_shapes: set[tuple[object, ...]] = field(default_factory=set, repr=False)
 
     @cached_property
     def origin(self) -> str:
+        """The function's dotted path, which can differ from the ``name`` that is stored."""
         return f"{getattr(self.fn, '__module__', '')}.{getattr(self.fn, '__qualname__', self.name)}"
 
     def check_arguments(self, args: tuple[object, ...], kwargs: dict[str, Any]) -> None:
+        """Raises ``BadSignature`` if the function cannot be called with these arguments."""
         shape = (len(args), *kwargs)
-        if shape in self._fitting:
+        if shape in self._valid_shapes:
             return
         signature = inspect.signature(self.fn)
         try:
@@ -37,25 +43,29 @@ class Function:
             raise BadSignature(
                 f"The arguments do not fit {self.name}{signature}: {error}."
             ) from None
-        if len(self._fitting) < 100:
-            self._fitting.add(shape)
+        if len(self._valid_shapes) < 100:
+            self._valid_shapes.add(shape)
 
 
 @dataclass(kw_only=True, eq=False)
 class WorkflowDefinition(Function):
+    """A function with the options of its ``@workflow`` decorator."""
+
     aliases: tuple[str, ...] = ()
     queue: str | None = None
-    #: Milliseconds from the first run, or else since the epoch.
+    #: Either a duration from the first run or a time since the epoch, both in milliseconds.
     timeout: tuple[int | None, int | None] = (None, None)
     max_recoveries: int = 10
-    #: The exceptions that mean that the code is wrong.
+    #: The exception types that indicate a bug in the code.
     pause_on: tuple[type[BaseException], ...] = ()
-    #: The workflows that it starts become its children.
+    #: True if the workflows that it starts become its children.
     has_children: bool = True
 
 
 @dataclass(kw_only=True, eq=False)
 class StepDefinition(Function):
+    """A function with the options of its ``@step`` or ``@transaction`` decorator."""
+
     retries: int = 0
     retry_delay: float = 1
     backoff: float = 2
@@ -66,9 +76,9 @@ class StepDefinition(Function):
     isolation: str | None = None
 
 
-#: By name, and by each alias.
+#: Every workflow, under its name and under each of its aliases.
 workflows: dict[str, WorkflowDefinition] = {}
-#: By name, then by origin. Compensations are looked up here.
+#: Every step, by name and then by origin. Compensations are looked up here.
 steps: dict[str, dict[str, StepDefinition]] = {}
 #: Each declared queue's limits, as they are stored.
 queues: dict[str, dict[str, Any]] = {}
@@ -77,7 +87,7 @@ queues: dict[str, dict[str, Any]] = {}
 def add_workflow(definition: WorkflowDefinition) -> None:
     names = (definition.name, *definition.aliases)
     for name in names:
-        # The same origin again is a module that was reloaded.
+        # A second definition with the same origin only means that its module was reloaded.
         if (other := workflows.get(name)) and other.origin != definition.origin:
             raise InvalidArgument(
                 f"{other.origin} and {definition.origin} both use the workflow name {name!r}. "
@@ -91,14 +101,16 @@ def add_step(definition: StepDefinition) -> None:
 
 
 def find_step(name: str, origin: str) -> StepDefinition | None:
-    """A step that has moved to another module is still found, if its name is unique."""
+    """Returns a step's definition. If its name is unique, it is found even after it has moved."""
     named = steps.get(name, {})
     return named.get(origin) or (next(iter(named.values())) if len(named) == 1 else None)
 
 
-#: Queues that exist with no ``Queue``, which can still give them limits. ``TASKS`` adds its own.
+#: The queues that exist without being declared: the default one, and those of the ``TASKS``
+#: setting. A ``Queue`` of the same name can still give them limits.
 implied_queues = {DEFAULT_QUEUE}
 
 
 def declared_queues() -> dict[str, dict[str, Any]]:
+    """Returns the limits of every queue that the code declares or implies."""
     return {name: {} for name in implied_queues.copy()} | queues

@@ -1,4 +1,4 @@
-"""Replaying a history against today's code, with no effect on anything."""
+"""Replays a history against the current code to see whether they match. It changes nothing."""
 
 from collections.abc import Callable, Coroutine
 from concurrent.futures import Future, ThreadPoolExecutor
@@ -22,7 +22,10 @@ T = TypeVar("T")
 
 
 class _DryHost(RunHost):
-    """Every call that is not on record waits, so nothing reaches these methods."""
+    """The host of a dry run.
+
+    A call with no checkpoint suspends the run, so nothing should ever be saved or executed.
+    """
 
     dry = True
     in_test_transaction = True
@@ -46,9 +49,9 @@ class _DryHost(RunHost):
 def replay(
     id: str, name: str, inputs: str | None, format: str | None, history: History
 ) -> RunResult:
-    """How a run would end that had this history and could do nothing new.
+    """Returns how a run would end if it had this history and could do nothing new.
 
-    The name must be registered. The history is used up.
+    ``name`` must be a registered workflow. The replay removes the checkpoints from ``history``.
     """
     guards.install()
     for connection in connections.all(initialized_only=True):
@@ -57,6 +60,6 @@ def replay(
     run = WorkflowRun(_DryHost(), claim, definitions.workflows[name], history)
     if not run.definition.is_async:
         return Context().run(drive, execute(run))
-    # On a thread of its own, since the caller's may already have a loop running.
+    # Use a new thread, because the caller's may already be running an event loop.
     with ThreadPoolExecutor(1) as thread:
         return thread.submit(WorkflowLoop.run, execute(run)).result()

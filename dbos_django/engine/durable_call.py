@@ -1,4 +1,10 @@
-"""One call of the public interface, and how one coroutine serves as its sync and async forms."""
+"""Represents one call of the public API, and builds the sync and async versions of each function.
+
+A function such as ``dbos.send`` is written once, as a coroutine whose first argument is a
+``DurableCall``. ``awaitable`` turns it into the async version. ``blocking`` turns it into the sync
+version, which runs the coroutine without an event loop. That works because, for a sync call,
+everything that the coroutine awaits blocks the thread instead of yielding.
+"""
 
 import asyncio
 import copy
@@ -31,13 +37,19 @@ Arguments: TypeAlias = tuple[tuple[Any, ...], dict[str, Any]]
 
 
 class DurableCall(TrackedCall):
-    #: The run whose body made the call, and the step id that the call took when it was written.
+    """One call of a step or of the public API, together with the place that it was made from.
+
+    In a workflow's body, ``run`` is set and the call takes the next step id, under which its result
+    is checkpointed. In a step, ``scope`` is set. Anywhere else, neither is.
+    """
+
+    #: The run whose body made the call, and the call's first step id.
     run: WorkflowRun | None = None
     id = 0
-    #: How many step ids it took, and the fingerprint of its arguments for each.
+    #: How many step ids the call uses, and the fingerprint of its arguments for each.
     count = 1
     fingerprints: Sequence[int] = ()
-    #: The attempt that made the call, if a step did.
+    #: The running step that made the call, if a step did.
     scope: RunningStep | None = None
     _replayed: Outcomes | None = None
 
@@ -54,7 +66,7 @@ class DurableCall(TrackedCall):
         if not isinstance(where, WorkflowRun):
             self.scope = where or thread_origins.step_or_refuse(what)
             return
-        self._admit(where)
+        self._check_allowed(where)
         self.run, self.id = where, where.next_id
         self.reserve_ids(1)
         if arguments is not None:
@@ -64,12 +76,13 @@ class DurableCall(TrackedCall):
 
     @classmethod
     def for_engine(cls, run: WorkflowRun) -> "DurableCall":
-        """A call at the first step id, for what the engine does for a run outside of any body."""
+        """Returns a call for the engine's own queries about a run, made outside the body."""
         call = cls(run.claim.name, is_async=run.definition.is_async)
         call.run, call.id = run, 1
         return call
 
-    def _admit(self, run: WorkflowRun) -> None:
+    def _check_allowed(self, run: WorkflowRun) -> None:
+        """Raises unless the body is allowed to make a durable call here and now."""
         concurrent = run.concurrent
         if threading.get_ident() != run.thread or (
             concurrent is not None and asyncio.current_task() is not concurrent.main
@@ -81,10 +94,12 @@ class DurableCall(TrackedCall):
                 forced_unwind.start(run.calls_after_end)
             raise Interrupt
         if self.is_async != (concurrent is not None):
-            kind, twin = (
+            kind, correct_form = (
                 ("sync", self.what[1:]) if self.is_async else ("async", f"await a{self.what}")
             )
-            raise UsageError(f"{run.claim.name} is {kind}, so write {twin}() for {self.what}().")
+            raise UsageError(
+                f"{run.claim.name} is {kind}, so write {correct_form}() for {self.what}()."
+            )
         for connection in thread_connections.used.connections:
             if connection.in_atomic_block and not run.host.in_test_transaction:
                 raise UsageError(
@@ -93,10 +108,11 @@ class DurableCall(TrackedCall):
                 )
 
     def reserve_ids(self, count: int) -> None:
-        """Sets how many step ids the call uses. Only before anything is awaited."""
+        """Sets how many step ids the call uses. Call it before anything is awaited."""
         self.count = count
         if (run := self.run) is not None:
-            for position in run.history.superseded:  # In ascending order.
+            # Skip the step ids of superseded checkpoints. They come in ascending order.
+            for position in run.history.superseded:
                 if self.id <= position < self.id + count:
                     self.id = position + 1
             if self.id + count > MAX_STEPS + 1:
@@ -107,7 +123,7 @@ class DurableCall(TrackedCall):
             run.next_id = self.id + count
 
     def part(self, offset: int) -> "DurableCall":
-        """One of this call's step ids, as a call of its own."""
+        """Returns a copy of this call that covers only one of its step ids."""
         part = copy.copy(self)
         part.id, part.count = self.id + offset, 1
         return part
@@ -116,7 +132,10 @@ class DurableCall(TrackedCall):
         return self.fingerprints[offset] if offset < len(self.fingerprints) else None
 
     def replay(self, name: str) -> Outcomes:
-        """What earlier runs recorded at this call's step ids. It blocks if that does not fit."""
+        """Returns the outcomes that earlier runs recorded at this call's step ids.
+
+        If they were recorded by a different call, this ends the run, usually as ``Blocked``.
+        """
         if (run := self.run) is None or not run.furthest_recorded:
             return {}
         if self._replayed is None:
@@ -128,7 +147,10 @@ class DurableCall(TrackedCall):
         return self._replayed
 
     def unrecorded(self, name: str) -> Sequence[int]:
-        """The offsets that a write still has to do. A recorded error stands for the whole call."""
+        """Returns the offsets, from the first step id, that have no checkpoint yet.
+
+        A recorded error counts for the whole call, so after one nothing is left to do.
+        """
         if not (recorded := self.replay(name)):
             return range(self.count)
         if any(outcome.error is not None for outcome in recorded.values()):
@@ -137,7 +159,7 @@ class DurableCall(TrackedCall):
 
     @property
     def body(self) -> WorkflowRun:
-        """The run, for calls that only a workflow's body can make."""
+        """The run whose body made the call. It raises ``UsageError`` if no body did."""
         if self.run is None:
             place = "in a step" if self.scope else "outside a workflow"
             raise UsageError(f"dbos.{self.what}() belongs in a workflow's body, not {place}.")
@@ -145,33 +167,39 @@ class DurableCall(TrackedCall):
 
     @property
     def caller(self) -> WorkflowRun | None:
-        """The run whose body or step made the call."""
+        """The run whose body or step made the call, or None outside a workflow."""
         return self.run or (self.scope.run if self.scope else None)
 
     def wake_event(self) -> WakeEvent:
         return LoopWakeEvent() if self.is_async else ThreadWakeEvent()
 
     async def offload(self, fn: Callable[[], T]) -> T:
-        """Runs blocking database work, on the thread that has the caller's transaction."""
+        """Runs blocking database work on the thread that holds the caller's transaction."""
         return await sync_to_async(fn)() if self.is_async else fn()
 
     async def save(self, writer: BatchWriter, row: Write) -> None:
-        """Commits a fenced write, together with other workflows' writes."""
+        """Commits a write, possibly in a batch. It ends the run if the ownership check fails."""
         run = self.body
         host, row = run.host, run.with_owner(row)
         if not (await host.asave(writer, row) if self.is_async else host.save(writer, row)):
             raise run.lose()
 
     def checkpoint(self, name: str, outcome: Outcome, started: int, ended: int = 0) -> Work[None]:
+        """Saves the call's outcome as its checkpoint."""
         ended = ended or self.body.now()
         row = checkpoints.checkpoint(self.id, name, outcome, started, ended, self.fingerprint())
         return self.save(checkpoints.write_steps, row)
 
     def decode(self, outcome: Outcome) -> Any:
-        """A stored value or exception. A body that cannot have it must not go on without it."""
+        """Returns the stored value or exception.
+
+        If it cannot be decoded, a body must not continue without it, so the run ends.
+        """
         try:
             if self.run is not None and outcome.error is not None:
-                unwrap(outcome.error, outcome.format)  # Or its failure would pass for the step's.
+                # Raise now if the serializer cannot read it. ``decode()`` would return that error
+                # as if the step had raised it.
+                unwrap(outcome.error, outcome.format)
             return outcome.decode()
         except SerializationError as error:
             if self.run is None:
@@ -189,7 +217,7 @@ class DurableCall(TrackedCall):
     def exception(
         self, name: str, outcome: Outcome, offset: int = 0, awaited: list[str] | None = None
     ) -> BaseException:
-        """A stored exception for the caller, noted in case it goes on to fail the workflow."""
+        """Returns a stored exception, and notes its origin in case it fails the workflow."""
         error: BaseException = self.decode(outcome)
         if self.run is not None:
             awaited = awaited or ([outcome.child] if outcome.child else [])
@@ -198,36 +226,39 @@ class DurableCall(TrackedCall):
         return error
 
     def result(self, work: Work[T]) -> Work[T]:
-        """What an async call returns to its caller."""
+        """Returns the coroutine that an async call hands to its caller."""
         concurrent = self.run and self.run.concurrent
-        # A call that took no id has no place among the others, and nothing to wait for.
+        # A call that uses no step id cannot wait and has no place in the order, so it is not
+        # tracked.
         return concurrent.track(self, work) if concurrent and self.id < self.body.next_id else work
 
 
 def drive(work: Work[T]) -> T:
-    """Runs a coroutine of a sync call, which blocks wherever an async one would suspend."""
+    """Runs the coroutine of a sync call to its end, without an event loop."""
     try:
         work.send(None)
     except StopIteration as done:
         result: T = done.value
         return result
     except RuntimeError as error:
-        # Python turns a step's StopIteration into this as it passes through a coroutine.
-        if isinstance(error.__cause__, StopIteration) and error.args == (_CONVERTED,):
+        # When a step raises StopIteration, Python turns it into a RuntimeError as it passes through
+        # a coroutine. Restore the original.
+        if isinstance(error.__cause__, StopIteration) and error.args == (_STOP_ITERATION_MESSAGE,):
             raise error.__cause__ from None
         raise
     raise AssertionError("A sync call suspended.")
 
 
-_CONVERTED = "coroutine raised StopIteration"
+_STOP_ITERATION_MESSAGE = "coroutine raised StopIteration"
 
 
 def _without_timeout(
     fn: Callable[..., Any],
 ) -> Callable[[tuple[Any, ...], dict[str, Any]], Arguments]:
-    """Picks the arguments for a call's fingerprint.
+    """Returns a function that picks the arguments for a call's fingerprint: all but ``timeout``.
 
-    Two waits for the same thing have no results to swap, so a deploy may edit their timeouts.
+    Fingerprints detect calls that would get each other's results. That cannot harm two waits for
+    the same thing, so a deploy is free to change their timeouts.
     """
     code = fn.__code__
     positional = [name for name in code.co_varnames[: code.co_argcount] if name != "call"]
@@ -241,53 +272,59 @@ def _without_timeout(
 
 
 def blocking(fn: Callable[Concatenate[DurableCall, P], Work[T]]) -> Callable[P, T]:
-    """The sync form of a call."""
-    name, identifying = fn.__name__.lstrip("_"), _without_timeout(fn)
+    """Returns the sync version of a public function."""
+    name, pick_arguments = fn.__name__.lstrip("_"), _without_timeout(fn)
 
-    def form(*args: P.args, **kwargs: P.kwargs) -> T:
-        call = DurableCall(name, is_async=False, arguments=identifying(args, kwargs))
+    def wrapper(*args: P.args, **kwargs: P.kwargs) -> T:
+        call = DurableCall(name, is_async=False, arguments=pick_arguments(args, kwargs))
         return drive(fn(call, *args, **kwargs))
 
-    return _dress(form, fn, name, 0)
+    return _copy_metadata(wrapper, fn, name, 0)
 
 
 def awaitable(fn: Callable[Concatenate[DurableCall, P], Work[T]]) -> Callable[P, Work[T]]:
-    """The async form. It is no ``async def``, since it takes its step id when it is written."""
-    name, identifying = "a" + fn.__name__.lstrip("_"), _without_timeout(fn)
+    """Returns the async version of a public function.
 
-    def form(*args: P.args, **kwargs: P.kwargs) -> Work[T]:
-        call = DurableCall(name, is_async=True, arguments=identifying(args, kwargs))
+    The result is not an ``async def``, because it must take its step id when it is called and not
+    when it is awaited. That keeps the ids in the order in which the calls are written.
+    """
+    name, pick_arguments = "a" + fn.__name__.lstrip("_"), _without_timeout(fn)
+
+    def wrapper(*args: P.args, **kwargs: P.kwargs) -> Work[T]:
+        call = DurableCall(name, is_async=True, arguments=pick_arguments(args, kwargs))
         return call.result(fn(call, *args, **kwargs))
 
-    return markcoroutinefunction(_dress(form, fn, name, 0))
+    return markcoroutinefunction(_copy_metadata(wrapper, fn, name, 0))
 
 
 def blocking_method(
     fn: Callable[Concatenate[S, DurableCall, P], Work[T]],
 ) -> Callable[Concatenate[S, P], T]:
-    name, identifying = fn.__name__.lstrip("_"), _without_timeout(fn)
+    """Does the same as ``blocking``, for a method."""
+    name, pick_arguments = fn.__name__.lstrip("_"), _without_timeout(fn)
 
-    def form(self: S, /, *args: P.args, **kwargs: P.kwargs) -> T:
-        call = DurableCall(name, is_async=False, arguments=identifying((self, *args), kwargs))
+    def wrapper(self: S, /, *args: P.args, **kwargs: P.kwargs) -> T:
+        call = DurableCall(name, is_async=False, arguments=pick_arguments((self, *args), kwargs))
         return drive(fn(self, call, *args, **kwargs))
 
-    return _dress(form, fn, name, 1)
+    return _copy_metadata(wrapper, fn, name, 1)
 
 
 def awaitable_method(
     fn: Callable[Concatenate[S, DurableCall, P], Work[T]],
 ) -> Callable[Concatenate[S, P], Work[T]]:
-    name, identifying = "a" + fn.__name__.lstrip("_"), _without_timeout(fn)
+    """Does the same as ``awaitable``, for a method."""
+    name, pick_arguments = "a" + fn.__name__.lstrip("_"), _without_timeout(fn)
 
-    def form(self: S, /, *args: P.args, **kwargs: P.kwargs) -> Work[T]:
-        call = DurableCall(name, is_async=True, arguments=identifying((self, *args), kwargs))
+    def wrapper(self: S, /, *args: P.args, **kwargs: P.kwargs) -> Work[T]:
+        call = DurableCall(name, is_async=True, arguments=pick_arguments((self, *args), kwargs))
         return call.result(fn(self, call, *args, **kwargs))
 
-    return markcoroutinefunction(_dress(form, fn, name, 1))
+    return markcoroutinefunction(_copy_metadata(wrapper, fn, name, 1))
 
 
-def _dress(form: S, fn: Callable[..., Any], name: str, call_index: int) -> S:
-    """Gives a form the name, the docstring and the signature that help() should show."""
+def _copy_metadata(wrapper: S, fn: Callable[..., Any], name: str, call_index: int) -> S:
+    """Gives a wrapper the name, the docstring and the signature that ``help()`` should show."""
     signature = inspect.signature(fn)
     parameters = list(signature.parameters.values())
     del parameters[call_index]
@@ -298,5 +335,5 @@ def _dress(form: S, fn: Callable[..., Any], name: str, call_index: int) -> S:
         "__doc__": fn.__doc__,
         "__signature__": signature.replace(parameters=parameters),
     }.items():
-        setattr(form, attribute, value)
-    return form
+        setattr(wrapper, attribute, value)
+    return wrapper

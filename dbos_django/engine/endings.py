@@ -1,9 +1,9 @@
-"""How an execution ends its workflow, or starts it over, and how others read the result."""
+"""Saves the final status and the result of workflows that have ended."""
 
 from ..db.ownership import EACH_OWNED, NotWritten, Write, any_watched, not_written, owned_batch
 from ..db.statements import Database
 
-#: What every way of ending does to the row.
+#: The assignments that every UPDATE which ends a workflow makes to its row.
 END = """
     completed_at = (SELECT dbos_now()), updated_at = (SELECT dbos_now()), deduplication_id = NULL,
     former_deduplication_id =
@@ -16,7 +16,8 @@ _WRITE_ENDINGS = owned_batch(
     """status text, output text, error text, format text,
     reason text, error_type text, failed_step text, failure jsonb""",
     f"""
-    -- The owner stays on the row, so that a retry after a lost answer knows its own work.
+    -- The owner token stays on the row. If the answer to this write is lost and it is sent again,
+    -- the token shows that the first one has committed.
     ended AS (
         UPDATE dbos_workflow_status w SET {END}, status = owned.status, reason = owned.reason,
             error_type = owned.error_type, failed_step = owned.failed_step, failure = owned.failure
@@ -37,6 +38,7 @@ _WRITE_ENDINGS = owned_batch(
 
 
 def write_endings(db: Database, rows: list[Write]) -> dict[int, NotWritten]:
+    """Ends a batch of workflows, and writes a wake-up for each that may have a waiter."""
     answer = db.run(_WRITE_ENDINGS, rows=rows)
     db.effects.changed += [row["id"] for row in rows]
     db.effects.work |= any_watched(answer)

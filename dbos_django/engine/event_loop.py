@@ -1,4 +1,4 @@
-"""The event loop for async workflows. It refuses races that a replay could not repeat."""
+"""Provides the event loop on which async workflows run."""
 
 import asyncio
 from collections.abc import Coroutine
@@ -12,10 +12,16 @@ from .scope import RunningStep, current
 
 T = TypeVar("T")
 
-_TIMEOUTS = ("Timeout._on_timeout", "_release_waiter")
+#: The names of the timer callbacks that ``asyncio.timeout()`` and ``asyncio.wait_for()`` schedule.
+_TIMEOUT_CALLBACKS = ("Timeout._on_timeout", "_release_waiter")
 
 
 class WorkflowLoop(asyncio.SelectorEventLoop):
+    """An event loop that tracks a body's tasks, and refuses asyncio's timeouts in a body.
+
+    Whether such a timeout fires is not recorded, so a replay could take a different path.
+    """
+
     def create_task(self, coro: Any, **options: Any) -> Any:
         if isinstance(run := current.get(), WorkflowRun) and run.concurrent is not None:
             return BodyTask(run.concurrent, coro, loop=self, **options)
@@ -24,13 +30,13 @@ class WorkflowLoop(asyncio.SelectorEventLoop):
     def call_at(self, when: float, callback: Any, *args: Any, **kw: Any) -> Any:  # type: ignore[override]
         if (
             isinstance(current.get(), WorkflowRun)
-            and getattr(callback, "__qualname__", "") in _TIMEOUTS
+            and getattr(callback, "__qualname__", "") in _TIMEOUT_CALLBACKS
         ):
             raise UsageError(timing_error("asyncio.wait_for() or asyncio.timeout()"))
         return super().call_at(when, callback, *args, **kw)
 
     def run_in_executor(self, executor: Any, func: Any, *args: Any) -> Any:  # type: ignore[override]
-        """Tells an async step of its threads, which go on when the step is cancelled."""
+        """Records the threads that an async step uses, since cancelling it does not stop them."""
         step = current.get()
         if not isinstance(step, RunningStep) or isinstance(executor, ProcessPoolExecutor):
             return super().run_in_executor(executor, func, *args)

@@ -1,4 +1,4 @@
-"""Remembers where a body's exceptions came from, so that a retry can go on from the failure."""
+"""Records which call each exception in a body came from, so that a retry knows what to rerun."""
 
 from collections.abc import Iterator
 from dataclasses import dataclass, field
@@ -6,18 +6,19 @@ from typing import Protocol, TypedDict
 
 
 class FailureTrace(TypedDict):
-    """Where the exception that ended an execution came from. It is the ``failure`` column."""
+    """A record of where a workflow's failure came from. It is stored in the ``failure`` column."""
 
-    #: The checkpoints that hold the exception, and those that failed beside it in one gather.
+    #: The step ids of the call that raised the exception, and of others that failed in the same
+    #: gather.
     steps: list[int]
-    #: The calls that the body made in ``except`` and ``finally`` blocks as the exception passed.
+    #: The step ids of the calls that the body made in ``except`` and ``finally`` blocks for it.
     reactions: list[int]
-    #: The workflows that the failed calls were waiting for.
+    #: The ids of the workflows that the failed calls were waiting for.
     awaited: list[str]
 
 
 class Positioned(Protocol):
-    """A durable call: its first step id, and how many it took."""
+    """A durable call, as this module sees it: its first step id, and how many it uses."""
 
     id: int
     count: int
@@ -25,13 +26,13 @@ class Positioned(Protocol):
 
 @dataclass(slots=True)
 class Failure:
-    """One exception that the body has seen."""
+    """One exception that was raised in a body, and what is known about its origin."""
 
     error: BaseException
-    #: The checkpoint that holds it, and that call's name. None if the body raised it.
+    #: The step id and the name of the call that raised it. Both are None if the body raised it.
     position: int | None = None
     step: str | None = None
-    #: Calls that the body awaits together share this, and are retried together.
+    #: Calls that the body awaits together have the same group, and are retried together.
     group: object = None
     #: The workflows that the call was waiting for.
     awaited: list[str] = field(default_factory=list)
@@ -40,34 +41,37 @@ class Failure:
 
 
 class FailureLog:
+    """The exceptions that one run's body has seen."""
+
     def __init__(self) -> None:
-        # By id(), since an exception need not be hashable. The entry keeps its id from reuse.
+        # The key is id(), since an exception need not be hashable. Each entry keeps its exception
+        # alive, so the id cannot be reused.
         self._failures: dict[int, Failure] = {}
 
     def add(self, failure: Failure) -> None:
         self._failures[id(failure.error)] = failure
 
     def add_reaction(self, handled: BaseException, call: Positioned) -> None:
-        """The body makes a call inside an ``except`` or a ``finally`` for this exception."""
+        """Notes a call that the body made in an ``except`` or ``finally`` for this exception."""
         for error in _chain(handled):
             self._failures.setdefault(id(error), Failure(error)).reactions.append(call)
 
     def group(self, errors: list[BaseException]) -> None:
-        """Has a retry of any of these failures take back all of them."""
+        """Groups these failures, so that a retry of any one reruns all of them."""
         group = object()
         for error in errors:
             self._failures.setdefault(id(error), Failure(error)).group = group
 
     def step_of(self, error: BaseException) -> str | None:
-        """The name of the call that raised this very exception."""
+        """Returns the name of the call that raised this exception object, if a call did."""
         failure = self._failures.get(id(error))
         return failure.step if failure else None
 
     def trace(self, error: BaseException, *, through_causes: bool) -> FailureTrace:
-        """What a retry has to do about an exception that has left the body.
+        """Returns what a retry must rerun, for an exception that the body did not catch.
 
-        With ``through_causes``, an exception that the body raised in answer to a step's counts as
-        that step's failure.
+        With ``through_causes``, an exception that the body raised while handling a step's exception
+        counts as a failure of that step.
         """
         passed = []
         for link in _chain(error) if through_causes else [error]:
@@ -80,7 +84,7 @@ class FailureLog:
         if origin.group is not None:
             passed += [other for other in self._failures.values() if other.group == origin.group]
         calls = {call.id: call for failure in passed for call in failure.reactions}.values()
-        # The failures of one gather share one list of ids.
+        # The failures of one gather share one list of ids, so read each list only once.
         awaited = {id(failure.awaited): failure.awaited for failure in passed}.values()
         return {
             "steps": sorted({failure.position for failure in passed if failure.position}),
@@ -92,10 +96,11 @@ class FailureLog:
 
 
 def _chain(error: BaseException | None) -> Iterator[BaseException]:
-    """An exception, the one that it was raised in answer to, and so on."""
+    """Yields an exception, the one that was being handled when it was raised, and so on."""
     seen = set()
     while error is not None and id(error) not in seen:
         seen.add(id(error))
         yield error
-        # A rebuilt exception has its stored causes, and its context is what the body was handling.
+        # Prefer the context, which is what the body was handling. The causes of an exception that
+        # was rebuilt from a checkpoint are only the stored ones.
         error = error.__cause__ if error.__context__ is None else error.__context__

@@ -1,8 +1,9 @@
-"""Fingerprints: short hashes of a call's arguments.
+"""Computes fingerprints, which are short hashes of a call's arguments.
 
-A checkpoint stores one in place of the arguments, so that a replay can notice calls that have
-changed places. Equal arguments have the same fingerprint in every process. Nested steps'
-idempotency keys are made from ``sketch``, so its output must never change.
+A checkpoint stores one instead of the arguments, so that a replay can notice when a deploy has
+reordered two calls of the same step. Equal arguments have the same fingerprint in every process.
+
+The idempotency keys of nested steps are also made from ``sketch``, so its output must never change.
 """
 
 import dataclasses
@@ -22,30 +23,36 @@ from django.db.models import Model
 from ..conf import config
 from ..serialization.classes import is_pydantic_model
 
-#: About how many values a sketch looks at, however large the arguments are.
+#: Roughly how many values a sketch looks at, however large the arguments are.
 _BUDGET = 512
-#: How much it takes from each end of a sequence and of a text, and from the start of a mapping.
+#: How many items and characters a sketch takes from each end of a long sequence or string, and how
+#: many entries from the start of a mapping.
 _END_ITEMS, _END_CHARACTERS, _MAX_FIELDS = 4, 1000, 64
 #: A sequence up to this long is taken whole.
 _MAX_ITEMS = 16
 
 
 def fingerprint(*values: object) -> int:
-    """A hash that fits a ``bigint``."""
-    # Without a key, a guessable argument could be found by someone who cannot decrypt payloads.
+    """Returns a hash of the values that fits a ``bigint`` column."""
+    # A custom serializer may encrypt payloads. The hash is then keyed, or somebody who cannot
+    # decrypt them could still confirm a guess at an argument.
     key = b"" if config().serializer is None else sha256(settings.SECRET_KEY.encode()).digest()
     digest = blake2b(sketch(values).encode(), digest_size=8, key=key).digest()
     return int.from_bytes(digest, signed=True)
 
 
 def of_call(args: tuple[object, ...], kwargs: Mapping[str, object]) -> int:
+    """Returns the fingerprint of a call's arguments, which is 0 if it has none."""
     if kwargs:
         return fingerprint(*args, kwargs)
     return fingerprint(*args) if args else 0
 
 
 def sketch(value: Any, budget: int = _BUDGET) -> str:
-    """A text that tells values apart. It runs no query and none of the value's own methods."""
+    """Returns a summary of a value, of limited length, that differs for most different values.
+
+    It runs no query, and does not call the ``repr()`` of the project's own classes.
+    """
     kind = type(value)
     if kind is int:
         return hex(value)
@@ -67,7 +74,7 @@ def sketch(value: Any, budget: int = _BUDGET) -> str:
 
 
 def _sketches(values: Any, budget: int) -> list[str]:
-    """Each value gets an equal share of the budget, so that a large one hides no other."""
+    """Sketches each value with an equal share of the budget, so a large one crowds out no other."""
     if budget < 1 or not values:
         return []
     share = budget * 7 // 8 // len(values)
@@ -89,26 +96,31 @@ def _sketch_object(value: Any, budget: int) -> str:
         return f"{kind.__name__}({','.join(_sketches(fields, budget))})"
     if is_pydantic_model(kind):
         return kind.__name__ + sketch(vars(value), budget)
-    # Any other object may hold state, a client's say, that steps change and replays do not.
+    # Use only the class name. Any other object, such as an API client, may hold state that steps
+    # change and that a replay therefore lacks.
     return kind.__name__
 
 
 class SwapDetector:
-    """Finds a call whose arguments were recorded at another position, whose own call has changed.
+    """A detector of calls that have changed places since their checkpoints were recorded.
 
-    A changed argument alone is let through, because editing a mail's subject must block nothing.
-    It takes two changes that fit together to show that a call got another call's result.
+    One changed argument is allowed, because editing an email's subject must not block workflows. A
+    swap takes two matching changes: a call now has the arguments that were recorded at another step
+    id, and the call at that step id has changed as well.
     """
 
     def __init__(self) -> None:
-        # Positions, by a call's name and fingerprint.
+        # Each maps a call's name and fingerprint to a step id: in the history, and in this run.
         self._recorded_at: dict[tuple[str, int], int] = {}
         self._made_at: dict[tuple[str, int], int] = {}
 
     def note(
         self, position: int, name: str, recorded: int | None, now: int
     ) -> tuple[int, int] | None:
-        """Takes a call that is new or has changed. Returns where one was recorded and is now."""
+        """Notes a call that is new, or whose fingerprint differs from the recorded one.
+
+        If that reveals a moved call, it returns that call's recorded and current step ids.
+        """
         if (origin := self._recorded_at.get((name, now))) is not None:
             return origin, position
         if recorded is not None:

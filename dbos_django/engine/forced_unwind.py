@@ -1,4 +1,8 @@
-"""Getting a stack unwound when the code on it swallows every exception in a loop."""
+"""Stops a body that keeps catching ``Interrupt`` in a loop after its run has ended.
+
+``while True: try: recv() / except: pass`` would otherwise spin for ever, and in an async workflow
+it would also block the event loop.
+"""
 
 import sys
 from types import FrameType
@@ -6,16 +10,16 @@ from typing import Any
 
 from .run_results import Interrupt
 
-#: More durable calls than this after the execution is over are no mere ``finally`` blocks.
+#: ``finally`` blocks may make a few durable calls after the run has ended. More than this many mean
+#: that the body is in a loop.
 MAX_CALLS_AFTER_END = 200
 
 
 def start(calls_after_end: int) -> None:
-    """Raises ``Interrupt`` from a line of the caller's own, where its ``except:`` cannot catch it.
+    """Uses a trace function to raise ``Interrupt`` from an upcoming line of the body's own code.
 
-    ``while True: try: recv() / except: pass`` would otherwise spin for ever, and in an async
-    workflow take the event loop with it. A trace function fires once, so each call aims at a later
-    line, until one is outside the ``try``.
+    That line may be inside the ``try`` too. Python removes a trace function once it has raised, so
+    each call picks a later line, until one is outside the ``try``.
     """
     lines_left = calls_after_end % 20
     previous = sys.gettrace()
@@ -35,9 +39,10 @@ def start(calls_after_end: int) -> None:
 
 
 def stop() -> None:
+    """Turns tracing off again, if ``start`` turned it on."""
     if sys.gettrace() is _no_trace:
         sys.settrace(None)
 
 
 def _no_trace(frame: FrameType, event: str, argument: Any) -> None:
-    """Frames' own trace functions run only while the thread has one."""
+    """Does nothing. Python calls a frame's trace function only while the thread has one too."""

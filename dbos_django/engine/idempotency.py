@@ -1,4 +1,7 @@
-"""Idempotency keys, for steps and for the steps that those call."""
+"""Makes the idempotency keys of steps, including steps that are called from other steps.
+
+A key is the same on every attempt, so an outside service can use it to ignore a repeated request.
+"""
 
 import threading
 from collections import Counter
@@ -16,11 +19,11 @@ _lock = threading.Lock()
 
 
 class KeySource:
-    """The key of one call of a step, from which the steps that it calls derive theirs.
+    """The idempotency key of one step call, from which the steps that it calls derive theirs.
 
-    A nested key depends on the step's name, its arguments and how many equal calls came before. A
-    plain count would give one call another's key on a retry that skips what is done, or whose
-    threads run in another order.
+    A nested step's key depends on its name, its arguments and the number of identical calls before
+    it. Simply numbering the calls would give one call another's key when a retry skips work that is
+    already done, or when threads run in a different order.
     """
 
     def __init__(self, attempt: RunningStep, path: str = "") -> None:
@@ -34,6 +37,7 @@ class KeySource:
         return f"{own}:{self._path}" if self._path else own
 
     def for_nested(self, name: str, arguments: object) -> "KeySource":
+        """Returns the key source for a step that this one is about to call."""
         call = sketch((name, arguments))
         with _lock:
             self._calls[call] += 1
@@ -41,6 +45,7 @@ class KeySource:
         return KeySource(self.attempt, blake2b(path.encode(), digest_size=10).hexdigest())
 
     def call(self, fn: Callable[..., T], /, *args: Any, **kwargs: Any) -> T:
+        """Calls ``fn`` with this as the current key source."""
         token = _innermost.set(self)
         try:
             return fn(*args, **kwargs)
@@ -48,6 +53,7 @@ class KeySource:
             _innermost.reset(token)
 
     async def around(self, work: Awaitable[T]) -> T:
+        """Awaits ``work`` with this as the current key source."""
         token = _innermost.set(self)
         try:
             return await work
@@ -59,7 +65,7 @@ _innermost: ContextVar[KeySource | None] = ContextVar("dbos_key_source", default
 
 
 def source(attempt: RunningStep) -> KeySource:
-    """For the code that is running now, within this attempt."""
+    """Returns the key source of the innermost step that is running within this attempt."""
     if (nested := _innermost.get()) is not None and nested.attempt is attempt:
         return nested
     with _lock:

@@ -1,6 +1,6 @@
-"""The three operations that every feature is built from: ``read``, ``write`` and ``wait``.
+"""Provides the three operations that features are built from: ``read``, ``write`` and ``wait``.
 
-Each does the right thing for the place that it is called from.
+What an operation does depends on where it is called from.
 
 | Called from | It does                                                                          |
 |-------------|----------------------------------------------------------------------------------|
@@ -27,7 +27,7 @@ T = TypeVar("T")
 
 
 async def read(call: DurableCall, name: str, query: Callable[[Database], T]) -> T:
-    """Runs queries that change nothing. A body records the answer, so that a replay has it."""
+    """Runs queries that change nothing. In a body, the result is checkpointed for replays."""
     if call.run is None:
         return await commit_unrecorded(call, query, writes=False, single=True, repeatable=True)
     return await write(call, name, query)
@@ -42,10 +42,11 @@ async def write(
     repeatable: bool = False,
     shortcut: Shortcut | None = None,
 ) -> T:
-    """Runs work that changes something, and returns its value. From a body it happens once.
+    """Runs work that changes something, and returns its value. In a body it happens exactly once.
 
-    ``single`` says that the work needs no transaction around it, and ``repeatable`` that it can be
-    sent again after a lost answer. A body first tries the ``shortcut``, which saves round trips.
+    ``single`` means that the work needs no transaction around it. ``repeatable`` means that it is
+    safe to run again if the connection breaks during the commit. A body first tries the
+    ``shortcut``, a single statement that does the same in fewer round trips.
     """
     if call.run is None:
         return await commit_unrecorded(
@@ -67,9 +68,10 @@ async def write_outcomes(
     repeatable: bool = False,
     shortcut: Shortcut | None = None,
 ) -> Outcomes:
-    """``write``, for work that makes its own checkpoints: one for each of ``call.unrecorded()``.
+    """Does the same as ``write``, for work that builds its own checkpoints.
 
-    Starts need this, because their checkpoints name the child.
+    The work returns one outcome for each offset in ``call.unrecorded()``. Starting workflows needs
+    this, because each checkpoint names the child.
     """
     if call.run is None:
         return await commit_unrecorded(
@@ -84,7 +86,10 @@ async def write_outcomes(
 
 
 async def wait(call: DurableCall, watched: Wait, timeout: When | None) -> Outcomes:
-    """Waits for something in the database. A body that has to wait long is suspended."""
+    """Waits for something in the database. If a body has to wait long, its workflow is suspended.
+
+    To add a new kind of wait, see ``waiting.Wait``.
+    """
     recorded = call.replay(watched.name)
     if watched.is_answered(recorded):
         return recorded
@@ -92,7 +97,10 @@ async def wait(call: DurableCall, watched: Wait, timeout: When | None) -> Outcom
 
 
 async def remember(call: DurableCall, name: str, choose: Callable[[], T], ends_at: int = 0) -> T:
-    """``read``, for a value that needs no query, such as a random number. Only in a body."""
+    """Checkpoints a value that needs no query, such as a random number. Only a body can call it.
+
+    ``ends_at`` is stored as the checkpoint's completion time, if it lies in the future.
+    """
     run = call.body
     if (outcome := call.replay(name).get(0)) is None:
         outcome = Outcome.of(choose())
@@ -107,7 +115,10 @@ NO_DEFAULT: Any = object()
 
 
 def or_default(call: DurableCall, name: str, outcome: Outcome, default: Any) -> Any:
-    """The default stands in for the wait's own timeout, not for another workflow's error."""
+    """Returns or raises a wait's outcome, except that a timeout returns ``default`` if it is set.
+
+    Only this wait's own timeout counts, not a ``WaitTimeout`` that another workflow failed with.
+    """
     wants_default = default is not NO_DEFAULT and outcome.error and outcome.child is None
     if wants_default and isinstance(call.decode(outcome), WaitTimeout):
         return default

@@ -1,4 +1,4 @@
-"""A value or an exception, as it is stored."""
+"""Defines ``Outcome``, the serialized result of a call or of a workflow."""
 
 from typing import Any, NamedTuple, Self, TypeAlias
 
@@ -7,14 +7,17 @@ from ..serialization import PORTABLE, Payload
 
 
 class Outcome(NamedTuple):
+    """A return value (``output``) or an exception (``error``), as text in the named ``format``."""
+
     output: str | None = None
     error: str | None = None
     format: str | None = None
-    #: The workflow that the step started or read.
+    #: The id of the workflow that the call started, or whose result it read.
     child: str | None = None
 
     @classmethod
     def of(cls, value: object, child: str | None = None) -> Self:
+        """Serializes a return value."""
         text, format = serialization.dump(value)
         return cls(text, None, format, child)
 
@@ -22,23 +25,29 @@ class Outcome(NamedTuple):
     def raising(
         cls, error: BaseException, *, builtin: bool = True, child: str | None = None
     ) -> Self:
-        """The engine's own errors skip a custom serializer, so that replay has their types."""
+        """Serializes an exception.
+
+        ``builtin`` bypasses a custom serializer. It is meant for the engine's own errors, whose
+        types a replay must always be able to read.
+        """
         text, format = serialization.dump_error(error, builtin=builtin)
         return cls(None, text, format, child)
 
     def decode(self) -> Any:
-        """The value, or the exception as a value."""
+        """Returns the value or the exception. It does not raise the exception."""
         if self.error is not None:
             return serialization.load_error(self.error, self.format)
         return serialization.load(self.output, self.format)
 
     def unwrap(self) -> Any:
+        """Returns the value, or raises the exception."""
         if self.error is not None:
             raise self.decode()
         return self.decode()
 
 
-#: The outcomes of one call, by distance from its first step id. Most calls have one, at 0.
+#: The outcomes of one call, keyed by the offset from its first step id. Most calls have one, at 0.
 Outcomes: TypeAlias = dict[int, Outcome]
 
+#: The value that marks the end of a stream, as DBOS writes it.
 STREAM_CLOSED = Payload('"__DBOS_STREAM_CLOSED__"', PORTABLE)

@@ -1,4 +1,7 @@
-"""How an execution lets go of a workflow that has not ended."""
+"""Saves the end of a run whose workflow has not ended: it is suspended, or goes back to its queue.
+
+``wakeups`` explains how a suspended workflow is woken.
+"""
 
 from typing import Literal, TypedDict
 
@@ -9,10 +12,11 @@ from .checkpoints import REPLACE_ATTEMPT
 
 
 class WaitTarget(TypedDict, total=False):
-    """A row of the waiters table."""
+    """One change that a wait is watching for. It becomes a row of the waiters table."""
 
-    #: Only a waiter in memory waits for a "start".
+    #: The kind "start" is used only outside a body, so it is never stored.
     kind: Literal["message", "result", "event", "stream", "start"]
+    #: The id of the workflow that is watched. ``models.Waiter`` describes the other keys.
     target: str
     key: str
     stream_offset: int
@@ -21,7 +25,7 @@ class WaitTarget(TypedDict, total=False):
 
 
 class UnfinishedWait(TypedDict):
-    """When a wait began and when it times out, so that a replay keeps both."""
+    """The start and the timeout of a wait, which are saved so that a replay does not restart it."""
 
     step: int
     name: str
@@ -29,8 +33,9 @@ class UnfinishedWait(TypedDict):
     due: int | None
 
 
-# Whoever changes a flagged target writes a wake-up, and so does this statement. Each is handled
-# after its own commit, so the later one sees both the wait and the change.
+# A workflow that is waited for (a target) gets the flag `awaited`, and whoever changes a flagged
+# workflow inserts a wake-up. This statement inserts one too. Each wake-up is handled after its own
+# commit, so if a change races with the suspension, the later wake-up sees both of them.
 _WRITE_SUSPENSIONS = owned_batch(
     "write_suspensions",
     """wake_at bigint, reason text, detail text, topic text, waits json, unfinished json,
@@ -57,19 +62,21 @@ _WRITE_SUSPENSIONS = owned_batch(
             SELECT target FROM unflagged WHERE locked EXCEPT SELECT id FROM owned
         ))
     ),
-    parked AS (
+    suspended AS (
         UPDATE dbos_workflow_status w SET
             status = 'SUSPENDED', owner_xid = NULL, updated_at = (SELECT dbos_now()),
             reason = owned.reason, detail = owned.detail, cause = owned.cause,
             suspend_key = owned.topic,
-            -- One statement cannot update a row twice, so targets that park too are flagged here.
+            -- One statement cannot update a row twice, so a target that is being suspended in this
+            -- same batch is flagged here.
             awaited = w.awaited OR owned.id IN (SELECT target FROM unflagged),
-            -- A target that is held, or does not exist yet, cannot be flagged. Look again soon.
+            -- A target that is locked, or does not exist yet, cannot be flagged. The waiter then
+            -- wakes in half a second to try again.
             delay_until_epoch_ms = least(owned.wake_at, CASE
                 WHEN owned.id IN (SELECT id FROM unflagged WHERE locked IS NULL)
                 THEN (SELECT dbos_now()) + 500
             END),
-            -- To reach a wait is to have got past whatever crashed.
+            -- Reset the crash count: the workflow has made progress.
             recovery_attempts =
                 CASE WHEN owned.reason = '{Reason.WAITING}' THEN 0 ELSE w.recovery_attempts END,
             on_trial = false, outages = owned.outages
@@ -98,6 +105,7 @@ _WRITE_SUSPENSIONS = owned_batch(
 
 
 def write_suspensions(db: Database, rows: list[Write]) -> dict[int, NotWritten]:
+    """Suspends a batch of workflows, and records what each is waiting for."""
     return not_written(db.run(_WRITE_SUSPENSIONS, rows=rows))
 
 
@@ -108,7 +116,7 @@ _WRITE_RELEASES = owned_batch(
     released AS (
         UPDATE dbos_workflow_status w SET
             status = 'ENQUEUED', owner_xid = NULL, on_trial = false,
-            -- A first claim that never ran leaves the workflow as fresh as it found it.
+            -- Undo a first claim that never ran, as if the workflow had not been started.
             started_at_epoch_ms = CASE WHEN unclaim THEN NULL ELSE w.started_at_epoch_ms END,
             claims = w.claims - CASE WHEN unclaim THEN 1 ELSE 0 END,
             workflow_deadline_epoch_ms = CASE
@@ -123,12 +131,16 @@ _WRITE_RELEASES = owned_batch(
 
 
 def release_row(*, unclaim: bool = False) -> Write:
-    """It names no witnesses, since it is also how a run with a lost checkpoint gives way."""
+    """Returns the values for one release.
+
+    It asks for no checkpoint to be checked, because a run must be able to release its workflow
+    after the database has lost one.
+    """
     return {"unclaim": unclaim, "after": []}
 
 
 def write_releases(db: Database, rows: list[Write]) -> dict[int, NotWritten]:
-    """Hands workflows back to their queues. It does not count as a crash."""
+    """Puts a batch of workflows back on their queues. This does not count as a crash."""
     db.effects.work = True
     return not_written(db.run(_WRITE_RELEASES, rows=rows))
 
@@ -146,4 +158,5 @@ _WRITE_TRIALS = owned_batch(
 
 
 def write_trials(db: Database, rows: list[Write]) -> dict[int, NotWritten]:
+    """Sets ``on_trial``, which marks a workflow as running its last allowed recovery."""
     return not_written(db.run(_WRITE_TRIALS, rows=rows))

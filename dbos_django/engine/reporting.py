@@ -1,4 +1,7 @@
-"""Log lines and signals. Each is called after the commit that it tells of."""
+"""Writes the log lines and sends the signals for events in a workflow's life.
+
+Each function is called after the change that it reports has committed.
+"""
 
 import logging
 import os
@@ -15,12 +18,12 @@ from .claim import Claim
 
 logger = logging.getLogger("dbos_django")
 
-#: Nobody can follow more lines than this. Failures are never left out.
+#: The limit on routine log lines, since nobody could read more. Failures are always logged.
 _LINES_PER_SECOND = 40
 
 
-class _Routine:
-    """Lets routine lines through at a readable rate, and counts the rest."""
+class _RoutineLogLimit:
+    """A rate limit on routine log lines. It counts the lines that it drops, and logs a summary."""
 
     def __init__(self) -> None:
         self._until = 0.0
@@ -28,6 +31,7 @@ class _Routine:
         self._left_out: Counter[str] = Counter()
 
     def admits(self, what: str) -> bool:
+        """Returns whether to log a line about this event. At DEBUG level none is dropped."""
         if time.monotonic() > self._until:
             self.flush()
         self._lines += 1
@@ -37,6 +41,7 @@ class _Routine:
         return logger.isEnabledFor(logging.DEBUG)
 
     def flush(self) -> None:
+        """Logs how many lines were dropped, and starts a new second."""
         left_out, self._left_out = self._left_out, Counter()
         self._until, self._lines = time.monotonic() + 1, 0
         if left_out and not logger.isEnabledFor(logging.DEBUG):
@@ -44,8 +49,8 @@ class _Routine:
             logger.info("... and more workflows: %s", counts)
 
 
-routine = _Routine()
-os.register_at_fork(after_in_child=lambda: _Routine.__init__(routine))
+routine = _RoutineLogLimit()
+os.register_at_fork(after_in_child=lambda: _RoutineLogLimit.__init__(routine))
 
 
 def _log(
@@ -61,13 +66,15 @@ def _log(
 
 
 def send(signal: Signal, id: str, name: str, **more: object) -> None:
+    """Sends a signal about a workflow. An exception from a receiver is logged and not raised."""
     if not signal.receivers:
         return
     if definition := definitions.workflows.get(name):
-        name = definition.name  # The row may hold an alias.
+        # The name in the workflow's row may be an alias.
+        name = definition.name
     sender = signals.sender_of(name)
     for _, answer in signal.send_robust(sender, workflow_id=id, name=name, **more):
-        # Django has logged it too, but under its default logging only to the admins.
+        # Django logs this too, but its default configuration only emails it to the admins.
         if isinstance(answer, Exception):
             _log(logging.WARNING, id, name, "has a signal receiver that failed", answer)
 
@@ -80,12 +87,12 @@ def started(claim: Claim) -> None:
 
 def recovered(claim: Claim) -> None:
     if routine.admits("recovered"):
-        _log(logging.INFO, claim.id, claim.name, f"goes on after crash {claim.crashes}")
+        _log(logging.INFO, claim.id, claim.name, f"continues after crash {claim.crashes}")
     send(signals.workflow_recovered, claim.id, claim.name, crashes=claim.crashes)
 
 
 def suspended(claim: Claim, cause: Cause) -> None:
-    if routine.admits("parked"):
+    if routine.admits("suspended"):
         _log(logging.INFO, claim.id, claim.name, f"waits for {cause}")
 
 
@@ -108,7 +115,9 @@ def failed(claim: Claim, error: BaseException, step: str | None = None) -> None:
 
 
 def crashed_too_often(claim: Claim) -> None:
-    failed(claim, TooManyRecoveries(f"Workers died {claim.crashes} times while they ran it."))
+    failed(
+        claim, TooManyRecoveries(f"Workers died {claim.crashes} times while running this workflow.")
+    )
 
 
 def blocked(claim: Claim, cause: Cause, error: BaseException | None, step: str | None) -> None:
@@ -117,7 +126,7 @@ def blocked(claim: Claim, cause: Cause, error: BaseException | None, step: str |
 
 
 def outage(claim: Claim, message: str) -> None:
-    text = f"met trouble with the database, and will go on from its last checkpoint: {message}"
+    text = f"was stopped by a database error, and will continue from its last checkpoint: {message}"
     _log(logging.WARNING, claim.id, claim.name, text)
 
 

@@ -1,4 +1,4 @@
-"""One execution of one workflow: from a claim to the write that lets go of it."""
+"""Holds the state of a run, which is one pass of a worker over a workflow, from claim to result."""
 
 import threading
 import time
@@ -20,42 +20,50 @@ from .host import RunHost
 from .outcomes import Outcome
 from .run_results import Blocked, Interrupt, Released, RunResult, Stopped, WaitCondition
 
-#: A longer history makes every wake-up slow.
+#: The limit on the length of a history. All of it is replayed each time that the workflow is woken.
 MAX_STEPS = 250_000
 
 
 class Abortable(Protocol):
-    """A step that is running."""
+    """A running step, which can be asked to stop."""
 
     def abort(self) -> None: ...
 
 
 class WorkflowRun:
-    #: The id that the next durable call gets.
+    """The state of one run: how far the body has got, what it waits for, and how it has ended.
+
+    ``runner.execute`` runs it. A method that ends the run returns an ``Interrupt``, which the
+    caller raises to unwind the body.
+    """
+
+    #: The step id that the next durable call will get.
     next_id = 1
-    #: Once this is set the execution is over, whatever the body goes on to do.
+    #: Once this is set, the run has ended, whatever the body does afterwards.
     result: RunResult | None = None
-    #: How many durable calls the body has made since.
+    #: How many durable calls the body has tried to make since the run ended.
     calls_after_end = 0
-    #: The workflow is somebody else's now, or nobody's.
+    #: True if this run no longer owns the workflow.
     lost = False
-    #: The body's own code is running, as opposed to the engine's or a context hook's.
+    #: True while the body is running, and false while context hooks are set up and torn down.
     in_body = False
-    #: The last write is on its way.
+    #: True once the result is being saved.
     is_saving_result = False
-    #: This is the last recovery that the workflow is allowed.
+    #: True if this is the workflow's last allowed recovery, which runs apart from other crashed
+    #: ones.
     on_trial = False
-    #: The body has registered a compensation.
+    #: True if the body has registered a compensation during this run.
     compensates = False
-    #: The thread of the body.
+    #: The id of the thread that runs the body.
     thread = 0
-    #: Set for an async workflow.
+    #: The calls in progress, if the workflow is async.
     concurrent: ConcurrentCalls | None = None
     _failures: FailureLog | None = None
     _swaps: SwapDetector | None = None
-    #: Called once the result has been saved.
+    #: A function to call once the result has been saved.
     after_saving: Callable[[], None] | None = None
-    #: A refusal that the body could not have seen.
+    #: A ``UsageError`` that could not be raised in the body itself. It fails the workflow when the
+    #: body returns.
     deferred_error: Exception | None = None
 
     def __init__(
@@ -70,29 +78,29 @@ class WorkflowRun:
         self.id = claim.id
         self.definition = definition
         self.history = history = history or History()
-        #: The furthest position that an earlier execution reached.
+        #: The highest step id that an earlier run reached.
         self.furthest_recorded = (
             max([0, *history.steps, *history.unfinished]) if claim.has_history else 0
         )
-        #: Guards the attempts that are running, and their aborts.
+        #: Protects ``attempts``, and is held while one of them is aborted.
         self.lock = threading.RLock()
         self.attempts: set[Abortable] = set()
-        #: The calls that are waiting, by id.
+        #: The calls that are waiting, by step id.
         self.waiting: dict[int, tuple[WaitCondition, WakeEvent]] = {}
-        #: For each topic, the calls that are receiving on it.
+        #: For each topic, the step ids of the calls that are receiving from it, as an ordered set.
         self.receivers: dict[str, dict[int, None]] = {}
         self.latest_checkpoints = LatestCheckpoints()
-        #: The positions of the errors that it has read from the history.
+        #: The step ids of the errors that this run has replayed from the history.
         self.replayed_failures: set[int] = set()
         self._skew = claim.now - time.monotonic() * 1000
 
     def now(self) -> int:
-        """The database's clock, as carried forward from the claim. It never runs ahead."""
+        """Returns the database's time, estimated from the time of the claim. It is never ahead."""
         return int(time.monotonic() * 1000 + self._skew)
 
     @property
     def replaying(self) -> bool:
-        """An earlier execution got past the code that is running."""
+        """Whether an earlier run has already got past the code that is running now."""
         return self.next_id <= self.furthest_recorded
 
     @property
@@ -102,12 +110,12 @@ class WorkflowRun:
         return self._failures
 
     def forget_failures(self) -> None:
-        """Their tracebacks refer to this run, and would keep it and their frames in memory."""
+        """Drops the exceptions, whose tracebacks would keep this run and its frames in memory."""
         self._failures = None
 
     @property
     def has_compensations(self) -> bool:
-        """Also those that the body has not got to on this replay."""
+        """Whether any compensation is registered, even one that this replay has not reached."""
         history = self.history
         names = [*(name for name, _ in history.steps.values()), *history.superseded.values()]
         return self.compensates or StepName.COMPENSATE in names
@@ -118,19 +126,23 @@ class WorkflowRun:
         return self.claim.outages if self.latest_checkpoints.first is None else 0
 
     def with_owner(self, row: Write) -> Write:
+        """Adds the values that the ownership check needs to a write, and returns it."""
         row["id"], row["owner"] = self.id, self.claim.owner
         row.setdefault("after", self.latest_checkpoints)
         return row
 
     def halt(self, result: RunResult) -> Interrupt:
-        """Ends the execution, unless it has ended. The caller raises what this returns."""
+        """Ends the run, unless it has already ended. The caller raises what this returns."""
         if self.result is None:
             self.result = result
             self.wake_waits()
         return Interrupt()
 
     def lose(self) -> Interrupt:
-        """The workflow was cancelled, deleted or taken over. Callable from any thread."""
+        """Ends the run and aborts its steps, after a cancel, a deletion or a takeover.
+
+        Any thread can call it.
+        """
         with self.lock:
             self.lost = True
             for attempt in self.attempts:
@@ -142,7 +154,10 @@ class WorkflowRun:
             wake_event.set()
 
     def may_work(self) -> bool:
-        """Whether something new may start now. Raises if nothing ever will."""
+        """Returns whether new work may start now, and raises ``Interrupt`` if it never will.
+
+        It returns False in a dry run, and while the worker's lease is overdue for renewal.
+        """
         host, deadline = self.host, self.claim.deadline
         if self.result is not None:
             raise Interrupt
@@ -153,18 +168,22 @@ class WorkflowRun:
         return time.monotonic() < host.lease_until and not host.dry
 
     def reconsider_suspending(self) -> None:
-        """A call has finished. If only waits are left, one of them must notice."""
+        """Wakes one waiting call if all others are waiting too, so that it suspends the run."""
         if self.waiting and self.concurrent and self.concurrent.all_wait(len(self.waiting)):
             next(iter(self.waiting.values()))[1].set()
 
     def recorded(self, position: int, name: str, fingerprint: int | None) -> Outcome | None:
-        """The checkpoint at a position, which must be of the call that the code has there now."""
+        """Takes the checkpoint at a step id out of the history, and returns its outcome.
+
+        It returns None if there is none, and ends the run if a different call recorded it.
+        """
         found = self.history.steps.pop(position, None)
         if found is None:
             if self._swaps is not None and fingerprint is not None:
                 self._check_for_swap(position, name, None, fingerprint)
             return None
         if found[0] != name:
+            # The names may differ if both are names of one child workflow, which has an alias.
             renamed = definitions.workflows.get(name)
             if renamed is None or definitions.workflows.get(found[0]) is not renamed:
                 raise self.halt(self.divergence(position, found[0], name))
@@ -181,14 +200,16 @@ class WorkflowRun:
             raise self.halt(Blocked(causes.CallMoved(min(swap), name, *swap)))
 
     def divergence(self, position: int, recorded: str, now: str) -> Blocked | Released:
+        """Returns the result for code that does something other than what the history records."""
         cause = causes.Diverged(position, recorded, now)
-        # Newer code wrote a patch's marker, and a worker that has that code can go on with it.
+        # A patch marker that this code does not expect was written by newer code. Release the
+        # workflow, so that a worker with that code can continue it.
         return Released(cause) if recorded.startswith(StepName.PATCH) else Blocked(cause)
 
     def check_unread_history(
         self, position: int = 0, raised: BaseException | None = None
     ) -> RunResult | None:
-        """Code that ends where an earlier execution went on does not fit the history either."""
+        """Returns a divergence if the body has ended at a point that an earlier run got past."""
         position = position or self.next_id
         if position > self.furthest_recorded:
             return None
@@ -196,7 +217,8 @@ class WorkflowRun:
         if raised is None:
             now = "the workflow returns"
         else:
-            # A deploy may drop a wait or a failing step. A bug on the way to one is no such choice.
+            # A deploy may remove an unfinished wait or step, so returning before one is allowed.
+            # Raising before one points to a bug, so here they count too.
             names = {
                 at: a.name for at, a in self.history.unfinished.items() if at >= position
             } | names

@@ -1,6 +1,6 @@
-"""The ways in which a run of a workflow can end.
+"""Defines the ways in which a run of a workflow can end.
 
-These are plain values. The worker saves each with its own statement, and then reports it.
+These are plain values. The worker saves each kind with its own statement, and then reports it.
 """
 
 from collections.abc import Sequence
@@ -15,23 +15,25 @@ from .releases import UnfinishedWait, WaitTarget
 
 
 class Interrupt(BaseException):
-    """Unwinds the stack of a run that is over, usually because its workflow is being suspended.
+    """The exception that unwinds a body whose run has ended, usually to suspend the workflow.
 
-    Catching it gains nothing: every durable call raises it again, and the outcome is discarded.
+    Catching it has no effect: every later durable call raises it again, and whatever the body
+    returns is discarded.
     """
 
 
 @dataclass(slots=True, kw_only=True)
 class WaitCondition:
-    """What one durable call is waiting for."""
+    """A description of what one durable call is waiting for."""
 
     cause: Cause
     #: The changes in the database that would end the wait, and the time at which it ends anyway.
     waits: list[WaitTarget] = field(default_factory=list)
     wake_at: int | None = None
-    #: The wait's start and timeout, if no checkpoint or attempt holds them already.
+    #: The wait's start and timeout, to be saved unless a checkpoint or an attempt already holds
+    #: them.
     unfinished: UnfinishedWait | None = None
-    #: The ``asyncio.gather`` that awaits the call.
+    #: An object that identifies the ``asyncio.gather`` that awaits the call, if any does.
     gathering: object = None
 
 
@@ -44,7 +46,7 @@ class Succeeded:
 
 @dataclass(slots=True, kw_only=True)
 class Failed:
-    """An exception has left the body."""
+    """The body has raised an exception."""
 
     error: BaseException
     #: The exception as it is stored, and the name of its class.
@@ -53,19 +55,19 @@ class Failed:
     #: The name of the call that raised it. None if the body did.
     step: str | None
     trace: FailureTrace
-    #: It is of a type in the workflow's ``pause_on``.
+    #: True if the exception's type is in the workflow's ``pause_on``.
     is_bug: bool
 
 
 @dataclass(slots=True)
 class Suspended:
-    """Every call in progress is waiting, so the workflow gives up its thread until one can end."""
+    """Every call in progress is waiting, so the workflow leaves the worker until it is woken."""
 
     conditions: Sequence[WaitCondition]
 
     @property
     def cause(self) -> Cause:
-        causes = list(dict.fromkeys(need.cause for need in self.conditions))
+        causes = list(dict.fromkeys(condition.cause for condition in self.conditions))
         if len(causes) == 1:
             return causes[0]
         return Several(tuple(causes[:2]), needs_all=True, more=len(causes) - 2)
@@ -73,10 +75,10 @@ class Suspended:
 
 @dataclass(slots=True)
 class Blocked:
-    """This code cannot continue the workflow, which waits for other code."""
+    """The current code cannot continue the workflow, so it waits for a deploy."""
 
     cause: Cause
-    #: Set if the cause is an exception.
+    #: The failure, if an exception is what blocked the workflow.
     bug: Failed | None = None
 
 
@@ -87,12 +89,12 @@ class Released:
     If the run has lost the workflow to a cancel or a takeover, saving this changes nothing.
     """
 
-    #: With a cause, it is held back for up to ``seconds`` first.
+    #: If there is a cause, the workflow cannot be claimed again for up to ``seconds``.
     cause: Cause | None = None
     seconds: float = 1
     #: The first line of the database's error, if the cause is an outage.
     message: str = ""
-    #: It was claimed for the first time and never started, so the claim is taken back.
+    #: True if this was its first claim and it never started, so the claim is undone.
     unclaim: bool = False
 
 

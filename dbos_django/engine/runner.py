@@ -20,14 +20,17 @@ from .scope import current
 
 @dataclass(kw_only=True, eq=False)
 class BodilessDefinition(WorkflowDefinition):
-    """A workflow whose function is no body and is never replayed, such as a task's."""
+    """A workflow whose function is not replayed and has no checkpoints, such as a Django task."""
 
     async def execute(self, run: WorkflowRun, args: Any, kwargs: dict[str, Any]) -> RunResult:
         raise NotImplementedError
 
 
 async def execute(run: WorkflowRun) -> RunResult:
-    """Runs a claimed workflow as far as it goes. It suspends only for an async workflow."""
+    """Runs a claimed workflow until it ends or has to stop, and returns the result.
+
+    This coroutine yields to an event loop only if the workflow is async.
+    """
     result = await _execute(run)
     run.forget_failures()
     if isinstance(result, Failed) and result.is_bug:
@@ -36,7 +39,9 @@ async def execute(run: WorkflowRun) -> RunResult:
 
 
 async def _execute(run: WorkflowRun) -> RunResult:
+    """Loads the workflow's arguments and context, reports its start, and runs it."""
     claim, host = run.claim, run.host
+    # Save the mark before any of the workflow's code runs, so that it survives a crash.
     if run.on_trial:
         row = run.with_owner({"trial": True})
         if not (
@@ -67,6 +72,7 @@ async def _execute(run: WorkflowRun) -> RunResult:
 
 
 async def _run_body(run: WorkflowRun, args: Any, kwargs: dict[str, Any]) -> RunResult:
+    """Calls the workflow's function, and turns whatever it does into a result."""
     claim, is_async = run.claim, run.definition.is_async
     run.thread = threading.get_ident()
     concurrent = run.concurrent = ConcurrentCalls(run.reconsider_suspending) if is_async else None
@@ -95,7 +101,7 @@ async def _run_body(run: WorkflowRun, args: Any, kwargs: dict[str, Any]) -> RunR
 
 
 def ending(run: WorkflowRun, value: Any, error: BaseException | None) -> RunResult:
-    """The result of a run whose function has returned this value, or raised this error."""
+    """Returns the result of a run whose function has returned ``value`` or raised ``error``."""
     if error is not None and failures.is_outage(error):
         return error_results.for_outage(run, error)
     if unread := run.check_unread_history(raised=error):
@@ -111,7 +117,10 @@ def ending(run: WorkflowRun, value: Any, error: BaseException | None) -> RunResu
 
 
 async def _block_or_fail(run: WorkflowRun, bug: Failed) -> RunResult:
-    """A bug blocks the workflow if its failure could set off a compensation, here or further up."""
+    """Decides whether a bug blocks the workflow or fails it.
+
+    It blocks if failing could trigger a compensation, in this workflow or in an ancestor.
+    """
     compensates = run.has_compensations
     if not compensates and run.claim.has_parent:
         lookup = BodyTransaction(
@@ -119,6 +128,7 @@ async def _block_or_fail(run: WorkflowRun, bug: Failed) -> RunResult:
         )
         try:
             compensates = await outside_body(DurableCall.for_engine(run), lookup.commit)
-        except Interrupt:  # An outage. The replay will meet the bug again.
+        # An outage has interrupted the lookup. The next run will hit the bug again.
+        except Interrupt:
             return run.result if isinstance(run.result, Released) else Released()
     return Blocked(causes.Bug(bug.error_type, bug.step), bug) if compensates else bug

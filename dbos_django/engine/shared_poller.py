@@ -1,4 +1,4 @@
-"""The poll that all of a process's waiters share, for news that no notification brings."""
+"""Polls the database for all of a process's waits outside a body, in case no notification comes."""
 
 import os
 import threading
@@ -12,12 +12,16 @@ from .durable_call import DurableCall
 from .releases import WaitTarget
 from .run_transactions import commit_unrecorded
 
+#: The time between polls while notifications are arriving, and while they are not.
 _POLL_SECONDS = 0.9
-POLL_SECONDS_UNAIDED = 0.25
+POLL_SECONDS_WITHOUT_LISTENER = 0.25
 
 
 class SharedPoller:
-    """It has no thread and no connection: whichever waiter finds the poll due makes it for all."""
+    """A registry of waits, which checks all of them with one query.
+
+    It has no thread or connection of its own. Whichever waiter finds that a poll is due runs it.
+    """
 
     def __init__(self) -> None:
         self._lock = threading.Lock()
@@ -27,10 +31,11 @@ class SharedPoller:
     async def wait(
         self, call: DurableCall, wake_event: WakeEvent, waits: list[WaitTarget], until: float
     ) -> None:
-        """Returns when one of the waits may be over, or at a moment on the monotonic clock."""
+        """Returns when one of the waits may be over, or at ``until`` on the monotonic clock."""
         with self._lock:
             if not self._waits:
-                self._polled_at = time.monotonic()  # The caller has just looked for itself.
+                # The caller has just checked its own wait, so no poll is due yet.
+                self._polled_at = time.monotonic()
             self._waits[wake_event] = waits
         try:
             while (now := time.monotonic()) < until:
@@ -46,9 +51,12 @@ class SharedPoller:
 
     @property
     def _due(self) -> float:
-        return self._polled_at + (_POLL_SECONDS if notifier.listening else POLL_SECONDS_UNAIDED)
+        return self._polled_at + (
+            _POLL_SECONDS if notifier.listening else POLL_SECONDS_WITHOUT_LISTENER
+        )
 
     def _take_turn(self) -> bool:
+        """Returns whether the caller should poll now. It is true for only one of the waiters."""
         with self._lock:
             if is_due := time.monotonic() >= self._due:
                 self._polled_at = time.monotonic()

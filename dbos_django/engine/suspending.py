@@ -1,4 +1,8 @@
-"""How a body waits: it lingers in memory for a moment, and then it parks."""
+"""Decides when a waiting body is suspended.
+
+A wait first lingers, which means that it stays in memory for a moment in case it ends quickly.
+After that the workflow is suspended: its run ends, and it is replayed when it is woken.
+"""
 
 import asyncio
 import math
@@ -12,101 +16,119 @@ from .run_results import Interrupt, Suspended, WaitCondition
 
 _LINGER_SECONDS = 0.05
 _MAX_LINGER_SECONDS = 0.5
-#: A wait that cannot park, because a step of its workflow is running, looks again this often.
+#: How often a wait checks again when it cannot be suspended, because a step of the same workflow is
+#: still running.
 _POLL_SECONDS = 0.5
 
 
 def linger_until(run: WorkflowRun) -> float:
-    """A long history is dear to replay, so its workflow stays longer."""
+    """Returns when to stop lingering. It is later if a long history makes a replay expensive."""
     return time.monotonic() + min(_LINGER_SECONDS + run.next_id / 2000, _MAX_LINGER_SECONDS)
 
 
 async def pause(
-    call: DurableCall, need: WaitCondition, wake_event: WakeEvent, lingers_until: float
+    call: DurableCall, condition: WaitCondition, wake_event: WakeEvent, lingers_until: float
 ) -> None:
-    """Returns when the caller should look again, or parks the workflow and does not return."""
+    """Returns when the caller should check its wait again, or else suspends the workflow.
+
+    In the second case it raises ``Interrupt``.
+    """
     run = call.body
-    run.waiting[call.id] = need, wake_event
-    need.gathering = call.gathering
+    run.waiting[call.id] = condition, wake_event
+    condition.gathering = call.gathering
     try:
-        _check_wanted(run)
+        _raise_if_run_is_over(run)
         linger = lingers_until - time.monotonic()
-        only_time_helps = not need.waits and _seconds_left(run, need) > linger
+        only_time_helps = not condition.waits and _seconds_left(run, condition) > linger
         if not (linger <= 0 or only_time_helps):
             try:
-                if run.host.may_linger(run.claim) and await _doze(run, need, wake_event, linger):
+                if run.host.may_linger(run.claim) and await _wait_for_change(
+                    run, condition, wake_event, linger
+                ):
                     return
             finally:
                 run.host.done_lingering(run.claim)
         if (concurrent := run.concurrent) is not None:
-            await asyncio.sleep(0)  # The other calls of a gather start.
+            # Let the other calls of a gather start.
+            await asyncio.sleep(0)
             while not await concurrent.is_stuck(run.waiting):
-                _check_wanted(run)
-                # If all calls wait, the body is busy with something else and will not say when it
-                # is done, so look again soon.
+                _raise_if_run_is_over(run)
+                # If all calls are waiting, the body must be busy with something else. Nothing tells
+                # us when that ends, so check again soon.
                 soon = concurrent.all_wait(len(run.waiting))
-                if await _doze(run, need, wake_event, 0.01 if soon else _POLL_SECONDS):
+                if await _wait_for_change(
+                    run, condition, wake_event, 0.01 if soon else _POLL_SECONDS
+                ):
                     return
                 if run.attempts:
                     return
-        _check_wanted(run)
-        if _seconds_left(run, need) > 0:
-            raise run.halt(Suspended(_needs(run)))
+        _raise_if_run_is_over(run)
+        if _seconds_left(run, condition) > 0:
+            raise run.halt(Suspended(_all_conditions(run)))
     finally:
         del run.waiting[call.id]
 
 
-def _check_wanted(run: WorkflowRun) -> None:
+def _raise_if_run_is_over(run: WorkflowRun) -> None:
+    """Raises if the run has ended or the body has returned, since nobody needs the wait then."""
     if run.result is not None:
         raise Interrupt
     if run.concurrent is not None and run.concurrent.closing:
         raise asyncio.CancelledError
 
 
-def _seconds_left(run: WorkflowRun, need: WaitCondition) -> float:
-    return math.inf if need.wake_at is None else (need.wake_at - run.now()) / 1000
+def _seconds_left(run: WorkflowRun, condition: WaitCondition) -> float:
+    return math.inf if condition.wake_at is None else (condition.wake_at - run.now()) / 1000
 
 
-async def _doze(
-    run: WorkflowRun, need: WaitCondition, wake_event: WakeEvent, seconds: float
+async def _wait_for_change(
+    run: WorkflowRun, condition: WaitCondition, wake_event: WakeEvent, seconds: float
 ) -> bool:
-    """Whether there is news, or the wait's time has come."""
-    was_set = await wake_event.wait(min(seconds, _seconds_left(run, need)))
-    _check_wanted(run)
-    return was_set or _seconds_left(run, need) <= 0
+    """Waits in memory. Returns whether something has changed or the wait's time has come."""
+    was_set = await wake_event.wait(min(seconds, _seconds_left(run, condition)))
+    _raise_if_run_is_over(run)
+    return was_set or _seconds_left(run, condition) <= 0
 
 
-def _needs(run: WorkflowRun) -> list[WaitCondition]:
-    """Results that one ``asyncio.gather`` awaits become a batch, which wakes the workflow once."""
+def _all_conditions(run: WorkflowRun) -> list[WaitCondition]:
+    """Returns the conditions of all of the run's waiting calls.
+
+    The results that one ``asyncio.gather`` awaits are put in one batch, so that the workflow is
+    woken once and not for each of them.
+    """
     batches: dict[object, int] = {}
-    for id, (need, _) in run.waiting.items():
-        for wait in need.waits:
-            if need.gathering and "batch" in wait:
-                wait["batch"] = batches.setdefault(need.gathering, id)
-    return [need for need, _ in run.waiting.values()]
+    for id, (condition, _) in run.waiting.items():
+        for wait in condition.waits:
+            if condition.gathering and "batch" in wait:
+                wait["batch"] = batches.setdefault(condition.gathering, id)
+    return [condition for condition, _ in run.waiting.values()]
 
 
 async def until(call: DurableCall, moment: int, cause: causes.Cause) -> None:
-    """Waits for a moment on the database's clock that is already on record."""
+    """Waits until a time on the database's clock. The caller must already have saved that time."""
     run = call.body
     if run.host.dry or run.now() >= moment:
         return
-    need, wake_event, lingers_until = (
+    condition, wake_event, lingers_until = (
         WaitCondition(cause=cause, wake_at=moment),
         call.wake_event(),
         linger_until(run),
     )
     while run.now() < moment:
-        await pause(call, need, wake_event, lingers_until)
+        await pause(call, condition, wake_event, lingers_until)
 
 
 async def until_allowed(call: DurableCall) -> None:
-    """Holds back new work while the worker cannot show that it is alive."""
+    """Waits until the run may start new work.
+
+    It may not while the worker's lease is overdue, because another worker may have taken over.
+    """
     run = call.body
     while not run.may_work():
         wake_event = call.wake_event()
         if run.host.dry:
-            # Calls that overlap this one may yet have checkpoints to be compared with.
+            # A dry run stops here. It pauses like a wait, because concurrent calls may still have
+            # checkpoints to be compared with.
             await pause(call, WaitCondition(cause=causes.EndOfHistory()), wake_event, 0)
         else:
             await wake_event.wait(0.02)

@@ -1,4 +1,8 @@
-"""Waiting for something in the database, from a body, a step or anywhere else."""
+"""Waits for something in the database, on behalf of a body, a step or code outside a workflow.
+
+Each kind of wait is a subclass of ``Wait``. ``watch`` checks it repeatedly. Between checks, a body
+may be suspended (see ``suspending``), and any other caller sleeps.
+"""
 
 import math
 import time
@@ -16,49 +20,62 @@ from .outcomes import Outcome, Outcomes
 from .releases import UnfinishedWait
 from .run_results import WaitCondition
 from .run_transactions import commit_unrecorded, commit_with_checkpoints
-from .shared_poller import POLL_SECONDS_UNAIDED, poller
+from .shared_poller import POLL_SECONDS_WITHOUT_LISTENER, poller
 
-#: For each workflow that is still awaited: a few times what it adds to a probe.
-_PACE_SECONDS = 0.00004
+#: The pause between probes, for each workflow that is still awaited. It is a few times what one
+#: workflow adds to the cost of a probe.
+_THROTTLE_SECONDS = 0.00004
 
 
 class Wait(ABC):
-    """One kind of wait."""
+    """The base class for a kind of wait, such as for a message or for a workflow's result.
 
-    #: The name of its step.
+    To add a kind, subclass this in the feature's module and pass an instance to
+    ``operations.wait``. Give it a name in ``status.StepName`` and a description in ``causes``. If
+    it watches for a new kind of change, add that to ``releases.WaitTarget`` and
+    ``wakeups._IS_OVER``, and have the code that makes the change insert a wake-up and add to
+    ``db.effects.changed``.
+    """
+
+    #: The name under which its checkpoint is saved.
     name: str
-    #: The workflows whose changes could end it.
+    #: The ids of the workflows whose changes could end the wait.
     ids: list[str]
-    #: In a body, when it first began, on the database's clock.
+    #: In a body, the time at which the wait first began, on the database's clock.
     began = 0
-    #: An earlier probe found nothing yet.
+    #: True once a probe has found nothing.
     has_waited = False
-    #: For a wait that something in this process can end too, by setting it.
+    #: An event to use, if other code in this process can also end the wait by setting it.
     wake_event: WakeEvent | None = None
 
     def is_answered(self, recorded: Outcomes) -> bool:
-        """Whether what earlier runs recorded leaves nothing to wait for."""
+        """Returns whether the checkpoints from earlier runs leave nothing to wait for."""
         return bool(recorded)
 
     @abstractmethod
     def probe(self, db: Database) -> Outcomes:
-        """What the wait ends with, or nothing. In a body it commits with those checkpoints."""
+        """Checks the database once. Returns the wait's outcomes, or an empty dict to keep waiting.
+
+        In a body, whatever it writes commits together with the checkpoints of those outcomes.
+        """
 
     @abstractmethod
     def condition(self) -> WaitCondition:
-        """What it still waits for, after a probe that found nothing."""
+        """Returns what is still being waited for, after a probe has found nothing."""
 
     def timed_out(self) -> Outcomes:
+        """Returns the outcomes to use when the timeout has passed."""
         error = WaitTimeout(f"The time ran out while waiting for {self.condition().cause}.")
         return {0: Outcome.raising(error)}
 
 
 async def watch(call: DurableCall, watched: Wait, timeout: arguments.When | None) -> Outcomes:
+    """Probes until the wait ends or times out, and returns its outcomes."""
     span, moment = arguments.span_or_moment(
         0 if arguments.is_negative(timeout) else timeout, "timeout"
     )
     wake_event = watched.wake_event or call.wake_event()
-    # Watching begins before the first probe, so that no change falls between the two.
+    # Subscribe before the first probe, so that a change just after the probe is not missed.
     with notifier.watch(watched.ids, wake_event):
         if call.run is not None:
             return await _in_body(call, watched, wake_event, span, moment)
@@ -78,6 +95,7 @@ async def watch(call: DurableCall, watched: Wait, timeout: arguments.When | None
 async def _in_body(
     call: DurableCall, watched: Wait, wake_event: WakeEvent, span: int | None, due: int | None
 ) -> Outcomes:
+    """Waits in a body. The timeout counts from the first run that reached this wait."""
     run, name = call.body, watched.name
     watched.began = run.now()
     if span is not None:
@@ -101,18 +119,18 @@ async def _in_body(
         if found := await commit_with_checkpoints(call, name, probe, watched.began):
             return found
         watched.has_waited = True
-        need = watched.condition()
-        await _pace(call, need, lingers_until)
-        need.unfinished = unfinished
+        condition = watched.condition()
+        await _throttle(call, condition, lingers_until)
+        condition.unfinished = unfinished
         if due is not None:
-            need.wake_at = min(due, need.wake_at or due)
-        await suspending.pause(call, need, wake_event, lingers_until)
+            condition.wake_at = min(due, condition.wake_at or due)
+        await suspending.pause(call, condition, wake_event, lingers_until)
 
 
 async def _in_memory(
     call: DurableCall, watched: Wait, wake_event: WakeEvent, seconds: float
 ) -> Outcomes:
-    """Outside a body there is nothing to park, so the caller's thread or task waits."""
+    """Waits outside a body, where nothing can be suspended, on the caller's thread or task."""
     began = time.monotonic()
     due = began + seconds
     scope = call.scope
@@ -137,13 +155,14 @@ async def _in_memory(
             return found
         watched.has_waited = True
         notifier.listen()
-        need = watched.condition()
-        await _pace(call, need, due)
+        condition = watched.condition()
+        await _throttle(call, condition, due)
         now = time.monotonic()
-        # Most waits are short, so with no notifications a young one polls faster, on its own.
+        # Most waits are short. So without notifications, a wait starts by polling often on its own,
+        # and slows down until the shared poller is as fast.
         own_poll = 0.002 + (now - began) / 4
-        if notifier.listening or own_poll >= POLL_SECONDS_UNAIDED:
-            await poller.wait(call, wake_event, need.waits, due)
+        if notifier.listening or own_poll >= POLL_SECONDS_WITHOUT_LISTENER:
+            await poller.wait(call, wake_event, condition.waits, due)
         else:
             await wake_event.wait(min(own_poll, due - now))
         if scope is not None and scope.is_aborted:
@@ -152,9 +171,9 @@ async def _in_memory(
             raise StepTimeout(f"The step {scope.name} was stopped while it waited.")
 
 
-async def _pace(call: DurableCall, need: WaitCondition, due: float) -> None:
-    """A probe of thousands of workflows is not repeated for each one that ends."""
-    if len(need.waits) > 20:
+async def _throttle(call: DurableCall, condition: WaitCondition, due: float) -> None:
+    """Pauses a wait for many workflows, so that it does not probe them all each time one ends."""
+    if len(condition.waits) > 20:
         await call.wake_event().wait(
-            min(len(need.waits) * _PACE_SECONDS, due - time.monotonic(), 0.5)
+            min(len(condition.waits) * _THROTTLE_SECONDS, due - time.monotonic(), 0.5)
         )

@@ -1,12 +1,20 @@
-"""Putting parked and delayed workflows back on their queues."""
+"""Puts suspended and delayed workflows back on their queues, when their waits are over.
+
+A suspended workflow has a row in ``dbos_waiters`` for each thing that it waits for. Code that
+changes such a thing does not update the waiting workflow, because that would keep its row locked
+for as long as, say, a view's transaction lasts. It inserts a row into ``dbos_wakeups`` instead.
+Workers call ``deliver`` to take those wake-ups, check the waits concerned and wake the workflows.
+"""
 
 from ..db.statements import LIVE, STATE, Database, Statement, each
 from .outcomes import STREAM_CLOSED
 from .releases import WaitTarget
 
+#: The most timers or wake-ups that one statement handles.
 BATCH = 2000
 
-#: The row goes back to its queue. A debounced one stops absorbing calls.
+#: The assignments that put a workflow back on its queue. A debounced workflow gives up its key, so
+#: that later calls start a new one.
 READY = """
     status = 'ENQUEUED', updated_at = (SELECT dbos_now()), delay_until_epoch_ms = NULL,
     suspend_key = NULL, reason = NULL, detail = NULL,
@@ -14,7 +22,8 @@ READY = """
 """
 
 
-def _waking(name: str, selection: str) -> Statement:
+def _wake_statement(name: str, selection: str) -> Statement:
+    """Builds a statement that wakes the workflows whose ids the query ``selection`` returns."""
     return Statement(
         name,
         f"""
@@ -36,7 +45,7 @@ def _wake(db: Database, statement: Statement, **parameters: object) -> int:
     return count
 
 
-_FIRE_TIMERS = _waking(
+_FIRE_TIMERS = _wake_statement(
     "fire_timers",
     f"""
     SELECT workflow_uuid FROM dbos_workflow_status
@@ -47,10 +56,12 @@ _FIRE_TIMERS = _waking(
 
 
 def fire_timers(db: Database) -> int:
+    """Wakes a batch of workflows whose wake-up time has come, and returns how many."""
     return _wake(db, _FIRE_TIMERS)
 
 
-# The waits that the oldest wake-ups concern, and whether their workflows' rows could be locked.
+# Deletes the oldest wake-ups. For each waiting workflow that they concern, it returns the id, the
+# ids of the waits, whether its row could be locked, and whether the row exists.
 _TAKE = Statement(
     "take_wakeups",
     f"""
@@ -80,7 +91,8 @@ _TAKE = Statement(
     """,
 )
 
-# For the wait ``t``, with its target's status. An ended or missing target ends every kind of wait.
+# The condition that a wait is over. ``t`` is its row, with the status of the workflow that it waits
+# for (the target). Every kind of wait is over if the target has ended or does not exist.
 _IS_OVER = f"""
     coalesce(t.status NOT IN {LIVE}, true) OR CASE t.kind
         WHEN 'message' THEN EXISTS (
@@ -102,12 +114,15 @@ _IS_OVER = f"""
     END
 """
 
-_SETTLE = Statement(
-    "settle_waits",
+# Deletes those of the given waits that are over. It returns each one's workflow, with the batch
+# that must be finished too before the workflow wakes, or NULL to wake it now.
+_FINISH_WAITS = Statement(
+    "finish_waits",
     f"""
     WITH target AS MATERIALIZED (
-        -- A target that was deleted and started again has lost its flag, and will tell nobody of
-        -- its changes. The waiter wakes to flag it, unless it is about to look again anyway.
+        -- A target that was deleted and started again has lost its awaited flag, so its changes no
+        -- longer insert wake-ups. Wake the waiter to set the flag again, unless its timer is about
+        -- to wake it anyway.
         SELECT wait.*, w.status, coalesce(kind <> 'message' AND NOT w.flagged AND (
             SELECT delay_until_epoch_ms <= dbos_now() + 500 FROM dbos_workflow_status
             WHERE workflow_uuid = wait.workflow_uuid
@@ -120,21 +135,21 @@ _SETTLE = Statement(
                 FROM dbos_workflow_status WHERE workflow_uuid = wait.target_uuid LIMIT 1
             ) w ON true
     ),
-    settled AS MATERIALIZED (
+    finished AS MATERIALIZED (
         SELECT * FROM target t
         WHERE replaced OR {_IS_OVER}
     ),
-    forgotten AS (DELETE FROM dbos_waiters WHERE id = ANY(ARRAY(SELECT id FROM settled)))
+    forgotten AS (DELETE FROM dbos_waiters WHERE id = ANY(ARRAY(SELECT id FROM finished)))
     SELECT DISTINCT workflow_uuid,
         CASE WHEN NOT (replaced OR fail_fast AND status IS DISTINCT FROM 'SUCCESS') THEN batch END
-    FROM settled
+    FROM finished
     """,
 )
 
-_WAKE = _waking(
+_WAKE = _wake_statement(
     "wake",
     f"""
-    SELECT r.id FROM json_to_recordset(%(settled)s::json) AS r(id text, batch int)
+    SELECT r.id FROM json_to_recordset(%(finished)s::json) AS r(id text, batch int)
     WHERE (SELECT {STATE} = 'SUSPENDED' FROM dbos_workflow_status w WHERE w.workflow_uuid = r.id)
         AND NOT EXISTS (
             SELECT FROM dbos_waiters WHERE workflow_uuid = r.id AND batch = r.batch OFFSET 0
@@ -149,7 +164,7 @@ _LOOK_AGAIN = Statement(
 
 
 def deliver(db: Database) -> int:
-    """Handles a batch of wake-ups. Returns how many workflows woke."""
+    """Handles a batch of wake-ups, and returns how many workflows were woken."""
     with db.transaction():
         waits: list[int] = []
         held: list[str] = []
@@ -158,14 +173,16 @@ def deliver(db: Database) -> int:
                 waits += its_waits
             else:
                 held.append(id)
+        # Another transaction has locked these workflows, so leave new wake-ups for a later pass.
         if held:
             db.run(_LOOK_AGAIN, ids=held)
-        # These are later statements than the locks, so two workers that each settle one of a
-        # batch's last two waits cannot each believe that the other's is still open.
-        settled = db.run(_SETTLE, waits=waits) if waits else []
-        if not settled:
+        # This must be a later statement than the one that took the locks, so that it sees what
+        # their previous holder committed. Otherwise two workers that each finish one of a batch's
+        # last two waits could both think that the other wait is still open.
+        finished = db.run(_FINISH_WAITS, waits=waits) if waits else []
+        if not finished:
             return 0
-        return _wake(db, _WAKE, settled=[{"id": id, "batch": batch} for id, batch in settled])
+        return _wake(db, _WAKE, finished=[{"id": id, "batch": batch} for id, batch in finished])
 
 
 _WHICH_ARE_OVER = Statement(
@@ -185,5 +202,5 @@ _WHICH_ARE_OVER = Statement(
 
 
 def which_are_over(db: Database, waits: list[WaitTarget]) -> list[int]:
-    """For waiters in memory, which have no rows. Returns indexes."""
+    """Returns the indexes of the waits that are over. It serves waits outside a body."""
     return [index for (index,) in db.run(_WHICH_ARE_OVER, waits=waits)]

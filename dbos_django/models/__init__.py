@@ -1,6 +1,15 @@
-"""The engine's tables. Read them freely; change them through the calls in ``dbos_django``."""
+"""This package defines the engine's tables as Django models.
 
-# First, because dumpdata keeps this order and the foreign keys to it are immediate.
+You can query them freely. To change a workflow, use the functions in ``dbos_django``.
+
+Start with ``workflows``, which has the row for each workflow, and ``history``, which has its
+checkpoints. ``messaging``, ``queues`` and ``schedules`` hold those features' tables, and ``engine``
+holds the tables of workers and waits. Many tables and columns have the same names as in DBOS
+Transact, so that its clients can use them.
+"""
+
+# Import this first. dumpdata writes the models in the order of their definition, and foreign keys
+# to WorkflowStatus are checked immediately, so loaddata needs its rows before the others.
 from .workflows import WorkflowInput, WorkflowOutput, WorkflowQuerySet, WorkflowStatus
 
 # isort: split

@@ -1,4 +1,4 @@
-"""What the engine's models share."""
+"""Provides the manager, the fields and the database defaults that the models share."""
 
 from typing import Any, TypeVar
 
@@ -8,9 +8,9 @@ from ..conf import config
 
 M = TypeVar("M", bound=models.Model)
 
-#: The engine's one clock, in epoch milliseconds.
+#: The database's current time, in milliseconds since the epoch.
 NOW = models.Func(function="dbos_now", output_field=models.BigIntegerField())
-#: First-in order, which a clock cannot give to rows written in the same millisecond.
+#: The next number of a sequence. It orders rows by arrival, even within one millisecond.
 NEXT_POSITION = models.Func(
     models.Value("dbos_position"), function="nextval", output_field=models.BigIntegerField()
 )
@@ -18,14 +18,17 @@ RANDOM_UUID = models.Func(function="gen_random_uuid", output_field=models.UUIDFi
 
 
 class EngineManager(models.Manager[M]):
-    """Reads the engine's database whatever the routers say, since a replica would lag."""
+    """A manager that always uses the engine's database, because a router's replica could lag."""
 
     def get_queryset(self) -> models.QuerySet[M]:
         return super().get_queryset().using(self._db or config().database)
 
 
 def keep_order(instance: Any, raw: bool, using: str, **kwargs: Any) -> None:
-    """After ``loaddata``, new rows must come behind the loaded ones. Django resets only its own."""
+    """Advances the position sequence past a row that ``loaddata`` has loaded.
+
+    New rows must sort after the loaded ones, and Django resets only the sequences of primary keys.
+    """
     if raw and isinstance(instance.position, int):
         with connections[using].cursor() as cursor:
             cursor.execute(
@@ -35,12 +38,18 @@ def keep_order(instance: Any, raw: bool, using: str, **kwargs: Any) -> None:
 
 
 def id_field(**options: Any) -> "models.TextField[str, str]":
-    """A workflow id. The C collation compares fastest, and lets its index serve prefixes."""
+    """Returns a field for a workflow id.
+
+    The C collation is the fastest to compare, and lets the index serve searches by prefix.
+    """
     return models.TextField(db_collation="C", **options)
 
 
 def workflow_relation(related_name: str, column: str = "workflow_uuid") -> Any:
-    """A relation over an existing column, which so keeps DBOS's name as its field name."""
+    """Returns a relation to ``WorkflowStatus`` over a column that already has its own field.
+
+    Unlike with a ``ForeignKey``, that field keeps the name that the column has in DBOS.
+    """
     return models.ForeignObject(
         "dbos_django.WorkflowStatus",
         on_delete=models.DO_NOTHING,

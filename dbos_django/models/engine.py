@@ -1,4 +1,4 @@
-"""The engine's own bookkeeping: who is alive, and who must be woken."""
+"""Defines the tables that record which workers are alive and which workflows must be woken."""
 
 from django.db import models
 
@@ -6,25 +6,26 @@ from .base import NOW, EngineManager, id_field
 
 
 class Worker(models.Model):
-    """A ``runworkflows`` process. The row goes when it stops or is declared dead."""
+    """A running ``runworkflows`` process. The row is deleted when it stops or is declared dead."""
 
     id = models.TextField(primary_key=True)
     host = models.TextField()
     pid = models.IntegerField()
     application_name = models.TextField(null=True)
     application_version = models.TextField(null=True)
-    # Null serves every queue.
+    # The names of the queues that it serves. Null means all of them.
     queues = models.JSONField(null=True)
     workflow_names = models.JSONField()
     concurrency = models.IntegerField()
     running = models.IntegerField(db_default=0)
     stopping = models.BooleanField(db_default=False)
-    # How long the slowest of its loops has gone without a turn.
+    # How long the slowest of its background loops has gone without completing a pass.
     stalled_ms = models.BigIntegerField(db_default=0)
     started_at = models.BigIntegerField(db_default=NOW)
     heartbeat_at = models.BigIntegerField(db_default=NOW)
     lease_ms = models.BigIntegerField()
-    # An advisory lock that its heartbeat's session holds. Null behind a pooler.
+    # The advisory lock that its heartbeat's connection holds. If the lock is free, the connection
+    # has gone. Null if the worker connects through a pooler.
     session_lock = models.BigIntegerField(null=True)
 
     objects = EngineManager["Worker"]()
@@ -38,18 +39,23 @@ class Worker(models.Model):
 
 
 class Waiter(models.Model):
-    """One thing that a parked workflow waits for. Written only under that workflow's row lock."""
+    """One thing that a suspended workflow is waiting for.
+
+    These rows are changed only while that workflow's status row is locked.
+    """
 
     id = models.BigAutoField(primary_key=True)
     workflow_uuid = id_field()
     # "message", "result", "event" or "stream".
     kind = models.TextField()
+    # The workflow that is watched, and the topic or the key of the event or stream.
     target_uuid = id_field()
     key = models.TextField(null=True)
     stream_offset = models.IntegerField(null=True)
-    # Results that are needed together share a number, and only the last of them wakes.
+    # Waits for results that are all needed have the same batch number. The workflow is woken when
+    # the last of them is over.
     batch = models.IntegerField(null=True)
-    # A failure wakes at once, whatever is left of the batch.
+    # If true, a failure of the target wakes the workflow without waiting for the rest of the batch.
     fail_fast = models.BooleanField(db_default=False)
 
     objects = EngineManager["Waiter"]()
@@ -67,11 +73,16 @@ class Waiter(models.Model):
 
 
 class WakeUp(models.Model):
-    """A request to look at waits again. Inserting one blocks nobody, and cannot be lost."""
+    """A request that a worker check whether some waits are over.
+
+    It is inserted in the transaction that makes the change, so it cannot be lost, and it locks no
+    row of the waiting workflow.
+    """
 
     id = models.BigAutoField(primary_key=True)
     workflow_uuid = id_field()
-    # True: look at this workflow's own waits. False: look at the waits for it.
+    # If true, check this workflow's own waits. If false, check the waits that have it as their
+    # target.
     own = models.BooleanField(db_default=False)
 
     objects = EngineManager["WakeUp"]()

@@ -1,4 +1,4 @@
-"""What a workflow has done: its checkpoints, and the attempts that came before them."""
+"""Defines the tables that hold a workflow's history: its checkpoints and its failed attempts."""
 
 from typing import Any, NoReturn
 
@@ -17,6 +17,8 @@ def _refuse_deletion() -> NoReturn:
 
 
 class StepQuerySet(models.QuerySet["OperationOutput"]):
+    """A queryset of checkpoints, which refuses to delete them."""
+
     def delete(self) -> NoReturn:
         _refuse_deletion()
 
@@ -43,9 +45,10 @@ class OperationOutput(models.Model):
     completed_at_epoch_ms = models.BigIntegerField(null=True)
     application_name = models.TextField(null=True)
     retention_timestamp = models.BigIntegerField(db_default=NOW)
-    # A hash of the call's arguments, by which a replay notices calls that have changed places.
+    # A hash of the call's arguments, which lets a replay notice calls that have been reordered.
     fingerprint = models.BigIntegerField(null=True)
-    # It ran in an `except` or a `finally` for a failure that has been retried. Replays pass it by.
+    # True if the call was made in an `except` or `finally` block for a failure that has since been
+    # retried. Replays skip it.
     superseded = models.BooleanField(null=True)
 
     objects = StepManager()
@@ -56,7 +59,7 @@ class OperationOutput(models.Model):
         ordering = ["workflow_uuid", "function_id"]
         default_permissions = ()
         indexes = [
-            # Who holds a handle to a workflow, for retention.
+            # Retention uses this to find the workflows that still refer to a given one.
             models.Index(
                 fields=["child_workflow_id"],
                 condition=Q(child_workflow_id__isnull=False),
@@ -72,7 +75,11 @@ class OperationOutput(models.Model):
 
 
 class StepAttempt(models.Model):
-    """A failed attempt that is to be retried or, as attempt 0, the start of a wait that parked."""
+    """A failed attempt of a step that will be retried.
+
+    Attempt number 0 is different: it records the start and the timeout of a wait that was
+    suspended.
+    """
 
     pk = models.CompositePrimaryKey("workflow_uuid", "function_id", "attempt")
     workflow_uuid = id_field()

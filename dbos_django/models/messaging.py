@@ -1,7 +1,8 @@
-"""Messages, events and streams.
+"""Defines the tables for messages, events and streams.
 
-The migration gives each an immediate foreign key that cascades in the database. Django's own kind
-is deferred and does not cascade, which would break a stock DBOS client's send and delete.
+The migration gives each an immediate foreign key that cascades in the database. Django's own
+foreign keys are deferred and do not cascade there, which would break sending and deleting from
+DBOS's clients.
 """
 
 from django.db import models
@@ -20,7 +21,11 @@ from .base import (
 
 
 class Notification(models.Model):
-    """A message. It stays once it is read, for its idempotency key and for a fork or a rewind."""
+    """A message to a workflow. The name is DBOS's, and is unrelated to Postgres's NOTIFY.
+
+    The row stays after the message is received, because its idempotency key, forks and rewinds
+    still need it.
+    """
 
     message_uuid = id_field(primary_key=True, db_default=RANDOM_UUID)
     destination_uuid = id_field()
@@ -53,6 +58,8 @@ class Notification(models.Model):
 
 
 class KeyedValue(models.Model):
+    """The abstract base of the values that a workflow publishes under a key."""
+
     workflow_uuid = id_field()
     key = models.TextField()
     value = models.TextField()
@@ -67,6 +74,8 @@ class KeyedValue(models.Model):
 
 
 class WorkflowEvent(KeyedValue):
+    """The current value of one of a workflow's events."""
+
     pk = models.CompositePrimaryKey("workflow_uuid", "key")
     workflow = workflow_relation("events")
 
@@ -77,7 +86,7 @@ class WorkflowEvent(KeyedValue):
 
 
 class WorkflowEventHistory(KeyedValue):
-    """Each value that an event has had, so that a fork or a rewind can go back to it."""
+    """One value that an event has had, kept so that a fork or a rewind can restore it."""
 
     pk = models.CompositePrimaryKey("workflow_uuid", "function_id", "key")
     workflow = workflow_relation("event_history")
@@ -90,6 +99,8 @@ class WorkflowEventHistory(KeyedValue):
 
 
 class StreamValue(KeyedValue):
+    """One value in a workflow's stream."""
+
     pk = models.CompositePrimaryKey("workflow_uuid", "key", "offset")
     workflow = workflow_relation("stream_values")
     offset = models.IntegerField()

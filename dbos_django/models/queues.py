@@ -1,4 +1,4 @@
-"""Queues' limits, and what has been spent of their rates."""
+"""Defines the tables that hold queues' limits and their use of rate limits."""
 
 from django.db import models
 
@@ -6,12 +6,13 @@ from .base import EngineManager
 
 
 class QueueState(models.Model):
-    """A queue as all workers see it. Its limits are ``declared | overrides``."""
+    """The state of a queue that all workers share. Its limits are ``declared | overrides``."""
 
     name = models.TextField(primary_key=True, db_collation="C")
-    # From the code, rewritten by each worker that starts. Null for a queue made at run time.
+    # The limits in the code, which each worker writes when it starts. Null for a queue that was
+    # created at run time.
     declared = models.JSONField(null=True)
-    # From operators, which no restart touches.
+    # The limits that were set at run time. They survive restarts and deploys.
     overrides = models.JSONField(db_default={})
     paused = models.BooleanField(db_default=False)
 
@@ -31,11 +32,14 @@ class QueueState(models.Model):
 
 
 class RateUse(models.Model):
-    """Starts that count against a rate limit until they expire. Deletion refunds none."""
+    """A number of starts that count against a rate limit until ``expires_at``.
+
+    They are kept apart from the workflows, so deleting a workflow does not give its start back.
+    """
 
     id = models.BigAutoField(primary_key=True)
     queue_name = models.TextField(db_collation="C")
-    # Empty for the queue's own limit.
+    # The empty string stands for the limit of the whole queue.
     partition_key = models.TextField(db_collation="C")
     starts = models.IntegerField()
     expires_at = models.BigIntegerField()

@@ -1,4 +1,4 @@
-"""Schedules, and how far each has got."""
+"""Defines the table of schedules, which also records each one's next tick."""
 
 from collections.abc import Iterable
 from datetime import datetime
@@ -15,13 +15,15 @@ from .base import NOW, EngineManager
 
 
 class ScheduleQuerySet(models.QuerySet["Schedule"]):
+    """A queryset of schedules, with filters for a subject and for this application."""
+
     def about(self, subject: models.Model | Iterable[models.Model]) -> Self:
-        """The schedules that start workflows with this subject, or with any of these."""
+        """Returns the schedules that start workflows with this subject, or any of these."""
         matches = [Q(options__contains={"subject": [key]}) for key in subject_keys(subject)]
         return self.filter(Q(*matches, _connector=Q.OR)) if matches else self.none()
 
     def of_this_app(self) -> Self:
-        """The rows of ``DBOS["APP_NAME"]`` and the unnamed ones; all rows if it is unset."""
+        """Returns the rows of ``DBOS["APP_NAME"]`` or of no app. If it is unset, returns all."""
         if (name := config().app_name) is None:
             return self
         return self.filter(Q(application_name=name) | Q(application_name=None))
@@ -31,7 +33,10 @@ ScheduleManager = EngineManager.from_queryset(ScheduleQuerySet)
 
 
 class Schedule(models.Model):
-    """One schedule. Times are epoch milliseconds on the database's clock."""
+    """A schedule, which starts a workflow at each tick of a cron expression.
+
+    Times are milliseconds since the epoch, on the database's clock.
+    """
 
     name = models.TextField(primary_key=True, db_collation="C")
     workflow_name = models.TextField()
@@ -39,26 +44,30 @@ class Schedule(models.Model):
     timezone = models.TextField()
     catch_up = models.TextField()
     overlap = models.TextField()
-    # What the workflow's using() was given: the queue, the priority and so on.
+    # The options that were passed to the workflow's using(), such as the queue and the priority.
     options = models.JSONField(default=dict)
-    # The arguments that follow the tick, and the context of whoever gave them.
+    # The workflow's arguments after the first, which is the time of the tick, and the context that
+    # was captured with them.
     inputs = models.TextField(null=True)
     serialization = models.TextField(null=True)
     context = models.TextField(null=True)
     application_name = models.TextField(null=True)
 
-    # A digest of its declaration in the code. Null for a schedule made at run time.
+    # A hash of its declaration in the code. Null for a schedule that was created at run time.
     declaration = models.TextField(null=True)
-    # The workers whose code has that very declaration. It stands while one of them lives.
+    # The workers whose code has exactly that declaration. It stays in force while any of them is
+    # alive.
     declared_by = models.JSONField(default=list)
-    # When a worker found that none of those is left, and that its own code has no successor.
+    # Set when a worker finds that none of those is alive, and its own code does not declare the
+    # schedule.
     removed_at = models.BigIntegerField(null=True)
     paused = models.BooleanField(default=False)
 
-    # The first tick not yet dealt with. It moves in the transaction that starts the workflow.
+    # The first tick that has not been handled. It is advanced in the transaction that starts the
+    # workflow.
     next_tick_at = models.BigIntegerField(null=True)
     last_tick_at = models.BigIntegerField(null=True)
-    # Why that tick could not be started, and when it is tried again.
+    # Why that tick's workflow could not be started, and when to try again.
     problem = models.TextField(null=True)
     retry_at = models.BigIntegerField(null=True)
     created_at = models.BigIntegerField(db_default=NOW)
@@ -101,7 +110,10 @@ class Schedule(models.Model):
         return Cron(self.cron, self.timezone)
 
     def next_runs(self, count: int = 5) -> list[datetime]:
-        """In its own zone. Empty unless it is active; in the past if no worker is firing it."""
+        """Returns the next ticks, in the schedule's time zone, or none if it is not active.
+
+        They can lie in the past if no worker is running the schedule.
+        """
         if not self.active or self.next_tick_at is None:
             return []
         ticks = self.ticks

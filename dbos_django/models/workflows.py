@@ -1,4 +1,4 @@
-"""A workflow's row, its arguments and its outcome."""
+"""Defines the tables that hold each workflow's status, its arguments and its result."""
 
 from collections.abc import Callable, Iterable, Iterator
 from typing import Any, ClassVar, Self
@@ -29,21 +29,27 @@ _LIVE = Q(status__in=[status.value for status in LIVE])
 
 
 class WorkflowQuerySet(models.QuerySet["WorkflowStatus"]):
-    #: A plain DELETE would leave steps behind, to be replayed by the next owner of the id. The app
-    #: sets this when it is ready, so that the models need not import the features.
+    """A queryset of workflows, whose ``delete()`` also removes everything that belongs to them."""
+
+    #: The function that does the deleting. A plain DELETE would leave checkpoints behind, and the
+    #: next workflow with the same id would replay them. ``DbosConfig.ready`` sets this, so that the
+    #: models need not import the features.
     delete_through_engine: ClassVar[Callable[["WorkflowQuerySet"], tuple[int, int]]]
 
     def about(self, subject: models.Model | Iterable[models.Model]) -> Self:
-        """The workflows started with this subject, or any of these, and their descendants."""
+        """Returns the workflows with this subject, or any of these, and their descendants."""
         subject = list(subject) if isinstance(subject, Iterator) else subject
         matches = [Q(subjects__contains=[key]) for key in subject_keys(subject)]
         found = self.filter(Q(*matches, _connector=Q.OR)) if matches else self.none()
-        # On the query, because that is what a chained queryset copies.
+        # Remember the subject for delete(). It is kept on the query, which chained querysets copy.
         vars(found.query)["dbos_subject"] = subject if matches else None
         return found
 
     def schedules_to_erase(self) -> ScheduleQuerySet | None:
-        """The schedules that ``delete`` takes too: none unless ``about`` is the only filter."""
+        """Returns the schedules that ``delete()`` removes along with the workflows.
+
+        There are none unless ``about()`` is the only filter, apart from ``of_this_app()``.
+        """
         if (subject := vars(self.query).get("dbos_subject")) is None or self.query.is_sliced:
             return None
         workflows = WorkflowQuerySet(self.model)
@@ -59,10 +65,11 @@ class WorkflowQuerySet(models.QuerySet["WorkflowStatus"]):
         return None
 
     def live(self) -> Self:
+        """Returns the workflows that have not ended."""
         return self.filter(_LIVE)
 
     def of_this_app(self) -> Self:
-        """The rows of ``DBOS["APP_NAME"]`` and the unnamed ones; all rows if it is unset."""
+        """Returns the rows of ``DBOS["APP_NAME"]`` or of no app. If it is unset, returns all."""
         if (name := config().app_name) is None:
             return self
         return self.filter(Q(application_name=name) | Q(application_name=None))
@@ -80,7 +87,7 @@ WorkflowManager = EngineManager.from_queryset(WorkflowQuerySet)
 
 
 class WorkflowStatus(Reference, models.Model):
-    """One workflow. Times are epoch milliseconds on the database's clock."""
+    """One workflow. Times are milliseconds since the epoch, on the database's clock."""
 
     workflow_uuid = id_field(primary_key=True, verbose_name="id")
     status = models.TextField(null=True, choices=[(s.value, s.value) for s in Status])
@@ -100,7 +107,8 @@ class WorkflowStatus(Reference, models.Model):
 
     created_at = models.BigIntegerField(db_default=NOW)
     updated_at = models.BigIntegerField(db_default=NOW)
-    # Set by the first claim. From then on the workflow holds its partition and needs no rate.
+    # Set by the first claim. From then on the workflow occupies a place in its partition, and later
+    # claims do not count against the rate limit.
     started_at_epoch_ms = models.BigIntegerField(null=True)
     completed_at = models.BigIntegerField(null=True)
     workflow_timeout_ms = models.BigIntegerField(null=True)
@@ -109,6 +117,7 @@ class WorkflowStatus(Reference, models.Model):
     suspend_key = models.TextField(null=True)
 
     executor_id = models.TextField(null=True)
+    # The token of the current claim, which the ownership check compares.
     owner_xid = models.TextField(null=True)
     creator_xid = models.TextField(null=True)
     recovery_attempts = models.BigIntegerField(null=True, db_default=0)
@@ -117,7 +126,7 @@ class WorkflowStatus(Reference, models.Model):
     forked_from = models.TextField(null=True, db_collation="C")
     was_forked_from = models.BooleanField(db_default=False)
 
-    # Only stock DBOS clients use these.
+    # Only DBOS's own clients use these columns.
     class_name = models.TextField(null=True)
     config_name = models.TextField(null=True)
     authenticated_user = models.TextField(null=True)
@@ -126,31 +135,33 @@ class WorkflowStatus(Reference, models.Model):
     application_id = models.TextField(null=True)
     rate_limited = models.BooleanField(db_default=False)
 
-    # DBOS has none of the rest.
+    # The remaining columns do not exist in DBOS. The first orders workflows by arrival.
     position = models.BigIntegerField(db_default=NEXT_POSITION)
-    # The first half of every idempotency key.
+    # The prefix of the idempotency keys of its steps.
     run_key = models.UUIDField(db_default=RANDOM_UUID)
-    # Zero, on a row that is no fork, means that there is no history to read.
+    # How often it has been claimed. Zero means that it has no history to read, unless it is a fork.
     claims = models.IntegerField(db_default=0)
-    # Some workflow other than its parent has waited for it, so its changes write wake-ups.
+    # True once a workflow other than its parent has waited for it. Its changes then insert
+    # wake-ups.
     awaited = models.BooleanField(db_default=False)
-    # It is running its last allowed recovery, apart from other workflows that have crashed.
+    # True while it runs its last allowed recovery, apart from other workflows that have crashed.
     on_trial = models.BooleanField(db_default=False)
     reason = models.TextField(null=True)
-    # Why it is suspended: in words, and as a code with fields. Read them by ``current_cause``.
+    # Why it is suspended, as text and as a code with fields. Use ``current_cause`` to read them.
     detail = models.TextField(null=True)
     cause = models.JSONField(null=True)
     error_type = models.TextField(null=True)
     failed_step = models.TextField(null=True)
-    # Which checkpoints the failure came from, for a retry. It is a ``FailureTrace``.
+    # A ``FailureTrace``, which tells a retry which checkpoints the failure came from.
     failure = models.JSONField(null=True)
-    # The digest of each code that has tried it and blocked, with how many checkpoints it had then.
-    # They count only while it is blocked.
+    # The digest of each version of the code that has blocked on it, with the number of checkpoints
+    # that it had then. This matters only while it is blocked.
     blocked_by = models.JSONField(null=True)
-    # How many executions in a row database trouble has ended before they got any further.
+    # How many runs in a row an outage has ended before they made any progress.
     outages = models.IntegerField(null=True)
-    # The key that it held when it ended, which a resume takes back if it is free.
+    # The deduplication key that it had when it ended. A resume takes the key back if it is free.
     former_deduplication_id = models.TextField(null=True)
+    # The id of the workflow that runs its compensations.
     undo_id = models.TextField(null=True, db_collation="C")
     context = models.TextField(null=True)
     subjects = models.JSONField(null=True)
@@ -182,7 +193,8 @@ class WorkflowStatus(Reference, models.Model):
             ),
         ]
         indexes = [
-            # Claim order. In each partition, work that has begun comes before fresh work.
+            # This is the order of claiming. In each partition, workflows that have already started
+            # come before new ones.
             models.Index(
                 F("queue_name"),
                 Coalesce("queue_partition_key", Value(""), output_field=models.TextField()),
@@ -234,7 +246,8 @@ class WorkflowStatus(Reference, models.Model):
             models.Index(
                 fields=["forked_from"], condition=Q(forked_from__isnull=False), name="dbos_forks"
             ),
-            # For the admin. A workflow that succeeds never enters it.
+            # This lets the admin find workflows in trouble. One that simply succeeds is never added
+            # to it.
             models.Index(
                 fields=["status", "completed_at"],
                 condition=Q(status__in=["ERROR", "CANCELLED", "MAX_RECOVERY_ATTEMPTS_EXCEEDED"])
@@ -272,6 +285,8 @@ class WorkflowStatus(Reference, models.Model):
 
 
 class WorkflowInput(models.Model):
+    """A workflow's serialized arguments."""
+
     workflow_uuid = id_field(primary_key=True)
     workflow = workflow_relation("input_rows")
     inputs = models.TextField(null=True)
@@ -288,12 +303,15 @@ class WorkflowInput(models.Model):
 
 
 class WorkflowOutput(models.Model):
+    """A workflow's serialized return value or exception."""
+
     workflow_uuid = id_field(primary_key=True)
     workflow = workflow_relation("output_rows")
     output = models.TextField(null=True)
     error = models.TextField(null=True)
     retention_timestamp = models.BigIntegerField(db_default=NOW)
-    # Not DBOS's. The status row's word is the input's format, which the outcome may not share.
+    # DBOS does not have this column. The one on the status row gives the format of the arguments,
+    # and the result may have a different one.
     serialization = models.TextField(null=True)
 
     objects = EngineManager["WorkflowOutput"]()

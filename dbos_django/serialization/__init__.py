@@ -1,6 +1,14 @@
-"""Values and exceptions as text for the database, and back.
+"""This package converts values and exceptions to text for the database, and back.
 
-Nothing is unpickled. Stored text imports a module only if this project has signed its name.
+The text is JSON, with a tag on each value that JSON has no type for. Nothing is unpickled, and
+stored text can cause an import only if this project has signed the module's name (``imports``).
+
+- For values, start with ``values``. It uses ``plain`` for ordinary JSON, and otherwise ``encoder``
+  and ``decoder``, with ``scalars``, ``sets`` and ``classes``.
+- For exceptions, ``capture`` stores and ``rebuild`` loads, with ``tracebacks`` and ``http``.
+- ``formats`` names the formats and applies a project's custom serializer.
+- ``refusal`` explains why a value cannot be stored, ``rendering`` displays stored text, and
+  ``text`` has helpers for strings.
 """
 
 from .capture import dump_error

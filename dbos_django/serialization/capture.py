@@ -1,4 +1,7 @@
-"""Exceptions to payloads. Recording a failure must not fail, so what does not fit is left out."""
+"""Serializes exceptions. ``rebuild`` does the reverse.
+
+Recording a failure must not itself fail, so any part that cannot be stored is left out.
+"""
 
 from contextlib import suppress
 from types import MemberDescriptorType
@@ -19,10 +22,11 @@ from .tracebacks import StoredTraceback, format_traceback, message_of, printed
 
 PYDANTIC_ERROR = "pydantic_core._pydantic_core:ValidationError"
 
-# Where an exception that was rebuilt as another class keeps the name and classes that it had.
+# The attribute in which an exception that was rebuilt as a different class keeps its original name
+# and classes.
 ORIGIN = "__dbos_origin__"
 
-# Where a rebuilt exception lists the attributes that it lacks.
+# The attribute in which a rebuilt exception lists the attributes that were not stored.
 NOT_KEPT = "__dbos_not_kept__"
 
 _MAX_TRACEBACK = 64 * 1024
@@ -31,17 +35,20 @@ _LEFT_OUT: Any = object()
 
 
 def dump_error(exc: BaseException, *, builtin: bool = False) -> Payload:
+    """Serializes an exception within the size limit. ``builtin`` bypasses a custom serializer."""
     config = conf.config()
     room = limit = config.max_payload_bytes
     reason = "(too large to store)"
-    # Escapes and the custom serializer enlarge the text by a factor that only trying reveals.
+    # Escaping and the custom serializer enlarge the text by an unknown factor, so keep trying with
+    # less room until it fits.
     while room >= 64:
         try:
             text = orjson.dumps(_record(exc, room)).decode()
             custom = None if builtin else config.serializer
             payload = Payload(text, PORTABLE) if custom is None else wrap(text, custom)
         except Exception as failure:
-            # The message stays out: the serializer that failed may be there to hide it.
+            # Leave out the exception's message, because the serializer that failed may exist to
+            # encrypt it.
             ours = isinstance(failure, SerializationError)
             reason = "(the serializer failed)" if ours else "(could not be stored)"
             break
@@ -59,6 +66,7 @@ def dump_error(exc: BaseException, *, builtin: bool = False) -> Payload:
 
 
 def _record(exc: BaseException, room: int) -> Node:
+    """Returns the JSON object for an exception, using roughly ``room`` bytes at most."""
     encoder = _ErrorEncoder(room // 2, room // 4)
     record = encoder.exception(exc, 0)
     attributes = record["attributes"]
@@ -75,6 +83,7 @@ def _record(exc: BaseException, room: int) -> Node:
 
 
 def _identity(exc: BaseException) -> tuple[str, list[str]]:
+    """Returns the exception's name and the paths of its classes, the most specific first."""
     if origin := vars(exc).get(ORIGIN):
         return origin[0], origin[1]
     kinds = [cls for cls in type(exc).__mro__ if issubclass(cls, BaseException)]
@@ -82,15 +91,19 @@ def _identity(exc: BaseException) -> tuple[str, list[str]]:
 
 
 def _signatures(exc: BaseException) -> dict[str, str]:
-    """For its real classes only. The names in ``ORIGIN`` come from stored text."""
+    """Signs the modules of the exception's actual classes.
+
+    The names in ``ORIGIN`` are never signed, because they come from stored text.
+    """
     modules = (cls.__module__ for cls in type(exc).__mro__ if issubclass(cls, BaseException))
     return {module: signature for module in modules if (signature := imports.sign(module))}
 
 
 def _attributes(exc: BaseException) -> dict[str, Any]:
+    """Returns the attributes to store, from the exception's slots and its ``__dict__``."""
     found = {}
     for cls in type(exc).__mro__:
-        # A group's are stored apart, and AttributeError.obj is whatever object was at hand.
+        # A group's members are stored separately, and AttributeError.obj can be any object at all.
         if cls in (BaseExceptionGroup, AttributeError):
             continue
         for name, slot in vars(cls).items():
@@ -107,7 +120,8 @@ def _attributes(exc: BaseException) -> dict[str, Any]:
         for name in ("fp", "file", "delete", "_closer"):
             found.pop(name, None)
     if isinstance(exc, psycopg.Error):
-        # This holds the server's diagnostics as data, in place of libpq's result.
+        # The pickled state has the server's diagnostics as plain data, in place of libpq's result
+        # object.
         with suppress(Exception):
             found.update(cast(Node, exc.__reduce__()[2]))
     return {
@@ -120,25 +134,26 @@ def _attributes(exc: BaseException) -> dict[str, Any]:
 
 
 class _ErrorEncoder(Encoder):
-    """Also takes exceptions, and puts text in place of an unsupported value inside another."""
+    """An encoder that also accepts exceptions, and stores unsupported values as their text."""
 
     def __init__(self, room: int, longest_text: int) -> None:
         super().__init__(room, signed=True)
         self.longest_text = longest_text
-        self.open: list[BaseException] = []
+        #: The exceptions that are being encoded, the outermost first.
+        self.in_progress: list[BaseException] = []
         self.exceptions_left = _MAX_NESTED_EXCEPTIONS
 
     def exception(self, exc: BaseException, depth: int) -> Node:
         name, chain = _identity(exc)
         message = clean_text(shorten(message_of(exc), self.longest_text))
-        if self.open:
+        if self.in_progress:
             self.spend(len(message) + sum(map(len, chain)) + 80)
         record: Node = {"name": name, "message": message, "classes": chain}
         if signatures := _signatures(exc):
             record["signatures"] = signatures
-        # An exception takes more levels of JSON than other values do.
+        # An exception uses more levels of JSON nesting than other values do.
         depth += 2
-        self.open.append(exc)
+        self.in_progress.append(exc)
         try:
             if isinstance(exc, BaseExceptionGroup):
                 record["title"] = self.attempt_or_text(exc.message, depth)
@@ -158,10 +173,11 @@ class _ErrorEncoder(Encoder):
             if exc.__cause__ is not None and not isinstance(exc.__cause__, StoredTraceback):
                 record["causes"] = self.those_that_fit([exc.__cause__], depth)
         finally:
-            self.open.pop()
+            self.in_progress.pop()
         return record
 
     def attempt(self, value: Any, depth: int) -> Any:
+        """Encodes a value, or returns ``_LEFT_OUT`` if it cannot be stored."""
         room = self.room
         try:
             return self.encode(value, depth)
@@ -184,7 +200,10 @@ class _ErrorEncoder(Encoder):
         return nodes
 
     def attribute(self, value: Any, depth: int) -> Any:
-        """Text in place of a whole attribute, a connection say, would only mislead."""
+        """Encodes an attribute, or leaves it out if its type is unsupported.
+
+        Text in place of a whole attribute, such as a connection, would only mislead.
+        """
         if issubclass(type(value), str | list | tuple | dict | BaseException) or http.tag_of(value):
             return self.attempt(value, depth)
         strict = Encoder(self.room, signed=True)
@@ -200,11 +219,15 @@ class _ErrorEncoder(Encoder):
             return self.tagged(tag, self.dictionary(http.fields_of(value, tag, self.room), depth))
         if not issubclass(type(value), BaseException):
             return super().other(value, depth)
-        # Django's ValidationError lists itself.
-        if value is self.open[-1]:
+        # Django's ValidationError contains itself, in its error_list.
+        if value is self.in_progress[-1]:
             return self.tagged("self", None)
         self.exceptions_left -= 1
-        if self.exceptions_left < 0 or depth + 3 >= MAX_DEPTH or any(value is e for e in self.open):
+        if (
+            self.exceptions_left < 0
+            or depth + 3 >= MAX_DEPTH
+            or any(value is e for e in self.in_progress)
+        ):
             raise too_deep()
         return self.tagged("exception", self.exception(value, depth))
 

@@ -1,4 +1,4 @@
-"""Users' classes: naming one, finding it again, and restoring an instance from its fields."""
+"""Handles a project's own classes: names them, finds them again, and restores their instances."""
 
 import dataclasses
 import functools
@@ -20,26 +20,32 @@ CODECS_BY_NAME: dict[str, Codec] = {}
 
 
 class FieldRenamed(CodeChanged):
-    """A stored value has a field that its class seems to have renamed."""
+    """A stored value has a field that seems to have been renamed in its class."""
 
 
 def register_type(
     cls: type[T], name: str, *, encode: Callable[[T], Any], decode: Callable[[Any], T]
 ) -> None:
-    """Store instances of exactly `cls` as `encode(instance)`, under a name that must not change."""
+    """Makes instances of exactly ``cls`` storable, by way of ``encode`` and ``decode``.
+
+    ``name`` is stored with each value, so it must never change.
+    """
     codec = CODECS_BY_NAME.get(name)
     if codec is not None and CODECS_BY_TYPE.get(cls) is not codec:
         raise InvalidArgument(f"Another type is registered as {name!r}. Choose another name.")
     CODECS_BY_TYPE[cls] = CODECS_BY_NAME[name] = Codec(name, encode, decode)
 
 
-#: The package's own classes that have moved since they were first stored, in both directions.
+#: The stored names of this package's classes that use ``stored_in``, mapped in both directions.
 _STORED_NAMES: dict[type, str] = {}
 _STORED_CLASSES: dict[str, type] = {}
 
 
 def stored_in(module: str) -> Callable[[type[T]], type[T]]:
-    """Fixes the module that stored values name for a class, so that its code is free to move."""
+    """Returns a class decorator that sets the module under which the class is stored.
+
+    It keeps the stored name the same when the class moves. ``module`` need not exist any more.
+    """
 
     def register(cls: type[T]) -> type[T]:
         name = _STORED_NAMES[cls] = f"{module}:{cls.__qualname__}"
@@ -50,17 +56,22 @@ def stored_in(module: str) -> Callable[[type[T]], type[T]]:
 
 
 def name_of(cls: type) -> str:
+    """Returns the name under which a class is stored, in the form ``module:qualname``."""
     return _STORED_NAMES.get(cls) or f"{cls.__module__}:{cls.__qualname__}"
 
 
 def find(name: str) -> type | None:
-    """Look in namespaces only: `getattr` could run a property or a module's lazy import."""
+    """Returns the class with this stored name if it is loaded, or else None.
+
+    It reads ``__dict__`` directly, because ``getattr`` could run a property or a module's lazy
+    import.
+    """
     if name in _STORED_CLASSES:
         return _STORED_CLASSES[name]
     module, _, path = name.partition(":")
     found: object = sys.modules.get(module)
     for part in path.split("."):
-        # Django makes this class on first use, which a replay elsewhere may not have seen.
+        # Django creates this class on first use, which may not have happened yet in this process.
         if part == "RelatedObjectDoesNotExist" and type(found).__module__.startswith("django.db."):
             found = getattr(found, part, None)
             continue
@@ -72,6 +83,7 @@ def find(name: str) -> type | None:
 
 
 def findable_name(cls: type) -> str:
+    """Returns a class's stored name, and refuses a class that ``find`` could not find by it."""
     name = name_of(cls)
     if name == "django.db.models.utils:Row":
         raise Refusal("it is a row of values_list(named=True). Use values(), or leave out named.")
@@ -84,7 +96,7 @@ def findable_name(cls: type) -> str:
 
 
 def load(name: str, signature: object) -> type | None:
-    """``find``, after importing the class's module if that is needed and allowed."""
+    """Does the same as ``find``, but imports the class's module if the signature allows it."""
     if (cls := find(name)) is not None:
         return cls
     import_if_signed(name.partition(":")[0], signature)
@@ -92,6 +104,7 @@ def load(name: str, signature: object) -> type | None:
 
 
 def require(node: dict[str, Any], kind: str, is_kind: Callable[[type], bool]) -> Any:
+    """Returns the class that a stored value names, or raises ``CodeChanged``."""
     name = node["class"]
     cls = load(name, node.get("signature"))
     if cls is None or not is_kind(cls):
@@ -103,7 +116,7 @@ def require(node: dict[str, Any], kind: str, is_kind: Callable[[type], bool]) ->
 
 
 def is_lazy_text(cls: type) -> bool:
-    """A lazy value has the methods of the type that it promises."""
+    """Returns whether this is the class of a lazy string, such as ``gettext_lazy`` returns."""
     return issubclass(cls, Promise) and hasattr(cls, "casefold")
 
 
@@ -127,7 +140,7 @@ def fields_of(cls: type) -> dict[str, dataclasses.Field[Any]]:
 
 
 def other_attributes(instance: object) -> dict[str, Any]:
-    """What a dataclass holds beside its fields, usually from `__post_init__`."""
+    """Returns a dataclass's attributes that are not fields, usually set by ``__post_init__``."""
     cls: type = type(instance)
     fields = fields_of(cls)
     caches = (functools.cached_property, cached_property)
@@ -141,7 +154,7 @@ def other_attributes(instance: object) -> dict[str, Any]:
 
 
 def restore_dataclass(cls: type, stored: dict[str, Any], others: dict[str, Any]) -> Any:
-    """Skips the constructor, as `__post_init__` has already had its effect on what was stored."""
+    """Rebuilds a dataclass without its constructor, so ``__post_init__`` is not applied twice."""
     instance: Any = object.__new__(cls)
     fields = fields_of(cls)
     if gone := stored.keys() - fields.keys():
@@ -174,10 +187,10 @@ def restore_namedtuple(cls: Any, stored: dict[str, Any]) -> Any:
 def restore_model(
     cls: Any, stored: dict[str, Any], unset: list[str], extra: list[str] | None
 ) -> Any:
-    """Skips validation, as the validators have already had their effect on what was stored."""
+    """Rebuilds a pydantic model without validation, so that no validator is applied twice."""
     fields = cls.model_fields
     if extra is None:
-        # Where the text does not say which names were extras, any unknown one may have been.
+        # The stored text does not list the extra fields, so any unknown name may have been one.
         extra = list(stored) if cls.model_config.get("extra") == "allow" else []
     _refuse_rename(cls, stored.keys() - fields.keys() - set(extra), fields.keys() - stored.keys())
     for name, field in fields.items():
@@ -192,7 +205,7 @@ def restore_model(
 
 
 def _refuse_rename(cls: type, gone: Iterable[str], new: Iterable[str]) -> None:
-    """A field that is gone beside one that is new looks like a rename, which would lose a value."""
+    """Raises if one field has gone and another is new, since a rename would lose the value."""
     old_names, new_names = (", ".join(map(repr, sorted(names)))[:200] for names in (gone, new))
     if old_names and new_names:
         raise FieldRenamed(

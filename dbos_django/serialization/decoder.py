@@ -1,4 +1,4 @@
-"""Trees of JSON values with tags, back to Python values."""
+"""Converts parsed JSON with tags back to Python values. It is the reverse of ``encoder``."""
 
 import dataclasses
 from collections import Counter, OrderedDict, defaultdict
@@ -22,8 +22,10 @@ _CONTAINERS = frozenset((list, dict))
 
 
 class Decoder:
+    """A converter from tagged JSON to Python values."""
+
     def decode(self, node: Any) -> Any:
-        """Works in place, since most of a tree is usually plain and needs no copy."""
+        """Decodes a tree in place, since most of it is usually plain JSON that needs no copy."""
         kind = type(node)
         if kind is dict:
             return self.tagged(node[TAG], node) if TAG in node else self.fields(node)
@@ -61,7 +63,7 @@ class Decoder:
                 others = self.fields(node.get("attributes", {}))
                 return classes.restore_dataclass(cls, self.fields(value), others)
             case "enum":
-                return _member(node, self.decode(value))
+                return _enum_member(node, self.decode(value))
             case "namedtuple":
                 cls = classes.require(node, tag, classes.is_namedtuple)
                 return classes.restore_namedtuple(cls, self.fields(value))
@@ -96,7 +98,7 @@ def _in_zone(moment: datetime | time, node: Node) -> datetime | time:
     return moment.replace(fold=1) if "fold" in node else moment
 
 
-def _member(node: Node, stored: Any) -> Any:
+def _enum_member(node: Node, stored: Any) -> Any:
     cls = classes.require(node, "enum", lambda found: issubclass(found, Enum))
     if issubclass(cls, Flag):
         return cls(stored)

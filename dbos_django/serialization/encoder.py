@@ -1,4 +1,7 @@
-"""Python values to trees of JSON values, with tags on what JSON lacks."""
+"""Converts Python values to JSON values, and tags those that JSON has no type for.
+
+For example, ``Decimal("1.5")`` becomes ``{"__dbos__": "decimal", "value": "1.5"}``.
+"""
 
 import dataclasses
 from collections import Counter, OrderedDict, defaultdict
@@ -22,7 +25,8 @@ Node = dict[str, Any]
 
 SMALLEST_INT, LARGEST_INT = -(2**63), 2**63 - 1
 
-# A part this large is remembered, so a value that shares it a billion times is refused at once.
+# The encoding of a part larger than this is cached. A value that refers to one part a billion times
+# is then refused as too large at once, without being expanded.
 WORTH_REMEMBERING = 2048
 
 _SETS: dict[type, str] = {
@@ -35,15 +39,20 @@ _MAPPINGS: dict[type, str] = {dict: "dict", OrderedDict: "ordereddict", Counter:
 
 
 class Encoder:
-    """Encodes one value. It spends `room` by the least size that each part can have as text."""
+    """A converter from one Python value to tagged JSON.
+
+    ``room`` is how many bytes are left of the size limit. Each part subtracts the least that it can
+    take up as text, so an oversized value is refused early.
+    """
 
     def __init__(self, room: int, *, signed: bool = False) -> None:
         self.room = room
-        #: Whether a reader may import the modules of the classes. See ``imports``.
+        #: Whether to sign the classes' modules, so that a reader may import them. See ``imports``.
         self.signed = signed
         self.used_tags = False
         self.used_classes = False
-        # An entry holds on to its value, so that no other can take the id.
+        # The cache of large parts, by id() and depth. Each entry keeps its value alive, so the id
+        # cannot be reused.
         self.large: dict[tuple[int, int], tuple[object, Any, int]] = {}
 
     def encode(self, value: Any, depth: int = 0) -> Any:
@@ -55,6 +64,7 @@ class Encoder:
             return value if value.isascii() else self.unicode(value)
         if (
             (kind is int and SMALLEST_INT <= value <= LARGEST_INT)
+            # Subtracting gives NaN for NaN and the infinities, which JSON lacks.
             or (kind is float and value - value == 0)
             or kind is bool
             or value is None
@@ -93,6 +103,7 @@ class Encoder:
         return {TAG: tag, "value": value}
 
     def instance(self, tag: str, name: str, value: Any) -> Node:
+        """Returns the tagged value for an instance of the class that is stored as ``name``."""
         self.used_tags = self.used_classes = True
         self.spend(len(tag) + len(name) + 35)
         node = {TAG: tag, "class": name, "value": value}
@@ -153,7 +164,7 @@ class Encoder:
         return node
 
     def pairs(self, mapping: Mapping[Any, Any], depth: int) -> list[Any]:
-        """Keys and values in turn. A list for each pair would be a third level of JSON."""
+        """Encodes keys and values alternately in one list, which saves a level of JSON nesting."""
         self.spend(2 * len(mapping))
         nodes: list[Any] = []
         try:
@@ -174,6 +185,7 @@ class Encoder:
         return node
 
     def other(self, value: Any, depth: int) -> Any:
+        """Encodes anything that is not a scalar, a list or a dict."""
         kind: type = type(value)
         if kind is tuple:
             return self.tagged("tuple", self.items(value, depth))
@@ -206,6 +218,7 @@ class Encoder:
         return self.unknown(value, depth)
 
     def unknown(self, value: Any, depth: int) -> Any:
+        """Handles a value of an unsupported type. The encoder for exceptions overrides this."""
         raise unsupported(type(value))
 
     def dataclass(self, value: Any, depth: int) -> Node:
@@ -218,7 +231,8 @@ class Encoder:
         return node
 
     def model(self, value: Any, depth: int) -> Node:
-        # Page[int] is in no module's namespace, and compares equal to a Page.
+        # A generic model such as Page[int] cannot be found by name. Store it as Page, to which it
+        # compares equal.
         cls: Any = value.__pydantic_generic_metadata__["origin"] or type(value)
         name = classes.findable_name(cls)
         state = {n: vars(value)[n] for n in cls.model_fields if n in vars(value)}

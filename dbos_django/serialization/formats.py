@@ -1,4 +1,4 @@
-"""The words that say how a payload is written, and the custom serializer's layer around it."""
+"""Names the formats of stored text, and applies a project's custom serializer on top of them."""
 
 from functools import cache
 from typing import NamedTuple, Protocol, runtime_checkable
@@ -9,30 +9,34 @@ from .. import conf
 from ..errors import CodeChanged, SerializationError
 from .text import is_clean, shorten, text_of
 
+# Plain JSON, which any DBOS client can read; JSON with our tags; and DBOS's pickles, which we
+# refuse.
 PORTABLE = "portable_json"
 TAGGED = "django_json"
 PICKLE = "py_pickle"
 
-# The key that marks a tagged value. We store no user's dict with this key as it is, so all that
-# we write as PORTABLE means the same when read as TAGGED.
+# The key that marks a tagged value. A dict that has this key itself is always stored tagged, so
+# whatever we write as PORTABLE means the same when it is read as TAGGED.
 TAG = "__dbos__"
 
-# The database puts this before the format of a row whose context is encoded, so that workers which
-# cannot decode contexts leave the row alone. See migration 0003.
+# A trigger adds this prefix to the format of a workflow whose context is encoded, so that older
+# workers, which cannot decode contexts, do not run it. See migration 0003.
 ENCODED_CONTEXT = "encoded_context:"
 
-# A level takes up to two of JSON, and orjson writes 255.
+# One level of a value takes up to two levels of JSON, and orjson can write 255.
 MAX_DEPTH = 100
 
 
 class Payload(NamedTuple):
+    """A serialized value: its text, and the name of the format that it is in."""
+
     text: str
     format: str
 
 
 @runtime_checkable
 class Serializer(Protocol):
-    """A reversible layer around the encoded text: encryption or compression, say."""
+    """The interface of a custom serializer, which encrypts or compresses the text, for example."""
 
     name: str
 
@@ -43,7 +47,7 @@ class Serializer(Protocol):
 
 @cache
 def custom_serializer(path: str) -> Serializer:
-    """The instance that `DBOS["SERIALIZER"]` names, or one of the class that it names."""
+    """Loads and validates ``DBOS["SERIALIZER"]``, which may name a class or an instance."""
     try:
         found = import_string(path)
         serializer = found() if isinstance(found, type) else found
@@ -58,6 +62,7 @@ def custom_serializer(path: str) -> Serializer:
 
 
 def wrap(text: str, path: str) -> Payload:
+    """Passes text through the custom serializer at ``path``."""
     serializer = custom_serializer(path)
     try:
         stored = serializer.encode(text)
@@ -72,7 +77,7 @@ def wrap(text: str, path: str) -> Payload:
 
 
 def unwrap(text: str, format: str | None) -> Payload:
-    """The payload in a built-in format. A row that names no format is taken for plain JSON."""
+    """Undoes the custom serializer, if one was used. Text with no format is read as plain JSON."""
     format = format and format.removeprefix(ENCODED_CONTEXT)
     if format is None or format in (PORTABLE, TAGGED):
         return Payload(text, format or PORTABLE)
@@ -97,8 +102,10 @@ def unwrap(text: str, format: str | None) -> Payload:
 
 
 def explain(exc: BaseException) -> str:
+    """Returns an exception's type and a shortened message, for use in another message."""
     return f"{type(exc).__name__}: {shorten(text_of(exc), 300)}"
 
 
 def size_of(text: str) -> int:
+    """Returns the text's size in bytes."""
     return len(text) if text.isascii() else len(text.encode())

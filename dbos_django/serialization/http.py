@@ -1,6 +1,6 @@
-"""The requests and responses that HTTP clients' exceptions hold, without their credentials.
+"""Stores the requests and responses that HTTP clients attach to exceptions, without credentials.
 
-The clients are recognised by name, so that none of them has to be installed.
+The clients' classes are recognised by name, so that none of the libraries has to be installed.
 """
 
 import io
@@ -40,7 +40,8 @@ _RESPONSE_FIELDS = (
     *("is_error", "is_client_error", "is_server_error", "is_redirect", "http_version"),
 )
 
-# Any other header may be a credential: an API can call its key what it likes.
+# Only these headers are stored. Any other may be a credential, since an API can give its key any
+# name.
 _SAFE_HEADER = re.compile(
     r"content-(type|length|language)|retry-after(-ms)?|date|etag|last-modified|allow|location"
     r"|(x-)?(request|correlation)-id|(x-)?rate-?limit(-[\w-]+)?",
@@ -52,12 +53,12 @@ _QUERY = re.compile(r"""(?<=\S)\?[\w%&=](\S*[^\s'"),>])?""")
 
 
 def without_secrets(text: str) -> str:
-    """Takes the user, the password and the query out of each URL in the text."""
+    """Removes the user, the password and the query from each URL in the text."""
     return _QUERY.sub("?…", _USERINFO.sub("", text))
 
 
 def scrubbed(node: Any) -> Any:
-    """``without_secrets``, for every string in a tree of JSON values."""
+    """Applies ``without_secrets`` to every string in a tree of JSON values."""
     if isinstance(node, list):
         return [scrubbed(item) for item in node]
     if isinstance(node, dict):
@@ -66,11 +67,12 @@ def scrubbed(node: Any) -> Any:
 
 
 def _kinds(value: object) -> set[tuple[str, str]]:
+    """Returns the top-level package and the name of the value's class and of each of its bases."""
     return {(str(cls.__module__).partition(".")[0], cls.__name__) for cls in type(value).__mro__}
 
 
 def involves_client(exc: BaseException) -> bool:
-    """Whether an HTTP client raised this exception, or one that led to it."""
+    """Returns whether an HTTP client raised this exception, or one that led to it."""
     pending: list[object] = [exc]
     seen = set()
     while pending:
@@ -111,6 +113,7 @@ class StoredHeaders(Mapping[str, str]):
 
 
 def not_kept(owner: str, name: str) -> AttributeError:
+    """Returns the error for reading an attribute that was not stored with an exception."""
     return AttributeError(
         f"{owner}.{name} was not kept when the error was stored. Read it inside the step, and "
         "return or raise what the workflow needs."
@@ -118,6 +121,8 @@ def not_kept(owner: str, name: str) -> AttributeError:
 
 
 class _Stored:
+    """The base of the stand-ins for requests and responses. Their attributes are stored fields."""
+
     _what: str
 
     def __init__(self, fields: dict[str, Any]) -> None:
@@ -128,7 +133,7 @@ class _Stored:
 
 
 class StoredRequest(_Stored):
-    """A request's ``method`` and ``url``."""
+    """A stand-in for a request, with its ``method`` and ``url``."""
 
     _what = "request"
 
@@ -137,7 +142,7 @@ class StoredRequest(_Stored):
 
 
 class StoredResponse(_Stored):
-    """A response's status, reason, URL, safe headers and the start of its body."""
+    """A stand-in for a response: its status, reason, URL, safe headers and part of its body."""
 
     _what = "response"
 
@@ -158,19 +163,22 @@ class StoredResponse(_Stored):
         return json.loads(self.text.removeprefix("\ufeff"), **options)
 
     def __bool__(self) -> bool:
-        """A response of requests is false if its status is an error."""
+        """Returns False for an error status if the response came from requests, as it does."""
         return bool(vars(self).get("ok", True) or "status_code" not in vars(self))
 
     def __repr__(self) -> str:
         return f"<Response [{vars(self).get('status_code', vars(self).get('status'))}]>"
 
 
-#: What each tag's fields are made into.
+#: The class that is rebuilt for each tag.
 READERS = {"request": StoredRequest, "response": StoredResponse, "headers": StoredHeaders}
 
 
 def tag_of(value: object) -> str | None:
-    """Whether the value is a request, a response or headers. A registered type is none of them."""
+    """Returns the tag for a request, a response or headers, and None for any other value.
+
+    A type that the project has registered with ``register_type`` is left to its own codec.
+    """
     if type(value) in CODECS_BY_TYPE:
         return None
     kinds = _kinds(value)
@@ -181,6 +189,7 @@ def tag_of(value: object) -> str | None:
 
 
 def fields_of(value: Any, tag: str, room: int) -> dict[str, Any]:
+    """Returns the fields to store for a value with this tag."""
     if tag == "headers":
         return dict(StoredHeaders(value))
     if isinstance(value, _Stored):
@@ -193,12 +202,13 @@ def fields_of(value: Any, tag: str, room: int) -> dict[str, Any]:
 
 def _response(response: Any, room: int) -> dict[str, Any]:
     fields: dict[str, Any] = {"headers": StoredHeaders(response.headers)}
-    # A client's properties raise for what a response does not have.
+    # A client's properties raise if the response does not have that part.
     for name in (*_RESPONSE_FIELDS, "request", "url"):
         with suppress(Exception):
             value = getattr(response, name)
             fields[name] = without_secrets(str(value)) if name == "url" else value
-    # Only a body that has arrived. The public attribute would download a stream of any length.
+    # Store the body only if it has already been read. The public attribute would download a stream
+    # of any length.
     if isinstance(body := vars(response).get("_content"), bytes):
         limit = _body_limit(room)
         fields |= {"content": body[:limit], "truncated": len(body) > limit}
@@ -210,7 +220,10 @@ def _body_limit(room: int) -> int:
 
 
 def urllib_body(exc: HTTPError, room: int) -> bytes | None:
-    """urllib's error is the open response itself. A server that stalls must not hold the worker."""
+    """Reads the start of the body from urllib's error, which is itself the open response.
+
+    It reads on another thread with a timeout, so that a stalled server cannot hold up the worker.
+    """
     if _BODY not in vars(exc):
         read: list[bytes] = []
 
@@ -227,12 +240,14 @@ def urllib_body(exc: HTTPError, room: int) -> bytes | None:
 
 
 def reopen(exc: HTTPError, body: bytes | None) -> None:
-    """Makes a rebuilt error of urllib readable again."""
+    """Makes ``read()`` work on an error of urllib's that has been rebuilt."""
     vars(exc)[_BODY] = body
     exc.fp = _MissingBody() if body is None else io.BytesIO(body)
     addinfourl.__init__(exc, exc.fp, exc.headers, exc.filename, exc.code)
 
 
 class _MissingBody(io.BytesIO):
+    """A file that stands in for a body that was not stored, and says so when it is read."""
+
     def read(self, size: int | None = -1) -> bytes:
         raise not_kept("HTTPError", "read()")

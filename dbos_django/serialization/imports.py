@@ -1,7 +1,8 @@
-"""Importing the module of a stored class, but only one that this project has had loaded.
+"""Imports the module of a stored class, but only if this project is the one that stored it.
 
-Other clients can write stored text, and an import runs code. So a class is stored with a signature
-of its module's name, made with ``SECRET_KEY``, and only a name with a valid one is imported.
+Other clients can write to the tables, and an import runs code. So each class is stored with a
+signature of its module's name, made with ``SECRET_KEY``, and a module is imported only if its
+signature is valid.
 """
 
 import importlib
@@ -29,7 +30,11 @@ def _secrets() -> list[str | bytes]:
 
 
 def sign(module: str) -> str | None:
-    """None for a module that is always loaded, and for a script, which importing would run."""
+    """Returns the signature for a module's name.
+
+    It returns None for ``builtins``, which is always loaded, and for a ``__main__`` script, which
+    an import would run.
+    """
     if module == "builtins" or module.rpartition(".")[2] == "__main__":
         return None
     return next((_signature(module, secret) for secret in _secrets()), None)
@@ -41,7 +46,8 @@ def import_if_signed(module: str, signature: object) -> None:
     ):
         return
     try:
-        # In an empty context, since the module's code is no part of the workflow that reads.
+        # Import in an empty context, because the module's code is not part of the workflow that is
+        # reading the value.
         Context().run(importlib.import_module, module)
     except (Exception, SystemExit) as exc:
         raise CodeChanged(

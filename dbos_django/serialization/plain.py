@@ -1,16 +1,14 @@
-"""Plain JSON: the quick test for it, and the form of it that a jsonb column takes."""
+"""Writes plain JSON: as the fast path for simple values, and for ``jsonb`` columns."""
 
 from collections.abc import Mapping
 from enum import Enum
 from math import isfinite
-from typing import (
-    Any,
-)
+from typing import Any
 
 import orjson
 from django.db.models import Model
 
-from .. import conf, serialization
+from .. import conf
 from ..errors import InvalidArgument
 from .classes import is_lazy_text
 from .encoder import WORTH_REMEMBERING, Encoder, Node
@@ -20,13 +18,14 @@ from .text import is_clean
 
 
 class _NotPlain(Exception):
-    pass
+    """The signal that a value is not plain JSON, or is too large or too deep."""
 
 
 def write_if_plain(value: object, limit: int, depth: int) -> bytes | None:
-    """The value as JSON, or None to leave it to the encoder, which can tag it or say what is wrong.
+    """Returns the value as JSON, or None if the encoder must tag it or explain why it is refused.
 
-    orjson alone would turn tuples, enums, UUIDs and NaN into something else, and has no size limit.
+    The value is checked first because orjson has no size limit, and would silently turn tuples,
+    enums, UUIDs and NaN into something else.
     """
     try:
         _least_size([value], limit + 3, depth - 1, {})
@@ -36,12 +35,13 @@ def write_if_plain(value: object, limit: int, depth: int) -> bytes | None:
 
 
 def _least_size(items: Any, room: int, depth: int, large: dict[tuple[int, int], int]) -> int:
+    """Returns a lower bound on the size of a list or dict as JSON, or raises ``_NotPlain``."""
     size = 2 * len(items)
     if size > room or depth >= MAX_DEPTH:
         raise _NotPlain
     if type(items) is dict:
         try:
-            # In one go: this refuses keys that are not strings, and orjson refuses subclasses.
+            # This also rejects keys that are not strings. orjson rejects subclasses of str later.
             size += sum(map(str.__len__, items))
         except TypeError:
             raise _NotPlain from None
@@ -69,7 +69,10 @@ def _least_size(items: Any, room: int, depth: int, large: dict[tuple[int, int], 
 
 
 class _JsonbEncoder(Encoder):
-    """Takes what reads the same as JSON, such as a tuple or a TextChoices member, and no more."""
+    """An encoder that refuses whatever would need a tag.
+
+    It does accept values with an obvious JSON form, such as tuples and ``TextChoices`` members.
+    """
 
     def encode(self, value: Any, depth: int = 0) -> Any:
         if type(value) is str and not is_clean(value):
@@ -109,7 +112,7 @@ class _JsonbEncoder(Encoder):
 
 
 def plain_json(value: object, what: str) -> str:
-    """JSON text for a jsonb column. `what` names the value in the error."""
+    """Returns JSON text for a ``jsonb`` column. ``what`` names the value in an error message."""
     limit = conf.config().max_payload_bytes
     try:
         data = orjson.dumps(_JsonbEncoder(limit).encode(value))
@@ -121,8 +124,9 @@ def plain_json(value: object, what: str) -> str:
 
 
 def stored_attributes(attributes: object) -> str | None:
+    """Validates a workflow's attributes, and returns them as JSON."""
     if attributes is None:
         return None
     if not isinstance(attributes, Mapping):
         raise InvalidArgument(f"attributes must be a dict, not {type(attributes).__name__}.")
-    return serialization.plain_json(dict(attributes), "attributes")
+    return plain_json(dict(attributes), "attributes")

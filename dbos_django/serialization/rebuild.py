@@ -1,4 +1,8 @@
-"""Payloads to exceptions of the nearest loaded class, made without their constructors."""
+"""Rebuilds the exceptions that ``capture`` has stored.
+
+An exception gets its original class if that can be loaded, and otherwise the nearest base class.
+Its constructor is not called, since many constructors do not accept the exception's own ``args``.
+"""
 
 from contextlib import suppress
 from dataclasses import dataclass
@@ -22,14 +26,17 @@ _UNREADABLE = object()
 
 @dataclass(frozen=True)
 class ErrorRecord:
+    """The text of a stored exception, for display."""
+
     name: str
     message: str
     traceback: str
-    #: The class with its module, or only the name for another client's error.
+    #: The dotted path of its class, or only its name if another client stored it.
     path: str = ""
 
 
 def describe_error(text: str | None, format: str | None) -> ErrorRecord:
+    """Reads a stored exception for display, without loading its class."""
     try:
         record = _read(text, format)
     except SerializationError as exc:
@@ -41,9 +48,10 @@ def describe_error(text: str | None, format: str | None) -> ErrorRecord:
 
 
 def load_error(text: str | None, format: str | None) -> Exception:
-    """The exception to raise. For an unreadable row, that is a SerializationError.
+    """Returns the stored exception, or a ``SerializationError`` if the text cannot be read.
 
-    It raises ``FieldRenamed``, so that a replay blocks instead of going on without the value.
+    It raises ``FieldRenamed`` if a value inside the exception has a renamed field, so that a replay
+    blocks instead of continuing without that value.
     """
     try:
         record = _read(text, format)
@@ -79,6 +87,7 @@ def _read(text: str | None, format: str | None) -> Node:
 
 
 def _remote(record: Node) -> RemoteError:
+    """Returns the stand-in for an exception whose class cannot be rebuilt."""
     name, message = record["name"], record["message"]
     exc = RemoteError(f"{name}: {message}" if message else name)
     vars(exc).update(name=name, code=record.get("code"), data=record.get("data"))
@@ -91,7 +100,7 @@ def _rebuild(record: Node) -> Exception:
         return _remote(record)
     signatures = record.get("signatures", {})
     for name in chain:
-        # If its module is gone, a base stands in for it below.
+        # If the class's module is gone, a base class is used instead.
         with suppress(CodeChanged):
             if classes.load(name, signatures.get(name.partition(":")[0])):
                 break
@@ -120,11 +129,13 @@ def _rebuild(record: Node) -> Exception:
 
 
 def _allocate(cls: type[Exception], title: Any, members: Any) -> Exception:
+    """Creates an instance of the class without running any of its Python code."""
     if issubclass(cls, BaseExceptionGroup):
         group: Any = BaseExceptionGroup.__new__(cls, title, members)
         group.args = (title, members)
         return group  # type: ignore[no-any-return]
-    # Only the native base that gives the class its layout agrees to make it.
+    # Only the built-in base class that determines the memory layout can create the instance, so try
+    # each in turn.
     for base in cls.__mro__:
         if isinstance(new := vars(base).get("__new__"), BuiltinFunctionType):
             with suppress(TypeError):
@@ -133,7 +144,10 @@ def _allocate(cls: type[Exception], title: Any, members: Any) -> Exception:
 
 
 def _as_subclass(exc: Exception, record: Node, title: Any, members: Any) -> Exception:
-    """The exception as a subclass that prints the stored message, and says what was not kept."""
+    """Copies the exception into a subclass that prints the stored message.
+
+    The subclass also raises a helpful error when an attribute that was not stored is read.
+    """
     try:
         cls: type = type(exc)
         twin = _allocate(_subclass(cls, vars(exc).get(NOT_KEPT, ())), title, members)
@@ -150,7 +164,7 @@ def _as_subclass(exc: Exception, record: Node, title: Any, members: Any) -> Exce
 
 
 class _NotKept:
-    """Stands for an attribute that was left out. It also hides a default that the class has."""
+    """A descriptor for an attribute that was not stored. It also hides the class's default."""
 
     def __init__(self, name: str) -> None:
         self.name = name
@@ -171,7 +185,11 @@ def _subclass(cls: type, not_kept: tuple[str, ...]) -> Any:
 
 
 def _set(exc: Exception, name: str, value: Any) -> None:
-    """Bypasses `__setattr__` and properties, which a frozen dataclass or stored text could trip."""
+    """Sets an attribute without going through ``__setattr__`` or a property.
+
+    A frozen dataclass would refuse the assignment, and stored text must not be able to run a
+    setter.
+    """
     if name in ("args", "__cause__"):
         vars(BaseException)[name].__set__(exc, value)
     elif isinstance(slot := getattr(type(exc), name, None), MemberDescriptorType):
@@ -181,13 +199,14 @@ def _set(exc: Exception, name: str, value: Any) -> None:
 
 
 def _pydantic_error(title: str, lines: list[Node], message: str) -> Exception:
-    """Pydantic's error has no subclasses, and only its own factory can make one."""
+    """Rebuilds pydantic's ``ValidationError``, which only its own factory method can create."""
     cls: Any = classes.find(PYDANTIC_ERROR)
     custom: Any = classes.find("pydantic_core._pydantic_core:PydanticCustomError")
     source = "python"
     for line in lines:
         line.setdefault("input", None)
-        # A built-in kind of error is worded by whether the input was JSON.
+        # The wording of a built-in error depends on whether the input was JSON, so find the variant
+        # that matches.
         for candidate in (source, "json"):
             with suppress(Exception):
                 made = cls.from_exception_data(title, [line], candidate)
@@ -201,7 +220,7 @@ def _pydantic_error(title: str, lines: list[Node], message: str) -> Exception:
 
 
 class _ErrorDecoder(Decoder):
-    """Decodes the parts of one exception. A part whose class is gone is left out."""
+    """A decoder for the parts of one exception. It leaves out a part whose class is gone."""
 
     exc: Exception
 

@@ -1,4 +1,4 @@
-"""Why a value cannot be stored, and where in it the trouble lies."""
+"""Builds the error messages that say why a value cannot be stored, and which part is at fault."""
 
 import reprlib
 from types import CoroutineType
@@ -16,7 +16,11 @@ QUERIES = (QuerySet, RawQuerySet, Manager)
 
 
 class Refusal(Exception):
-    """Collects its path as it unwinds, so that a value that can be stored pays for none."""
+    """The internal exception for a part of a value that cannot be stored.
+
+    Each container adds its key to the path as the exception passes through it. No path is tracked
+    on the way down, which keeps the successful case fast.
+    """
 
     def __init__(self, reason: str) -> None:
         self.reason = reason
@@ -31,6 +35,7 @@ class Refusal(Exception):
         return self.within(container, f"[{reprlib.repr(key) if readable else '…'}]")
 
     def error(self, what: str) -> SerializationError:
+        """Returns the public error, in whose message the path starts with ``what``."""
         path, reason = what, self.reason
         seen = set()
         for container, step in reversed(self.steps):
@@ -46,8 +51,8 @@ class Refusal(Exception):
 
 def too_large() -> Refusal:
     return Refusal(
-        f"the whole is over the limit of {conf.config().max_payload_bytes:,} bytes. Keep the data "
-        "in a model or a file and pass its key, or raise DBOS['MAX_PAYLOAD_BYTES']."
+        f"the total size is over the limit of {conf.config().max_payload_bytes:,} bytes. Keep the "
+        "data in a model or a file and pass its key, or raise DBOS['MAX_PAYLOAD_BYTES']."
     )
 
 
@@ -56,7 +61,11 @@ def too_deep() -> Refusal:
 
 
 def unsupported(kind: type) -> Refusal:
-    """Takes the type alone, as even `isinstance` or `repr` on the value could run a query."""
+    """Returns the refusal for an unsupported type, with advice that suits it.
+
+    It takes the type and not the value, because even ``isinstance`` or ``repr`` on the value could
+    run a query.
+    """
     name = kind.__name__
     if issubclass(kind, Model):
         return Refusal(

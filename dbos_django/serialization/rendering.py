@@ -1,4 +1,8 @@
-"""Stored values as people read them. Nothing is decoded, so a missing class does not matter."""
+"""Formats stored values for display. It decodes no values, so it needs none of their classes.
+
+It works on the text, and not with ``json.dumps``, because a value can be many megabytes long. The
+admin fetches only its beginning, which a JSON parser would reject.
+"""
 
 import re
 
@@ -7,6 +11,7 @@ from .formats import TAG, TAGGED, unwrap
 from .text import clean_text
 
 _STRING = r'"(?:[^"\\]|\\.)*+"?'
+#: One token of JSON. A tagged string, such as a decimal, counts as one token.
 _PIECE = re.compile(
     rf'\{{"{TAG}":"(?P<tag>\w+)","value":(?P<scalar>{_STRING})\}}'
     rf'|{_STRING}|\[\]|\{{\}}|[^\s"\[\]{{}},:][^"\[\]{{}},:\n]*|\S'
@@ -14,7 +19,7 @@ _PIECE = re.compile(
 
 
 def preview(text: str | None, format: str | None, limit: int) -> str:
-    """Indented JSON of at most `limit` characters. The work grows with the limit, not the value."""
+    """Returns indented JSON of at most ``limit`` characters, however large the value is."""
     if text is None or limit < 1:
         return ""
     try:
@@ -25,7 +30,8 @@ def preview(text: str | None, format: str | None, limit: int) -> str:
 
 
 def _indent(text: str, format: str, limit: int) -> str:
-    # Tags and white space shrink, so it can take more than `limit` of the text to fill the page.
+    # Tags and white space get shorter in the output, so filling it can take more than `limit`
+    # characters of input.
     end = 8 * limit + 100
     parts, size, depth = [], 0, 0
     for match in _PIECE.finditer(text, 0, end):

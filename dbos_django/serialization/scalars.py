@@ -1,4 +1,4 @@
-"""The standard types that hold no other values: each one's tag, writer and reader."""
+"""Defines how to store the standard types that contain no other values, such as ``Decimal``."""
 
 from base64 import b64decode, b64encode
 from collections.abc import Callable
@@ -9,6 +9,8 @@ from uuid import UUID
 
 
 class Codec(NamedTuple):
+    """A type's tag, with the functions that convert its values to and from JSON."""
+
     tag: str
     write: Callable[[Any], Any]
     read: Callable[[Any], Any]
@@ -18,9 +20,10 @@ def _base64(data: bytes) -> str:
     return b64encode(data).decode()
 
 
-# int, float and str come here only when JSON cannot hold the value.
+# The codecs for int, float and str are used only when JSON cannot hold the value.
 SCALARS: dict[type, Codec] = {
-    # Hexadecimal takes linear time, and has no limit on its digits.
+    # Converting to hexadecimal takes linear time, and Python does not limit the number of its
+    # digits.
     int: Codec("int", hex, lambda text: int(text, 16)),
     float: Codec("float", repr, float),
     # JSON's own escapes would join two lone surrogates into one character.
@@ -41,4 +44,5 @@ SCALARS: dict[type, Codec] = {
     ),
 }
 
+#: The factories that a stored ``defaultdict`` may have, by name.
 DEFAULT_FACTORIES = {kind.__name__: kind for kind in (list, dict, set, int, float, str, Decimal)}

@@ -1,7 +1,7 @@
-"""Sets that iterate in the same order in every process.
+"""Provides sets that iterate in the same order in every process. Stored sets are loaded as these.
 
-A plain set's order depends on hashes, and those of strings differ from process to process. A body
-that loops over one would make its calls in another order on a replay.
+A plain set's order depends on hashes, and the hashes of strings differ between processes. A body
+that loops over one would make its calls in a different order on a replay.
 """
 
 import dataclasses
@@ -16,7 +16,10 @@ from . import classes
 
 
 def sort_key(value: Any) -> tuple[Any, ...]:
-    """Orders values of any types. A class's name only breaks ties, as a deploy may change it."""
+    """Returns a key that orders values of any type.
+
+    A class's name is used only to break ties, because a deploy may change it.
+    """
     kind: type = type(value)
     if isinstance(value, Enum):
         return "enum", str(value.name), sort_key(value.value), kind.__name__
@@ -45,6 +48,8 @@ def sort_key(value: Any) -> tuple[Any, ...]:
 
 
 def _returning_stable(method: Callable[..., Any]) -> Any:
+    """Wraps a method that returns a new set, so that it returns a stable one."""
+
     def derive(self: Any, *others: Any) -> Any:
         result = method(self, *others)
         if result is NotImplemented:
@@ -55,6 +60,8 @@ def _returning_stable(method: Callable[..., Any]) -> Any:
 
 
 def _adding(method: Callable[..., Any]) -> Any:
+    """Wraps a method that can add members, so that it discards the heap that ``pop`` uses."""
+
     def change(self: "StableSet", *others: Any) -> Any:
         self._heap = None
         return method(self, *others)
@@ -65,7 +72,8 @@ def _adding(method: Callable[..., Any]) -> Any:
 class StableSet(set[Any]):
     """A ``set`` that iterates and pops in sorted order, as do the sets that are derived from it."""
 
-    #: Spares ``pop`` a sort for each member. It may still hold members that have been removed.
+    #: A heap of the members, so that ``pop`` need not sort each time. It may still hold members
+    #: that have been removed.
     _heap: list[tuple[Any, int, Any]] | None = None
 
     def __iter__(self) -> Iterator[Any]:
@@ -99,7 +107,7 @@ class StableSet(set[Any]):
 
 
 class StableFrozenSet(frozenset[Any]):
-    """The same for a ``frozenset``."""
+    """A ``frozenset`` that iterates in sorted order, as do the sets that are derived from it."""
 
     __slots__ = ()
 

@@ -1,11 +1,12 @@
-"""Strings that Postgres accepts, and JSON read without loss."""
+"""Provides helpers that make strings safe for Postgres, shorten them, and parse JSON exactly."""
 
 import json
 from typing import Any
 
 import orjson
 
-# Turns whatever can precede a number into a space, and its sign and digits into zeros.
+# A translation table for finding long integers quickly. It turns whatever can precede a number into
+# a space, and a number's sign and digits into zeros.
 _NUMBER_SHAPES = bytes.maketrans(b"[,:\n\r\t-123456789", b"      0000000000")
 _LONG_INTEGER = b"0" * 20
 _REPLACEMENTS = dict.fromkeys([0, *range(0xD800, 0xE000)], "\N{REPLACEMENT CHARACTER}")
@@ -20,16 +21,17 @@ def has_surrogates(text: str) -> bool:
 
 
 def is_clean(text: str) -> bool:
+    """Returns whether a Postgres text column can hold the string."""
     return "\0" not in text and (text.isascii() or not has_surrogates(text))
 
 
 def clean_text(text: str) -> str:
-    """Replace what a text column refuses, NUL and lone surrogates, with U+FFFD."""
+    """Replaces NUL and lone surrogates, which a text column refuses, with U+FFFD."""
     return text if is_clean(text) else text.translate(_REPLACEMENTS)
 
 
 def shorten(text: str, limit: int) -> str:
-    """Cut out the middle, since a traceback says the most at its two ends."""
+    """Shortens text by removing its middle, since a traceback says the most at its two ends."""
     if len(text) <= limit:
         return text
     half = max(limit - 1, 0) // 2
@@ -37,7 +39,7 @@ def shorten(text: str, limit: int) -> str:
 
 
 def text_of(value: object) -> str:
-    """`str(value)`, even when that raises."""
+    """Returns ``str(value)``, or a placeholder if that raises."""
     try:
         return str.__str__(str(value))
     except Exception:
@@ -45,10 +47,10 @@ def text_of(value: object) -> str:
 
 
 def parse(text: str) -> Any:
-    """Read JSON, other clients' included.
+    """Parses JSON, including what other clients write and we never do.
 
-    They write things that we never do. orjson refuses NaN and lone surrogates, and silently
-    rounds integers past 64 bits, so all those go to the slower standard parser.
+    orjson refuses NaN and lone surrogates, and silently rounds integers beyond 64 bits. Text with
+    any of those goes to the slower parser of the standard library.
     """
     try:
         data = text.encode()

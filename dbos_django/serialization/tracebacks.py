@@ -1,4 +1,8 @@
-"""An exception's message and traceback as text, in bounded time."""
+"""Formats an exception's message and traceback, without running queries or taking too long.
+
+``traceback.format_exception`` cannot promise that. It calls ``str()`` on every exception in the
+chain, which evaluates a queryset among the arguments and expands a huge value in full.
+"""
 
 import traceback
 from collections import deque
@@ -8,6 +12,7 @@ from typing import Any
 from .refusal import QUERIES
 from .text import shorten, text_of
 
+#: The limits beyond which a value is not printed, and then those on a traceback's length.
 _MAX_PRINTED_VALUES = 100_000
 _MAX_PRINTED_CHARACTERS = 2**26
 _MAX_EXCEPTIONS = 20
@@ -15,11 +20,14 @@ _MAX_LINE = 2000
 
 
 class StoredTraceback(Exception):
-    """The first cause of a rebuilt exception, so that printing it shows where it was raised."""
+    """The root cause given to a rebuilt exception, so that it prints its original traceback."""
 
 
 def is_printable(value: object, *, chain: bool = False) -> bool:
-    """False if `str(value)` would run a query, or expand shared references almost without end."""
+    """Returns False if ``str(value)`` would run a query or produce an enormous string.
+
+    With ``chain``, the causes of an exception are checked too.
+    """
     pending: list[Any] = [value]
     values = characters = 0
     exceptions: set[int] = set()
@@ -44,10 +52,12 @@ def is_printable(value: object, *, chain: bool = False) -> bool:
 
 
 def printed(value: object) -> str:
+    """Returns ``str(value)`` if that is safe, or else the name of its type."""
     return text_of(value) if is_printable(value) else f"<{type(value).__name__}>"
 
 
 def message_of(exc: BaseException) -> str:
+    """Returns ``str(exc)``, with type names in place of arguments that are unsafe to print."""
     prints_args = isinstance(type(exc).__str__, WrapperDescriptorType)
     if prints_args and not isinstance(exc, BaseExceptionGroup) and not is_printable(exc):
         return ", ".join(printed(arg) for arg in exc.args[:10])
@@ -55,7 +65,7 @@ def message_of(exc: BaseException) -> str:
 
 
 def format_traceback(exc: BaseException) -> str:
-    """Like `traceback.format_exception`, which would call `str` on every exception unguarded."""
+    """Returns the traceback of an exception, its causes and its members."""
     return _format(exc, set())
 
 

@@ -1,4 +1,4 @@
-"""Results, messages and arguments to payloads, and back."""
+"""Serializes results, messages and arguments, and loads them again."""
 
 from collections.abc import Mapping, Sequence
 from typing import Any
@@ -14,7 +14,8 @@ from .plain import write_if_plain
 from .refusal import Refusal, too_large
 from .text import parse
 
-# As bare JSON this string is how DBOS marks the end of a stream.
+# DBOS marks the end of a stream with this JSON string. If a project stores the same string as a
+# value, we tag it, so that it does not close the stream.
 _STREAM_CLOSED = b'"__DBOS_STREAM_CLOSED__"'
 _STREAM_CLOSED_AS_DATA = orjson.dumps({TAG: "str", "value": orjson.loads(_STREAM_CLOSED)})
 
@@ -23,11 +24,12 @@ _DECODER = Decoder()
 
 
 def dump(value: object) -> Payload:
+    """Serializes a value, or raises ``SerializationError`` with the reason why it cannot."""
     return _dump(value, "value", 0)
 
 
 def round_trip(value: object) -> tuple[Payload, Any]:
-    """The payload, and the value as a replay will see it."""
+    """Serializes a value, and also returns the copy of it that a replay would load."""
     payload, _ = _write(value, "value", 0)
     if payload.format == PORTABLE:
         return payload, value if type(value) in _IMMUTABLE else orjson.loads(payload.text)
@@ -35,6 +37,7 @@ def round_trip(value: object) -> tuple[Payload, Any]:
 
 
 def load(text: str | None, format: str | None) -> Any:
+    """Returns the value that stored text in this format stands for."""
     if text is None:
         return None
     if format != PORTABLE:
@@ -51,16 +54,19 @@ def load(text: str | None, format: str | None) -> Any:
 
 
 def dump_arguments(args: Sequence[Any], kwargs: Mapping[str, Any]) -> Payload:
+    """Serializes a call's arguments, in the envelope that DBOS uses for them."""
     envelope = {"positionalArgs": list(args), "namedArgs": dict(kwargs)}
     # The envelope's two levels do not count as the arguments' nesting.
     return _dump(envelope, "arguments", -2)
 
 
 def load_arguments(text: str | None, format: str | None) -> tuple[tuple[Any, ...], dict[str, Any]]:
+    """Returns the stored positional and keyword arguments."""
     envelope = load(text, format)
     if envelope is None:
         return (), {}
-    # With neither key, a dict that is not empty is someone's arguments without their envelope.
+    # A non-empty dict with neither key probably holds arguments that a client wrote without the
+    # envelope. Refuse it, or they would be dropped silently.
     if type(envelope) is dict and (
         "positionalArgs" in envelope or "namedArgs" in envelope or not envelope
     ):
@@ -80,7 +86,10 @@ def _dump(value: object, what: str, depth: int) -> Payload:
 
 
 def _write(value: object, what: str, depth: int) -> tuple[Payload, bool]:
-    """The payload, and whether loading it runs users' code, which only trying can vouch for."""
+    """Returns the payload, and whether it might fail to load.
+
+    It might if loading involves the project's classes or serializer, and only trying can tell.
+    """
     config = conf.config()
     limit = config.max_payload_bytes
     format, may_not_load = PORTABLE, False

@@ -112,7 +112,7 @@ def test_the_zone_defaults_to_the_projects(settings):
         ("@reboot", {}, "'@reboot'"),
         ("0 0 30 2 *", {}, "bad day-of-month"),
         ("0 0 */20 2 1#5", {}, "no day that exists"),
-        (5, {}, "5 is no cron expression"),
+        (5, {}, "5 is not a cron expression"),
         ("@daily", {"timezone": "Mars/Olympus"}, "no time zone 'Mars/Olympus'"),
         ("@daily", {"timezone": "Europe"}, "no time zone 'Europe'"),
         ("@daily", {"timezone": ""}, "no time zone ''"),
