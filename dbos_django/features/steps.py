@@ -136,7 +136,9 @@ class Step(Generic[P, R]):
         if instance is None:
             return self
         return Step(
-            replace(self.definition, fn=MethodType(self.definition.fn, instance), _fitting=set())
+            replace(
+                self.definition, fn=MethodType(self.definition.fn, instance), _valid_shapes=set()
+            )
         )
 
 

@@ -169,7 +169,7 @@ def test_hot_statements_read_few_rows(transactional_db, statistics):
     load("SUCCESS", "ended")
     if statistics == "of history alone":
         sql("ANALYZE")
-    load("SUSPENDED", "parked", "'default'", wake="dbos_now() + 86400000 + n")
+    load("SUSPENDED", "suspended", "'default'", wake="dbos_now() + 86400000 + n")
     load("ENQUEUED", "queued", "'default'")
     load("ENQUEUED", "keyed", "'keyed'", "'tenant' || n % 5000")
     if statistics == "current":

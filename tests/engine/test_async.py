@@ -55,7 +55,7 @@ async def nap(seconds):
 
 
 @dbos.workflow
-def once_parked(id):
+def once_suspended(id):
     while dbos.handle(id).status() != "SUSPENDED":
         dbos.sleep(0.05)
 
@@ -94,12 +94,12 @@ def test_sync_and_async_steps_and_children_mix(run):
     assert run(mixer) == [1, 2, 3, ("async step", 0), [4]]
 
 
-def test_gathered_calls_take_ids_as_written_and_survive_a_park(run):
+def test_gathered_calls_take_ids_as_written_and_survive_a_suspension(run):
     @dbos.workflow
     async def together():
         first, second = behind("fast", "slow"), after(0, "fast")
-        parked = once_parked(dbos.current().workflow_id)
-        values = await asyncio.gather(parked, second, first, nap(0.1), note("n", "sync"))
+        suspended = once_suspended(dbos.current().workflow_id)
+        values = await asyncio.gather(suspended, second, first, nap(0.1), note("n", "sync"))
         steps = await dbos.handle(dbos.current().workflow_id).asteps(limit=2)
         return values, [step.output for step in steps]
 
@@ -123,7 +123,7 @@ def test_gather_raises_the_same_failure_on_every_replay(run):
     assert run(failing) == ("bad", "bad")
 
 
-def test_return_exceptions_cannot_swallow_a_park(db):
+def test_return_exceptions_cannot_swallow_a_suspension(db):
     @dbos.workflow
     async def swallowing():
         return await asyncio.gather(dbos.arecv("a"), dbos.arecv("b"), return_exceptions=True)
@@ -167,7 +167,7 @@ def test_a_wait_left_over_from_a_failed_gather_holds_up_nothing(start_worker):
     assert result(leftovers.start()) == [[1]]
 
 
-def test_a_loop_that_swallows_everything_still_parks(run):
+def test_a_loop_that_swallows_everything_is_still_suspended(run):
     @dbos.workflow
     def sync_loop():
         while True:
@@ -290,7 +290,7 @@ def test_gathered_children_replay_their_parent_a_bounded_number_of_times(db):
     assert (handle.result(), row(handle).claims) == ([n * 100 for n in range(1, 21)], 2)
 
 
-def test_a_background_wait_does_not_park_a_body_that_has_work(run):
+def test_a_background_wait_does_not_suspend_a_body_that_has_work(run):
     @dbos.workflow
     async def background():
         waiting = asyncio.create_task(dbos.arecv())
@@ -354,7 +354,7 @@ def test_a_step_may_use_threads_and_asyncio_freely(run):
     assert run(calls_it) == 1
 
 
-def test_a_parked_async_workflow_is_blocked_by_changed_code(start_worker):
+def test_a_suspended_async_workflow_is_blocked_by_changed_code(start_worker):
     async def changing():
         await asyncio.gather(note("a"), dbos.arecv())
 

@@ -1,4 +1,4 @@
-"""The ``a`` twins, as async views use them."""
+"""The async versions of the public functions, as async views use them."""
 
 import asyncio
 import inspect

@@ -1,4 +1,4 @@
-"""G12: a programming error compensates nothing, and the workflow goes on under mended code."""
+"""G12: a programming error compensates nothing, and the workflow continues after a fix."""
 
 import asyncio
 
@@ -370,7 +370,7 @@ def pausing():
 
 
 @pytest.mark.parametrize("failing", [stubborn, pausing])
-def test_two_broken_releases_do_not_take_turns_at_a_failure_that_parks(release, failing):
+def test_two_broken_releases_do_not_take_turns_at_a_failure_that_suspends(release, failing):
     def serve(name):
         release(name)
         for _ in range(2):

@@ -1,4 +1,4 @@
-"""G13: each kind of write stops an execution whose latest checkpoint the database has lost."""
+"""G13: each kind of write stops a run whose latest checkpoint the database has lost."""
 
 import asyncio
 from contextvars import Context
@@ -64,7 +64,7 @@ NEXT_WRITES = {
     "child": pausing(child.start),
     "stream": pausing(lambda: dbos.write_stream("s", 1)),
     "event": pausing(lambda: dbos.set_event("k", 1)),
-    "park": pausing(lambda: dbos.recv(timeout=0.2, default=None)),
+    "suspend": pausing(lambda: dbos.recv(timeout=0.2, default=None)),
     "ending": pausing(lambda: None),
     "step's call": starting_from_a_step,
 }

@@ -1,4 +1,4 @@
-"""The transactional helper: conflicts, lost answers, outages and Django's manners."""
+"""The transactional helper: conflicts, lost answers, outages and Django's connection handling."""
 
 import contextlib
 

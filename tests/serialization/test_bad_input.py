@@ -30,8 +30,8 @@ def worker(start_worker):
     yield from capped_worker(start_worker)
 
 
-def park():
-    """What follows is read back from the database by another execution."""
+def suspend():
+    """What follows is read back from the database by another run."""
     dbos.sleep(0.08)
 
 
@@ -51,7 +51,7 @@ def publish(kind):
 def returned_by(decorator, fn=produce):
     def position(kind, me):
         value = decorator(fn, name="produce", retries=2, retry_delay=0)(kind)
-        park()
+        suspend()
         return value
 
     return position

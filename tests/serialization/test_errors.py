@@ -1,3 +1,5 @@
+"""Exceptions to stored text, and back."""
+
 import asyncio
 import dataclasses
 import json
