@@ -1,4 +1,8 @@
-"""The operator's console, inside Django's admin."""
+"""Adds the console to the Django admin: the pages for workflows, queues, schedules and workers.
+
+Each ``*_admin`` module holds one model admin. They build on ``base``, and every change that they
+offer is an ``actions.Action``.
+"""
 
 from django.contrib import admin
 
@@ -20,7 +24,7 @@ __all__ = [
 
 
 def register(site: admin.AdminSite) -> None:
-    """Adds the console to an admin site. The default site has it already."""
+    """Registers the console on a custom admin site. The default site has it already."""
     site.register(WorkflowStatus, WorkflowAdmin)
     site.register(QueueState, QueueAdmin)
     site.register(Schedule, ScheduleAdmin)

@@ -1,4 +1,4 @@
-"""What the console's four model admins share. None of them has a form that saves a row."""
+"""Connects actions to a model admin: their URLs, their buttons and the list's action menu."""
 
 from collections.abc import Callable
 from functools import partial
@@ -18,7 +18,7 @@ from .base import ConsoleAdmin
 
 
 class ActionAdmin(ConsoleAdmin):
-    """A model admin whose objects can be changed, but only through actions.
+    """This model admin lets users change its objects, but only through actions.
 
     For each of its ``action_classes``, a subclass also defines ``bulk_action(...)`` and
     ``permission_check(...)``, because Django looks those up by name.
@@ -63,13 +63,14 @@ class ActionAdmin(ConsoleAdmin):
         return action(self, request, chosen).respond(back)
 
     def selection(self, request: HttpRequest, queryset: QuerySet[Any]) -> list[Any]:
+        """Returns the objects that the user picked, including any that have no row yet."""
         ticked = set(request.POST.getlist(helpers.ACTION_CHECKBOX_NAME))
         unstored = [obj for obj in self.unstored() if obj.pk in ticked]
         return [*unstored, *queryset]
 
 
 def bulk_action(action: type[Action[Any]]) -> Callable[..., HttpResponse]:
-    """The bulk action of a action. Its admin needs a ``has_<action>_permission``."""
+    """Makes the entry in a list's action menu. The admin also needs a ``has_<name>_permission``."""
 
     @admin.action(
         description=f"{action.label} selected %(verbose_name_plural)s", permissions=[action.name]
@@ -89,6 +90,8 @@ def bulk_action(action: type[Action[Any]]) -> Callable[..., HttpResponse]:
 
 
 def permission_check(action: type[Action[Any]]) -> Callable[..., bool]:
+    """Makes the ``has_<name>_permission`` method for an action."""
+
     def check(self: ActionAdmin, request: HttpRequest, obj: Any = None) -> bool:
         return request.user.has_perm(f"dbos_django.{action.codename}")
 

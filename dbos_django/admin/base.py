@@ -1,4 +1,4 @@
-"""What the console's four model admins share. None of them has a form that saves a row."""
+"""Defines the read-only list and object pages that all four model admins share."""
 
 from collections.abc import Callable
 from functools import partial, update_wrapper
@@ -24,12 +24,13 @@ if TYPE_CHECKING:
 else:
     ModelAdmin = admin.ModelAdmin
 
-# The admin's log has no index on the object, and a live page asks every few seconds.
+# Only this many of the admin's newest log entries are searched. The log has no index on the object,
+# and a live page reloads every few seconds.
 _RECENT_LOG_ENTRIES = 100_000
 
 
 class Summary(NamedTuple):
-    """One line about an object, for a confirmation page."""
+    """A summary is one line about an object, as a confirmation page lists it."""
 
     id: str
     url: str
@@ -38,6 +39,8 @@ class Summary(NamedTuple):
 
 
 class ConsoleList(ChangeList):
+    """This changelist also shows the objects that the code declares but that have no row yet."""
+
     model_admin: "ConsoleAdmin"
 
     def get_filters_params(self, params: Any = None) -> dict[str, Any]:
@@ -59,7 +62,13 @@ class ConsoleList(ChangeList):
 
 
 class ConsoleAdmin(ModelAdmin):
-    #: The query parameters that its list takes. Any other could probe a hidden column.
+    """This model admin shows objects on read-only pages, in place of Django's change form.
+
+    A subclass implements ``summary`` and ``details``.
+    """
+
+    #: The query parameters that the list accepts. With any other, a user could filter on a column
+    #: that they may not see, and so learn its value.
     lookups: ClassVar[frozenset[str]] = frozenset()
     detail_template = "object.html"
     show_facets = admin.ShowFacets.NEVER
@@ -76,7 +85,7 @@ class ConsoleAdmin(ModelAdmin):
         return False
 
     def get_actions(self, request: HttpRequest, action_location: Any = None) -> dict[str, Any]:
-        # A site-wide action would write behind the engine's back, perhaps with no permission.
+        # Site-wide actions are left out: they would bypass the engine, and may check no permission.
         offered = super().get_actions(request)
         return {name: offered[name] for name in map(str, self.actions or ()) if name in offered}
 
@@ -91,6 +100,7 @@ class ConsoleAdmin(ModelAdmin):
         return super().changelist_view(request, {"title": title, **(extra_context or {})})
 
     def route(self, route: str, name: str, view: Callable[..., HttpResponse]) -> URLPattern:
+        """Makes a URL pattern for an extra view, named and protected like the admin's own."""
         view = update_wrapper(partial(view), self.change_view)
         name = f"{self.opts.app_label}_{self.opts.model_name}_{name}"
         return path(route, self.admin_site.admin_view(view), name=name)
@@ -111,11 +121,14 @@ class ConsoleAdmin(ModelAdmin):
         return stored or next((obj for obj in self.unstored() if obj.pk == object_id), None)
 
     def unstored(self) -> list[Any]:
-        """What the code declares gets its row when a worker starts, and is shown before that."""
+        """Returns unsaved objects for what the code declares but no worker has stored yet."""
         return []
 
     def find(self, request: HttpRequest, object_id: str) -> Any:
-        """The object that an address names, or None after saying that there is none."""
+        """Returns the object that a URL names.
+
+        If there is none, warns the user and returns None.
+        """
         obj = self.get_object(request, id := links.unquote(object_id))
         if not self.has_view_permission(request, obj):
             raise PermissionDenied
@@ -159,7 +172,7 @@ class ConsoleAdmin(ModelAdmin):
         return []
 
     def prepare(self, objects: list[Any]) -> None:
-        """Gives the objects of one page what their columns need, in a few queries."""
+        """Sets the attributes that the columns need on the objects of a page, in a few queries."""
         now = clock.now()
         for obj in objects:
             obj.now = now
@@ -168,4 +181,5 @@ class ConsoleAdmin(ModelAdmin):
         raise NotImplementedError
 
     def details(self, request: HttpRequest, obj: Any) -> dict[str, Any]:
+        """Returns the context for ``detail_template``."""
         raise NotImplementedError

@@ -1,4 +1,4 @@
-"""Statuses, times and counts as the pages say them."""
+"""Formats statuses, times and counts for the admin's pages."""
 
 from typing import NamedTuple
 
@@ -15,12 +15,14 @@ from ..inspection.why import why_unclaimable
 from ..models import WorkflowStatus
 from ..status import Reason, Status
 
-NOTHING = "\N{EN DASH}"
+EMPTY = "\N{EN DASH}"
 
 
 class Badge(NamedTuple):
+    """A badge is a coloured status label, with a tooltip."""
+
     label: str
-    #: The style sheet has a colour for good, bad, warn, busy, wait and quiet.
+    #: The colour, as the style sheet names it: good, bad, warn, busy, wait or quiet.
     tone: str
     title: str = ""
 
@@ -73,14 +75,17 @@ def queue_depth(queue: QueueStats) -> str:
 
 
 def hint(row: WorkflowStatus) -> str:
-    """What the row alone can add to its status. It costs no query and holds no payload."""
+    """Returns a short note to show beside a workflow's status.
+
+    It makes no query and reveals no payload.
+    """
     if row.status == Status.ERROR:
         place = f" in {row.failed_step}" if row.failed_step else ""
         return f"{row.error_type or 'An error'}{place}"
     if row.reason == Reason.DEADLINE:
         return "Its timeout passed"
     if row.status == Status.DELAYED or row.current_cause == Timer():
-        return f"Until {moment(row.delay_until_epoch_ms)}"
+        return f"Until {format_time(row.delay_until_epoch_ms)}"
     if row.detail:
         return f"{'For' if row.reason == Reason.WAITING else 'It'} {row.detail}"
     if row.recovery_attempts:
@@ -88,26 +93,27 @@ def hint(row: WorkflowStatus) -> str:
     return ""
 
 
-def moment(epoch_ms: int | None, pattern: str = "%Y-%m-%d %H:%M:%S") -> str:
+def format_time(epoch_ms: int | None, pattern: str = "%Y-%m-%d %H:%M:%S") -> str:
     if epoch_ms is None:
-        return NOTHING
+        return EMPTY
     return local_time(epoch_ms).strftime(pattern)
 
 
-def span(ms: int | None) -> str:
-    return NOTHING if ms is None else duration(ms)
+def format_duration(ms: int | None) -> str:
+    return EMPTY if ms is None else duration(ms)
 
 
-def relative(epoch_ms: int | None, now: int) -> str:
-    """How long ago, or how soon, with the exact time on hover."""
+def relative_time(epoch_ms: int | None, now: int) -> str:
+    """Returns text such as "5 min ago" or "in 2 h", with the exact time as a tooltip."""
     if epoch_ms is None:
-        return NOTHING
+        return EMPTY
     distance = abs(now - epoch_ms)
-    rough = span(distance - distance % (MINUTE if distance >= MINUTE else SECOND))
+    rough = format_duration(distance - distance % (MINUTE if distance >= MINUTE else SECOND))
     text = "now" if distance < SECOND else f"{rough} ago" if epoch_ms < now else f"in {rough}"
     exact = stamp(local_time(epoch_ms))
     return format_html('<span class="dbos-time" title="{}">{}</span>', exact, text)
 
 
 def capped(count: int, cap: int) -> str:
+    """Formats a count that stopped at ``cap``, as in "10,000+"."""
     return f"{cap:,}+" if count > cap else f"{count:,}"

@@ -1,4 +1,4 @@
-"""The workflow list's filters. None counts rows or scans the table for its choices."""
+"""Defines the workflow list's sidebar filters. None of them scans the table to find its choices."""
 
 import json
 from collections.abc import Iterable, Iterator
@@ -29,6 +29,8 @@ PERIODS = {
 
 
 class StatusFilter(admin.SimpleListFilter):
+    """This filter offers each status, and a few groups of workflows such as the blocked ones."""
+
     title = parameter_name = "status"
     groups = {
         "live": ("Not ended", labels.FILTERS["live"]),
@@ -48,7 +50,7 @@ class StatusFilter(admin.SimpleListFilter):
 
 
 class ColumnFilter(admin.SimpleListFilter):
-    """Offers what the code and the workers know, and what the newest workflows have."""
+    """This filter offers the values that the code, the workers or the newest workflows have."""
 
     parameter_name: str
 
@@ -65,6 +67,8 @@ class ColumnFilter(admin.SimpleListFilter):
 
 
 class NameFilter(ColumnFilter):
+    """This filter selects workflows by name."""
+
     title = parameter_name = "name"
 
     def known(self) -> Iterable[str | None]:
@@ -72,6 +76,8 @@ class NameFilter(ColumnFilter):
 
 
 class QueueFilter(ColumnFilter):
+    """This filter selects workflows by queue."""
+
     title, parameter_name = "queue", "queue_name"
 
     def known(self) -> Iterable[str | None]:
@@ -79,6 +85,8 @@ class QueueFilter(ColumnFilter):
 
 
 class VersionFilter(ColumnFilter):
+    """This filter selects workflows by application version."""
+
     title, parameter_name = "version", "application_version"
 
     def known(self) -> Iterable[str | None]:
@@ -86,7 +94,7 @@ class VersionFilter(ColumnFilter):
 
 
 class FormFilter(admin.ListFilter):
-    """A filter that is typed in."""
+    """This filter shows a form to fill in, rather than only a list of choices."""
 
     template = "admin/dbos_django/parts/form_filter.html"
     form_class: ClassVar[type[forms.Form]]
@@ -114,7 +122,9 @@ class FormFilter(admin.ListFilter):
 
     def choices(self, changelist: Any) -> Iterator[Any]:
         own = self.expected_parameters()
-        self.others = [(key, value) for key, value in changelist.params.items() if key not in own]
+        self.other_parameters = [
+            (key, value) for key, value in changelist.params.items() if key not in own
+        ]
         yield {
             "selected": not any(self.form.data.values()),
             "query_string": changelist.get_query_string(dict.fromkeys(own)),
@@ -122,19 +132,25 @@ class FormFilter(admin.ListFilter):
         }
 
 
-class MomentInput(forms.DateTimeInput):
+class DateTimeLocalInput(forms.DateTimeInput):
+    """This widget is the browser's own date and time picker."""
+
     input_type = "datetime-local"
 
 
 class TimeForm(forms.Form):
+    """This form takes either a preset period or a range of times."""
+
     created = forms.ChoiceField(
         required=False, choices=[(key, key) for key in PERIODS], widget=forms.HiddenInput
     )
-    since = forms.DateTimeField(required=False, label="From", widget=MomentInput)
-    until = forms.DateTimeField(required=False, label="To", widget=MomentInput)
+    since = forms.DateTimeField(required=False, label="From", widget=DateTimeLocalInput)
+    until = forms.DateTimeField(required=False, label="To", widget=DateTimeLocalInput)
 
 
 class TimeFilter(FormFilter):
+    """This filter selects workflows by when they were created."""
+
     title = "time of creation"
     form_class = TimeForm
 
@@ -160,6 +176,8 @@ class TimeFilter(FormFilter):
 
 
 class AttributeForm(forms.Form):
+    """This form takes one attribute as key=value."""
+
     attribute = forms.RegexField(
         r"^[^=]+=",
         required=False,
@@ -170,6 +188,8 @@ class AttributeForm(forms.Form):
 
 
 class AttributeFilter(FormFilter):
+    """This filter selects workflows by one of their attributes."""
+
     title = "attribute"
     form_class = AttributeForm
 
@@ -178,7 +198,7 @@ class AttributeFilter(FormFilter):
 
 
 def has_attribute(pair: str) -> Q:
-    """``tenant=7`` finds both the number and the string."""
+    """Returns the condition for "key=value". ``tenant=7`` matches the number and the string."""
     key, _, text = (part.strip() for part in pair.partition("="))
     found = Q(attributes__contains={key: text})
     try:

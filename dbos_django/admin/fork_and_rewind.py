@@ -1,4 +1,8 @@
-"""Forking and rewinding, with a preview of what is reused and what runs again."""
+"""Defines the actions that fork and rewind workflows.
+
+Both run a workflow again from a restart point, and preview which steps are reused and which run
+again.
+"""
 
 import re
 from collections import defaultdict
@@ -16,21 +20,23 @@ from ..inspection.stuck import is_blocked
 from ..models import OperationOutput, WorkflowStatus
 from ..status import LIVE
 from . import payloads
-from .actions import SAMPLE, ActionResult, ReasonForm
+from .actions import SAMPLE_SIZE, ActionResult, ReasonForm
 from .workflow_actions import MoveForm, WorkflowAction
 
-#: How many steps the preview names on each side of the cut.
-_NEAR = 12
+#: How many steps the preview names on each side of the restart point.
+_STEPS_SHOWN = 12
 
 
-class RerunForm(MoveForm):
+class RestartForm(MoveForm):
+    """This form holds the options that forks and rewinds share."""
+
     from_step = forms.CharField(
         required=False,
         label="From step",
         max_length=arguments.MAX_NAME_LENGTH,
         help_text="A number, a name or “last step”. Empty: where it went wrong, or the last step.",
     )
-    version = forms.CharField(required=False, help_text="Empty keeps the version that it has.")
+    version = forms.CharField(required=False, help_text="Leave empty to keep the current version.")
     keep_keys = forms.BooleanField(
         required=False,
         label="Keep the idempotency keys",
@@ -48,18 +54,22 @@ class RerunForm(MoveForm):
         return next((mark for mark in Landmark if mark.value == text.lower()), text or None)
 
 
-class ForkForm(RerunForm):
-    new_id = forms.CharField(required=False, help_text="Empty makes one up.")
+class ForkForm(RestartForm):
+    """This form also lets the user choose the id of a single fork."""
+
+    new_id = forms.CharField(required=False, help_text="Leave empty to generate an id.")
 
 
-class RewindForm(RerunForm):
+class RewindForm(RestartForm):
+    """This form also remembers how much repeated work the user was warned about."""
+
     #: How many finished steps and children the page said would be repeated.
     repeats = forms.IntegerField(required=False, widget=forms.HiddenInput)
 
 
 @dataclass
-class Side:
-    """The steps on one side of the cut."""
+class StepList:
+    """This holds the steps before or after a restart point: their count, and the nearest few."""
 
     total: int
     nearest: list[dict[str, Any]]
@@ -76,10 +86,12 @@ def _points(rows: list[WorkflowStatus], from_step: FromStep | None) -> list[int]
     return previews.resolve_points(rows, from_step)
 
 
-class Rerun(WorkflowAction):
-    form_class: ClassVar[type[ReasonForm]] = RerunForm
-    preview_template = "admin/dbos_django/previews/rerun.html"
-    previews_form = True
+class RestartAction(WorkflowAction):
+    """This is the base class of the fork and rewind actions."""
+
+    form_class: ClassVar[type[ReasonForm]] = RestartForm
+    preview_template = "admin/dbos_django/previews/restart.html"
+    preview_uses_form = True
 
     def initial(self) -> dict[str, Any]:
         return {"from_step": self.request.GET.get("from_step")}
@@ -87,22 +99,22 @@ class Rerun(WorkflowAction):
     def preview(self, data: dict[str, Any]) -> dict[str, Any]:
         if "from_step" not in data:
             return {}
-        rows = self.targets[:SAMPLE]
+        rows = self.targets[:SAMPLE_SIZE]
         points = _points(rows, data["from_step"])
         if len(self.targets) == 1:
-            return self._plan(rows[0], points[0])
-        at_cut = Q(pk__in=[(row.pk, point) for row, point in zip(rows, points, strict=True)])
+            return self._preview_one(rows[0], points[0])
+        at_point = Q(pk__in=[(row.pk, point) for row, point in zip(rows, points, strict=True)])
         names = dict(
-            OperationOutput.objects.filter(at_cut).values_list("workflow_uuid", "function_name")
+            OperationOutput.objects.filter(at_point).values_list("workflow_uuid", "function_name")
         )
         return {
-            "cuts": [
+            "restarts": [
                 {"row": row, "point": point, "reused": point - 1, "name": names.get(row.pk, "")}
                 for row, point in zip(rows, points, strict=True)
             ]
         }
 
-    def _plan(self, row: WorkflowStatus, point: int) -> dict[str, Any]:
+    def _preview_one(self, row: WorkflowStatus, point: int) -> dict[str, Any]:
         steps = OperationOutput.objects.filter(workflow_uuid=row.pk)
         named = steps.exclude(superseded=True).values(
             "function_id", "function_name", failed=Q(error__isnull=False)
@@ -111,18 +123,18 @@ class Rerun(WorkflowAction):
         return {
             "row": row,
             "point": point,
-            "reused": Side(before.count(), [*map(dict, before.reverse()[:_NEAR])][::-1]),
-            "again": Side(after.count(), [*map(dict, after[:_NEAR])]),
+            "reused": StepList(before.count(), [*map(dict, before.reverse()[:_STEPS_SHOWN])][::-1]),
+            "again": StepList(after.count(), [*map(dict, after[:_STEPS_SHOWN])]),
             "compensations": payloads.compensations([row.pk], None if row.undo_id else point),
             "undone_from": previews.latest_allowed_points([row]).get(row.pk),
         }
 
-    def groups(self, data: dict[str, Any]) -> dict[int, list[str]]:
-        """The ids to run again from each step."""
-        groups = defaultdict(list)
+    def ids_by_point(self, data: dict[str, Any]) -> dict[int, list[str]]:
+        """Groups the workflows' ids by their restart points."""
+        ids_by_point = defaultdict(list)
         for id, point in zip(self.ids, _points(self.targets, data["from_step"]), strict=True):
-            groups[point].append(id)
-        return groups
+            ids_by_point[point].append(id)
+        return ids_by_point
 
     def options(self, data: dict[str, Any]) -> RerunOptions:
         return {
@@ -133,12 +145,14 @@ class Rerun(WorkflowAction):
         }
 
 
-class Fork(Rerun):
+class Fork(RestartAction):
+    """This action starts a copy of each workflow."""
+
     name, label, codename = "fork", "Fork", "fork_workflow"
     effect = "A new workflow reuses the earlier steps and runs the rest. The original stays."
 
     def form(self, data: Any = None, initial: Any = None) -> ReasonForm:
-        return (ForkForm if len(self.ids) == 1 else RerunForm)(data, initial=initial)
+        return (ForkForm if len(self.ids) == 1 else RestartForm)(data, initial=initial)
 
     def preview(self, data: dict[str, Any]) -> dict[str, Any]:
         return super().preview(data) | {
@@ -147,20 +161,22 @@ class Fork(Rerun):
         }
 
     def apply(self, data: dict[str, Any]) -> ActionResult:
-        new_ids, done = [data["new_id"]] if data.get("new_id") else None, self.done("Forked")
-        for point, ids in self.groups(data).items():
+        new_ids, result = [data["new_id"]] if data.get("new_id") else None, self.result("Forked")
+        for point, ids in self.ids_by_point(data).items():
             forks = forking.fork_many(ids, point, new_ids, **self.options(data))
             for id, fork in zip(ids, forks, strict=True):
-                done.entries[id] = f"Forked from step {point} as “{fork.id}”."
+                result.log_entries[id] = f"Forked from step {point} as “{fork.id}”."
             if len(self.ids) == 1:
-                done.url = self.admin.url("change", forks[0].id)
-        return done
+                result.url = self.admin.url("change", forks[0].id)
+        return result
 
 
-class Rewind(Rerun):
+class Rewind(RestartAction):
+    """This action runs each workflow again under its own id."""
+
     name, label, codename = "rewind", "Rewind", "rewind_workflow"
     effect = "A workflow runs again under its own id. The steps that run again lose their history."
-    exclusion = "Only one that has ended can be rewound. Cancel it first, or fork it."
+    exclusion = "Only a workflow that has ended can be rewound. Cancel it first, or fork it."
     dangerous = True
     form_class = RewindForm
 
@@ -178,11 +194,11 @@ class Rewind(Rerun):
         if not (preview := super().preview(data)):
             return preview
         count, warning = self._repeated(data["from_step"])
-        return preview | {"repeats": warning, "carried": [("repeats", count)]}
+        return preview | {"repeats": warning, "hidden_values": [("repeats", count)]}
 
-    def _plan(self, row: WorkflowStatus, point: int) -> dict[str, Any]:
+    def _preview_one(self, row: WorkflowStatus, point: int) -> dict[str, Any]:
         ids = previews.children_to_cancel(row.pk, point)
-        return super()._plan(row, point) | {
+        return super()._preview_one(row, point) | {
             "cancelled": ids,
             "cancelled_compensations": payloads.compensations(ids),
         }
@@ -192,8 +208,8 @@ class Rewind(Rerun):
         shown = data["repeats"]
         if shown is not None and self._repeated(data["from_step"]).total > shown:
             raise WrongState("This repeats more than you were shown. Look again, then confirm.")
-        done = self.done("Rewound")
-        for point, ids in self.groups(data).items():
+        result = self.result("Rewound")
+        for point, ids in self.ids_by_point(data).items():
             rewinding.rewind_many(ids, point, **self.options(data))
-            done.entries |= dict.fromkeys(ids, f"Rewound to step {point}.")
-        return done
+            result.log_entries |= dict.fromkeys(ids, f"Rewound to step {point}.")
+        return result

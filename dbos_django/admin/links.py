@@ -1,4 +1,4 @@
-"""Addresses inside one admin site."""
+"""Builds URLs within one admin site, and quotes ids for use in them."""
 
 from django.contrib.admin import AdminSite, utils
 from django.db.models import Model
@@ -8,7 +8,7 @@ from django.utils.http import urlencode
 
 from ..models import WorkflowStatus
 
-# Django leaves dots alone, and a browser would resolve these two as parts of the path.
+# Django does not quote dots, and a browser would treat these two ids as relative paths.
 _DOTS = {".": "_2E", "..": "_2E_2E"}
 _QUOTED_DOTS = {quoted: id for id, quoted in _DOTS.items()}
 
@@ -22,6 +22,7 @@ def unquote(object_id: str) -> str:
 
 
 def as_django_quotes(object_id: str) -> str:
+    """Undoes this module's extra quoting of dots, and leaves Django's own quoting in place."""
     return _QUOTED_DOTS.get(object_id, object_id)
 
 
@@ -33,6 +34,7 @@ def url(site: AdminSite, model: type[Model], view: str, id: object = None, **que
 
 
 def workflows(site: AdminSite, **filters: object) -> str:
+    """Returns the URL of the workflow list with these filters."""
     return url(site, WorkflowStatus, "changelist", **filters)
 
 

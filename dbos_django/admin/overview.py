@@ -1,4 +1,4 @@
-"""The first page for someone on call: what needs attention, and how much is going through."""
+"""Builds the overview page, which shows what needs attention and how many workflows are ending."""
 
 from collections import defaultdict
 from typing import Any, NamedTuple
@@ -13,21 +13,25 @@ from ..status import Status
 from . import display, links
 from .base import ConsoleAdmin
 from .chart import PERIODS, Chart
-from .workflow_list import COLUMNS
+from .workflow_list import LIST_COLUMNS
 
 _CRASHED = Status.MAX_RECOVERY_ATTEMPTS_EXCEEDED
-#: Failures are grouped over this many of the latest.
-_GROUPED = 5000
+#: Only this many of the latest failures are grouped.
+_FAILURES_TO_GROUP = 5000
 
 
 class Tile(NamedTuple):
+    """A tile is a count of workflows that links to the list of them."""
+
     label: str
     figure: str
     tone: str
     url: str
 
 
-class Failures(NamedTuple):
+class FailureGroup(NamedTuple):
+    """A failure group holds the failures with the same workflow name, step and exception type."""
+
     name: str | None
     step: str | None
     error: str | None
@@ -57,7 +61,7 @@ def context(admin: ConsoleAdmin, request: HttpRequest) -> dict[str, Any]:
         return Tile(label, display.capped(count, stuck.CAP), tone if count else "quiet", url)
 
     blocked, in_outage = stuck.blocked(rows, now), stuck.in_outage(rows, now)
-    troubled = [rows.filter(kind).only(*COLUMNS)[:5] for kind in (BLOCKED, CRASHING, crashed)]
+    troubled = [rows.filter(kind).only(*LIST_COLUMNS)[:5] for kind in (BLOCKED, CRASHING, crashed)]
     return {
         "title": "Overview",
         "is_live": True,
@@ -76,7 +80,7 @@ def context(admin: ConsoleAdmin, request: HttpRequest) -> dict[str, Any]:
         ],
         "chart": chart,
         "failures": _failures(admin, failed, chart.since),
-        "grouped": _GROUPED if chart.failed > _GROUPED else None,
+        "grouped": _FAILURES_TO_GROUP if chart.failed > _FAILURES_TO_GROUP else None,
         "stuck": [row for kind in troubled for row in kind],
         "blocked": blocked,
         "blocked_why": blocked and why.why_suspended(blocked.row),
@@ -89,12 +93,12 @@ def context(admin: ConsoleAdmin, request: HttpRequest) -> dict[str, Any]:
     }
 
 
-def _failures(admin: ConsoleAdmin, failed: QuerySet[Any], since: int) -> list[Failures]:
+def _failures(admin: ConsoleAdmin, failed: QuerySet[Any], since: int) -> list[FailureGroup]:
     latest = failed.order_by("-completed_at").values_list(
         "name", "failed_step", "error_type", "was_forked_from", "completed_at", "pk"
     )
     groups = defaultdict(list)
-    for row in latest[:_GROUPED]:
+    for row in latest[:_FAILURES_TO_GROUP]:
         groups[row[:3]].append(row[3:])
     found = []
     for (name, step, error), members in sorted(groups.items(), key=lambda g: -len(g[1]))[:20]:
@@ -108,5 +112,5 @@ def _failures(admin: ConsoleAdmin, failed: QuerySet[Any], since: int) -> list[Fa
         )
         forked = sum(member[0] for member in members)
         _, at, id = members[0]
-        found.append(Failures(name, step, error, len(members), forked, at, id, url))
+        found.append(FailureGroup(name, step, error, len(members), forked, at, id, url))
     return found

@@ -1,4 +1,7 @@
-"""Stored values for a page, cut in the database so that a huge one is never fetched."""
+"""Reads stored inputs, results and errors for display.
+
+Long values are truncated in the database, so that a huge one is never fetched.
+"""
 
 from contextlib import suppress
 from typing import NamedTuple
@@ -13,40 +16,48 @@ from ..serialization.formats import unwrap
 from ..serialization.text import parse, shorten
 from ..status import StepName
 
-#: Characters of one value: in a list of them, at the top of a page, and on a page of its own.
+#: How many characters of a value are shown: in a list, on the workflow's page, and on the value's
+#: own page.
 SHORT, LONG, WHOLE = 1000, 5000, 100_000
-# An error has to be parsed, so it is fetched whole or not at all. Its traceback is at most 64 KiB.
+# An error can only be parsed whole, so a longer one is shown as raw text. A traceback is at most 64
+# KiB.
 ERROR_SIZE = 200_000
 
 
-class Value(NamedTuple):
+class Preview(NamedTuple):
+    """A preview is the beginning of a stored value, as text."""
+
     text: str
     is_truncated: bool
 
     @property
     def line(self) -> str:
+        """The text as one short line."""
         return " ".join(self.text[:300].split())
 
 
-def head(column: str, limit: int, format: str = "serialization") -> Case:
-    """As much of a column as ``preview`` reads. A custom serializer needs all of it."""
+def truncated_column(column: str, limit: int, format: str = "serialization") -> Case:
+    """Selects as much of a column as a preview of ``limit`` characters needs.
+
+    A value from a custom serializer is selected whole, since part of one cannot be decoded.
+    """
     built_in = Q(**{f"{format}__in": [PORTABLE, TAGGED]}) | Q(**{f"{format}__isnull": True})
-    cut = When(built_in, then=Left(column, 8 * limit + 101))
-    return Case(cut, default=F(column), output_field=TextField())
+    truncated = When(built_in, then=Left(column, 8 * limit + 101))
+    return Case(truncated, default=F(column), output_field=TextField())
 
 
-def error_head(column: str = "error") -> Case:
-    return head(column, ERROR_SIZE // 8)
+def truncated_error(column: str = "error") -> Case:
+    return truncated_column(column, ERROR_SIZE // 8)
 
 
-def value(text: str | None, format: str | None, limit: int) -> Value | None:
+def value_preview(text: str | None, format: str | None, limit: int) -> Preview | None:
     if text is None:
         return None
     shown = preview(text, format, limit)
-    return Value(shown, shown.endswith("…"))
+    return Preview(shown, shown.endswith("…"))
 
 
-def error(text: str | None, format: str | None, limit: int) -> ErrorRecord | None:
+def error_preview(text: str | None, format: str | None, limit: int) -> ErrorRecord | None:
     if text is None:
         return None
     if len(text) > ERROR_SIZE and format in (None, PORTABLE, TAGGED):
@@ -57,14 +68,16 @@ def error(text: str | None, format: str | None, limit: int) -> ErrorRecord | Non
     )
 
 
-def undo_step(text: str | None, format: str | None) -> str:
-    """The name of the step that a ``compensate`` checkpoint registers, without its arguments."""
+def compensation_name(text: str | None, format: str | None) -> str:
+    """Returns the name of the step that a ``compensate`` checkpoint registered."""
     with suppress(SerializationError, ValueError, LookupError, TypeError):
         return str(parse(unwrap(text or "", format).text)["step"])
     return "an unreadable step"
 
 
 class Compensations(NamedTuple):
+    """This holds how many compensations are registered, and the names of the first few."""
+
     total: int
     #: The first few to run, in that order.
     steps: list[str]
@@ -75,8 +88,9 @@ class Compensations(NamedTuple):
 
 
 def compensations(ids: list[str], before: int | None = None) -> Compensations:
+    """Reads the compensations of these workflows, optionally only those before a step."""
     found = OperationOutput.objects.filter(workflow_uuid__in=ids, function_name=StepName.COMPENSATE)
     if before is not None:
         found = found.filter(function_id__lt=before)
     first = found.order_by("workflow_uuid", "-function_id").values_list("output", "serialization")
-    return Compensations(found.count(), [undo_step(*row) for row in first[:12]])
+    return Compensations(found.count(), [compensation_name(*row) for row in first[:12]])

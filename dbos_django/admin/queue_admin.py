@@ -1,4 +1,4 @@
-"""Queues: their load, pausing them, and changing their limits."""
+"""Defines the admin for queues, which shows their load, pauses them and changes their limits."""
 
 from functools import cached_property
 from typing import Any
@@ -17,7 +17,7 @@ from ..models import QueueState, WorkflowStatus
 from ..status import Status
 from . import display, links
 from .action_admin import ActionAdmin, bulk_action, permission_check
-from .actions import Action, ActionResult, Pausing, ReasonForm, Resuming
+from .actions import Action, ActionResult, PauseAction, ReasonForm, ResumeAction
 from .base import Summary
 from .workflow_list import visible_workflows
 
@@ -30,32 +30,40 @@ _LABELS = {
 }
 
 
-def _written(limit: int | tuple[int, float] | None) -> str:
+def _as_form_text(limit: int | tuple[int, float] | None) -> str:
     return f"{limit[0]}/{limit[1]:.15g}" if isinstance(limit, tuple) else str(limit or "")
 
 
-def _limits(queue: QueueInfo) -> list[tuple[str, str]]:
+def _describe_limits(queue: QueueInfo) -> list[tuple[str, str]]:
     found = []
     for key, label in _LABELS.items():
         limit, changed = getattr(queue, key), key in queue.overridden and queue.declared
         if isinstance(limit, tuple):
-            limit = f"{limit[0]:,} in {display.span(round(limit[1] * 1000))}"
+            limit = f"{limit[0]:,} in {display.format_duration(round(limit[1] * 1000))}"
         if limit or changed:
             found.append((label, f"{limit or 'none'}{' (changed here)' * changed}"))
     return found
 
 
-class Pause(Pausing):
+class Pause(PauseAction):
+    """This action pauses queues."""
+
     codename, call = "pause_queue", run_time.pause
-    effect = "Workers take nothing more from the queue. What runs goes on until it ends or waits."
+    effect = (
+        "Workers stop claiming from the queue. Running workflows continue until they end or wait."
+    )
 
 
-class Resume(Resuming):
+class Resume(ResumeAction):
+    """This action resumes paused queues."""
+
     codename, call = "pause_queue", run_time.resume
-    effect = "Workers take from the queue again, within its limits."
+    effect = "Workers claim from the queue again, within its limits."
 
 
 class RateField(forms.RegexField):
+    """This field takes a rate limit written as starts/seconds."""
+
     def __init__(self, label: str) -> None:
         super().__init__(
             r"^\d{1,9} */ *\d{1,9}(\.\d{1,3})?$",
@@ -76,6 +84,8 @@ def _count_field(key: str) -> forms.IntegerField:
 
 
 class LimitsForm(ReasonForm):
+    """This form has a field for each limit of a queue."""
+
     concurrency = _count_field("concurrency")
     worker_concurrency = _count_field("worker_concurrency")
     rate_limit = RateField(_LABELS["rate_limit"])
@@ -84,46 +94,54 @@ class LimitsForm(ReasonForm):
 
 
 class ChangeLimits(Action[QueueState]):
+    """This action overrides the limits that the code declares."""
+
     name, label, codename = "limits", "Change the limits of", "change_queue"
     button = "Change limits"
-    effect = "A change outlasts restarts and deploys."
+    effect = "The new limits stay in force across restarts and deploys."
     form_class = LimitsForm
 
     @cached_property
-    def shared(self) -> dict[str, str]:
-        """The limits on which the chosen queues agree."""
+    def common_limits(self) -> dict[str, str]:
+        """The limits that have the same value on all the chosen queues."""
         known = [queue for queue in run_time.list() if queue.name in self.ids]
-        values = {key: {_written(getattr(queue, key)) for queue in known} for key in _LABELS}
+        values = {key: {_as_form_text(getattr(queue, key)) for queue in known} for key in _LABELS}
         return {key: "".join(found) for key, found in values.items() if len(found) <= 1}
 
     def initial(self) -> dict[str, Any]:
-        return self.shared
+        return self.common_limits
 
     def form(self, data: Any = None, initial: Any = None) -> ReasonForm:
         form = super().form(data, initial)
         for key in _LABELS:
-            empty = "No limit" if key in self.shared else "Each keeps its own"
+            empty = "No limit" if key in self.common_limits else "Each keeps its own"
             form.fields[key].widget.attrs["placeholder"] = empty
         return form
 
     def apply(self, data: dict[str, Any]) -> ActionResult:
         entries = {}
-        given = [k for k in _LABELS if k in self.request.POST and (data[k] or k in self.shared)]
+        given = [
+            k for k in _LABELS if k in self.request.POST and (data[k] or k in self.common_limits)
+        ]
         for queue in map(run_time.get, self.ids):
-            # A limit that is left alone goes on following the code.
+            # Override only the limits that changed, so that the others still follow the code.
             changes: Any = {key: data[key] for key in given if data[key] != getattr(queue, key)}
             if changes:
                 run_time.update(queue.name, **changes)
-                told = ", ".join(f"{key} to {_written(v) or 'none'}" for key, v in changes.items())
-                entries[queue.name] = f"Set {told}."
-        return ActionResult(self.done("Changed the limits of", list(entries)).message, entries)
+                summary = ", ".join(
+                    f"{key} to {_as_form_text(v) or 'none'}" for key, v in changes.items()
+                )
+                entries[queue.name] = f"Set {summary}."
+        return ActionResult(self.result("Changed the limits of", list(entries)).message, entries)
 
 
 class ResetLimits(Action[QueueState]):
+    """This action removes the overrides, so that the declared limits apply again."""
+
     name, label, codename = "reset", "Reset the limits of", "change_queue"
     button = "Reset limits"
-    effect = "The limits in the code hold again."
-    exclusion = "Only one whose limits in the code were changed here can be reset."
+    effect = "The limits in the code apply again."
+    exclusion = "Only a declared queue whose limits have been changed can be reset."
 
     @classmethod
     def applies(cls, obj: QueueState) -> bool:
@@ -132,12 +150,22 @@ class ResetLimits(Action[QueueState]):
     def apply(self, data: dict[str, Any]) -> ActionResult:
         for name in self.ids:
             run_time.reset(name)
-        message = self.done("Reset the limits of").message
+        message = self.result("Reset the limits of").message
         return ActionResult(message, dict.fromkeys(self.ids, "Reset the limits."))
 
 
 class QueueAdmin(ActionAdmin):
-    list_display = ["name", "state", "waiting", "oldest_wait", "running", "workers", "its_limits"]
+    """This model admin lists the queues, including those that have no row yet."""
+
+    list_display = [
+        "name",
+        "state",
+        "waiting",
+        "oldest_wait",
+        "running",
+        "workers",
+        "current_limits",
+    ]
     ordering = ["name"]
     search_fields = ["name"]
 
@@ -182,21 +210,21 @@ class QueueAdmin(ActionAdmin):
                 ("Running", self.running(obj)),
                 ("Workers", self.workers(obj)),
                 ("Declared", "In the code" if obj.info.declared else "At run time"),
-                *(_limits(obj.info) or [("Limits", "None")]),
+                *(_describe_limits(obj.info) or [("Limits", "None")]),
             ],
             "lists": [("Its workers", obj.stats.workers)],
-            **({} if workflows is None else self._in_hand(workflows, obj.name)),
+            **({} if workflows is None else self._current_workflows(workflows, obj.name)),
         }
 
-    def _in_hand(self, workflows: QuerySet[Any], name: str) -> dict[str, Any]:
+    def _current_workflows(self, workflows: QuerySet[Any], name: str) -> dict[str, Any]:
         running = workflows.filter(status=Status.PENDING, queue_name=name)
         return {
-            "workflows_title": "Running, and at its head",
+            "workflows_title": "Running and queued workflows",
             "workflows": [*running[:10], *queue_stats.enqueued(workflows, name)[:10]],
             "workflows_url": links.workflows(self.admin_site, status="live", queue_name=name),
         }
 
-    def _listed(self, queue: Any, status: Status, count: str) -> str:
+    def _count_link(self, queue: Any, status: Status, count: str) -> str:
         if count == "0" or not self.admin_site.is_registered(WorkflowStatus):
             return count
         url = links.workflows(self.admin_site, status=status, queue_name=queue.name)
@@ -213,21 +241,21 @@ class QueueAdmin(ActionAdmin):
 
     @admin.display(description="Queued")
     def waiting(self, queue: Any) -> str:
-        return self._listed(queue, Status.ENQUEUED, display.queue_depth(queue.stats))
+        return self._count_link(queue, Status.ENQUEUED, display.queue_depth(queue.stats))
 
     @admin.display(description="Oldest wait")
     def oldest_wait(self, queue: Any) -> str:
-        return display.span(queue.stats.oldest_wait_ms)
+        return display.format_duration(queue.stats.oldest_wait_ms)
 
     @admin.display(description="Running")
     def running(self, queue: Any) -> str:
-        return self._listed(queue, Status.PENDING, f"{queue.stats.running:,}")
+        return self._count_link(queue, Status.PENDING, f"{queue.stats.running:,}")
 
     @admin.display(description="Workers")
     def workers(self, queue: Any) -> str:
         return str(len(queue.stats.workers))
 
     @admin.display(description="Limits")
-    def its_limits(self, queue: Any) -> str:
-        found = _limits(queue.info)
-        return format_html_join("", "<div>{}: {}</div>", found) or display.NOTHING
+    def current_limits(self, queue: Any) -> str:
+        found = _describe_limits(queue.info)
+        return format_html_join("", "<div>{}: {}</div>", found) or display.EMPTY

@@ -1,4 +1,4 @@
-"""Schedules: their next runs, pausing them, running one now, and filling in missed ticks."""
+"""Defines the admin for schedules, which can pause, trigger and backfill them."""
 
 from datetime import datetime
 from typing import Any
@@ -19,22 +19,23 @@ from ..inspection import clock
 from ..models import Schedule, WorkflowStatus
 from . import display, links
 from .action_admin import ActionAdmin, bulk_action, permission_check
-from .actions import SAMPLE, Action, ActionResult, Pausing, ReasonForm, Resuming
+from .actions import SAMPLE_SIZE, Action, ActionResult, PauseAction, ReasonForm, ResumeAction
 from .base import Summary
 from .display import Badge
-from .filters import MomentInput
+from .filters import DateTimeLocalInput
 from .workflow_list import newest_first, visible_workflows
 
-_RUNS = 10
-_ZONE = format_lazy("In {}.", lazy(get_current_timezone_name, str)())
-_PATTERN = "%a %Y-%m-%d %H:%M:%S %Z"
+_RUNS_SHOWN = 10
+_ZONE_HELP = format_lazy("In {}.", lazy(get_current_timezone_name, str)())
+_TIME_FORMAT = "%a %Y-%m-%d %H:%M:%S %Z"
 
 
 def _upcoming(row: Schedule, count: int) -> list[int]:
     return [epoch_ms(run, "run") for run in row.next_runs(count)]
 
 
-def _standing(row: Schedule, now: int) -> tuple[Badge, str]:
+def _status(row: Schedule, now: int) -> tuple[Badge, str]:
+    """Returns a schedule's badge, and a sentence that explains it."""
     if row.removed_at is not None:
         return Badge("Removed", "quiet"), "No running worker's code declares it any more."
     if row.paused:
@@ -46,17 +47,23 @@ def _standing(row: Schedule, now: int) -> tuple[Badge, str]:
     return Badge("Active", "good"), ""
 
 
-class Pause(Pausing):
+class Pause(PauseAction):
+    """This action pauses schedules."""
+
     codename, call = "pause_schedule", editing.pause
-    effect = "The schedule starts nothing more, even after a deploy. Its live runs go on."
+    effect = "The schedule starts nothing more, even after a deploy. Its live runs continue."
 
 
-class Resume(Resuming):
+class Resume(ResumeAction):
+    """This action resumes paused schedules."""
+
     codename, call = "pause_schedule", editing.resume
-    effect = "The schedule goes on from now. Backfill runs the ticks that fell in the pause."
+    effect = "The schedule continues from now. Use Backfill to run the ticks that it missed."
 
 
 class Trigger(Action[Schedule]):
+    """This action starts each schedule's workflow once, now."""
+
     name, label, codename = "trigger", "Trigger", "trigger_schedule"
     effect = "The schedule's workflow starts once, now. The next tick stays as it is."
 
@@ -65,33 +72,37 @@ class Trigger(Action[Schedule]):
         entries = {
             name: f"Triggered, as “{run.id}”." for name, run in handles.items() if run.created
         }
-        done = ActionResult(self.done("Triggered", list(entries)).message, entries)
+        result = ActionResult(self.result("Triggered", list(entries)).message, entries)
         if skipped := len(handles) - len(entries):
-            done.message += f" Skipped {skipped:,}, whose last run has not ended."
+            result.message += f" Skipped {skipped:,}, whose last run has not ended."
         if len(handles) == 1 and links.may_see(self.admin.admin_site, self.request, WorkflowStatus):
-            done.url = links.url(
+            result.url = links.url(
                 self.admin.admin_site, WorkflowStatus, "change", handles[self.ids[0]].id
             )
-        return done
+        return result
 
 
 class BackfillForm(ReasonForm):
-    start = forms.DateTimeField(label="From", widget=MomentInput, help_text=_ZONE)
-    end = forms.DateTimeField(label="To", widget=MomentInput, help_text="Not included.")
+    """This form takes the period to backfill."""
+
+    start = forms.DateTimeField(label="From", widget=DateTimeLocalInput, help_text=_ZONE_HELP)
+    end = forms.DateTimeField(label="To", widget=DateTimeLocalInput, help_text="Not included.")
 
 
 class Backfill(Action[Schedule]):
+    """This action starts the workflows for the past ticks in a period."""
+
     name, label, codename = "backfill", "Backfill", "backfill_schedule"
     effect = "The workflow starts for each past tick in the period, unless that tick has run."
     form_class = BackfillForm
     preview_template = "admin/dbos_django/previews/backfill.html"
-    previews_form = True
+    preview_uses_form = True
 
     def preview(self, data: dict[str, Any]) -> dict[str, Any]:
         if "start" not in data or "end" not in data:
             return {}
         start, end = data["start"], data["end"]
-        return {"periods": [self._period(row, start, end) for row in self.targets[:SAMPLE]]}
+        return {"periods": [self._period(row, start, end) for row in self.targets[:SAMPLE_SIZE]]}
 
     def _period(self, row: Schedule, start: datetime, end: datetime) -> dict[str, Any]:
         due = backfill_ticks.in_period(row, start, end, clock.now())
@@ -117,6 +128,8 @@ class Backfill(Action[Schedule]):
 
 
 class ScheduleAdmin(ActionAdmin):
+    """This model admin lists the schedules, including those that have no row yet."""
+
     list_display = ["schedule", "state", "expression", "next_run", "last_run", "policy"]
     ordering = ["name"]
     search_fields = ["name", "workflow_name"]
@@ -137,18 +150,20 @@ class ScheduleAdmin(ActionAdmin):
         return [declaring.new_row(name, declaring.declaration(name), clock.now()) for name in names]
 
     def summary(self, obj: Schedule) -> Summary:
-        badge, _ = _standing(obj, clock.now())
+        badge, _ = _status(obj, clock.now())
         return Summary(obj.name, self.url("change", obj.name), badge, obj.cron)
 
     def details(self, request: HttpRequest, obj: Any) -> dict[str, Any]:
         upcoming = [
             format_html(
-                "{}, {}", obj.ticks.local(at).strftime(_PATTERN), display.relative(at, obj.now)
+                "{}, {}",
+                obj.ticks.local(at).strftime(_TIME_FORMAT),
+                display.relative_time(at, obj.now),
             )
-            for at in _upcoming(obj, _RUNS)
+            for at in _upcoming(obj, _RUNS_SHOWN)
         ]
         return {
-            "why": _standing(obj, obj.now)[1],
+            "why": _status(obj, obj.now)[1],
             "facts": [
                 ("Workflow", obj.workflow_name),
                 ("Expression", obj.cron),
@@ -160,20 +175,22 @@ class ScheduleAdmin(ActionAdmin):
                 ("Declared", "In the code" if obj.declared else "At run time"),
             ],
             "lists": [("Next runs", upcoming)],
-            **self._runs(request, obj.name),
+            **self._latest_runs(request, obj.name),
         }
 
-    def _runs(self, request: HttpRequest, name: str) -> dict[str, Any]:
-        """Found by their ids, which sort by tick. The schedule's name has no index."""
+    def _latest_runs(self, request: HttpRequest, name: str) -> dict[str, Any]:
+        """Finds the runs by id, since ids sort by tick and ``schedule_name`` has no index."""
         if (rows := visible_workflows(self.admin_site, request)) is None:
             return {}
         prefix = f"sched-{name}-"
         runs = rows.filter(schedule_name=name)
-        fired = runs.filter(pk__range=(f"{prefix}0", f"{prefix}:")).order_by("-pk")[:_RUNS]
-        triggered = newest_first(runs.filter(pk__startswith=f"{prefix}trigger-"))[:_RUNS]
+        fired = runs.filter(pk__range=(f"{prefix}0", f"{prefix}:")).order_by("-pk")[:_RUNS_SHOWN]
+        triggered = newest_first(runs.filter(pk__startswith=f"{prefix}trigger-"))[:_RUNS_SHOWN]
         return {
             "workflows_title": "Latest runs",
-            "workflows": sorted([*fired, *triggered], key=lambda row: -row.created_at)[:_RUNS],
+            "workflows": sorted([*fired, *triggered], key=lambda row: -row.created_at)[
+                :_RUNS_SHOWN
+            ],
             "workflows_url": links.workflows(self.admin_site, q=prefix, schedule_name=name),
         }
 
@@ -184,7 +201,7 @@ class ScheduleAdmin(ActionAdmin):
 
     @admin.display(description="Status")
     def state(self, row: Any) -> str:
-        badge, why = _standing(row, row.now)
+        badge, why = _status(row, row.now)
         return badge._replace(title=why).html()
 
     @admin.display(description="When")
@@ -195,11 +212,11 @@ class ScheduleAdmin(ActionAdmin):
 
     @admin.display(description="Next run")
     def next_run(self, row: Any) -> str:
-        return display.relative(row.next_tick_at if row.active else None, row.now)
+        return display.relative_time(row.next_tick_at if row.active else None, row.now)
 
     @admin.display(description="Last tick")
     def last_run(self, row: Any) -> str:
-        return display.relative(row.last_tick_at, row.now)
+        return display.relative_time(row.last_tick_at, row.now)
 
     @admin.display(description="Policies")
     def policy(self, row: Schedule) -> str:

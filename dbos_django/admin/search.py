@@ -1,4 +1,4 @@
-"""What the workflow list's search box understands."""
+"""Turns the text in the workflow list's search box into a query."""
 
 from collections.abc import Iterator
 
@@ -17,29 +17,36 @@ HELP = (
 )
 
 
-def names_meant(term: str) -> list[str]:
-    """A term is taken for part of a name only if no id begins with it, since no index has names."""
+def matching_names(term: str) -> list[str]:
+    """Returns the workflow names that contain the term, or none if some id begins with it.
+
+    Ids take precedence because they are indexed and names are not.
+    """
     names = [name for name in known_names() if term.lower() in name.lower()]
     rows = WorkflowStatus.objects.filter(pk__startswith=term).order_by("pk")
     return names if names and not rows.values_list("pk").first() else []
 
 
 def condition(site: AdminSite, term: str) -> Q:
-    found = Q(name__in=names) if (names := names_meant(term)) else Q(pk__startswith=term)
+    found = Q(name__in=names) if (names := matching_names(term)) else Q(pk__startswith=term)
     for key in _subject_keys(site, term):
         found |= Q(subjects__contains=[key])
     return found | has_attribute(term) if "=" in term[1:] else found
 
 
 def _subject_keys(site: AdminSite, term: str) -> Iterator[str]:
-    """For "shop.order:123", "order 123", "Order #123", and "123" of any model in this admin."""
+    """Yields the subject keys that the term could mean.
+
+    It understands "shop.order:123", "order 123" and "Order #123". A bare "123" is tried for every
+    model on this admin site.
+    """
     if len(term) > MAX_NAME_LENGTH:
         return
     if ":" in term:
         yield term
     noun, _, key = term.rpartition(" ")
     for model in apps.get_models():
-        if _is_called(model, noun) if noun else site.is_registered(model):
+        if _has_name(model, noun) if noun else site.is_registered(model):
             meta = (model._meta.concrete_model or model)._meta
             if meta.app_label == "dbos_django" or meta.is_composite_pk:
                 continue
@@ -49,7 +56,7 @@ def _subject_keys(site: AdminSite, term: str) -> Iterator[str]:
                 continue
 
 
-def _is_called(model: type[Model], noun: str) -> bool:
+def _has_name(model: type[Model], noun: str) -> bool:
     meta = model._meta
     return noun.strip().lower() in (
         meta.model_name,

@@ -1,4 +1,4 @@
-"""Links between workflows and the model instances that they are about."""
+"""Labels and links a workflow's subjects, which are the model instances that it is about."""
 
 from typing import NamedTuple
 
@@ -12,6 +12,8 @@ from . import links
 
 
 class Link(NamedTuple):
+    """A link is a text with a URL, or without one if there is no page that the user may see."""
+
     text: str
     url: str | None
 
@@ -25,7 +27,10 @@ def _split(key: str) -> tuple[type[Model] | None, str]:
 
 
 def label(key: str) -> str:
-    """The instance is not loaded: it may be gone, or the user may not be allowed to see it."""
+    """Turns "shop.order:7" into "Order 7".
+
+    The instance is not loaded, because it may be gone or the user may not be allowed to see it.
+    """
     model, pk = _split(key)
     return f"{capfirst(model._meta.verbose_name)} {pk}" if model else key
 

@@ -1,4 +1,4 @@
-"""What the console's templates need beyond Django's own tags."""
+"""Defines the tags and filters that the console's templates load as ``dbos_admin``."""
 
 from typing import Any
 
@@ -11,9 +11,9 @@ from . import display, links
 
 register = template.Library()
 
-register.filter("span", display.span)
-register.filter("moment", display.moment)
-register.filter("relative", display.relative)
+register.filter("span", display.format_duration)
+register.filter("moment", display.format_time)
+register.filter("relative", display.relative_time)
 register.filter("hint", display.hint)
 register.filter("queue_badge", lambda queue: display.queue_badge(queue).html())
 register.filter("queue_depth", display.queue_depth)
@@ -46,7 +46,7 @@ def _reverse(context: Any, view: str, *args: str) -> str:
 
 @register.inclusion_tag("admin/dbos_django/parts/tabs.html", takes_context=True)
 def console_tabs(context: Any, current: str = "") -> dict[str, Any]:
-    """The console's pages that this user may see on this site."""
+    """Renders a tab for each of the console's pages that the user may see."""
     apps = [app for app in context["available_apps"] if app["app_label"] == "dbos_django"]
     models = {m["object_name"]: m for app in apps for m in app["models"] if m["admin_url"]}
     tabs = [(key, models[key]["name"], models[key]["admin_url"]) for key in _TABS if key in models]

@@ -1,4 +1,4 @@
-"""Workers: their heartbeats, versions and load. They are started and stopped elsewhere."""
+"""Defines the read-only admin for workers, which shows their heartbeats, versions and load."""
 
 from typing import Any
 
@@ -12,7 +12,7 @@ from .base import ConsoleAdmin, Summary
 from .display import Badge
 from .workflow_list import visible_workflows
 
-# A heartbeat comes each second.
+# A worker sends a heartbeat every second. After this long without one, it is shown as silent.
 _LATE_MS = 5000
 
 
@@ -23,11 +23,15 @@ def _badge(worker: Any) -> Badge:
     if silence >= _LATE_MS:
         return Badge("Silent", "warn", "Its heartbeat is late.")
     if worker.stalled_ms >= worker.lease_ms:
-        return Badge("Stalled", "warn", f"A loop is stuck for {display.span(worker.stalled_ms)}.")
+        return Badge(
+            "Stalled", "warn", f"A loop is stuck for {display.format_duration(worker.stalled_ms)}."
+        )
     return Badge("Stopping", "wait") if worker.stopping else Badge("Alive", "good")
 
 
 class WorkerAdmin(ConsoleAdmin):
+    """This model admin lists the workers. It cannot start or stop them."""
+
     list_display = ["worker", "state", "load", "serves", "version", "heartbeat", "started"]
     ordering = ["host", "started_at"]
     search_fields = ["id", "host", "application_version"]
@@ -47,7 +51,7 @@ class WorkerAdmin(ConsoleAdmin):
                 ("Load", self.load(obj)),
                 ("Heartbeat", self.heartbeat(obj)),
                 ("Started", self.started(obj)),
-                ("Lease", display.span(obj.lease_ms)),
+                ("Lease", display.format_duration(obj.lease_ms)),
                 ("Version", self.version(obj)),
                 ("Application", obj.application_name or "Any"),
                 ("Queues", self.serves(obj)),
@@ -84,8 +88,8 @@ class WorkerAdmin(ConsoleAdmin):
 
     @admin.display(description="Heartbeat")
     def heartbeat(self, worker: Any) -> str:
-        return display.relative(worker.heartbeat_at, worker.now)
+        return display.relative_time(worker.heartbeat_at, worker.now)
 
     @admin.display(description="Started")
     def started(self, worker: Any) -> str:
-        return display.relative(worker.started_at, worker.now)
+        return display.relative_time(worker.started_at, worker.now)

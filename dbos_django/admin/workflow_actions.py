@@ -1,4 +1,4 @@
-"""Cancelling, resuming, releasing, messaging and deleting workflows."""
+"""Defines the actions that cancel, resume, release, send messages to and delete workflows."""
 
 import json
 from typing import Any
@@ -25,16 +25,23 @@ def queue_choices() -> list[tuple[str, str]]:
 
 
 def _other_children(ids: list[str], rows: QuerySet[Any]) -> int:
+    """Counts the children of these workflows that are not themselves among them."""
     children = rows.filter(parent_workflow_id__in=ids)
     return children.exclude(pk__in=ids).count()
 
 
 class MoveForm(ReasonForm):
+    """This form lets the user move workflows to another queue or partition."""
+
     queue = forms.ChoiceField(required=False, choices=queue_choices)
-    partition = forms.CharField(required=False, help_text="Empty keeps the key that it has.")
+    partition = forms.CharField(
+        required=False, help_text="Leave empty to keep the current partition."
+    )
 
 
 class CancelForm(ReasonForm):
+    """This form holds the options of a cancel."""
+
     children = forms.BooleanField(
         required=False, label="Cancel the descendants too", help_text="Their compensations run too."
     )
@@ -46,6 +53,8 @@ class CancelForm(ReasonForm):
 
 
 class Cancel(WorkflowAction):
+    """This action cancels live workflows."""
+
     name, label, codename = "cancel", "Cancel", "cancel_workflow"
     effect = "No further step starts, and a step that is running is told to stop."
     exclusion = "Only a workflow that has not ended can be cancelled."
@@ -67,14 +76,16 @@ class Cancel(WorkflowAction):
     def apply(self, data: dict[str, Any]) -> ActionResult:
         skip = data["skip_compensation"]
         moved = cancelling.cancel_many(self.ids, children=data["children"], compensate=not skip)
-        return self.done("Cancelled", moved, ", without compensations" * skip)
+        return self.result("Cancelled", moved, ", without compensations" * skip)
 
 
 class Resume(WorkflowAction):
+    """This action resumes cancelled, crashed or blocked workflows."""
+
     name, label, codename = "resume", "Resume", "resume_workflow"
-    effect = "A workflow goes on from its last checkpoint, with its crash count and deadline reset."
+    effect = "A workflow continues from its last checkpoint. Its crash count and deadline reset."
     exclusion = (
-        "One that has failed can be retried instead. One that has succeeded or been compensated "
+        "A failed workflow can be retried instead. One that has succeeded or been compensated "
         "can only be forked or rewound."
     )
     form_class = MoveForm
@@ -86,7 +97,7 @@ class Resume(WorkflowAction):
 
     @classmethod
     def offered(cls, obj: WorkflowStatus) -> bool:
-        # For one that is queued, it is the way to another queue.
+        # A queued workflow gets the button too, because resuming can move it to another queue.
         stuck = is_blocked(obj) or obj.status == Status.ENQUEUED
         return cls.applies(obj) and (stuck or obj.status not in LIVE)
 
@@ -101,29 +112,33 @@ class Resume(WorkflowAction):
     def apply(self, data: dict[str, Any]) -> ActionResult:
         queue = data["queue"] or None
         resuming.resume_many(self.ids, queue=queue, partition=data["partition"] or None)
-        return self.done("Resumed", note=f" on the queue “{queue}”" if queue else "")
+        return self.result("Resumed", note=f" on the queue “{queue}”" if queue else "")
 
 
 class Release(WorkflowAction):
+    """This action starts delayed workflows now."""
+
     name, label, codename = "release", "Release", "release_workflow"
     effect = "A delayed workflow joins its queue now."
-    exclusion = "Only one that was started with a delay can be released."
+    exclusion = "Only a workflow that was started with a delay can be released."
 
     @classmethod
     def applies(cls, obj: WorkflowStatus) -> bool:
-        # An undo that is settling must not overtake the step that it undoes.
+        # A compensation that waits for a running step must not start before that step returns.
         return obj.status == Status.DELAYED and obj.reason != Reason.SETTLING
 
     def apply(self, data: dict[str, Any]) -> ActionResult:
-        return self.done("Released", [id for id in sorted(self.ids) if amending.set_delay(id, 0)])
+        return self.result("Released", [id for id in sorted(self.ids) if amending.set_delay(id, 0)])
 
 
 class SendForm(ReasonForm):
-    topic = forms.CharField(required=False, help_text="Empty for a recv() that names no topic.")
+    """This form takes a topic and a JSON message."""
+
+    topic = forms.CharField(required=False, help_text="Leave empty if recv() names no topic.")
     message = forms.CharField(
         widget=forms.Textarea({"rows": 5}), help_text='JSON, such as true, "text" or {"id": 7}.'
     )
-    # Posting the same page twice sends one message.
+    # An idempotency key, so that submitting the page twice sends only one message.
     key = forms.CharField(required=False, widget=forms.HiddenInput)
 
     def clean_message(self) -> Any:
@@ -136,10 +151,12 @@ class SendForm(ReasonForm):
 
 
 class Send(WorkflowAction):
+    """This action sends a message to live workflows."""
+
     name, label, codename = "send", "Send a message to", "send_message"
     button = "Send a message"
     effect = "The message is kept until the workflow asks for one on that topic."
-    exclusion = "One that has ended takes no messages."
+    exclusion = "A workflow that has ended cannot receive messages."
     form_class = SendForm
 
     @classmethod
@@ -156,15 +173,19 @@ class Send(WorkflowAction):
         sent = messages.send_many([(id, data["message"], topic, key) for id in self.ids])
         reached = [id for id, live in zip(self.ids, sent, strict=True) if live]
         about = f" on the topic “{topic}”" if topic else ""
-        done = self.done(f"Sent a message{about} to", reached)
-        return ActionResult(done.message, dict.fromkeys(reached, f"Sent a message{about}."))
+        result = self.result(f"Sent a message{about} to", reached)
+        return ActionResult(result.message, dict.fromkeys(reached, f"Sent a message{about}."))
 
 
 class DeleteForm(ReasonForm):
+    """This form holds the options of a delete."""
+
     children = forms.BooleanField(required=False, label="Delete the descendants too")
 
 
 class Delete(WorkflowAction):
+    """This action deletes workflows."""
+
     name, label, codename = "delete", "Delete", "delete_workflow"
     effect = "Steps, payloads and messages are erased too, for good. Nothing is compensated."
     dangerous = True
@@ -180,7 +201,7 @@ class Delete(WorkflowAction):
 
     def apply(self, data: dict[str, Any]) -> ActionResult:
         count = deleting.delete_many(self.ids, children=data["children"])
-        done = self.done("Deleted", note=", with descendants" * (count > len(self.ids)))
+        result = self.result("Deleted", note=", with descendants" * (count > len(self.ids)))
         if self.request.POST.get("action") is None:
-            done.url = self.admin.url("changelist")
-        return done
+            result.url = self.admin.url("changelist")
+        return result

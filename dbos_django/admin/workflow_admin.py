@@ -1,4 +1,4 @@
-"""The workflows' model admin: the list, and the routes to every other page about them."""
+"""Defines the admin for workflows, which ties together their list, pages and actions."""
 
 from typing import Any
 
@@ -20,10 +20,12 @@ from .base import Summary
 from .fork_and_rewind import Fork, Rewind
 from .retry_action import Retry
 from .workflow_actions import Cancel, Delete, Release, Resume, Send
-from .workflow_list import COLUMNS, LINKED, WorkflowList, newest_first
+from .workflow_list import LINK_FILTERS, LIST_COLUMNS, WorkflowList, newest_first
 
 
 class WorkflowAdmin(ActionAdmin):
+    """This model admin serves the workflow list, the overview and the page of each workflow."""
+
     list_display = ["workflow", "state", "about", "queue", "created", "took"]
     list_filter = [
         filters.StatusFilter,
@@ -34,7 +36,7 @@ class WorkflowAdmin(ActionAdmin):
         filters.AttributeFilter,
     ]
     lookups = frozenset(
-        ["status", "name", "queue_name", "application_version", "attribute", *LINKED]
+        ["status", "name", "queue_name", "application_version", "attribute", *LINK_FILTERS]
     ) | set(filters.TimeForm.base_fields)
     list_per_page = 50
     search_fields = ["^workflow_uuid"]
@@ -68,10 +70,11 @@ class WorkflowAdmin(ActionAdmin):
         return queryset.filter(search.condition(self.admin_site, term)) if term else queryset, False
 
     def selection(self, request: HttpRequest, queryset: QuerySet[Any]) -> list[Any]:
+        """Leaves out the workflows that were created after the confirmation page was shown."""
         form = ReasonForm({"as_of": request.POST.get("as_of")})
         if form.is_valid() and (as_of := form.cleaned_data["as_of"]):
             queryset = queryset.filter(created_at__lte=as_of)
-        return super().selection(request, newest_first(queryset.only(*COLUMNS)))
+        return super().selection(request, newest_first(queryset.only(*LIST_COLUMNS)))
 
     def get_urls(self) -> list[URLPattern]:
         return [
@@ -88,7 +91,7 @@ class WorkflowAdmin(ActionAdmin):
 
     def payload_view(self, request: HttpRequest, object_id: str) -> HttpResponse:
         row = self._with_payloads(request, object_id)
-        return self.page(request, "payload.html", workflow_page.whole_value(row, request.GET))
+        return self.page(request, "payload.html", workflow_page.payload_context(row, request.GET))
 
     def download_view(self, request: HttpRequest, object_id: str) -> HttpResponse:
         row = self._with_payloads(request, object_id)
@@ -98,6 +101,7 @@ class WorkflowAdmin(ActionAdmin):
         return response
 
     def _with_payloads(self, request: HttpRequest, object_id: str) -> WorkflowStatus:
+        """Returns the workflow, if the user may see its inputs and results."""
         row: WorkflowStatus | None = self.find(request, object_id)
         if not self.has_payloads_permission(request, row):
             raise PermissionDenied
@@ -132,7 +136,7 @@ class WorkflowAdmin(ActionAdmin):
     def about(self, row: WorkflowStatus) -> str:
         keys = row.subjects or []
         more = f" +{len(keys) - 1}" if len(keys) > 1 else ""
-        return f"{subject_links.label(keys[0])}{more}" if keys else display.NOTHING
+        return f"{subject_links.label(keys[0])}{more}" if keys else display.EMPTY
 
     @admin.display(description="Queue")
     def queue(self, row: WorkflowStatus) -> str:
@@ -141,8 +145,8 @@ class WorkflowAdmin(ActionAdmin):
 
     @admin.display(description="Created")
     def created(self, row: Any) -> str:
-        return display.relative(row.created_at, row.now)
+        return display.relative_time(row.created_at, row.now)
 
     @admin.display(description="Took")
     def took(self, row: WorkflowStatus) -> str:
-        return display.span(row.completed_at and row.completed_at - row.created_at)
+        return display.format_duration(row.completed_at and row.completed_at - row.created_at)

@@ -1,4 +1,4 @@
-"""One page of the workflow list, at a cost that does not grow with the table."""
+"""Fetches one page of the workflow list, at a cost that does not grow with the table."""
 
 from typing import Any
 
@@ -15,14 +15,14 @@ from .filters import TimeFilter
 
 #: Counting stops this many rows past the start of the page.
 COUNT_CAP = 1000
-#: A list first looks at this many of the newest workflows.
-HORIZON = 50_000
-#: The parameter that lifts the horizon.
-DEEP = "deep"
+#: The list first searches only this many of the newest workflows.
+RECENT_LIMIT = 50_000
+#: The query parameter that makes the list search older workflows too.
+SEARCH_ALL = "deep"
 # With one of these, an index finds all matches, however old.
-_INDEXED = {"parent_workflow_id", "forked_from", "attribute"}
-#: Filters that links from other pages set.
-LINKED = {
+_INDEXED_FILTERS = {"parent_workflow_id", "forked_from", "attribute"}
+#: The filters that are set by links on other pages and have no place in the sidebar.
+LINK_FILTERS = {
     "parent_workflow_id": "Children of",
     "forked_from": "Forks of",
     "error_type": "Exception",
@@ -35,8 +35,8 @@ LINKED = {
     "queue_partition_key": "Partition",
 }
 
-#: What a row of a list needs. The rest may be large.
-COLUMNS = (
+#: The columns that a row in a list needs. The others can be large, so they are not fetched.
+LIST_COLUMNS = (
     "status", "name", "queue_name", "queue_partition_key", "created_at", "completed_at", "reason",
     "detail", "cause",
     "error_type", "failed_step", "delay_until_epoch_ms", "recovery_attempts", "undo_id",
@@ -45,28 +45,30 @@ COLUMNS = (
 
 
 def newest_first(queryset: QuerySet[Any]) -> QuerySet[Any]:
-    """For rows that another index finds.
+    """Sorts rows that are found through some index other than the one on ``created_at``.
 
-    The sum hides ``created_at`` from the planner, which would otherwise walk that column's index
-    in the hope of early matches, and read the whole table when they are old or few.
+    Adding zero hides the column from the planner. It would otherwise scan that index in the hope of
+    early matches, and read the whole table when the matches are old or few.
     """
     return queryset.order_by((F("created_at") + 0).desc(), "-position")
 
 
 def visible_workflows(site: AdminSite, request: HttpRequest) -> Any:
-    """What the user could see in this site's workflow list, or None."""
+    """Returns the workflows that the user may see on this site, or None without the permission."""
     if not links.may_see(site, request, WorkflowStatus):
         return None
-    return site.get_model_admin(WorkflowStatus).get_queryset(request).only(*COLUMNS)
+    return site.get_model_admin(WorkflowStatus).get_queryset(request).only(*LIST_COLUMNS)
 
 
 class WorkflowList(ConsoleList):
-    #: Set if older workflows were not looked at: the creation time of the oldest that was.
-    horizon: int | None = None
+    """This changelist caps its count, and searches only recent workflows unless an index helps."""
+
+    #: If older workflows were skipped, this is the creation time of the oldest one searched.
+    searched_since: int | None = None
 
     def get_filters_params(self, params: Any = None) -> dict[str, Any]:
         found = super().get_filters_params(params)
-        found.pop(DEEP, None)
+        found.pop(SEARCH_ALL, None)
         return found
 
     def get_ordering(self, request: HttpRequest, queryset: QuerySet[Any]) -> list[Any]:
@@ -78,10 +80,10 @@ class WorkflowList(ConsoleList):
             raise IncorrectLookupParameters
         first = (self.page_num - 1) * size
         ids = self._ids(request, slice(first, first + COUNT_CAP + 1))
-        rows = self.root_queryset.only(*COLUMNS).in_bulk(ids[:size])
+        rows = self.root_queryset.only(*LIST_COLUMNS).in_bulk(ids[:size])
         self.result_list = [rows[id] for id in ids[:size] if id in rows]
         self.result_count = first + min(len(ids), COUNT_CAP)
-        more = len(ids) > COUNT_CAP or self.horizon is not None
+        more = len(ids) > COUNT_CAP or self.searched_since is not None
         self.count_label = f"{self.result_count:,}{'+' * more}"
         self.has_more = more or self.result_count > len(self.result_list)
         self.full_result_count = None
@@ -91,46 +93,48 @@ class WorkflowList(ConsoleList):
         self.newer_url = self.get_query_string({"p": self.page_num - 1}) if first else None
         self.older_url = self.get_query_string({"p": self.page_num + 1}) if ids[size:] else None
         self.first_shown, self.last_shown = first + 1, first + len(self.result_list)
-        self.deep_url = self.get_query_string({DEEP: 1})
-        self.exact = self.root_queryset.only(*COLUMNS).filter(pk=self.query.strip()).first()
+        self.search_all_url = self.get_query_string({SEARCH_ALL: 1})
+        self.exact = self.root_queryset.only(*LIST_COLUMNS).filter(pk=self.query.strip()).first()
         self.chips = self._chips()
         self.model_admin.prepare(self.result_list)
 
     def _ids(self, request: HttpRequest, window: slice) -> list[str]:
         matches = self.queryset.values_list("pk", flat=True)
-        if (horizon := self._horizon(request)) is None:
+        if (searched_since := self._start_of_recent(request)) is None:
             return list(matches[window])
-        recent = list(matches.filter(created_at__gte=horizon)[window])
+        recent = list(matches.filter(created_at__gte=searched_since)[window])
         if len(recent) > COUNT_CAP:
             return recent
-        if self._is_indexed() or DEEP in self.params:
+        if self._is_indexed() or SEARCH_ALL in self.params:
             return list(newest_first(matches)[window])
-        self.horizon = horizon
+        self.searched_since = searched_since
         return recent
 
-    def _horizon(self, request: HttpRequest) -> int | None:
-        """None if the period that is asked for holds few enough workflows to look at them all."""
+    def _start_of_recent(self, request: HttpRequest) -> int | None:
+        """Returns the creation time of the oldest recent workflow, or None if all are recent."""
         rows = WorkflowStatus.objects.order_by("-created_at").values_list("created_at", flat=True)
         for spec in self.filter_specs:
             if isinstance(spec, TimeFilter):
                 rows = spec.queryset(request, rows)
-        return rows[HORIZON : HORIZON + 1].first()
+        return rows[RECENT_LIMIT : RECENT_LIMIT + 1].first()
 
     def _is_indexed(self) -> bool:
+        """Returns whether an index can find every match of the current filters."""
         given = {key.removesuffix("__exact"): value for key, value in self.params.items() if value}
         by_status = given.get("status", Status.SUCCESS) != Status.SUCCESS
-        by_search = bool(term := self.query.strip()) and not search.names_meant(term)
-        return by_status or by_search or not _INDEXED.isdisjoint(given)
+        by_search = bool(term := self.query.strip()) and not search.matching_names(term)
+        return by_status or by_search or not _INDEXED_FILTERS.isdisjoint(given)
 
     def _chips(self) -> list[tuple[str, str, str]]:
+        """Returns a label, a value and a removal URL for each active filter of ``LINK_FILTERS``."""
         return [
-            (LINKED[name], _spoken(name, value), self.get_query_string({key: None}))
+            (LINK_FILTERS[name], _chip_value(name, value), self.get_query_string({key: None}))
             for key, value in self.params.items()
-            if (name := key.removesuffix("__exact")) in LINKED
+            if (name := key.removesuffix("__exact")) in LINK_FILTERS
         ]
 
 
-def _spoken(name: str, value: str) -> str:
+def _chip_value(name: str, value: str) -> str:
     if name == "completed_at__gte" and value.isdecimal() and len(value) < 15:
-        return display.moment(int(value))
+        return display.format_time(int(value))
     return {"True": "yes", "False": "no"}.get(value, value)

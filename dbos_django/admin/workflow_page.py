@@ -1,4 +1,4 @@
-"""What a workflow's page shows around its timeline."""
+"""Builds the context for a workflow's own page, and for the page that shows one long value."""
 
 import json
 from collections.abc import Mapping
@@ -28,10 +28,10 @@ from . import display, links, payloads, subject_links
 from .base import ConsoleAdmin
 from .fork_and_rewind import Fork, Rewind
 from .timeline import Timeline
-from .workflow_list import COLUMNS
+from .workflow_list import LIST_COLUMNS
 
 #: How many relatives, messages, events, and values of each stream are shown.
-_FEW = 10
+_ITEMS_SHOWN = 10
 _COUNT_CAP = 1000
 _FACTS = [
     ("Queue", "queue_name"),
@@ -44,11 +44,15 @@ _FACTS = [
     ("Worker", "executor_id"),
     ("Crashes", "recovery_attempts"),
 ]
-_KIN = [("Parent", "parent_workflow_id"), ("Forked from", "forked_from"), ("Undone by", "undo_id")]
+_RELATED_IDS = [
+    ("Parent", "parent_workflow_id"),
+    ("Forked from", "forked_from"),
+    ("Undone by", "undo_id"),
+]
 
 
-class Some(NamedTuple):
-    """The first few of something, and how many there are."""
+class Section(NamedTuple):
+    """A section is a card that shows the first few items of a list, and how many there are."""
 
     title: str
     items: list[Any]
@@ -57,21 +61,21 @@ class Some(NamedTuple):
 
 
 def context(
-    admin: ConsoleAdmin, request: HttpRequest, row: WorkflowStatus, readable: bool
+    admin: ConsoleAdmin, request: HttpRequest, row: WorkflowStatus, can_view_payloads: bool
 ) -> dict[str, Any]:
     site, now = admin.admin_site, clock.now()
     try:
         why = Handle(row.pk).why()
     except WorkflowNotFound as error:
         why = str(error)
-    timeline = Timeline(row, _number(request.GET.get("page")), now, readable)
+    timeline = Timeline(row, _number(request.GET.get("page")), now, can_view_payloads)
     pager = Paginator(range(timeline.pages), 1)
     return {
         "why": why,
         "is_live": row.status in LIVE,
         "took": (row.completed_at or now) - row.created_at,
         "waited": (row.started_at_epoch_ms or now) - row.created_at,
-        "readable": readable,
+        "can_view_payloads": can_view_payloads,
         "timeline": timeline,
         "page_numbers": list(pager.get_elided_page_range(timeline.page, on_each_side=2, on_ends=1)),
         "step_actions": [
@@ -82,16 +86,24 @@ def context(
         "last_restart_point": previews.latest_allowed_points([row]).get(row.pk, timeline.last),
         "payload_url": admin.url("payload", row.pk),
         "download_url": admin.url("download", row.pk),
-        "subjects": [subject_links.link(site, request, key) for key in (row.subjects or [])[:_FEW]],
+        "subjects": [
+            subject_links.link(site, request, key) for key in (row.subjects or [])[:_ITEMS_SHOWN]
+        ],
         "facts": [(label, value) for label, field in _FACTS if (value := getattr(row, field))],
-        "kin": [(label, id) for label, field in _KIN if (id := getattr(row, field))],
+        "related_ids": [
+            (label, id) for label, field in _RELATED_IDS if (id := getattr(row, field))
+        ],
         "attributes": _attributes(admin, row),
         "relatives": [
             _relatives(admin, request, "Children", parent_workflow_id=row.pk),
             _relatives(admin, request, "Forks", forked_from=row.pk),
         ],
-        "mail": [_unread(row, readable), _events(row, readable), *_streams(row, readable)],
-        **(_ends(row, payloads.LONG) if readable else {}),
+        "messages_and_events": [
+            _unread_messages(row, can_view_payloads),
+            _events(row, can_view_payloads),
+            *_streams(row, can_view_payloads),
+        ],
+        **(_input_and_result(row, payloads.LONG) if can_view_payloads else {}),
     }
 
 
@@ -102,7 +114,7 @@ def _number(text: str | None) -> int | None:
 def _attributes(admin: ConsoleAdmin, row: WorkflowStatus) -> list[subject_links.Link]:
     found = []
     attributes = row.attributes if isinstance(row.attributes, dict) else {}
-    for key, value in list(attributes.items())[: 3 * _FEW]:
+    for key, value in list(attributes.items())[: 3 * _ITEMS_SHOWN]:
         text = value if isinstance(value, str) else json.dumps(value, ensure_ascii=False)
         pair = f"{key}={text}"
         url = links.workflows(admin.admin_site, attribute=pair) if len(pair) < 200 else None
@@ -110,83 +122,94 @@ def _attributes(admin: ConsoleAdmin, row: WorkflowStatus) -> list[subject_links.
     return found
 
 
-def _total(rows: QuerySet[Any, Any]) -> str:
+def _capped_count(rows: QuerySet[Any, Any]) -> str:
     return display.capped(rows.order_by()[: _COUNT_CAP + 1].count(), _COUNT_CAP)
 
 
-def _relatives(admin: ConsoleAdmin, request: HttpRequest, title: str, **link: str) -> Some:
+def _relatives(admin: ConsoleAdmin, request: HttpRequest, title: str, **link: str) -> Section:
     rows = admin.get_queryset(request).filter(**link)
-    # Any other order would read all of a huge fan-out to find its first ten.
-    first = list(rows.only(*COLUMNS, "position").order_by(*link)[:_FEW])
+    # With any other order, Postgres would read every child of a huge fan-out to find ten.
+    first = list(rows.only(*LIST_COLUMNS, "position").order_by(*link)[:_ITEMS_SHOWN])
     first.sort(key=lambda row: row.position)
-    total = _total(rows) if len(first) == _FEW else str(len(first))
-    return Some(title, first, total, links.workflows(admin.admin_site, **link))
+    total = _capped_count(rows) if len(first) == _ITEMS_SHOWN else str(len(first))
+    return Section(title, first, total, links.workflows(admin.admin_site, **link))
 
 
-def _values(rows: QuerySet[Any], label: str, column: str, readable: bool) -> list[Any]:
-    if not readable:
-        return [(name, None) for name in rows.values_list(label, flat=True)[:_FEW]]
-    found = rows.values_list(label, payloads.head(column, payloads.SHORT), "serialization")
-    return [(name, payloads.value(text, f, payloads.SHORT)) for name, text, f in found[:_FEW]]
+def _values(rows: QuerySet[Any], label: str, column: str, can_view_payloads: bool) -> list[Any]:
+    if not can_view_payloads:
+        return [(name, None) for name in rows.values_list(label, flat=True)[:_ITEMS_SHOWN]]
+    found = rows.values_list(
+        label, payloads.truncated_column(column, payloads.SHORT), "serialization"
+    )
+    return [
+        (name, payloads.value_preview(text, f, payloads.SHORT))
+        for name, text, f in found[:_ITEMS_SHOWN]
+    ]
 
 
-def _unread(row: WorkflowStatus, readable: bool) -> Some:
+def _unread_messages(row: WorkflowStatus, can_view_payloads: bool) -> Section:
     rows = Notification.objects.filter(destination_uuid=row.pk, consumed=False).order_by("position")
-    found = _values(rows, "topic", "message", readable)
+    found = _values(rows, "topic", "message", can_view_payloads)
     named = [("no topic" if topic in (None, NO_TOPIC) else topic, value) for topic, value in found]
-    return Some("Unread messages", named, _total(rows) if found else "0")
+    return Section("Unread messages", named, _capped_count(rows) if found else "0")
 
 
-def _events(row: WorkflowStatus, readable: bool) -> Some:
+def _events(row: WorkflowStatus, can_view_payloads: bool) -> Section:
     rows = WorkflowEvent.objects.filter(workflow_uuid=row.pk).order_by("key")
-    found = _values(rows, "key", "value", readable)
-    return Some("Events", found, _total(rows) if found else "0")
+    found = _values(rows, "key", "value", can_view_payloads)
+    return Section("Events", found, _capped_count(rows) if found else "0")
 
 
-def _streams(row: WorkflowStatus, readable: bool) -> list[Some]:
-    """The end of each stream. Hopping from key to key reads none of the values between."""
+def _streams(row: WorkflowStatus, can_view_payloads: bool) -> list[Section]:
+    """Returns the last values of each stream. It skips from key to key, and reads no others."""
     everything = StreamValue.objects.filter(workflow_uuid=row.pk)
     keys = everything.order_by("key").values_list("key", flat=True)
-    streams: list[Some] = []
+    streams: list[Section] = []
     key = keys.first()
-    while key is not None and len(streams) < _FEW:
+    while key is not None and len(streams) < _ITEMS_SHOWN:
         rows = everything.filter(key=key).order_by("-offset")
         last, closed = rows.annotate(closes=Q(value=STREAM_CLOSED.text)).values_list(
             "offset", "closes"
         )[0]
-        latest = _values(rows.filter(offset__lte=last - closed), "offset", "value", readable)
+        latest = _values(
+            rows.filter(offset__lte=last - closed), "offset", "value", can_view_payloads
+        )
         title = f"Stream “{key}”{', closed' * closed}"
-        streams.append(Some(title, latest[::-1], f"{last + 1 - closed:,}"))
+        streams.append(Section(title, latest[::-1], f"{last + 1 - closed:,}"))
         key = keys.filter(key__gt=key).first()
     return streams
 
 
-def _ends(row: WorkflowStatus, limit: int) -> dict[str, Any]:
-    """The workflow's input, and its result or its error."""
+def _input_and_result(row: WorkflowStatus, limit: int) -> dict[str, Any]:
+    """Returns previews of the workflow's input, and of its result or error."""
     inputs = WorkflowInput.objects.filter(pk=row.pk).annotate(
         serialization=Value(row.serialization, TextField())
     )
-    stored = inputs.values_list(payloads.head("inputs", limit), flat=True).first()
+    stored = inputs.values_list(payloads.truncated_column("inputs", limit), flat=True).first()
     outcomes = WorkflowOutput.objects.filter(pk=row.pk)
     return {
-        "input": payloads.value(stored, row.serialization, limit),
+        "input": payloads.value_preview(stored, row.serialization, limit),
         **_outcome(outcomes, limit, row.serialization),
     }
 
 
 def _outcome(rows: QuerySet[Any], limit: int, fallback: str | None = None) -> dict[str, Any]:
-    columns = payloads.head("output", limit), payloads.error_head(), "serialization"
+    columns = (
+        payloads.truncated_column("output", limit),
+        payloads.truncated_error(),
+        "serialization",
+    )
     output, error, format = rows.values_list(*columns).first() or (None, None, None)
     return {
-        "output": payloads.value(output, format or fallback, limit),
-        "error": payloads.error(error, format or fallback, limit),
+        "output": payloads.value_preview(output, format or fallback, limit),
+        "error": payloads.error_preview(error, format or fallback, limit),
     }
 
 
-def whole_value(row: WorkflowStatus, query: Mapping[str, Any]) -> dict[str, Any]:
-    """The page that a value which was cut links to."""
+def payload_context(row: WorkflowStatus, query: Mapping[str, Any]) -> dict[str, Any]:
+    """Returns the context for the "Show more" page of a truncated value."""
     if "step" not in query:
-        return {"title": f"Input and result of {row.pk}", "original": row} | _ends(
+        return {"title": f"Input and result of {row.pk}", "original": row} | _input_and_result(
             row, payloads.WHOLE
         )
     number = _number(query["step"])

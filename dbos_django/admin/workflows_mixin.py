@@ -1,4 +1,4 @@
-"""Links between workflows and the model instances that they are about."""
+"""Defines the mixin that shows workflows on the admin pages of a project's own models."""
 
 from contextlib import suppress
 from typing import Any
@@ -19,7 +19,7 @@ _LISTED = 20
 
 
 class WorkflowsMixin(ModelAdmin):
-    """Lists an object's workflows on its own admin page. Put it before ``ModelAdmin``."""
+    """This mixin lists an object's workflows on its admin page. Put it before ``ModelAdmin``."""
 
     def render_change_form(
         self, request: HttpRequest, context: dict[str, Any], *args: Any, **kwargs: Any
@@ -30,7 +30,7 @@ class WorkflowsMixin(ModelAdmin):
             return response
         try:
             key = subject_key(obj)
-        except InvalidArgument:  # Then no workflow can be about it.
+        except InvalidArgument:  # This object cannot be the subject of a workflow.
             return response
         rows = list(newest_first(workflows.about(obj))[: _LISTED + 1])
         for row in rows:

@@ -1,4 +1,4 @@
-"""A workflow's history as a JSON document, and checking one against today's code."""
+"""Exports a workflow's history as JSON, and replays an exported history against today's code."""
 
 from collections.abc import Mapping
 from typing import Any, NamedTuple
@@ -18,6 +18,8 @@ _FORMAT = "dbos_django.history/1"
 
 
 class Recording(NamedTuple):
+    """A recording holds everything that is needed to replay one workflow."""
+
     id: str
     name: str
     status: str
@@ -27,13 +29,16 @@ class Recording(NamedTuple):
 
 
 def read(ids: list[str]) -> list[Recording]:
-    """Those that exist, as of one moment: ``continue_as_new`` replaces inputs and steps at once."""
+    """Reads the recordings of those workflows that exist.
+
+    It uses one snapshot, because ``continue_as_new`` replaces the inputs and the steps together.
+    """
 
     def work(db: Database) -> list[Recording]:
         rows = all_workflows().filter(pk__in=ids)
-        inputs, pasts = stored_inputs(ids), checkpoints.read(db, ids)
+        inputs, histories = stored_inputs(ids), checkpoints.read(db, ids)
         return [
-            Recording(id, name or "", status or "", inputs.get(id), format, pasts[id])
+            Recording(id, name or "", status or "", inputs.get(id), format, histories[id])
             for id, name, status, format in rows.values_list(
                 "pk", "name", "status", "serialization"
             )
@@ -43,10 +48,10 @@ def read(ids: list[str]) -> list[Recording]:
 
 
 def export(id: str) -> dict[str, Any]:
-    """Holds the inputs and every step's result, in their stored form."""
+    """Returns a JSON document with the inputs and every step's result, in their stored form."""
     if not (found := read([id])):
         raise errors.not_found(id)
-    _, workflow, status, inputs, format, past = found[0]
+    _, workflow, status, inputs, format, history = found[0]
     return {
         "format": _FORMAT,
         "id": id,
@@ -56,25 +61,26 @@ def export(id: str) -> dict[str, Any]:
         "serialization": format,
         "steps": [
             {"id": position, "name": name, **outcome._asdict()}
-            | {"fingerprint": past.fingerprints.get(position)}
-            for position, (name, outcome) in sorted(past.steps.items())
+            | {"fingerprint": history.fingerprints.get(position)}
+            for position, (name, outcome) in sorted(history.steps.items())
         ],
-        "superseded": [{"id": at, "name": name} for at, name in past.superseded.items()],
+        "superseded": [{"id": at, "name": name} for at, name in history.superseded.items()],
         "unfinished": [
             {"id": position, **attempt._asdict()}
-            for position, attempt in sorted(past.unfinished.items())
-            if position not in past.steps
+            for position, attempt in sorted(history.unfinished.items())
+            if position not in history.steps
         ],
     }
 
 
 def replay_exported(document: Mapping[str, Any]) -> RunResult:
+    """Replays a document from ``export`` without running any step."""
     if not isinstance(document, Mapping) or document.get("format") != _FORMAT:
         raise InvalidArgument(
-            "This is no workflow history. Download one from a workflow's page in the admin."
+            "This is not a workflow history. Download one from a workflow's page in the admin."
         )
     try:
-        past = History(
+        history = History(
             {
                 s["id"]: (s["name"], Outcome(*map(s.get, Outcome._fields)))
                 for s in document["steps"]
@@ -90,8 +96,8 @@ def replay_exported(document: Mapping[str, Any]) -> RunResult:
             },
             dict(sorted((s["id"], s["name"]) for s in document.get("superseded", ()))),
         )
-        names = [entry[0] for entry in (*past.steps.values(), *past.unfinished.values())]
-        if {*map(type, [*past.steps, *past.unfinished, *past.superseded])} - {int} or {
+        names = [entry[0] for entry in (*history.steps.values(), *history.unfinished.values())]
+        if {*map(type, [*history.steps, *history.unfinished, *history.superseded])} - {int} or {
             *map(type, names)
         } - {str}:
             raise TypeError("a step needs a number as its id and text as its name")
@@ -102,4 +108,4 @@ def replay_exported(document: Mapping[str, Any]) -> RunResult:
         raise InvalidArgument(
             f"No workflow is named {name!r}. If it was renamed, keep the old name in aliases=."
         )
-    return replay(id, name, inputs, format, past)
+    return replay(id, name, inputs, format, history)

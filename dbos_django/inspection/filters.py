@@ -1,4 +1,4 @@
-"""The filters that select workflows, for ``list_workflows`` and the command."""
+"""Turns the filters of ``list_workflows`` and of the command into a queryset."""
 
 from collections.abc import Iterable, Mapping
 from datetime import datetime
@@ -20,7 +20,7 @@ if TYPE_CHECKING:
 
 
 class Named(Protocol):
-    """A workflow function or a queue, which stands for its name."""
+    """This is a workflow function or a queue, which a filter accepts in place of its name."""
 
     @property
     def name(self) -> str: ...
@@ -30,6 +30,8 @@ OneOrMore: TypeAlias = str | Iterable[str] | None
 
 
 class Filters(TypedDict, total=False):
+    """These are the keywords that ``list_workflows`` can filter by."""
+
     ids: Id | Iterable[Id] | None
     id_prefix: str | None
     status: OneOrMore
@@ -42,7 +44,7 @@ class Filters(TypedDict, total=False):
     #: Matches workflows whose attributes contain these.
     attributes: Mapping[str, Any] | None
     subject: Model | None
-    #: Each "after" includes its moment, and each "before" does not.
+    #: An "after" bound is inclusive, and a "before" bound is exclusive.
     created_after: datetime | None
     created_before: datetime | None
     completed_after: datetime | None
@@ -62,7 +64,7 @@ _COLUMNS = {
 
 
 def matching(filters: Mapping[str, Any]) -> "WorkflowQuerySet":
-    """This app's workflows that pass the ``Filters``."""
+    """Returns this application's workflows that match the ``Filters``."""
     if unknown := filters.keys() - Filters.__annotations__.keys():
         known = ", ".join(Filters.__annotations__)
         raise InvalidArgument(f"There is no filter {min(unknown)!r}. The filters are {known}.")
@@ -71,7 +73,7 @@ def matching(filters: Mapping[str, Any]) -> "WorkflowQuerySet":
         if value is None:
             continue
         if key in _COLUMNS:
-            found = found.filter(**{f"{_COLUMNS[key]}__in": _words(key, value)})
+            found = found.filter(**{f"{_COLUMNS[key]}__in": _column_values(key, value)})
         elif key == "id_prefix":
             found = found.filter(workflow_uuid__startswith=value and arguments.name(value, key))
         elif key == "attributes":
@@ -86,20 +88,20 @@ def matching(filters: Mapping[str, Any]) -> "WorkflowQuerySet":
 
 
 def known_names() -> set[str]:
-    """The workflows that this code or some worker's defines."""
+    """Returns the workflow names that this code, or any worker's code, defines."""
     return {*definitions.workflows, *workers.served_names()}
 
 
-def _words(key: str, value: Any) -> list[str]:
+def _column_values(key: str, value: Any) -> list[str]:
     values = value if isinstance(value, Iterable) and not isinstance(value, str) else [value]
     if key in ("ids", "parent", "forked_from"):
         return list(map(arguments.workflow_id, values))
-    words = [
+    texts = [
         arguments.name(v if isinstance(v, str) else getattr(v, "name", v), key) for v in values
     ]
     if key == "name":
-        known = [definitions.workflows[word] for word in words if word in definitions.workflows]
-        return [*words, *(name for found in known for name in (found.name, *found.aliases))]
+        known = [definitions.workflows[text] for text in texts if text in definitions.workflows]
+        return [*texts, *(name for found in known for name in (found.name, *found.aliases))]
     if key == "status":
-        return [arguments.choice(word.upper(), key, *map(str, Status)) for word in words]
-    return words
+        return [arguments.choice(text.upper(), key, *map(str, Status)) for text in texts]
+    return texts

@@ -32,7 +32,7 @@ _OLDEST_TRANSACTION = Statement(
 
 
 class OpenTransaction(NamedTuple):
-    """A transaction that keeps VACUUM from removing dead rows."""
+    """This is a transaction that keeps VACUUM from removing dead rows."""
 
     age_ms: int
     #: None for a prepared transaction.
@@ -43,7 +43,7 @@ class OpenTransaction(NamedTuple):
 
 @dataclass(frozen=True, kw_only=True)
 class HealthSnapshot:
-    """This application's live workers, and the worst case of each kind of delay."""
+    """This holds the application's live workers, and the worst case of each kind of delay."""
 
     now: int
     workers: list[Worker]

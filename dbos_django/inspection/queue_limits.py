@@ -1,4 +1,4 @@
-"""Reads queues' limits as the database has them."""
+"""Reads queues' limits from the database."""
 
 from typing import Any, NamedTuple
 
@@ -7,6 +7,8 @@ from ..engine.definitions import declared_queues
 
 
 class StoredQueue(NamedTuple):
+    """This is a queue's row: the limits from the code, and those that were set at run time."""
+
     name: str
     declared: dict[str, Any] | None
     overrides: dict[str, Any]
@@ -14,7 +16,7 @@ class StoredQueue(NamedTuple):
 
     @property
     def limits(self) -> dict[str, Any]:
-        """Those in force."""
+        """The limits that are in force."""
         return (self.declared or {}) | self.overrides
 
 

@@ -24,7 +24,7 @@ _READY_SINCE = "updated_at"
 
 @dataclass(kw_only=True)
 class QueueStats:
-    """The load on one queue, and whether its workers can run what is enqueued."""
+    """This describes the load on one queue, and whether its workers can run what is enqueued."""
 
     name: str
     paused: bool
@@ -122,7 +122,7 @@ def count_live_by_label() -> Counter[tuple[str, str]]:
 
 
 class LongestWait(NamedTuple):
-    """The workflow that has been due to run for the longest time."""
+    """This is the workflow that has been due to run for the longest time."""
 
     age_ms: int
     id: str

@@ -1,6 +1,7 @@
-"""Reads that go through the ORM.
+"""Holds small ORM queries about workflows.
 
-``dbos_django`` is imported before Django's app registry is ready, so the models are imported late.
+Models are imported inside the functions, because ``dbos_django`` is imported before Django's app
+registry is ready.
 """
 
 from typing import TYPE_CHECKING, Any, NamedTuple
@@ -41,12 +42,14 @@ def running_count(queue: str | None) -> int:
 
 
 def partition_holders(row: "WorkflowStatus", limit: int) -> list[str]:
+    """Returns the started, live workflows that occupy this workflow's partition."""
     same = Q(queue_name=row.queue_name, queue_partition_key=row.queue_partition_key)
     holders = all_workflows().live().filter(same, started_at_epoch_ms__isnull=False)
     return list(holders.values_list("pk", flat=True)[:limit])
 
 
-def rate_spent(queue: str | None, partition: str, now: int) -> int:
+def recent_starts(queue: str | None, partition: str, now: int) -> int:
+    """Counts the starts that still count against a rate limit."""
     from ..models import RateUse
 
     uses = RateUse.objects.filter(queue_name=queue, partition_key=partition, expires_at__gt=now)
@@ -54,7 +57,7 @@ def rate_spent(queue: str | None, partition: str, now: int) -> int:
 
 
 class StoredResult(NamedTuple):
-    """A workflow's return value or error, still serialized. Both are None until it has one."""
+    """This is a workflow's return value or error, still serialized. Either may be None."""
 
     output: str | None
     error: str | None

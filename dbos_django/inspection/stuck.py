@@ -1,4 +1,4 @@
-"""Finding live workflows that need a person: the blocked, and those that keep being handed back."""
+"""Finds the live workflows that need attention: blocked, crashing or held up by an outage."""
 
 from typing import TYPE_CHECKING, Any, NamedTuple
 
@@ -10,14 +10,14 @@ from ..status import Reason, Status
 if TYPE_CHECKING:
     from ..models import WorkflowStatus
 
-# A blocked workflow keeps its reason while it is queued for other code to try.
+# A blocked workflow stays blocked while it is enqueued for newly deployed code to try.
 _BLOCKED_STATUSES = (Status.SUSPENDED, Status.ENQUEUED)
 BLOCKED = Q(status__in=_BLOCKED_STATUSES, reason=Reason.BLOCKED)
 
 #: Workflows that are still live, and whose worker has died more than once.
 CRASHING = Q(status__in=[Status.ENQUEUED, Status.PENDING], recovery_attempts__gte=2)
 
-#: Counting stops here, so that a probe stays quick in the worst incident.
+#: Counting stops here, so that a health probe stays quick however many are stuck.
 CAP = 10_000
 
 
@@ -31,13 +31,16 @@ def is_blocked(row: "WorkflowStatus") -> bool:
 
 
 def is_retryable(row: "WorkflowStatus") -> bool:
-    """Going by its own row. A relative that has been compensated can still refuse the retry."""
+    """Judges by the workflow's own row.
+
+    A retry can still be refused if a relative was compensated.
+    """
     failed = row.status in (Status.ERROR, Status.MAX_RECOVERY_ATTEMPTS_EXCEEDED)
     return (failed or is_blocked(row)) and row.undo_id is None
 
 
 class StuckWorkflows(NamedTuple):
-    """How many workflows are stuck in one way, and the worst of them."""
+    """This says how many workflows are stuck in one way, and which is the worst case."""
 
     total: int
     row: "WorkflowStatus"
@@ -56,7 +59,7 @@ def capped_count(rows: QuerySet[Any]) -> int:
 
 
 def blocked(rows: QuerySet[Any], now: int) -> StuckWorkflows | None:
-    """The worst is the one that has been blocked for longest since it was last tried."""
+    """Finds blocked workflows. The worst case is the one that was last tried longest ago."""
     found = rows.filter(BLOCKED)
     if (oldest := found.order_by("updated_at").first()) is None:
         return None
@@ -64,8 +67,8 @@ def blocked(rows: QuerySet[Any], now: int) -> StuckWorkflows | None:
 
 
 def in_outage(rows: QuerySet[Any], now: int) -> StuckWorkflows | None:
-    """The worst is the one that database trouble has stopped most often in a row."""
-    # The bound on the time lets the timers' index pass over all the workflows that sleep for long.
+    """Finds workflows that outages keep interrupting. The worst case has had the most in a row."""
+    # The time limit lets the ``dbos_timers`` index skip the workflows in long sleeps.
     found = rows.filter(
         status=Status.SUSPENDED,
         delay_until_epoch_ms__lte=now + HOUR,

@@ -1,4 +1,4 @@
-"""Reading all that a task's result shows, in one query."""
+"""Reads everything that a Django task result shows, in one query."""
 
 from typing import NamedTuple
 
@@ -6,6 +6,8 @@ from ..db.statements import Database, Row, Statement
 
 
 class Stored(NamedTuple):
+    """This holds the columns of the workflow that runs a task, with its input and its result."""
+
     name: str
     queue: str
     priority: int
@@ -40,5 +42,5 @@ _READ = Statement(
 
 
 def read(db: Database, id: str) -> Row | None:
-    """The fields of ``Stored``."""
+    """Returns the fields of ``Stored`` as a plain row, or None if there is no such workflow."""
     return next(iter(db.run(_READ, id=id)), None)

@@ -1,4 +1,4 @@
-"""Why a workflow is, or is not, moving, in a sentence or two."""
+"""Explains in a sentence or two what a workflow is doing, for ``Handle.why()``."""
 
 from typing import TYPE_CHECKING, Any
 
@@ -20,8 +20,8 @@ def why(db: Database, id: str) -> str:
         raise errors.not_found(id)
     if row.status == Status.ENQUEUED:
         if row.reason == Reason.BLOCKED:
-            return f"{why_suspended(row)} {_queued(db, row)}"
-        return _queued(db, row)
+            return f"{why_suspended(row)} {_why_queued(db, row)}"
+        return _why_queued(db, row)
     if row.status == Status.PENDING:
         if row.executor_id in [worker.id for worker in workers.live_workers(clock.now(db))]:
             return f"Running on the worker {row.executor_id}."
@@ -30,63 +30,68 @@ def why(db: Database, id: str) -> str:
         if row.reason == Reason.SETTLING:
             return "Waiting for the cancelled workflow's running step to return, to undo it then."
         word = "Debounced" if row.is_debounced else "Delayed"
-        return f"{word} until {_local(row.delay_until_epoch_ms)}."
-    return why_suspended(row) if row.status == Status.SUSPENDED else _ended(row)
+        return f"{word} until {_format_time(row.delay_until_epoch_ms)}."
+    return why_suspended(row) if row.status == Status.SUSPENDED else _why_ended(row)
 
 
-def _local(epoch_ms: int | None) -> str:
+def _format_time(epoch_ms: int | None) -> str:
     return stamp(local_time(epoch_ms or 0))
 
 
-def _blocked(row: "WorkflowStatus") -> str:
-    detail = (row.detail or "cannot go on with this code").rstrip(".")
-    return f"Blocked: it {detail}."
+def _why_blocked(row: "WorkflowStatus") -> str:
+    cause = str(row.current_cause or "cannot continue with this code").rstrip(".")
+    if row.status == Status.ENQUEUED:
+        advice = "Other code is about to try it."
+    elif row.error_type:
+        advice = (
+            "Deploy a fix and it continues by itself. If the cause was not in the code, fix that "
+            "and retry it. To give up and compensate, cancel it."
+        )
+    else:
+        advice = (
+            "Deploy code that fits its history and it continues by itself, or fork it from a step "
+            "before the change."
+        )
+    return f"Blocked: it {cause}. {advice}"
 
 
 def why_suspended(row: "WorkflowStatus") -> str:
-    """Why a suspended or blocked workflow is not moving, and what to do about it."""
-    detail = (row.detail or "").rstrip(".")
+    """Says why a suspended or blocked workflow is not running, and what to do about it."""
     if row.reason == Reason.BLOCKED:
-        if row.status == Status.ENQUEUED:
-            return f"{_blocked(row)} Other code is about to try it."
-        if row.error_type:
-            return (
-                f"{_blocked(row)} Deploy a fix and it goes on by itself. If the cause was not in "
-                "the code, mend that and retry it. To give up and compensate, cancel it."
-            )
-        return (
-            f"{_blocked(row)} Deploy code that fits its history and it goes on by itself, or "
-            "fork it from a step before the change."
-        )
+        return _why_blocked(row)
+    cause, wake_time = (
+        str(row.current_cause or "").rstrip("."),
+        _format_time(row.delay_until_epoch_ms),
+    )
     if row.reason == Reason.PASSED_ON and row.outages:
-        times = f" {row.outages:,} times in a row" * (row.outages > 1)
+        times = f" {row.outages:,} times in a row" if row.outages > 1 else ""
         return (
-            f"Handed back{times}: it {detail}. It is tried again at "
-            f"{_local(row.delay_until_epoch_ms)}, and goes on by itself once the database is well."
+            f"Interrupted{times}: it {cause}. It is tried again at {wake_time}, and continues by "
+            "itself once the database recovers."
         )
     if row.reason == Reason.PASSED_ON:
-        return f"Put aside, to be tried again shortly: it {detail}."
+        return f"Released by its worker, to be tried again shortly: it {cause}."
     if row.delay_until_epoch_ms is None:
-        return f"Waiting for {detail}."
+        return f"Waiting for {cause}."
     if row.current_cause == causes.Timer():
-        return f"Asleep until {_local(row.delay_until_epoch_ms)}."
-    return f"Waiting for {detail}, until {_local(row.delay_until_epoch_ms)} at the latest."
+        return f"Asleep until {wake_time}."
+    return f"Waiting for {cause}, until {wake_time} at the latest."
 
 
-def _ended(row: "WorkflowStatus") -> str:
+def _why_ended(row: "WorkflowStatus") -> str:
     undo = f" Its compensations run as {row.undo_id!r}." if row.undo_id else ""
     if row.status == Status.SUCCESS:
-        return f"Succeeded at {_local(row.completed_at)}."
+        return f"Succeeded at {_format_time(row.completed_at)}."
     if row.status == Status.ERROR:
         place = f" in the step {row.failed_step}" if row.failed_step else ""
         return f"Failed with {row.error_type or 'an error'}{place}.{undo}"
     if row.status == Status.CANCELLED:
         cause = " because its timeout passed" if row.reason == Reason.DEADLINE else ""
-        return f"Cancelled{cause} at {_local(row.completed_at or row.updated_at)}.{undo}"
+        return f"Cancelled{cause} at {_format_time(row.completed_at or row.updated_at)}.{undo}"
     return f"Stopped after {row.recovery_attempts} crashes of its workers. Retry it after a fix."
 
 
-def _queued(db: Database, row: "WorkflowStatus") -> str:
+def _why_queued(db: Database, row: "WorkflowStatus") -> str:
     name, now = row.queue_name or "", clock.now(db)
     queue = next(iter(queue_limits.known_queues(db, name)), None)
     if queue is not None and queue.paused:
@@ -110,22 +115,23 @@ def why_unclaimable(needs: Requirements, unmet: Unmet) -> str:
 
 
 def _at_limit(row: "WorkflowStatus", limits: dict[str, Any], now: int) -> str | None:
+    """Returns a clause that names the queue's limit which holds the workflow back, if any does."""
     key = row.queue_partition_key
     if row.started_at_epoch_ms is None:
-        if key and (most := limits.get("partition_concurrency")):
-            holders = rows.partition_holders(row, most)
-            if len(holders) >= most:
-                others = f" and {most - 1:,} more" * (most > 1)
+        if key and (limit := limits.get("partition_concurrency")):
+            holders = rows.partition_holders(row, limit)
+            if len(holders) >= limit:
+                others = f" and {limit - 1:,} more" * (limit > 1)
                 return f"where {holders[0]!r}{others} must first leave the partition {key!r}"
         for partition, name in ((key, "partition_rate_limit"), ("", "rate_limit")):
             rate = limits.get(name)
             if (
                 partition is not None
                 and rate
-                and rows.rate_spent(row.queue_name, partition, now) >= rate[0]
+                and rows.recent_starts(row.queue_name, partition, now) >= rate[0]
             ):
                 whose = f"whose partition {key!r}" if partition else "which"
                 return f"{whose} is at its rate limit of {rate[0]:,} starts in {rate[1] / 1000:g} s"
-    if (most := limits.get("concurrency")) and rows.running_count(row.queue_name) >= most:
-        return f"which is at its concurrency limit of {most:,}"
+    if (limit := limits.get("concurrency")) and rows.running_count(row.queue_name) >= limit:
+        return f"which is at its concurrency limit of {limit:,}"
     return None

@@ -12,7 +12,7 @@ if TYPE_CHECKING:
 
 
 class Requirements(NamedTuple):
-    """The columns of a workflow that decide which workers may claim it."""
+    """These are the columns of a workflow that decide which workers may claim it."""
 
     name: str | None
     queue_name: str | None
@@ -21,7 +21,7 @@ class Requirements(NamedTuple):
 
 
 class Unmet(Enum):
-    """The requirement that keeps every worker from claiming a workflow."""
+    """This names the requirement that keeps every worker from claiming a workflow."""
 
     ANY_WORKER = auto()
     QUEUE = auto()

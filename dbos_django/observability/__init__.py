@@ -1,1 +1,1 @@
-"""Logs, traces and metrics. ``otel`` and ``prometheus`` each need the extra of that name."""
+"""Provides logs, traces and metrics. ``otel`` and ``prometheus`` need the extras of those names."""

@@ -1,4 +1,4 @@
-"""Log records that know their workflow, and a worker's log handlers."""
+"""Adds workflow details to log records, and sets up a worker's log handlers."""
 
 import logging
 import time
@@ -13,15 +13,15 @@ from ..engine.scope import RunningStep
 
 logger = logging.getLogger("dbos_django")
 
-#: For each workflow name. One outage can fail thousands of workflows, and a worker claims no more
-#: while it is far behind with its reports.
+#: The limit for each workflow name. One outage can fail thousands of workflows, and a worker stops
+#: claiming while it is far behind with reporting failures.
 MAILS_PER_MINUTE = 10
 
 
 class WorkflowFilter(logging.Filter):
-    """Adds the workflow and the step to each record, and drops those that a replay repeats.
+    """This filter adds the workflow and step to each record, and drops those that a replay repeats.
 
-    It belongs on handlers: a logger's filters do not see the records of the loggers below it.
+    Attach it to handlers, because a logger's filters do not see the records of its child loggers.
     """
 
     def filter(self, record: logging.LogRecord) -> bool:
@@ -34,13 +34,18 @@ class WorkflowFilter(logging.Filter):
         fields.setdefault("step_name", step and step.name)
         if run is None or step is not None or record.name == logger.name:
             return True
-        # A `finally:` that runs as the workflow parks runs again when the code really leaves it.
-        parking = isinstance(run.result, Suspended)
-        return not (run.replaying or parking)
+        # A `finally:` block also runs when the workflow suspends. Drop those records, since the
+        # block runs again when the code really leaves it.
+        suspending = isinstance(run.result, Suspended)
+        return not (run.replaying or suspending)
 
 
 class _MailAdmins(logging.Handler):
-    """Lends Django's handler, which hears only the loggers under ``django``, to the engine's."""
+    """This handler passes the engine's records to Django's ``AdminEmailHandler``, up to a rate
+    limit.
+
+    By default that handler only receives the records of the ``django`` loggers.
+    """
 
     def __init__(self, target: logging.Handler) -> None:
         super().__init__(target.level)
@@ -58,16 +63,16 @@ class _MailAdmins(logging.Handler):
 
 
 def set_up_worker(verbosity: int) -> None:
-    """Fills in what the project's ``LOGGING`` leaves unsaid."""
+    """Gives a worker a log level, console output and error mails, unless ``LOGGING`` does."""
     if logger.level == logging.NOTSET:
         logger.setLevel({0: logging.WARNING, 1: logging.INFO}.get(verbosity, logging.DEBUG))
     is_configured = bool(logger.handlers)
-    reached = [*logger.handlers, *(logging.root.handlers if logger.propagate else ())]
-    if not any(isinstance(handler, logging.StreamHandler) for handler in reached):
+    handlers = [*logger.handlers, *(logging.root.handlers if logger.propagate else ())]
+    if not any(isinstance(handler, logging.StreamHandler) for handler in handlers):
         console = logging.StreamHandler()
         console.setFormatter(logging.Formatter("%(asctime)s %(levelname)-7s %(message)s", "%F %T"))
         logger.addHandler(console)
-    if not is_configured and not any(isinstance(handler, AdminEmailHandler) for handler in reached):
+    if not is_configured and not any(isinstance(h, AdminEmailHandler) for h in handlers):
         for handler in logging.getLogger("django").handlers:
             if isinstance(handler, AdminEmailHandler):
                 logger.addHandler(_MailAdmins(handler))

@@ -1,4 +1,4 @@
-"""One OpenTelemetry trace from where a workflow starts through every execution and step."""
+"""Makes one OpenTelemetry trace from a workflow's start through all its runs and steps."""
 
 from collections.abc import Iterator
 from contextlib import AbstractContextManager, contextmanager, nullcontext
@@ -14,22 +14,24 @@ from ..engine.run_results import Blocked, Released, Suspended
 from ..engine.scope import RunningStep, current
 
 _tracer = trace.get_tracer("dbos_django")
-#: In an OpenTelemetry context, the run or the step that it comes from.
+#: The key under which an OpenTelemetry context holds the run or the step that it belongs to.
 _SCOPE = context.create_key("dbos_scope")
 
 
 class Tracing:
-    """A hook for ``DBOS["CONTEXT"]``."""
+    """This hook for ``DBOS["CONTEXT"]`` stores the trace context, and opens spans for runs and
+    steps.
+    """
 
     def __init__(self) -> None:
-        self._executions: WeakKeyDictionary[WorkflowRun, trace.Span] = WeakKeyDictionary()
+        self._run_spans: WeakKeyDictionary[WorkflowRun, trace.Span] = WeakKeyDictionary()
 
     def capture(self) -> dict[str, str] | None:
         carrier: dict[str, str] = {}
         if trace.get_current_span().get_span_context().is_valid:
             propagate.inject(carrier)
         else:
-            # With no root to share, each execution would begin a trace of its own.
+            # There is no current span. Make one, or each run would begin a separate trace.
             with _tracer.start_as_current_span("start workflow", kind=SpanKind.PRODUCER):
                 propagate.inject(carrier)
         return carrier or None
@@ -38,14 +40,15 @@ class Tracing:
         where = current.get()
         if context.get_value(_SCOPE) is not where:
             if isinstance(where, WorkflowRun):
-                return self._execution(where, value)
-            if where is not None and where.run in self._executions:
-                return self._step(where, value)
-        # A schedule is starting a tick, which is no part of the trace that made the schedule.
+                return self._run_span(where, value)
+            if where is not None and where.run in self._run_spans:
+                return self._step_span(where, value)
+        # A schedule is starting a tick, which does not belong to the trace that created the
+        # schedule.
         return nullcontext()
 
     @contextmanager
-    def _execution(self, run: WorkflowRun, carrier: dict[str, str]) -> Iterator[None]:
+    def _run_span(self, run: WorkflowRun, carrier: dict[str, str]) -> Iterator[None]:
         claim = run.claim
         attributes: dict[str, Any] = _describe(run) | {
             "dbos.queue": claim.queue,
@@ -58,7 +61,7 @@ class Tracing:
                 claim.name, kind=SpanKind.CONSUMER, attributes=attributes
             ) as span,
         ):
-            self._executions[run] = span
+            self._run_spans[run] = span
             try:
                 yield
             finally:
@@ -66,11 +69,12 @@ class Tracing:
                     span.set_attribute("dbos.suspended", str(run.result.cause))
 
     @contextmanager
-    def _step(self, step: RunningStep, carrier: dict[str, str]) -> Iterator[None]:
+    def _step_span(self, step: RunningStep, carrier: dict[str, str]) -> Iterator[None]:
         run, parent = step.run, context.get_current()
         if context.get_value(_SCOPE) is not run:
-            # The step is on another thread than its body, and has none of its context.
-            parent = trace.set_span_in_context(self._executions[run], propagate.extract(carrier))
+            # The step runs on a different thread from the workflow's body, so it lacks that
+            # context.
+            parent = trace.set_span_in_context(self._run_spans[run], propagate.extract(carrier))
         attributes = _describe(run) | {
             "dbos.step.id": step.step_id,
             "dbos.step.attempt": step.attempt,

@@ -1,4 +1,4 @@
-"""Prometheus metrics: what this process has done, and what the database holds."""
+"""Exposes Prometheus metrics: this process's events, and the queues' state in the database."""
 
 import logging
 from collections.abc import Iterator
@@ -40,7 +40,10 @@ _BUCKETS = (0.001, 0.005, 0.025, 0.1, 0.25, 1, 2.5, 10, 30, 120, 600, 3600)
 
 
 def serve(host: str, port: int) -> int:
-    """What ``runworkflows --metrics`` does. Returns the port, which the system chooses for 0."""
+    """Serves the metrics for ``runworkflows --metrics``.
+
+    Returns the port, which 0 leaves to the system.
+    """
     count_events()
     REGISTRY.register(QueueCollector())
     server, _ = start_http_server(port, host)
@@ -73,20 +76,20 @@ def count_events(registry: CollectorRegistry = REGISTRY) -> None:
     signals.step_attempted.connect(on_attempt, weak=False)
     for event, signal in _EVENTS.items():
         signal.connect(partial(on_event, event), weak=False)
-        # rate() misses the first failure of a series that did not exist before it.
+        # Create each series at zero, because rate() misses the first event of a new series.
         for definition in definitions.workflows.values():
             events.labels(definition.name, event)
 
 
 class QueueCollector(Collector):
-    """Reads the live workflows at each scrape. Every process reports the same numbers."""
+    """This collector reads the live workflows at each scrape, so every process reports the same."""
 
     def describe(self) -> list[Metric]:
         """Without this, registering would query the database."""
         return []
 
     def collect(self) -> list[Metric]:
-        # A thread of its own has a connection of its own, which it can close whoever scrapes.
+        # Use a new thread, so that closing its connection cannot affect the caller's connection.
         with ThreadPoolExecutor(1, "dbos-metrics") as thread:
             return thread.submit(self._collect).result()
 

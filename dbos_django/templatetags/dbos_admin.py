@@ -1,4 +1,7 @@
-"""Django imports every tag library, also in a project that has no admin."""
+"""Exposes the admin's template tags, but only if the admin is installed.
+
+Django imports every tag library, even in a project that has no admin.
+"""
 
 from django.apps import apps
 

@@ -80,7 +80,9 @@ def everything():
 def test_the_table_of_changes_is_complete():
     models = (WorkflowStatus, QueueState, Schedule, Worker)
     actions = {
-        (m, action.name) for m in models for action in admin.site.get_model_admin(m).action_classes
+        (m, action.name)
+        for m in models
+        for action in getattr(admin.site.get_model_admin(m), "action_classes", [])
     }
     assert actions == {(model, action) for model, _, action, _, _ in CHANGES}
 

@@ -80,7 +80,7 @@ def test_a_cancel_without_compensations_is_a_pause(admin_client):
 def test_descendants_are_cancelled_and_logged_only_if_asked(admin_client):
     for id in "pq":
         ran(parent, id)
-    assert "1 live child workflow will go on" in text(admin_client.get(url("p", "cancel")))
+    assert "1 live child workflow will keep running" in text(admin_client.get(url("p", "cancel")))
     for action in ("cancel", "delete_selected"):
         assert "child workflow" not in text(ask(admin_client, action, ["p", "p-child"]))
     act(admin_client, "cancel", ["p"])

@@ -133,7 +133,7 @@ def test_a_custom_serializer_gets_its_whole_text(admin_client, settings):
 
 
 def test_steps_come_in_pages_whatever_the_locale(admin_client, monkeypatch, settings):
-    monkeypatch.setattr(timeline, "PAGE", 2)
+    monkeypatch.setattr(timeline, "PAGE_SIZE", 2)
     settings.USE_THOUSAND_SEPARATOR = True
     ran(long, "l", 5)
     WorkflowStatus.objects.get().steps.filter(function_id=5).update(function_id=1001)
@@ -251,7 +251,7 @@ def test_counts_are_capped_and_paging_goes_past_the_cap(admin_client, monkeypatc
 def test_only_a_filter_without_an_index_stops_at_the_horizon_and_says_so(
     admin_client, mixed, monkeypatch
 ):
-    monkeypatch.setattr(workflow_list, "HORIZON", 2)
+    monkeypatch.setattr(workflow_list, "RECENT_LIMIT", 2)
     page = admin_client.get(LIST, {"name": "console.sale"})
     assert "1+ workflow" in text(page)
     assert listed(admin_client, LIST + link(page, "Search the older")) == ["queued", "old"]
@@ -296,7 +296,7 @@ def test_the_chart_puts_each_ending_in_its_slice_and_stops_at_its_budget(monkeyp
 
     columns = [(c.label, c.succeeded, c.failed, c.cancelled) for c in drawn().columns if c.total]
     assert columns == [("01:00", 0, 1, 0), ("23:00", 0, 0, 1), ("00:00", 1, 1, 0)]
-    monkeypatch.setattr(chart, "BUDGET", 2)
+    monkeypatch.setattr(chart, "COUNT_LIMIT", 2)
     assert (drawn().total, drawn().is_complete) == (3, False)
 
 

@@ -154,7 +154,7 @@ def order():
 def test_a_programming_error_is_reported_and_retried(worker, admin_client):
     parent = order.start()
     wait_until(lambda: WorkflowStatus.objects.filter(reason="blocked").exists())
-    assert "Deploy a fix and it goes on by itself" in dbos.handle("blocked").why()
+    assert "Deploy a fix and it continues by itself" in dbos.handle("blocked").why()
     assert "in ship" in run("show blocked").out.partition("The workflow raised")[2]
     page = admin_client.get(url("blocked"))
     assert "in ship" in text(page, "dbos-error")
@@ -187,13 +187,13 @@ def test_health_and_the_overview_report_the_blocked(admin_client):
     assert "Other code is about to try it. Queued on" in dbos.handle("healing").why()
 
 
-def test_health_and_the_overview_report_what_is_handed_back(admin_client):
+def test_health_and_the_overview_report_what_an_outage_holds_up(admin_client):
     add_worker()
     fields = {"reason": "passed_on", "detail": "met DiskFull", "delay_until_epoch_ms": 1}
     plant(["once"], status="SUSPENDED", outages=1, **fields)
     assert run("health --json").data["handed_back"] is None
     plant(["often"], status="SUSPENDED", outages=5, started_at_epoch_ms=1, **fields)
-    said = "Handed back 5 times in a row: it met DiskFull."
+    said = "Interrupted 5 times in a row: it met DiskFull."
     ran = run("health")
     assert (ran.code, said in ran.out) == (0, True)
     assert "1 workflow is held up by database trouble" in run("health --max-blocked 1h").error

@@ -64,7 +64,7 @@ def test_spellings_of_a_moment(meant, spellings):
         ("6M", "minutes or months"),
         ("9999999999 days", "1,000 years"),
         *(
-            (text, "no date or duration")
+            (text, "not a date or duration")
             for text in [
                 *("", "30", "2026", "2026-03", "2026-02-30", "2026-14-03", "13/13/2026", "-2h"),
                 *("2026-03-14 25:00", "2026-03-14 13pm", "2 fortnights", "soon", "1 ju 2026"),

@@ -301,8 +301,8 @@ def test_a_history_is_checked_against_todays_code(db, tmp_path):
         testing.assert_replays(path)
     for junk, message in (
         ("{", "not JSON"),
-        ("{}", "no workflow history"),
-        (None, "no workflow history"),
+        ("{}", "not a workflow history"),
+        (None, "not a workflow history"),
         (handle.id, "pass dbos.handle"),
         (tmp_path, "cannot be read"),
     ):

@@ -1,3 +1,5 @@
+"""Defines ``manage.py workflows``. Its subcommands are in ``management.workflows``."""
+
 import argparse
 import json
 from contextlib import suppress
@@ -18,8 +20,11 @@ from ..workflows.base import Output
 from ..workflows.terminal import printable
 
 
-def _as_typed(action: argparse.Action, value: Any) -> Any:
-    """``call_command`` passes its keywords on unparsed, so they get the form of a command line."""
+def _as_command_line_value(action: argparse.Action, value: Any) -> Any:
+    """Converts a keyword given to ``call_command`` to what argparse would have produced.
+
+    Django passes keywords on unparsed, so ``status="failed"`` would not arrive as a list.
+    """
     if action.nargs == 0 or action.type is not None or isinstance(value, bool):
         return value
     values = value if isinstance(value, list | tuple) else [value]
@@ -28,15 +33,20 @@ def _as_typed(action: argparse.Action, value: Any) -> Any:
     return words if repeats else ",".join(words)
 
 
-def _parse_mixed(plain: argparse.ArgumentParser, args: list[str], namespace: Any) -> Any:
-    """Lets arguments follow options. That mode of argparse would lose a leading ``--``."""
+def _parse_intermixed(plain: argparse.ArgumentParser, args: list[str], namespace: Any) -> Any:
+    """Allows positional arguments after options, which argparse cannot do for a subparser.
+
+    Intermixed parsing would drop a leading ``--``, so a line that has one is parsed normally.
+    """
     parse = plain.parse_known_args if "--" in args else plain.parse_known_intermixed_args
     return parse(args, namespace)
 
 
 class Command(BaseCommand):
+    """This command runs one subcommand, and prints its output as text or as JSON."""
+
     help = "Inspects and manages workflows."
-    # A probe runs this every few seconds, and the project's other checks are not its concern.
+    # A health probe runs this command every few seconds, so skip the project's other checks.
     requires_system_checks = ["dbos"]
 
     def add_arguments(self, parser: CommandParser) -> None:
@@ -45,24 +55,24 @@ class Command(BaseCommand):
         for subcommand in SUBCOMMANDS:
             text = subcommand.__doc__
             # With abbreviations, "resume --to x" would change its meaning as options are added.
-            own = self._parsers[subcommand.name] = subparsers.add_parser(
+            subparser = self._parsers[subcommand.name] = subparsers.add_parser(
                 subcommand.name, help=text, description=text, allow_abbrev=False
             )
-            own.add_argument("--json", action="store_true", help="Print JSON.")
-            subcommand.add_arguments(own)
-            # Django's own options, which people put at the end of the line.
+            subparser.add_argument("--json", action="store_true", help="Print JSON.")
+            subcommand.add_arguments(subparser)
+            # Accept Django's own options after the subcommand too.
             hidden: dict[str, Any] = {"default": argparse.SUPPRESS, "help": argparse.SUPPRESS}
-            own.add_argument("-v", "--verbosity", type=int, **hidden)
+            subparser.add_argument("-v", "--verbosity", type=int, **hidden)
             for flag in ("--settings", "--pythonpath"):
-                own.add_argument(flag, **hidden)
+                subparser.add_argument(flag, **hidden)
             for flag in ("--traceback", "--no-color", "--skip-checks"):
-                own.add_argument(flag, action="store_true", **hidden)
-            own.parse_known_args = partial(_parse_mixed, copy(own))  # type: ignore[method-assign]
+                subparser.add_argument(flag, action="store_true", **hidden)
+            subparser.parse_known_args = partial(_parse_intermixed, copy(subparser))  # type: ignore[method-assign]
 
     def handle(self, *args: Any, **options: Any) -> None:
         for action in self._parsers[options["subcommand"]]._actions:
             if options.get(action.dest) is not None:
-                options[action.dest] = _as_typed(action, options[action.dest])
+                options[action.dest] = _as_command_line_value(action, options[action.dest])
         output = self._run(argparse.Namespace(**options))
         if options["json"]:
             lines = [json.dumps(output.data, cls=DjangoJSONEncoder, indent=2)]

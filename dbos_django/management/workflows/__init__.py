@@ -1,4 +1,4 @@
-"""The parts of ``manage.py workflows``."""
+"""Holds the subcommands of ``manage.py workflows``. To add one, list it in ``SUBCOMMANDS``."""
 
 from . import check, fork_and_rewind, health, lifecycle, list_and_show, prune, start_and_send
 from .base import Subcommand

@@ -1,4 +1,4 @@
-"""What a subcommand is, and what it gives back."""
+"""Defines the base class of subcommands, and the output that they return."""
 
 import time
 from abc import ABC, abstractmethod
@@ -7,22 +7,24 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from typing import ClassVar, TypeAlias
 
-#: Shows a line while the work goes on, apart from the output.
+#: A function that prints a progress line to stderr.
 Progress: TypeAlias = Callable[[str], None]
 
 
 @dataclass(frozen=True)
 class Output:
-    #: For ``--json``.
+    """A subcommand returns this, and the command prints it as text or as JSON."""
+
+    #: What ``--json`` prints.
     data: object
-    #: For people. Whatever is not printable in a line is escaped when it is written.
+    #: What is printed otherwise. Control characters are escaped when the lines are written.
     lines: list[str]
     #: If set, the command prints this too and exits with 1.
     failure: str | None = None
 
 
 class Subcommand(ABC):
-    """Its docstring is its help."""
+    """This is the base class of subcommands. A subclass's docstring is its help text."""
 
     name: ClassVar[str]
 

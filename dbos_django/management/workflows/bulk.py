@@ -1,4 +1,7 @@
-"""The subcommands that change workflows. Each applies to all its targets or to none."""
+"""Defines the base classes of subcommands that change many workflows, chosen by ids or filters.
+
+Such a subcommand changes either all of its targets or none of them.
+"""
 
 from abc import abstractmethod
 from argparse import ArgumentParser, Namespace
@@ -12,12 +15,13 @@ from .base import Output, Progress, Subcommand
 
 Targets: TypeAlias = list[str] | WorkflowQuerySet
 
-_LISTED = 20
+_LINES_SHOWN = 20
 
 
 def first_few(lines: list[str]) -> list[str]:
-    rest = len(lines) - _LISTED
-    return [f"  {line}" for line in lines[:_LISTED]] + [f"  and {rest:,} more"] * (rest > 0)
+    """Indents the first lines of a list, and says how many more there are."""
+    rest = len(lines) - _LINES_SHOWN
+    return [f"  {line}" for line in lines[:_LINES_SHOWN]] + [f"  and {rest:,} more"] * (rest > 0)
 
 
 def ids_of(targets: Targets) -> list[str]:
@@ -27,6 +31,10 @@ def ids_of(targets: Targets) -> list[str]:
 
 
 class BulkSubcommand(Subcommand):
+    """This subcommand selects its targets, handles ``--dry-run`` and ``--yes``, and calls
+    ``apply``.
+    """
+
     def add_arguments(self, parser: ArgumentParser) -> None:
         parser.add_argument("ids", nargs="*", metavar="ID")
         parser.add_argument("--yes", action="store_true", help="Do not ask. Needed with filters.")
@@ -35,7 +43,10 @@ class BulkSubcommand(Subcommand):
 
     @abstractmethod
     def changes(self, options: Namespace) -> dict[str, Any]:
-        """The keywords for ``apply``. A dry run reads them too, and so refuses the same typos."""
+        """Parses the options into keywords for ``apply``.
+
+        A dry run calls it too, to catch typos.
+        """
 
     @abstractmethod
     def apply(self, targets: Targets, **changes: Any) -> Output: ...
@@ -66,6 +77,8 @@ class BulkSubcommand(Subcommand):
 
 
 class RequeuingSubcommand(BulkSubcommand):
+    """This subcommand enqueues its targets again, optionally on another queue or partition."""
+
     def add_arguments(self, parser: ArgumentParser) -> None:
         super().add_arguments(parser)
         parser.add_argument("--to-queue", metavar="QUEUE", help="Run on this queue instead.")

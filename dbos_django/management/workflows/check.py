@@ -1,4 +1,4 @@
-"""``check``: would this code go on with the workflows that are live?"""
+"""Defines ``check``, which tests whether this code can continue the live workflows."""
 
 from argparse import ArgumentParser, Namespace
 from collections import defaultdict
@@ -27,19 +27,21 @@ from .base import Output, Progress, Subcommand, throttled
 
 _BATCH = 200
 _EXAMPLES = 3
-#: A finding is worded for one run. These are its first words for several.
+#: A finding's text begins with a verb in the singular. These are the plural forms.
 _PLURALS = {"diverges": "diverge", "needs": "need", "has": "have", "is": "are", "waits": "wait"}
 
 
 class Finding(NamedTuple):
+    """A finding is one kind of problem with the workflows of one name."""
+
     name: str
     text: str
-    #: Otherwise the workflow may be right to do it.
+    #: False for a mere note, such as a failure that the workflow may well intend.
     fails: bool = True
 
 
 class Check(Subcommand):
-    """Replays live workflows against this code, changing nothing. Exits with 1 if any misfits."""
+    """Replays live workflows against this code, changing nothing. Exits with 1 on a problem."""
 
     name = "check"
 
@@ -51,16 +53,16 @@ class Check(Subcommand):
         rows = rows if options.status else rows.live()
         counts: defaultdict[Finding, int] = defaultdict(int)
         examples: defaultdict[Finding, list[str]] = defaultdict(list)
-        for finding, count, example in chain(_unserved(rows), _unreadable(rows, options)):
+        for finding, count, example in chain(_find_unserved(rows), _find_unreadable(rows, options)):
             counts[finding] += count
             examples[finding].append(example)
-        ids = list(_ours(rows).values_list("pk", flat=True))
+        ids = list(_claimable_by_this_code(rows).values_list("pk", flat=True))
         show = throttled(progress)
         for start in range(0, len(ids), _BATCH):
             for recording in export.read(ids[start : start + _BATCH]):
-                if misfit := _examine(recording):
-                    counts[misfit] += 1
-                    examples[misfit].append(recording.id)
+                if problem := _replay_one(recording):
+                    counts[problem] += 1
+                    examples[problem].append(recording.id)
             if start + _BATCH < len(ids):
                 show(f"Replayed {start + _BATCH:,} of {len(ids):,} ...")
 
@@ -68,7 +70,7 @@ class Check(Subcommand):
         lines = []
         for finding in sorted(counts, key=lambda f: (not f.fails, -counts[f], f)):
             count, some = counts[finding], sorted(examples[finding])[:_EXAMPLES]
-            summary = _sentence(finding, count)
+            summary = _summarize(finding, count)
             findings.append(
                 {"name": finding.name, "count": count, "summary": summary, "examples": some}
                 | {"fails": finding.fails}
@@ -80,24 +82,24 @@ class Check(Subcommand):
         return Output(data, lines, f"Found {counted(problems, 'problem')}." if problems else None)
 
 
-def _sentence(finding: Finding, count: int) -> str:
+def _summarize(finding: Finding, count: int) -> str:
     verb, _, rest = finding.text.partition(" ")
     verb = verb if count == 1 else _PLURALS.get(verb, verb)
     return f"{counted(count, f'{finding.name} run')} {verb} {rest}"
 
 
-def _ours(rows: WorkflowQuerySet) -> WorkflowQuerySet:
-    """What a worker with this code and these settings would claim."""
+def _claimable_by_this_code(rows: WorkflowQuerySet) -> WorkflowQuerySet:
+    """Selects the workflows that a worker with this code and these settings would claim."""
     rows = rows.filter(name__in=list(definitions.workflows))
     if (version := config().app_version) is None:
         return rows
     return rows.filter(application_version=version) | rows.filter(application_version=None)
 
 
-def _examine(recording: Recording) -> Finding | None:
+def _replay_one(recording: Recording) -> Finding | None:
     id, name, _, inputs, format, history = recording
     if name not in definitions.workflows:
-        return None  # Its id has passed to another workflow since the ids were read.
+        return None  # Another workflow has reused the id since the ids were read.
     try:
         definitions.workflows[name].check_arguments(*serialization.load_arguments(inputs, format))
         # A replay compares only the position of a compensation, not the step that it names.
@@ -119,8 +121,10 @@ def _examine(recording: Recording) -> Finding | None:
     return None
 
 
-def _unreadable(rows: WorkflowQuerySet, options: Namespace) -> Iterator[tuple[Finding, int, str]]:
-    """Stored values that a replay does not reach: unread messages, contexts and schedules."""
+def _find_unreadable(
+    rows: WorkflowQuerySet, options: Namespace
+) -> Iterator[tuple[Finding, int, str]]:
+    """Tries to decode what a replay does not read: unread messages, contexts and schedules."""
     found: set[tuple[Finding, str]] = set()
 
     def read(name: str | None, id: str, what: str, load: Callable[..., Any], *stored: Any) -> None:
@@ -129,9 +133,9 @@ def _unreadable(rows: WorkflowQuerySet, options: Namespace) -> Iterator[tuple[Fi
         except CodeChanged as error:
             found.add((Finding(str(name), f"cannot read {what}: {error}"), id))
         except SerializationError:
-            pass  # No deploy caused that, and none mends it.
+            pass  # The stored value is damaged, which has nothing to do with this code.
 
-    ours = _ours(rows)
+    ours = _claimable_by_this_code(rows)
     unread = Notification.objects.filter(consumed=False, destination_uuid__in=ours.values("pk"))
     columns = "workflow__name", "destination_uuid", "message", "serialization"
     for name, id, text, format in unread.values_list(*columns).iterator(_BATCH):
@@ -149,7 +153,7 @@ def _unreadable(rows: WorkflowQuerySet, options: Namespace) -> Iterator[tuple[Fi
     return ((finding, 1, id) for finding, id in found)
 
 
-def _unserved(rows: WorkflowQuerySet) -> Iterator[tuple[Finding, int, str]]:
+def _find_unserved(rows: WorkflowQuerySet) -> Iterator[tuple[Finding, int, str]]:
     """Finds workflows that no worker could claim once this code is deployed."""
     claiming = workers.claiming_workers(clock.now())
     known_queues = {INTERNAL_QUEUE, *(queue.name for queue in run_time.list())}

@@ -1,4 +1,4 @@
-"""The subcommands that change workflows. Each applies to all its targets or to none."""
+"""Defines the ``fork`` and ``rewind`` subcommands."""
 
 import sys
 from argparse import ArgumentParser, Namespace
@@ -16,6 +16,8 @@ from .terminal import table
 
 
 class _RestartSubcommand(RequeuingSubcommand):
+    """This base class holds the options that ``fork`` and ``rewind`` share."""
+
     def add_arguments(self, parser: ArgumentParser) -> None:
         super().add_arguments(parser)
         add = parser.add_argument
@@ -67,6 +69,10 @@ class Rewind(_RestartSubcommand):
     name = "rewind"
 
     def _warning(self, ids: list[str], changes: dict[str, Any]) -> str:
+        """Describes the finished work that the rewind would repeat.
+
+        It is empty if there is none.
+        """
         ended = list(
             WorkflowStatus.objects.filter(pk__in=ids, status__in=ENDED).only(
                 "name", "status", "undo_id"
@@ -87,7 +93,7 @@ class Rewind(_RestartSubcommand):
             super().confirm(targets, changes)
         except InvalidArgument as error:
             raise InvalidArgument(f"{error} {warning}".strip()) from None
-        if warning and not _agrees(f"{warning}\nRewind anyway? [y/N] "):
+        if warning and not _user_confirms(f"{warning}\nRewind anyway? [y/N] "):
             raise InvalidArgument(f"Nothing was changed. {warning} Add --yes to rewind anyway.")
 
     def apply(self, targets: Targets, **changes: Any) -> Output:
@@ -97,8 +103,8 @@ class Rewind(_RestartSubcommand):
         )
 
 
-def _agrees(question: str) -> bool:
-    """Asks a person at a terminal. The question goes to stderr, since stdout may be JSON."""
+def _user_confirms(question: str) -> bool:
+    """Asks a yes/no question if stdin is a terminal. It uses stderr, since stdout may be JSON."""
     if not (sys.stdin and sys.stdin.isatty()):
         return False
     sys.stderr.write(question)

@@ -1,4 +1,4 @@
-"""``health``: a probe for containers and monitors."""
+"""Defines the ``health`` subcommand, a probe for containers and monitors."""
 
 import socket
 from argparse import ArgumentParser, Namespace
@@ -15,7 +15,7 @@ from . import parse_time
 from .base import Output, Progress, Subcommand
 from .terminal import table
 
-#: Without a limit these are only warnings, since restarting a worker cures neither.
+#: Unless the user sets a limit, these only give warnings: restarting a worker fixes neither.
 _LONG_WAIT_MS = 5 * 60_000
 _OLD_TRANSACTION_MS = 10 * 60_000
 
@@ -91,7 +91,7 @@ class Health(Subcommand):
 
 @dataclass
 class _Report:
-    """The lines to print, with the problems and the warnings among them."""
+    """A report collects the lines to print, and the problems and warnings among them."""
 
     lines: list[str]
     problems: list[str] = field(default_factory=list)

@@ -1,4 +1,4 @@
-"""The subcommands that change workflows. Each applies to all its targets or to none."""
+"""Defines ``retry``, ``cancel``, ``delete``, ``resume``, ``set-delay`` and ``set-attributes``."""
 
 from argparse import ArgumentParser, Namespace
 from typing import Any, cast
@@ -17,7 +17,7 @@ from .terminal import table
 
 
 class Retry(BulkSubcommand):
-    """Runs failed, blocked or crashed workflows on from their failures, under the same ids."""
+    """Continues failed, blocked or crashed workflows from their failures, under the same ids."""
 
     name = "retry"
 
@@ -61,9 +61,9 @@ class Cancel(BulkSubcommand):
 
     def add_arguments(self, parser: ArgumentParser) -> None:
         super().add_arguments(parser)
-        parser.add_argument("--children", action="store_true", help="Their descendants too.")
+        parser.add_argument("--children", action="store_true", help="Include their descendants.")
         parser.add_argument(
-            "--no-compensate", action="store_true", help="Undo nothing, so that resume can go on."
+            "--no-compensate", action="store_true", help="Run no compensations, so it can resume."
         )
 
     def changes(self, options: Namespace) -> dict[str, Any]:
@@ -84,7 +84,7 @@ class Delete(BulkSubcommand):
 
     def add_arguments(self, parser: ArgumentParser) -> None:
         super().add_arguments(parser)
-        parser.add_argument("--children", action="store_true", help="Their descendants too.")
+        parser.add_argument("--children", action="store_true", help="Include their descendants.")
 
     def changes(self, options: Namespace) -> dict[str, Any]:
         return {"children": options.children}
@@ -111,7 +111,7 @@ class Delete(BulkSubcommand):
 
 
 class Resume(RequeuingSubcommand):
-    """Runs workflows on from their last checkpoints."""
+    """Continues workflows from their last checkpoints."""
 
     name = "resume"
 
@@ -154,7 +154,7 @@ class SetAttributes(Subcommand):
     def add_arguments(self, parser: ArgumentParser) -> None:
         parser.add_argument("target", metavar="ID")
         parser.add_argument("pairs", nargs="*", metavar="KEY=VALUE")
-        parser.add_argument("--replace", action="store_true", help="Drop the others.")
+        parser.add_argument("--replace", action="store_true", help="Remove all other attributes.")
 
     def run(self, options: Namespace, progress: Progress) -> Output:
         (id,) = parse.ids([options.target])

@@ -1,4 +1,4 @@
-"""``list``, ``show`` and ``export``."""
+"""Defines the ``list``, ``show`` and ``export`` subcommands, which only read."""
 
 import json
 from argparse import ArgumentParser, Namespace
@@ -13,13 +13,13 @@ from ...models import OperationOutput, StepAttempt, WorkflowStatus
 from ...serialization import preview
 from . import filters, parse
 from .base import Output, Progress, Subcommand
-from .terminal import block, local, moment, one_line, stored_error, stored_json, table
+from .terminal import block, format_time, one_line, stored_error, stored_json, table, to_datetime
 
 _SHOWN_CHARACTERS = 2000
 _SHOWN_TRACEBACKS = 5
 
 
-def _summary(row: WorkflowStatus) -> dict[str, Any]:
+def _workflow_json(row: WorkflowStatus) -> dict[str, Any]:
     return {
         "id": row.workflow_uuid,
         "name": row.name,
@@ -34,9 +34,9 @@ def _summary(row: WorkflowStatus) -> dict[str, Any]:
         "undo": row.undo_id,
         "attributes": row.attributes,
         "subjects": row.subjects,
-        "created_at": moment(row.created_at),
-        "completed_at": moment(row.completed_at),
-        "deadline": moment(row.workflow_deadline_epoch_ms),
+        "created_at": to_datetime(row.created_at),
+        "completed_at": to_datetime(row.completed_at),
+        "deadline": to_datetime(row.workflow_deadline_epoch_ms),
     }
 
 
@@ -62,21 +62,21 @@ class List(Subcommand):
         rows = list(ordered[page.start : page.stop + 1])
         if len(rows) > options.limit:
             rows.pop()
-            progress(f"There are more: go on with --offset {page.stop}.")
+            progress(f"There are more: continue with --offset {page.stop}.")
         cells = [
             (
                 row.workflow_uuid,
                 row.name,
                 _status(row),
                 row.queue_name,
-                local(moment(row.created_at)),
+                format_time(to_datetime(row.created_at)),
                 row.completed_at and duration(row.completed_at - row.created_at),
             )
             for row in rows
         ]
         heading = ("ID", "NAME", "STATUS", "QUEUE", "CREATED", "TOOK")
         lines = table([heading, *cells]) if rows else ["No workflow matches."]
-        return Output([_summary(row) for row in rows], lines)
+        return Output([_workflow_json(row) for row in rows], lines)
 
 
 class Show(Subcommand):
@@ -85,7 +85,7 @@ class Show(Subcommand):
     name = "show"
 
     def add_arguments(self, parser: ArgumentParser) -> None:
-        parser.add_argument("target", metavar="ID", help="An id, or enough of its start.")
+        parser.add_argument("target", metavar="ID", help="An id, or a unique prefix of one.")
         parser.add_argument(
             "--steps", type=int, default=100, help="How many of the last steps. Default: 100."
         )
@@ -106,29 +106,29 @@ class Show(Subcommand):
         inputs = rows.stored_inputs([id]).get(id)
         outcome = rows.stored_result(row)
         format = outcome.format
-        data: dict[str, Any] = _summary(row) | {
+        data: dict[str, Any] = _workflow_json(row) | {
             "why": Handle(id).why(),
             "input": stored_json(inputs, row.serialization),
             "output": stored_json(outcome.output, format),
             "error": stored_error(outcome.error, format),
             "step_count": recorded.count(),
-            "steps": [_step(step) for step in steps],
-            "retrying": [_attempt(attempt) for attempt in retrying],
+            "steps": [_step_json(step) for step in steps],
+            "retrying": [_attempt_json(attempt) for attempt in retrying],
         }
-        lines = _facts(data | {"status": _status(row)})
+        lines = _fact_lines(data | {"status": _status(row)})
         for title, text, its_format in (
             ("Input", inputs, row.serialization),
             ("Result", outcome.output, format),
         ):
             if text is not None:
                 lines += ["", title, *block(preview(text, its_format, _SHOWN_CHARACTERS))]
-        lines += [*_steps(steps, data["step_count"]), *_tracebacks(data)]
+        lines += [*_step_lines(steps, data["step_count"]), *_traceback_lines(data)]
         if is_retryable(row) and not is_blocked(row):
-            lines += ["", "Once the cause is mended, `workflows retry` lets it go on."]
+            lines += ["", "Once the cause is fixed, `workflows retry` continues it."]
         return Output(data, lines)
 
 
-def _step(step: OperationOutput) -> dict[str, Any]:
+def _step_json(step: OperationOutput) -> dict[str, Any]:
     return {
         "id": step.function_id,
         "name": step.function_name,
@@ -136,34 +136,34 @@ def _step(step: OperationOutput) -> dict[str, Any]:
         "error": stored_error(step.error, step.serialization),
         "workflow": step.child_workflow_id,
         "superseded": bool(step.superseded),
-        "started_at": moment(step.started_at_epoch_ms),
-        "completed_at": moment(step.completed_at_epoch_ms),
+        "started_at": to_datetime(step.started_at_epoch_ms),
+        "completed_at": to_datetime(step.completed_at_epoch_ms),
     }
 
 
-def _attempt(attempt: StepAttempt) -> dict[str, Any]:
+def _attempt_json(attempt: StepAttempt) -> dict[str, Any]:
     return {
         "id": attempt.function_id,
         "name": attempt.function_name,
         "attempt": attempt.attempt,
         "error": stored_error(attempt.error, attempt.serialization),
-        "next_attempt_at": moment(attempt.due_at_epoch_ms),
+        "next_attempt_at": to_datetime(attempt.due_at_epoch_ms),
     }
 
 
-def _facts(data: dict[str, Any]) -> list[str]:
+def _fact_lines(data: dict[str, Any]) -> list[str]:
     keys = ("id", "name", "status", "why", "queue", "partition", "priority", "version", "parent")
     facts = {key: data[key] for key in (*keys, "forked_from", "undo")} | {
         "about": ", ".join(data["subjects"] or ()),
         "attributes": data["attributes"] and json.dumps(data["attributes"], ensure_ascii=False),
-        "created": local(data["created_at"]),
-        "deadline": local(data["deadline"]),
-        "ended": local(data["completed_at"]),
+        "created": format_time(data["created_at"]),
+        "deadline": format_time(data["deadline"]),
+        "ended": format_time(data["completed_at"]),
     }
     return table((key.replace("_", " ").capitalize(), fact) for key, fact in facts.items() if fact)
 
 
-def _steps(steps: list[OperationOutput], count: int) -> list[str]:
+def _step_lines(steps: list[OperationOutput], count: int) -> list[str]:
     rows: list[tuple[object, ...]] = [("#", "STEP", "STARTED", "TOOK", "OUTCOME")]
     for step in steps:
         started, ended = step.started_at_epoch_ms, step.completed_at_epoch_ms
@@ -176,17 +176,19 @@ def _steps(steps: list[OperationOutput], count: int) -> list[str]:
         if step.superseded:
             outcome = f"(superseded) {outcome}"
         took = duration(ended - started) if started and ended else ""
-        rows.append((step.function_id, step.function_name, local(moment(started)), took, outcome))
+        rows.append(
+            (step.function_id, step.function_name, format_time(to_datetime(started)), took, outcome)
+        )
     title = "Steps" if len(steps) == count else f"The last {len(steps):,} of {count:,} steps"
     return ["", title, *table(rows, "  ")] if steps else []
 
 
-def _tracebacks(data: dict[str, Any]) -> list[str]:
+def _traceback_lines(data: dict[str, Any]) -> list[str]:
     final = data["error"]
     failures = [
         (f"Step {step['id']}, {step['name']}, raised", step["error"])
         for step in data["steps"]
-        # The workflow's own traceback holds that of the step that ended it.
+        # Skip the step that ended the workflow: the workflow's traceback includes it.
         if step["error"]
         and not step["superseded"]
         and not (final and step["error"]["traceback"] in final["traceback"])
@@ -207,7 +209,7 @@ class Export(Subcommand):
     name = "export"
 
     def add_arguments(self, parser: ArgumentParser) -> None:
-        parser.add_argument("target", metavar="ID", help="An id, or enough of its start.")
+        parser.add_argument("target", metavar="ID", help="An id, or a unique prefix of one.")
 
     def run(self, options: Namespace, progress: Progress) -> Output:
         document = export.export(parse.ids([options.target], prefix=True)[0])

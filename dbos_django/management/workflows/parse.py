@@ -1,4 +1,4 @@
-"""Ids, names, statuses and values as people type them."""
+"""Parses ids, names, statuses and values from the command line."""
 
 import json
 from contextlib import suppress
@@ -30,39 +30,39 @@ def status(text: str) -> Q:
     return labels.FILTERS[word]
 
 
-def _known(text: str, what: str, known: set[str], column: str | None = None) -> str:
-    """Letter case and a dotted prefix may be left out, if only one name then fits.
+def _resolve_name(text: str, what: str, known: set[str], column: str | None = None) -> str:
+    """Returns the known name that the text means, ignoring case and any dotted prefix left out.
 
-    What some workflow has in ``column`` is known too, though the code may have dropped it.
+    A name that some workflow has in ``column`` is accepted too, even if the code no longer has it.
     """
     word = arguments.name(text, what).strip()
     if word in known or (column and WorkflowStatus.objects.filter(**{column: word}).exists()):
         return word
-    fitting = sorted(name for name in known if f".{name.lower()}".endswith(f".{word.lower()}"))
-    if len(fitting) > 1:
-        raise InvalidArgument(f"The {what} {word!r} could be {' or '.join(fitting)}. Say which.")
-    if not fitting:
+    matches = sorted(name for name in known if f".{name.lower()}".endswith(f".{word.lower()}"))
+    if len(matches) > 1:
+        raise InvalidArgument(f"The {what} {word!r} could be {' or '.join(matches)}. Say which.")
+    if not matches:
         names = {name.rpartition(".")[2] if "." not in word else name for name in known}
         advice = did_you_mean(word, names, "Check its spelling.")
         raise InvalidArgument(f"There is no {what} {word!r}. {advice}")
-    return fitting[0]
+    return matches[0]
 
 
 def workflow_name(text: str, column: str | None = None) -> str:
-    return _known(text, "workflow name", known_names(), column)
+    return _resolve_name(text, "workflow name", known_names(), column)
 
 
 def queue(text: str, column: str | None = None) -> str:
-    return _known(text, "queue", {queue.name for queue in run_time.list()}, column)
+    return _resolve_name(text, "queue", {queue.name for queue in run_time.list()}, column)
 
 
 def schedule(text: str) -> str:
     known = {*declaring.declared, *Schedule.objects.values_list("name", flat=True)}
-    return _known(text, "schedule", known, "schedule_name")
+    return _resolve_name(text, "schedule", known, "schedule_name")
 
 
 def spellings(text: str) -> list[str]:
-    """As typed, as copied from a log line, and a UUID's usual form."""
+    """Returns the ids that the text could mean: itself, without quotes, and as a standard UUID."""
     bare = text.strip().strip("'\"“”`")
     with suppress(ValueError):
         return [text, bare, str(UUID(bare))]
@@ -70,7 +70,10 @@ def spellings(text: str) -> list[str]:
 
 
 def ids(texts: list[str], *, prefix: bool = False) -> list[str]:
-    """Ids of workflows that exist. Only reading takes a prefix: a change must name its target."""
+    """Returns the ids of existing workflows, or raises ``WorkflowNotFound``.
+
+    With ``prefix``, a unique beginning of an id is enough. Only subcommands that read allow that.
+    """
     typed = [spellings(arguments.workflow_id(text)) for text in texts]
     rows = WorkflowStatus.objects.values_list("pk", flat=True)
     existing = set(rows.filter(pk__in=[id for some in typed for id in some]))
@@ -79,8 +82,8 @@ def ids(texts: list[str], *, prefix: bool = False) -> list[str]:
         if exact := [id for id in (text, bare, *more) if id in existing]:
             found.append(exact[0])
             continue
-        begun = Q(pk__startswith=bare or text) | Q(pk__startswith=(bare or text).lower())
-        near = sorted(rows.filter(begun | Q(pk=bare.upper()))[:2])
+        has_prefix = Q(pk__startswith=bare or text) | Q(pk__startswith=(bare or text).lower())
+        near = sorted(rows.filter(has_prefix | Q(pk=bare.upper()))[:2])
         if prefix and len(near) == 1:
             found += near
             continue
@@ -90,16 +93,21 @@ def ids(texts: list[str], *, prefix: bool = False) -> list[str]:
 
 
 def subject(text: str) -> Model:
-    """It need not exist any more: an erasure may come after the customer's own row has gone."""
+    """Parses "shop.Order:42" into an unsaved instance.
+
+    The row need not exist, since a customer's workflows may be erased after the customer is.
+    """
     label, _, key = text.strip().partition(":" if ":" in text else " ")
     models = {model._meta.label_lower: model for model in apps.get_models()}
     if not key:
-        raise InvalidArgument(f"{text!r} is no subject. Write app.Model:key, as in shop.Order:42.")
-    model = models[_known(label, "model", set(models))]
+        raise InvalidArgument(
+            f"{text!r} is not a subject. Write app.Model:key, as in shop.Order:42."
+        )
+    model = models[_resolve_name(label, "model", set(models))]
     try:
         return model(pk=model._meta.pk.to_python(key.strip()))
     except ValidationError:
-        raise InvalidArgument(f"{key!r} is no primary key of {model._meta.label}.") from None
+        raise InvalidArgument(f"{key!r} is not a primary key of {model._meta.label}.") from None
 
 
 def from_step(text: str) -> FromStep:
@@ -110,14 +118,14 @@ def from_step(text: str) -> FromStep:
     return landmarks.get(word.lower().replace("-", "_").replace(" ", "_"), word)
 
 
-def _no_constant(word: str) -> None:
+def _refuse_constant(word: str) -> None:
     raise ValueError(f"JSON has no {word}")
 
 
 def value(text: str) -> Any:
-    """JSON, or else the text itself. What was clearly meant as something else is refused."""
+    """Parses JSON, or returns plain text as it is. Text that looks like broken JSON is refused."""
     try:
-        return json.loads(text, parse_constant=_no_constant)
+        return json.loads(text, parse_constant=_refuse_constant)
     except (ValueError, RecursionError) as error:
         word = text.strip().lower()
         if word.startswith(("{", "[", '"')) or word in ("true", "false", "null") or text == "None":
@@ -129,6 +137,7 @@ def value(text: str) -> Any:
 
 
 def pairs(texts: list[str] | None, option: str) -> dict[str, str]:
+    """Parses KEY=VALUE arguments."""
     found = {}
     for text in texts or ():
         key, equals, rest = text.partition("=")

@@ -1,4 +1,4 @@
-"""Dates and durations as people type them. What could mean two things is refused."""
+"""Parses dates and durations from the command line, and refuses any that are ambiguous."""
 
 import re
 from contextlib import suppress
@@ -24,7 +24,7 @@ _UNITS = {
 }
 _NUMBER = r"\d{1,15}(?:\.\d{1,9})?"
 _PART = re.compile(rf"({_NUMBER}) ?([a-z]+),? ?", re.ASCII)
-_CLOCK = re.compile(
+_TIME_OF_DAY = re.compile(
     r"(?:^|,? (?:at )?|(?<=\d)t)(?P<hour>\d\d?)(?=:| ?[ap]m)"
     r"(?::(?P<minute>\d\d)(?::(?P<second>\d\d)(?:[.,](?P<fraction>\d+))?)?)?"
     r"(?: ?(?P<half>[ap]m))?(?: ?(?P<zone>[a-z]{1,5}|[+-]\d\d(?::?\d\d)?))?(?P<year> \d{4})?$",
@@ -43,11 +43,11 @@ def now() -> datetime:
     return arguments.from_epoch_ms(clock.now())
 
 
-def _tidy(text: str) -> str:
+def _normalize(text: str) -> str:
     return " ".join(text.lower().split())
 
 
-def _span(text: str, option: str) -> timedelta | None:
+def _parse_duration(text: str, option: str) -> timedelta | None:
     parts = _PART.findall(text)
     if not parts or _PART.sub("", text):
         return None
@@ -63,50 +63,57 @@ def _span(text: str, option: str) -> timedelta | None:
 
 
 def duration(text: str, option: str) -> timedelta:
-    """A bare number is seconds, as it is in the Python calls."""
-    tidy = _tidy(text)
-    found = _span(tidy + "s" * bool(re.fullmatch(_NUMBER, tidy)), option)
+    """Parses text such as "1h30m". A bare number means seconds, as in the Python API."""
+    normalized = _normalize(text)
+    found = _parse_duration(normalized + "s" * bool(re.fullmatch(_NUMBER, normalized)), option)
     if found is None:
-        raise InvalidArgument(f"{option}: {text!r} is no duration. Write 30s, 15min, 2h or 7d.")
+        raise InvalidArgument(f"{option}: {text!r} is not a duration. Write 30s, 15min, 2h or 7d.")
     return found
 
 
 def past(text: str, option: str) -> datetime:
-    """A date, or an age."""
-    age = _span(_tidy(text).removesuffix(" ago"), option)
-    return _moment(text, option) if age is None else now() - age
+    """Parses a date, or an age such as "2h" or "7 days ago"."""
+    age = _parse_duration(_normalize(text).removesuffix(" ago"), option)
+    return _parse_datetime(text, option) if age is None else now() - age
 
 
 def future(text: str, option: str) -> datetime | timedelta:
-    """A date, or a duration."""
-    tidy = _tidy(text).removeprefix("in ")
-    if re.fullmatch(r"\d{1,7}(\.\d+)?", tidy) or _span(tidy, option) is not None:
-        return duration(tidy, option)
-    return _moment(text, option)
+    """Parses a date, or a duration such as "2h" or "in 7 days"."""
+    normalized = _normalize(text).removeprefix("in ")
+    if (
+        re.fullmatch(r"\d{1,7}(\.\d+)?", normalized)
+        or _parse_duration(normalized, option) is not None
+    ):
+        return duration(normalized, option)
+    return _parse_datetime(text, option)
 
 
-def _moment(text: str, option: str) -> datetime:
-    tidy = re.sub(r"([ap])\.m\.", r"\1m", _tidy(text))
-    if tidy == "now":
+def _parse_datetime(text: str, option: str) -> datetime:
+    normalized = re.sub(r"([ap])\.m\.", r"\1m", _normalize(text))
+    if normalized == "now":
         return now()
     try:
-        found = _CLOCK.search(tidy)
-        day = _day((tidy[: found.start()] + (found["year"] or "") or "today") if found else tidy)
+        found = _TIME_OF_DAY.search(normalized)
+        day = _parse_date(
+            (normalized[: found.start()] + (found["year"] or "") or "today")
+            if found
+            else normalized
+        )
         if not 1000 <= day.year <= 9000:
             raise ValueError(day)
         if found is None:
             return datetime.combine(day, time(), get_current_timezone())
-        return _in_zone(datetime.combine(day, _time(found)), found["zone"])
+        return _in_zone(datetime.combine(day, _parse_clock(found)), found["zone"])
     except InvalidArgument as ambiguity:
         raise InvalidArgument(f"{option}: {text!r} {ambiguity}") from None
     except (ValueError, OverflowError):
         raise InvalidArgument(
-            f"{option}: {text!r} is no date or duration. Write 2026-03-31, '2026-03-31 14:00', "
+            f"{option}: {text!r} is not a date or duration. Write 2026-03-31, '2026-03-31 14:00', "
             "'31 Mar 2026', 2h or 7d."
         ) from None
 
 
-def _day(text: str) -> date:
+def _parse_date(text: str) -> date:
     if text in _DAYS:
         return localtime(now()).date() + timedelta(days=_DAYS[text])
     if re.fullmatch(r"\d{8}", text):
@@ -125,7 +132,7 @@ def _day(text: str) -> date:
     raise ValueError(text)
 
 
-def _time(found: re.Match[str]) -> time:
+def _parse_clock(found: re.Match[str]) -> time:
     hour = int(found["hour"])
     if found["half"]:
         if not 1 <= hour <= 12:
@@ -142,7 +149,7 @@ def _in_zone(naive: datetime, zone: str | None) -> datetime:
         return datetime.fromisoformat(naive.isoformat() + zone)
     here = get_current_timezone()
     readings = [naive.replace(tzinfo=here, fold=fold) for fold in (0, 1)]
-    # Abbreviations are not unique in the world, so only this project's own are known.
+    # Zone abbreviations are ambiguous worldwide, so only those of TIME_ZONE are accepted.
     readings = [r for r in readings if zone in (None, (r.tzname() or "").lower())]
     if not readings:
         raise InvalidArgument(f"names a zone that is not {here}'s. Give an offset, as +02:00.")

@@ -1,4 +1,4 @@
-"""``prune``."""
+"""Defines the ``prune`` subcommand."""
 
 from argparse import ArgumentParser, Namespace
 
@@ -10,7 +10,7 @@ from ...features.retention import PrunePass
 from ...formatting import counted
 from . import parse_time
 from .base import Output, Progress, Subcommand, throttled
-from .terminal import local, moment
+from .terminal import format_time, to_datetime
 
 
 class Prune(Subcommand):
@@ -33,11 +33,15 @@ class Prune(Subcommand):
         show = throttled(progress)
 
         def report(so_far: PrunePass) -> None:
-            show(f"{verb} {so_far.deleted:,}, up to {local(moment(so_far.position))} ...")
+            show(
+                f"{verb} {so_far.deleted:,}, up to {format_time(to_datetime(so_far.position))} ..."
+            )
 
         pruned = manual_prune.prune(cutoff, dry_run=options.dry_run, on_progress=report)
-        before = moment(cutoff)
-        lines = [f"{verb} {counted(pruned.deleted, 'workflow')} that ended before {local(before)}."]
+        before = to_datetime(cutoff)
+        lines = [
+            f"{verb} {counted(pruned.deleted, 'workflow')} that ended before {format_time(before)}."
+        ]
         if (kept := pruned.seen - pruned.deleted) > 0:
             lines.append(f"Left {kept:,} whose trees are younger, in use or another application's.")
         data = {"before": before, "deleted": pruned.deleted, "dry_run": options.dry_run}

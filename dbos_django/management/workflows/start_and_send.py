@@ -1,4 +1,4 @@
-"""``start`` and ``send``."""
+"""Defines the ``start`` and ``send`` subcommands."""
 
 import inspect
 from argparse import ArgumentParser, Namespace
@@ -22,8 +22,8 @@ from . import parse, parse_time
 from .base import Output, Progress, Subcommand
 from .terminal import stored_json
 
-#: For parameters whose annotations JSON cannot satisfy, or would misread.
-_READERS: dict[str, Callable[[str], object]] = {
+#: How to parse an argument, by the name of its annotation. Any other is parsed as JSON.
+_PARSERS: dict[str, Callable[[str], object]] = {
     "str": str,
     "int": int,
     "float": float,
@@ -42,24 +42,25 @@ def _argument(text: str, annotation: object) -> Any:
         kind = kind.removesuffix(" | None")
     kind = kind.rpartition(".")[2]
     try:
-        return _READERS.get(kind, parse.value)(text)
+        return _PARSERS.get(kind, parse.value)(text)
     except InvalidArgument:
         raise
     except (ValueError, ArithmeticError, KeyError):
-        raise InvalidArgument(f"The argument {text!r} is no {kind}.") from None
+        raise InvalidArgument(f"The argument {text!r} is not a valid {kind}.") from None
 
 
 def _arguments(
     name: str, args: list[str], kwargs: dict[str, str]
 ) -> tuple[list[Any], dict[str, Any]]:
+    """Converts command-line text to the workflow's arguments, following its annotations."""
     found = definitions.workflows.get(name)
     parameters = inspect.signature(found.fn).parameters.values() if found else ()
     by_name = {p.name: p.annotation for p in parameters}
-    by_place = dict(
+    by_position = dict(
         enumerate(p.annotation for p in parameters if p.kind <= p.POSITIONAL_OR_KEYWORD)
     )
     return (
-        [_argument(text, by_place.get(place)) for place, text in enumerate(args)],
+        [_argument(text, by_position.get(position)) for position, text in enumerate(args)],
         {key: _argument(text, by_name.get(key)) for key, text in kwargs.items()},
     )
 
@@ -88,7 +89,7 @@ class Start(Subcommand):
     def run(self, options: Namespace, progress: Progress) -> Output:
         name = parse.workflow_name(options.workflow)
         args, kwargs = _arguments(name, options.values, parse.pairs(options.kwarg, "--kwarg"))
-        patience = (
+        wait_timeout = (
             parse_time.duration(options.wait, "--wait") if isinstance(options.wait, str) else None
         )
         workflow = named(name).using(
@@ -111,9 +112,9 @@ class Start(Subcommand):
         if options.wait is None:
             return Output(data, [handle.id])
         progress(f"Waiting for {handle.id}")
-        # The workflow's own exception is read from its row below, as a timeout is.
+        # A failure or a timeout is reported below, from the workflow's row.
         with suppress(Exception):
-            handle.result(timeout=patience)
+            handle.result(timeout=wait_timeout)
         return _outcome(handle, data)
 
 

@@ -1,4 +1,4 @@
-"""Text for a terminal, and values for JSON."""
+"""Formats stored values and tables for a terminal, or for ``--json``."""
 
 import unicodedata
 from collections.abc import Iterable, Sequence
@@ -13,13 +13,14 @@ from ...serialization.text import parse
 
 
 def printable(text: str) -> str:
-    """Stored text must not move the cursor, forge a line or reverse the reading order."""
+    """Escapes control characters, so that stored text cannot move the cursor or forge a line."""
     if text.isprintable():
         return text
     return "".join(c if c.isprintable() else c.encode("unicode_escape").decode() for c in text)
 
 
-def _width(text: str) -> int:
+def _display_width(text: str) -> int:
+    """Returns how many terminal columns the text takes. East Asian characters take two."""
     if text.isascii():
         return len(text)
     wide = sum(unicodedata.east_asian_width(c) in "WF" for c in text)
@@ -28,24 +29,27 @@ def _width(text: str) -> int:
 
 def table(rows: Iterable[Sequence[object]], indent: str = "") -> list[str]:
     cells = [[printable("" if cell is None else str(cell)) for cell in row] for row in rows]
-    widths = [max(map(_width, column)) for column in zip(*cells, strict=True)]
+    widths = [max(map(_display_width, column)) for column in zip(*cells, strict=True)]
     padded = (
-        [cell + " " * (width - _width(cell)) for cell, width in zip(row, widths, strict=True)]
+        [
+            cell + " " * (width - _display_width(cell))
+            for cell, width in zip(row, widths, strict=True)
+        ]
         for row in cells
     )
     return [(indent + "  ".join(row)).rstrip() for row in padded]
 
 
 def block(text: str, indent: str = "  ") -> list[str]:
-    """Indented, so that no line of it can pass for one of ours."""
+    """Indents stored text, so that none of its lines can be mistaken for the command's own."""
     return [indent + line for line in text.rstrip("\n").split("\n")]
 
 
-def moment(epoch_ms: int | None) -> datetime | None:
+def to_datetime(epoch_ms: int | None) -> datetime | None:
     return None if epoch_ms is None else local_time(epoch_ms)
 
 
-def local(when: datetime | None) -> str:
+def format_time(when: datetime | None) -> str:
     return "" if when is None else stamp(when)
 
 
@@ -58,7 +62,7 @@ def one_line(text: str | None, format: str | None, limit: int = 60) -> str:
 
 
 def stored_json(text: str | None, format: str | None) -> Any:
-    """A value as it is stored, tags and all, so that none of its classes is needed."""
+    """Returns a value in its stored JSON form, so that its classes need not be importable."""
     try:
         return None if text is None else parse(unwrap(text, format).text)
     except (SerializationError, ValueError, RecursionError) as error:
