@@ -1,4 +1,11 @@
-"""Blocking a workflow that this code cannot run, and offering it to other code."""
+"""Blocked workflows: setting aside those that the code cannot run, and retrying them after a
+deploy.
+
+A workflow is blocked when its run hits a bug, or when the code does not match its history. It is
+suspended, not failed, so nothing is compensated. Its ``blocked_by`` column records the digest of
+each version of the code that has failed on it. Every worker regularly looks for blocked workflows
+that its own code has not tried, and puts them back on their queues.
+"""
 
 from ..conf import config
 from ..db.ownership import EACH_OWNED, NotWritten, Write, not_written, owned_batch
@@ -10,8 +17,13 @@ from .retry.retrying import retry_awaited
 
 _BATCH = 2000
 
-# How far the workflow has got: the checkpoints that stay once its failure is taken back. A retry's
-# pause or a handler's calls add nothing to it, so two broken releases cannot take turns for ever.
+
+# Blocking
+
+
+# A workflow's progress is the number of checkpoints that remain once its failure is removed. The
+# failed step and the calls of an exception handler do not count. If they did, two broken releases
+# could each seem to make progress, and pass the workflow back and forth for ever.
 _PROGRESS = """
     SELECT count(*) AS reached FROM dbos_operation_outputs
     WHERE workflow_uuid = owned.id AND superseded IS NOT TRUE AND (
@@ -30,10 +42,12 @@ _WRITE_BLOCKS = owned_batch(
             cause = owned.cause, owner_xid = NULL, updated_at = (SELECT dbos_now()),
             on_trial = false, outages = NULL,
             error_type = owned.error_type, failed_step = owned.failed_step, failure = owned.failure,
-            -- Code that failed further back may do better from here.
+            -- Add this code's digest with the progress so far. Drop the digests that failed at an
+            -- earlier point, because that code may succeed from here.
             blocked_by = (
                 SELECT kept || jsonb_build_object(CASE
-                    -- Other code may have recorded that failure, so this code gets one more try.
+                    -- This run only replayed a failure that other code may have saved, so this code
+                    -- gets one more try.
                     WHEN owned.replayed AND NOT kept ? (owned.code || ' replayed')
                     THEN owned.code || ' replayed' ELSE owned.code
                 END, reached)
@@ -44,7 +58,7 @@ _WRITE_BLOCKS = owned_batch(
             )
         {EACH_OWNED}
     ),
-    -- The traceback goes where a failed workflow's does, until the workflow is tried again.
+    -- The error is stored like a failed workflow's, until the workflow is tried again.
     saved AS (
         INSERT INTO dbos_workflow_output (workflow_uuid, error, serialization)
         SELECT id, error, format FROM owned WHERE error IS NOT NULL
@@ -56,11 +70,36 @@ _WRITE_BLOCKS = owned_batch(
 
 
 def write_blocks(db: Database, rows: list[Write]) -> dict[int, NotWritten]:
-    """The failed step loses its checkpoint at once, so it runs again after any wake-up."""
+    """Saves a batch of runs that ended as ``Blocked``.
+
+    The failed step's checkpoint is removed now, so that the step runs again however the workflow is
+    later woken.
+    """
     with db.transaction():
         missed = not_written(db.run(_WRITE_BLOCKS, rows=rows))
         reopening.reopen(db, [row["id"] for index, row in enumerate(rows) if index not in missed])
     return missed
+
+
+# Trying again with other code
+
+
+def requeue_blocked(db: Database, code: str, queues: list[str] | None) -> int:
+    """Puts a batch of the blocked workflows that this code has not tried back on their queues.
+
+    Returns how many there were. ``queues`` is None for all queues.
+    """
+    names = list(definitions.workflows)
+    # Usually there are none, so check with a single statement before opening a transaction.
+    if not _lock_untried(db, code, names, queues):
+        return 0
+    with db.transaction():
+        untried = _lock_untried(db, code, names, queues)
+        # A child with nothing to compensate fails on a bug instead of being blocked. Retry such
+        # children too, or the parent would only get the same error again.
+        retry_awaited(db, [id for id, awaited_others in untried.items() if awaited_others])
+        _requeue(db, list(untried))
+    return len(untried)
 
 
 _BLOCKED_HERE = f"""
@@ -69,7 +108,15 @@ _BLOCKED_HERE = f"""
     AND (%(queues)s::json IS NULL OR queue_name = {among("queues")})
 """
 
-# The status and the missing end time are how the index dbos_troubled finds these rows.
+
+def _served(names: list[str], queues: list[str] | None) -> dict[str, object]:
+    """Returns the parameters of ``_BLOCKED_HERE``: the workflows and queues of one worker."""
+    if queues is not None and DEFAULT_QUEUE in queues:
+        queues = [*queues, INTERNAL_QUEUE]
+    return {"names": names, "queues": queues, "app": config().app_name}
+
+
+# The conditions on status and completed_at are there so that the index dbos_troubled is used.
 _LOCK_UNTRIED = Statement(
     "lock_untried",
     f"""
@@ -81,28 +128,26 @@ _LOCK_UNTRIED = Statement(
 )
 
 
-def _served(names: list[str], queues: list[str] | None) -> dict[str, object]:
-    if queues is not None and DEFAULT_QUEUE in queues:
-        queues = [*queues, INTERNAL_QUEUE]
-    return {"names": names, "queues": queues, "app": config().app_name}
-
-
-def lock_untried(
+def _lock_untried(
     db: Database, code: str, names: list[str], queues: list[str] | None
 ) -> dict[str, bool]:
-    """Blocked workflows that this code has not tried, each with whether it awaited others."""
+    """Locks blocked workflows that this code has not tried.
+
+    Returns, by id, whether each was blocked by an error from a workflow that it had awaited.
+    """
     return dict(db.run(_LOCK_UNTRIED, code=code, **_served(names, queues)))
 
 
-# It keeps its reason until it is claimed, and so is claimed by no code that has failed on it.
-_OFFER = Statement(
-    "offer_blocked",
+# The workflow keeps the reason "blocked" until it is claimed. That is what stops code that has
+# already failed on it from claiming it.
+_REQUEUE = Statement(
+    "requeue_blocked",
     f"""
-    WITH offered AS (
+    WITH requeued AS (
         UPDATE dbos_workflow_status SET
             status = 'ENQUEUED', updated_at = (SELECT dbos_now()),
             error_type = NULL, failed_step = NULL, failure = NULL,
-            -- The version that it is bound to cannot run it, and a fix is a new version.
+            -- Untie it from its version, which cannot run it. A fix will have a new version.
             application_version = CASE WHEN %(version)s::text IS NULL THEN application_version END
         WHERE workflow_uuid = {among("ids")}
     )
@@ -111,14 +156,14 @@ _OFFER = Statement(
 )
 
 
-def offer(db: Database, ids: list[str]) -> None:
+def _requeue(db: Database, ids: list[str]) -> None:
     """Puts locked, blocked workflows back on their queues."""
-    db.run(_OFFER, ids=ids, version=config().app_version)
+    db.run(_REQUEUE, ids=ids, version=config().app_version)
     db.effects.work = True
 
 
-_FORGET_TRIES = Statement(
-    "forget_tries",
+_FORGET_FAILED_REPLAYS = Statement(
+    "forget_failed_replays",
     f"""
     UPDATE dbos_workflow_status SET blocked_by = blocked_by - %(code)s::text
     WHERE workflow_uuid = ANY(ARRAY(
@@ -134,19 +179,9 @@ _FORGET_TRIES = Statement(
 def forget_failed_replays(
     db: Database, code: str, names: list[str], queues: list[str] | None
 ) -> None:
-    """Lets this code try again where that is only a replay, and so repeats no step's effects."""
-    db.run(_FORGET_TRIES, code=code, **_served(names, queues))
+    """Lets this code try again the workflows that it blocked on without any step having failed.
 
-
-def requeue_blocked(db: Database, code: str, queues: list[str] | None) -> int:
-    """Puts a batch of them back on their queues. Returns how many."""
-    names = list(definitions.workflows)
-    # Usually there is none, and one statement finds that out.
-    if not lock_untried(db, code, names, queues):
-        return 0
-    with db.transaction():
-        untried = lock_untried(db, code, names, queues)
-        # A child may have failed on a bug before its parent had anything to compensate.
-        retry_awaited(db, [id for id, awaited_others in untried.items() if awaited_others])
-        offer(db, list(untried))
-    return len(untried)
+    A worker calls this when it starts. Trying those again is only a replay, so it cannot repeat a
+    step's side effects.
+    """
+    db.run(_FORGET_FAILED_REPLAYS, code=code, **_served(names, queues))

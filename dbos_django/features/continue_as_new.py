@@ -1,4 +1,9 @@
-"""``continue_as_new``: starts a workflow over under the same id, with an empty history."""
+"""``continue_as_new``: starts a workflow over under the same id, with an empty history.
+
+A workflow that loops for ever uses it to keep its history short. The call ends the run, and the
+worker then saves that result with ``write_continuations``. Unread messages, events and streams are
+kept.
+"""
 
 from typing import Any, NoReturn
 
@@ -9,7 +14,23 @@ from ..engine.durable_call import DurableCall, Work
 from ..engine.run_results import ContinuedAsNew
 from ..engine.scope import current
 
-_WRITE_RESTARTS = owned_batch(
+
+def continue_as_new(*args: Any, **kwargs: Any) -> NoReturn:
+    """Starts the workflow over under the same id, with these arguments and an empty history."""
+    where = current.get()
+    call = DurableCall("continue_as_new", is_async=getattr(where, "concurrent", None) is not None)
+    run = call.body
+    run.definition.check_arguments(args, kwargs)
+    inputs = serialization.dump_arguments(args, kwargs)
+    raise run.halt(run.check_unread_history(call.id) or ContinuedAsNew(inputs))
+
+
+def acontinue_as_new(*args: Any, **kwargs: Any) -> Work[NoReturn]:
+    """The async form. Neither form returns, so an async workflow can use either."""
+    continue_as_new(*args, **kwargs)
+
+
+_WRITE_CONTINUATIONS = owned_batch(
     "write_continuations",
     "inputs text, format text",
     f"""
@@ -17,10 +38,10 @@ _WRITE_RESTARTS = owned_batch(
         UPDATE dbos_workflow_status w SET
             status = 'ENQUEUED', owner_xid = NULL, serialization = owned.format, claims = 0,
             run_key = gen_random_uuid(), recovery_attempts = 0, on_trial = false,
-            -- With no history to fit, the new run can go to any code, as a new start does.
+            -- With no history to match, any version of the code can run it, as after a start.
             application_version = NULL, blocked_by = NULL, outages = NULL,
             updated_at = (SELECT dbos_now()), position = nextval('dbos_position'),
-            -- It goes to the back of the queue, unless that would let go of a partition.
+            -- It queues like a new workflow, unless it would lose its place in a partition.
             started_at_epoch_ms =
                 CASE WHEN w.queue_partition_key IS NOT NULL THEN w.started_at_epoch_ms END
         {EACH_OWNED}
@@ -43,7 +64,7 @@ _WRITE_RESTARTS = owned_batch(
         WHERE destination_uuid = {ANY_OWNED} AND consumed_by_function_id IS NOT NULL
             AND strpos(message_uuid, '::') > 0
     ),
-    -- What was published so far now comes before step 1, where no fork or rewind can cut it.
+    -- Events and stream values move to step 0, so that no later fork or rewind removes them.
     old_values AS (
         DELETE FROM dbos_workflow_events_history
         WHERE workflow_uuid = {ANY_OWNED} AND function_id > 0
@@ -66,21 +87,6 @@ _WRITE_RESTARTS = owned_batch(
 
 
 def write_continuations(db: Database, rows: list[Write]) -> dict[int, NotWritten]:
-    """``continue_as_new``."""
+    """Clears each workflow's history and puts it back on its queue with the new arguments."""
     db.effects.work = True
-    return not_written(db.run(_WRITE_RESTARTS, rows=rows))
-
-
-def continue_as_new(*args: Any, **kwargs: Any) -> NoReturn:
-    """Starts the workflow over under the same id, with these arguments and an empty history."""
-    where = current.get()
-    call = DurableCall("continue_as_new", is_async=getattr(where, "concurrent", None) is not None)
-    run = call.body
-    run.definition.check_arguments(args, kwargs)
-    inputs = serialization.dump_arguments(args, kwargs)
-    raise run.halt(run.check_unread_history(call.id) or ContinuedAsNew(inputs))
-
-
-def acontinue_as_new(*args: Any, **kwargs: Any) -> Work[NoReturn]:
-    """The same. Neither form returns, so an async workflow can use either."""
-    continue_as_new(*args, **kwargs)
+    return not_written(db.run(_WRITE_CONTINUATIONS, rows=rows))

@@ -1,4 +1,4 @@
-"""What running code can learn about its own place."""
+"""``dbos.current()``: tells running code which workflow and step it is in."""
 
 import threading
 from collections.abc import Callable
@@ -11,25 +11,32 @@ from ..errors import UsageError
 
 
 class Current:
-    """Outside a workflow, where a step is a plain call, it has no ids and is never aborted."""
+    """This object describes the workflow and the step that the calling code is in.
+
+    It also works outside a workflow, where a step is an ordinary call. There the ids are None, and
+    ``aborted`` is never set.
+    """
 
     def __init__(self) -> None:
         where = thread_origins.where()
         self._step = step = where if isinstance(where, RunningStep) else None
         self._run = run = where.run if isinstance(where, RunningStep) else where
         self._keys = None if step is None else idempotency.source(step)
-        #: None outside a workflow.
+        #: These two are None outside a workflow.
         self.workflow_id: str | Any = run and run.id
         self.workflow_name: str | Any = run and run.claim.name
-        #: None outside a step.
+        #: These two are None outside a step.
         self.step_id: int | Any = step and step.step_id
         self.step_name: str | Any = step and step.name
-        #: Counts from 1.
+        #: The number of the step's attempt, counting from 1.
         self.attempt = step.attempt if step else 1
 
     @property
     def idempotency_key(self) -> str:
-        """The same for each attempt of a step, across crashes and resumes too."""
+        """A key to send to other services, so that they can recognize a repeated request.
+
+        It is the same for every attempt of a step, including those after a crash or a resume.
+        """
         if self._keys is not None:
             return self._keys.key
         if self._run is not None:
@@ -46,20 +53,26 @@ class Current:
 
     @property
     def replaying(self) -> bool:
-        """True in a body while it repeats what an earlier execution did."""
+        """Whether the caller is a body that is replaying what an earlier run did."""
         return self._step is None and self._run is not None and self._run.replaying
 
     @property
     def aborted(self) -> threading.Event:
-        """Set when the step has timed out, or its workflow is cancelled, deleted or taken over."""
+        """An event that is set if the step times out, or its run loses the workflow.
+
+        A run loses its workflow when that is cancelled, deleted or taken over by another worker.
+        """
         return self._step.aborted if self._step else threading.Event()
 
     def on_abort(self, callback: Callable[[], object]) -> None:
-        """Calls back, on another thread, when ``aborted`` is set; at once if it already is."""
+        """Calls ``callback`` on another thread when ``aborted`` is set.
+
+        If it is already set, the callback is called at once.
+        """
         if self._step is not None:
             self._step.on_abort(callback)
 
 
 def current() -> Current:
-    """The workflow and the step that the caller is in."""
+    """Returns a description of the workflow and the step that the caller is in."""
     return Current()

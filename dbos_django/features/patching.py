@@ -1,4 +1,9 @@
-"""Patches: branches that let a workflow's code change while older runs are still live."""
+"""Patches: branches that let a workflow's code change while older workflows are still live.
+
+``if dbos.patch("name"):`` guards the new code. A workflow that reaches it for the first time saves
+a marker checkpoint and takes the new branch. One whose history already goes past that point without
+a marker takes the old branch, and the call then uses no step id.
+"""
 
 from .. import arguments
 from ..engine.durable_call import DurableCall, Work, awaitable, blocking
@@ -6,15 +11,8 @@ from ..engine.operations import remember
 from ..status import StepName
 
 
-def _marker(call: DurableCall, name: str) -> tuple[str, bool]:
-    """A patch's step name, and whether the history has it at this position."""
-    marker = StepName.PATCH + arguments.name(name, "patch name")
-    found = call.body.history.steps.get(call.id)
-    return marker, found is not None and found[0] == marker
-
-
 def _patch(call: DurableCall, name: str) -> Work[bool]:
-    """True, unless this workflow got past this point under code that had no such patch."""
+    """Returns True, unless the workflow passed this point before the patch was in the code."""
     marker, is_marked = _marker(call, name)
     if is_marked or call.id > call.body.furthest_recorded:
         return remember(call, marker, lambda: True)
@@ -23,12 +21,22 @@ def _patch(call: DurableCall, name: str) -> Work[bool]:
 
 
 def _deprecate_patch(call: DurableCall, name: str) -> Work[bool]:
-    """Takes the place of ``patch`` once no workflow needs the old branch. Always True."""
+    """Replaces ``patch`` once no workflow needs the old branch. Always returns True.
+
+    It accepts a marker that is already in the history, and saves no new one.
+    """
     marker, is_marked = _marker(call, name)
     if is_marked:
         return remember(call, marker, lambda: True)
     call.reserve_ids(0)
     return _constant(True)
+
+
+def _marker(call: DurableCall, name: str) -> tuple[str, bool]:
+    """Returns the patch's step name, and whether the history has it at this call's position."""
+    marker = StepName.PATCH + arguments.name(name, "patch name")
+    found = call.body.history.steps.get(call.id)
+    return marker, found is not None and found[0] == marker
 
 
 async def _constant(value: bool) -> bool:

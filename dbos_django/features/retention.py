@@ -1,8 +1,11 @@
-"""Deleting trees of workflows that ended long ago.
+"""Retention: deleting workflows that ended long ago.
 
-A pass reads ended workflows in the order of their endings, and climbs from each to its root. A tree
-is due at its last member's ending, so one that is still in use is left behind and needs no
-watching: whichever member ends last brings the pass back to it.
+Workflows are deleted by whole trees, where a tree is a workflow with no parent together with all
+its descendants. A tree can be deleted once its last member has ended before the cutoff.
+
+A pass reads ended workflows in the order in which they ended, and follows each up to its root. It
+skips a tree that is still in use, and does not need to remember it: when the last member ends, the
+pass meets that member and so comes back to the tree.
 """
 
 from collections.abc import Iterator
@@ -14,8 +17,107 @@ from ..db.statements import LIVE, STATE, Database, Statement, each
 from ..status import StepName
 from .lifecycle import deleting, targets
 
-#: Workflows in a page, and in a transaction. A larger tree is still deleted whole.
+#: How many workflows are read in a page, or deleted in a transaction. A larger tree is still
+#: deleted in one.
 BATCH = 1000
+
+
+class Tree(NamedTuple):
+    """A tree is a root workflow together with all its descendants."""
+
+    root: str
+    ids: list[str]
+    #: When its last member ended. If a member is still live, this is the current time.
+    ended_at: int
+    #: A member is live, or a live workflow has yet to read a member's result.
+    in_use: bool
+
+
+class PrunePass:
+    """A prune pass goes once through the ended workflows, oldest first, and deletes their trees.
+
+    It remembers its position, so it can continue later as more workflows become old enough.
+    """
+
+    def __init__(self, db: Database, *, dry_run: bool = False, size: int = BATCH) -> None:
+        self._db, self._dry_run, self._size = db, dry_run, size
+        #: Every workflow that ended up to this moment has been looked at.
+        self.position = -1
+        self.seen = self.deleted = 0
+        #: The end times, by root, of trees that end beyond the current position. Without them,
+        #: every page that holds a member of a big tree would read that whole tree again.
+        self._not_before: dict[str, int] = {}
+
+    def advance(self, cutoff: int) -> bool:
+        """Prunes the next page of workflows that ended up to ``cutoff``.
+
+        Returns whether there may be more.
+        """
+        db = self._db
+        count, last, roots = db.run(
+            _PAGE, after=self.position, cutoff=cutoff, size=self._size, app=config().app_name
+        )[0]
+        if not count:
+            return False
+        due = []
+        for tree in self._trees([r for r in roots if self._not_before.get(r, last) <= last]):
+            self._not_before.pop(tree.root, None)
+            if tree.ended_at > last:
+                self._not_before[tree.root] = tree.ended_at
+            elif not tree.in_use:
+                due.append(tree)
+        for batch in self._batches(due):
+            self.deleted += (
+                sum(len(tree.ids) for tree in batch) if self._dry_run else self._delete(batch, last)
+            )
+        self.position, self.seen = last, self.seen + count
+        return bool(count >= self._size)
+
+    def _trees(self, roots: list[str]) -> list[Tree]:
+        return [Tree(*row) for row in self._db.run(_TREES, roots=roots)] if roots else []
+
+    def _batches(self, trees: list[Tree]) -> Iterator[list[Tree]]:
+        """Groups trees into batches of about a page of workflows, without splitting a tree."""
+        batch: list[Tree] = []
+        size = 0
+        for tree in trees:
+            if batch and size + len(tree.ids) > self._size:
+                yield batch
+                batch, size = [], 0
+            batch.append(tree)
+            size += len(tree.ids)
+        if batch:
+            yield batch
+
+    def _delete(self, trees: list[Tree], cutoff: int) -> int:
+        """Deletes trees in one transaction, and returns how many workflows that was.
+
+        It never waits for a workflow's row. A tree with a locked row is left for the next pass.
+        """
+        db = self._db
+        with db.transaction(), by_index(db):
+            db.run(_ALLOW_IDLE, ms=str(max(config().lease_ms, 10_000)))
+            # Lock the roots first, or two pruners could each lock half of a tree and both give up.
+            held = {t.id: t for t in targets.lock(db, [t.root for t in trees], targets.IF_FREE)}
+            roots = list(held)
+            if rest := [id for t in trees if t.root in held for id in t.ids if id != t.root]:
+                held |= {t.id: t for t in targets.lock(db, rest, targets.IF_FREE)}
+            # Read the trees again under the locks. A concurrent resume, rewind or fork has either
+            # committed and shows up here, or waits for the lock and then finds nothing.
+            deletable = [
+                held[id]
+                for tree in self._trees(roots)
+                if not tree.in_use and tree.ended_at <= cutoff and held.keys() >= set(tree.ids)
+                for id in tree.ids
+            ]
+            if deletable:
+                deleting.delete_locked(db, deletable, whole_trees=True)
+        db.take_effects()  # Drop the notifications: nobody was waiting for these workflows.
+        return len(deletable)
+
+
+# The SQL
+
 
 _NODE = f"""
     SELECT workflow_uuid AS id, parent_workflow_id AS parent, application_name AS app,
@@ -24,7 +126,8 @@ _NODE = f"""
     FROM dbos_workflow_status w
 """
 
-# A page never splits a millisecond, so one number says where the next begins.
+# Returns a page's size, its last end time and the roots of its trees. A page includes everything
+# that ended in its last millisecond, so that time alone says where the next page begins.
 _PAGE = Statement(
     "prune_page",
     f"""
@@ -52,17 +155,19 @@ _PAGE = Statement(
     """,
 )
 
-_READS = f"('{StepName.RESULT}', '{StepName.SELECT}')"
+_STEPS_THAT_READ_RESULTS = f"('{StepName.RESULT}', '{StepName.SELECT}')"
 
-# A handle is unread while the last step that names its workflow is not one that took the result.
-_WANTED = f"""
+# A workflow's result is still needed if somebody is waiting for it, or if a live workflow has a
+# handle to it and has not read it. That is so when the holder's last checkpoint that names the
+# workflow is not one that took the result.
+_RESULT_NEEDED = f"""
     EXISTS (SELECT FROM dbos_waiters WHERE target_uuid = tree.id OFFSET 0) OR EXISTS (
         SELECT FROM (
             SELECT DISTINCT ON (workflow_uuid) workflow_uuid AS holder, function_name
             FROM (SELECT * FROM dbos_operation_outputs WHERE child_workflow_id = tree.id OFFSET 0) s
             ORDER BY workflow_uuid, function_id DESC
         ) last
-        WHERE function_name NOT IN {_READS}
+        WHERE function_name NOT IN {_STEPS_THAT_READ_RESULTS}
             AND (SELECT {STATE} IN {LIVE} FROM dbos_workflow_status w WHERE workflow_uuid = holder)
     )
 """
@@ -78,94 +183,14 @@ _TREES = Statement(
         FROM tree, LATERAL ({_NODE} WHERE parent_workflow_id = tree.id OFFSET 0) below
         WHERE below.id <> root
     )
-    SELECT root, json_agg(id), coalesce(max(ended_at), 0), bool_or(live OR {_WANTED})
+    SELECT root, json_agg(id), coalesce(max(ended_at), 0), bool_or(live OR {_RESULT_NEEDED})
     FROM tree GROUP BY root
     """,
 )
 
-# A big tree may keep this process busy between two statements.
-_BE_PATIENT = Statement(
-    "prune_patience",
+# A big tree can keep this process busy between two statements for longer than a worker's
+# transactions are normally allowed to be idle.
+_ALLOW_IDLE = Statement(
+    "prune_allow_idle",
     "SELECT set_config('idle_in_transaction_session_timeout', %(ms)s::text, true)",
 )
-
-
-class Tree(NamedTuple):
-    root: str
-    ids: list[str]
-    #: When its last member ended or, if one is live, the earliest that this can be.
-    ended_at: int
-    #: A member is live, or a live workflow has yet to read a member's result.
-    in_use: bool
-
-
-class PrunePass:
-    """One walk through the ended workflows, oldest first. It can go on as more come due."""
-
-    def __init__(self, db: Database, *, dry_run: bool = False, size: int = BATCH) -> None:
-        self._db, self._dry_run, self._size = db, dry_run, size
-        #: Every workflow that ended up to this moment has been looked at.
-        self.position = -1
-        self.seen = self.deleted = 0
-        #: For trees that end further on, so that each page of a big one does not read all of it.
-        self._not_before: dict[str, int] = {}
-
-    def advance(self, cutoff: int) -> bool:
-        """Prunes one page of what ended up to ``cutoff``. Returns whether there may be more."""
-        db = self._db
-        count, last, roots = db.run(
-            _PAGE, after=self.position, cutoff=cutoff, size=self._size, app=config().app_name
-        )[0]
-        if not count:
-            return False
-        due = []
-        for tree in self._trees([r for r in roots if self._not_before.get(r, last) <= last]):
-            self._not_before.pop(tree.root, None)
-            if tree.ended_at > last:
-                self._not_before[tree.root] = tree.ended_at
-            elif not tree.in_use:
-                due.append(tree)
-        for batch in self._batches(due):
-            self.deleted += (
-                sum(len(tree.ids) for tree in batch) if self._dry_run else self._delete(batch, last)
-            )
-        self.position, self.seen = last, self.seen + count
-        return bool(count >= self._size)
-
-    def _trees(self, roots: list[str]) -> list[Tree]:
-        return [Tree(*row) for row in self._db.run(_TREES, roots=roots)] if roots else []
-
-    def _batches(self, trees: list[Tree]) -> Iterator[list[Tree]]:
-        batch: list[Tree] = []
-        size = 0
-        for tree in trees:
-            if batch and size + len(tree.ids) > self._size:
-                yield batch
-                batch, size = [], 0
-            batch.append(tree)
-            size += len(tree.ids)
-        if batch:
-            yield batch
-
-    def _delete(self, trees: list[Tree], cutoff: int) -> int:
-        """It waits for no workflow's row: a tree that anybody holds is left for the next pass."""
-        db = self._db
-        with db.transaction(), by_index(db):
-            db.run(_BE_PATIENT, ms=str(max(config().lease_ms, 10_000)))
-            # Roots first, so that two pruners cannot each take half of a tree and both give up.
-            held = {t.id: t for t in targets.lock(db, [t.root for t in trees], targets.IF_FREE)}
-            roots = list(held)
-            if rest := [id for t in trees if t.root in held for id in t.ids if id != t.root]:
-                held |= {t.id: t for t in targets.lock(db, rest, targets.IF_FREE)}
-            # Read again under the locks. A resume, a rewind or a fork has either committed and
-            # shows here, or waits and then finds nothing.
-            doomed = [
-                held[id]
-                for tree in self._trees(roots)
-                if not tree.in_use and tree.ended_at <= cutoff and held.keys() >= set(tree.ids)
-                for id in tree.ids
-            ]
-            if doomed:
-                deleting.delete_locked(db, doomed, whole_trees=True)
-        db.take_effects()  # Nobody was waiting for them.
-        return len(doomed)

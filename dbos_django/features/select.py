@@ -1,4 +1,8 @@
-"""``select``: a race whose winner is recorded."""
+"""``select``: waits for several things at once, and returns whichever happens first.
+
+It can wait for workflows, messages, timers and, in an async workflow, steps. The winner is saved as
+a checkpoint, so every replay takes the same branch.
+"""
 
 import asyncio
 from collections.abc import Coroutine
@@ -28,12 +32,17 @@ from .results import check_awaitable
 @stored_in("dbos_django.calls.races")
 @dataclass(frozen=True)
 class MessageArrival:
+    """A message arrival, made by ``message()``, tells ``select`` to wait on a topic."""
+
     topic: str
 
 
 @stored_in("dbos_django.calls.races")
 @dataclass(frozen=True)
 class Timer:
+    """A timer, made by ``timer()``, tells ``select`` to wait for a duration or a moment."""
+
+    #: One of the two is set. Both are in milliseconds.
     span: int | None
     moment: int | None
 
@@ -42,18 +51,89 @@ Waitable: TypeAlias = Handle[Any] | MessageArrival | Timer | Coroutine[Any, Any,
 
 
 def message(topic: Topic[Any] | str | None = None) -> MessageArrival:
-    """For ``select``: the next message on a topic. It stays unread unless it wins."""
+    """Makes ``select`` wait for a message on a topic. The message is consumed only if it wins."""
     return MessageArrival(topic_name(topic))
 
 
 def timer(duration: When) -> Timer:
-    """For ``select``: a duration from the start of the race, or a moment. Its value is None."""
+    """Makes ``select`` wait for a duration from its start, or a datetime. The value is None."""
     if duration is None or arguments.is_negative(duration):
         return Timer(arguments.wait_ms(duration, "duration"), None)
     return Timer(*arguments.span_or_moment(duration, "duration"))
 
 
-class _Race(Wait):
+def _select(call: DurableCall, *waitables: Waitable) -> Work[tuple[int, Any]]:
+    """Waits for the first of several things, and returns its index and its value.
+
+    It takes handles, ``message()`` and ``timer()`` and, in an async workflow, calls of steps. If
+    the winner failed, its error is raised. Steps that lose are cancelled, while workflows that lose
+    keep running.
+    """
+    concurrent = call.body.concurrent
+    unstarted = (
+        {id(c.coroutines[0]): c for c in concurrent.unstarted.values()} if concurrent else {}
+    )
+    steps: dict[int, TrackedCall] = {}
+    for index, waitable in enumerate(waitables):
+        if (step := unstarted.get(id(waitable))) is not None and step.is_step:
+            steps[index] = step
+        elif not isinstance(waitable, Handle | MessageArrival | Timer):
+            raise InvalidArgument(
+                f"select() cannot wait for {step.what if step else type(waitable).__name__}. It "
+                "takes handles, dbos.message(), dbos.timer() and, as aselect(), step calls."
+            )
+    if not waitables:
+        raise InvalidArgument("select() needs something to wait for.")
+    # A replay does not compare the timers: like any timeout, a deploy may change them.
+    call.fingerprints = [fingerprint(*(None if isinstance(w, Timer) else w for w in waitables))]
+    return _race(call, waitables, steps)
+
+
+async def _race(
+    call: DurableCall, waitables: tuple[Waitable, ...], steps: dict[int, TrackedCall]
+) -> tuple[int, Any]:
+    """Starts the steps, waits for a winner, and cancels the steps that lost."""
+    run, race = call.body, _SelectWait(call, waitables)
+    wake_event = race.wake_event = call.wake_event()
+    tasks: dict[int, asyncio.Task[Any]] = {}
+    winner = None
+
+    def finish(index: int) -> None:
+        race.finished[index] = run.now()
+        if waiting := run.waiting.get(call.id):
+            waiting[0].wake_at = run.now()  # Nothing in the database would wake it.
+        wake_event.set()
+
+    try:
+        # Once a winner is saved, a replay must not start the losing steps again.
+        if not call.replay(race.name):
+            for index, step in steps.items():
+                tasks[index] = asyncio.ensure_future(step.coroutines[0])
+                tasks[index].add_done_callback(lambda _, index=index: finish(index))  # type: ignore[misc]
+        with ExitStack() as stack:
+            for inbox in race.inboxes.values():
+                stack.enter_context(inbox.in_line())
+            outcome = (await operations.wait(call, race, None))[0]
+        winner, value = call.deliver(race.name, outcome)
+    finally:
+        for index, step in steps.items():
+            if index == winner:
+                continue
+            if index in tasks:
+                # If the run is ending, nothing has won, and the step may still save its checkpoint.
+                if run.result is None:
+                    tasks[index].cancel()
+            elif run.concurrent is not None:
+                run.concurrent.drop(step)
+    if winner in steps:
+        # The checkpoint of select holds only a winning step's index. The step saves its own value.
+        value = await (tasks[winner] if tasks else steps[winner].coroutines[0])
+    return winner, value
+
+
+class _SelectWait(Wait):
+    """This wait ends when any of the things given to ``select`` is ready."""
+
     name = StepName.SELECT
 
     def __init__(self, call: DurableCall, waitables: tuple[Waitable, ...]) -> None:
@@ -63,18 +143,23 @@ class _Race(Wait):
         self._timers = {i: w for i, w in indexed if isinstance(w, Timer)}
         topics = {w.topic: i for i, w in reversed(indexed) if isinstance(w, MessageArrival)}
         self.inboxes = {i: Inbox(call, topic) for topic, i in topics.items()}
-        #: When each step that has finished did so.
+        #: The time at which each finished step ended, by its index.
         self.finished: dict[int, int] = {}
         self.ids = [self._run.id, *self._handles.values()]
 
     def _due(self) -> dict[int, int]:
+        """Returns when each timer fires, by its index."""
         return {
             index: self.began + timer.span if timer.span is not None else timer.moment or 0
             for index, timer in self._timers.items()
         }
 
     def probe(self, db: Database) -> Outcomes:
-        """The earliest wins, so that the time a workflow spent queued changes nothing."""
+        """Picks the winner, if anything is ready.
+
+        If several are, the one that became ready first wins. The result therefore does not depend
+        on how long the workflow waited for a worker.
+        """
         if any(inbox.is_contested(db) for inbox in self.inboxes.values()):
             return {}
         now = self._run.now()
@@ -85,15 +170,15 @@ class _Race(Wait):
             if (arrival := inbox.arrival(db)) is not None:
                 ready[index] = arrival
         found = results.read_results(db, list(self._handles.values())) if self._handles else []
-        standings = dict(zip(self._handles, found, strict=True))
-        ready |= {i: s.ended_at or now for i, s in standings.items() if not s.live}
+        workflows = dict(zip(self._handles, found, strict=True))
+        ready |= {i: s.ended_at or now for i, s in workflows.items() if not s.live}
         if not ready:
             check_awaitable(db, self._call, found)
             return {}
         winner = min(ready, key=lambda index: (ready[index], index))
         outcome: Outcome | None = Outcome()
-        if winner in standings:
-            outcome = standings[winner].outcome()
+        if winner in workflows:
+            outcome = workflows[winner].outcome()
         elif winner in self.inboxes:
             outcome = self.inboxes[winner].take(db)
         if outcome is None:
@@ -114,73 +199,6 @@ class _Race(Wait):
         )
         need.waits += [{"kind": "result", "target": id} for id in ids]
         return need
-
-
-def _select(call: DurableCall, *waitables: Waitable) -> Work[tuple[int, Any]]:
-    """The index and the value of whichever comes first. A winner that failed raises its error.
-
-    It takes handles, ``message()`` and ``timer()``, and in an async workflow step calls too.
-    Losing steps are cancelled. Losing workflows go on.
-    """
-    concurrent = call.body.concurrent
-    unstarted = (
-        {id(c.coroutines[0]): c for c in concurrent.unstarted.values()} if concurrent else {}
-    )
-    steps: dict[int, TrackedCall] = {}
-    for index, waitable in enumerate(waitables):
-        if (step := unstarted.get(id(waitable))) is not None and step.is_step:
-            steps[index] = step
-        elif not isinstance(waitable, Handle | MessageArrival | Timer):
-            raise InvalidArgument(
-                f"select() cannot wait for {step.what if step else type(waitable).__name__}. It "
-                "takes handles, dbos.message(), dbos.timer() and, as aselect(), step calls."
-            )
-    if not waitables:
-        raise InvalidArgument("select() needs something to wait for.")
-    # As with any timeout, a deploy may edit a timer.
-    call.fingerprints = [fingerprint(*(None if isinstance(w, Timer) else w for w in waitables))]
-    return _race(call, waitables, steps)
-
-
-async def _race(
-    call: DurableCall, waitables: tuple[Waitable, ...], steps: dict[int, TrackedCall]
-) -> tuple[int, Any]:
-    run, race = call.body, _Race(call, waitables)
-    wake_event = race.wake_event = call.wake_event()
-    tasks: dict[int, asyncio.Task[Any]] = {}
-    winner = None
-
-    def finish(index: int) -> None:
-        race.finished[index] = run.now()
-        if waiting := run.waiting.get(call.id):
-            waiting[0].wake_at = run.now()  # Nothing in the database would end this park.
-        wake_event.set()
-
-    try:
-        if not call.replay(race.name):
-            for index, step in steps.items():
-                tasks[index] = asyncio.ensure_future(step.coroutines[0])
-                tasks[index].add_done_callback(lambda _, index=index: finish(index))  # type: ignore[misc]
-        with ExitStack() as stack:
-            for inbox in race.inboxes.values():
-                stack.enter_context(inbox.in_line())
-            outcome = (await operations.wait(call, race, None))[0]
-        winner, value = call.deliver(race.name, outcome)
-    finally:
-        for index, step in steps.items():
-            if index == winner:
-                continue
-            if index in tasks:
-                if (
-                    run.result is None
-                ):  # Otherwise nothing has won, and it may reach its checkpoint.
-                    tasks[index].cancel()
-            elif run.concurrent is not None:
-                run.concurrent.drop(step)
-    if winner in steps:
-        # A step's value is in its own checkpoint.
-        value = await (tasks[winner] if tasks else steps[winner].coroutines[0])
-    return winner, value
 
 
 select, aselect = blocking(_select), awaitable(_select)

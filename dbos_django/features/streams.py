@@ -1,4 +1,8 @@
-"""What a workflow publishes: events and streams."""
+"""Streams: sequences of values that a workflow appends under a key, and others read in order.
+
+Each value is a row in ``dbos_streams``. Its offset is its position, which counts from 0 with no
+gaps. Closing a stream appends a special last value, ``STREAM_CLOSED``.
+"""
 
 from collections.abc import AsyncIterator, Iterator
 from typing import Any, NamedTuple
@@ -26,6 +30,35 @@ _LAST = f"""
     WHERE workflow_uuid = %(id)s::text AND key = %(key)s::text ORDER BY "offset" DESC LIMIT 1
 """
 
+
+# Writing
+
+
+async def _write_stream(call: DurableCall, key: str, value: Any) -> None:
+    """Appends a value to a stream. In a step, every attempt appends its own values."""
+    await _append(call, StepName.WRITE_STREAM, key, serialization.round_trip(value)[0])
+
+
+async def _close_stream(call: DurableCall, key: str) -> None:
+    """Closes a stream, which tells its readers that no more values will come."""
+    await _append(call, StepName.CLOSE_STREAM, key, outcomes.STREAM_CLOSED)
+
+
+async def _append(call: DurableCall, name: str, key: str, value: Payload) -> None:
+    by = publisher_of(call)
+    key = arguments.name(key, "stream key")
+
+    def work(db: Database) -> None:
+        if not _insert_value(db, by, key, value) and name == StepName.WRITE_STREAM:
+            raise StreamClosed(f"The stream {key!r} is closed, so it accepts no more values.")
+
+    # Streams are often written in tight loops, such as one token at a time, so round trips matter.
+    def shortcut(db: Database, call_checkpoint: CallCheckpoint) -> Outcome | None:
+        return Outcome() if _insert_with_checkpoint(db, call_checkpoint, key, value) else None
+
+    await operations.write(call, name, work, shortcut=shortcut)
+
+
 _APPENDED = f"""
     last AS MATERIALIZED ({_LAST}),
     appended AS (
@@ -44,8 +77,23 @@ _APPEND = statements_for(
     """,
 )
 
-_APPEND_AND_SEAL = Statement(
-    "append_and_seal",
+
+def _insert_value(db: Database, by: Publisher, key: str, value: Payload) -> bool:
+    """Appends a value. Returns False if the stream is closed."""
+    id, step, locks_row = by
+    db.effects.changed.append(id)
+    # If the statement had to wait for another writer's lock, it has read a stale last offset and
+    # inserts nothing. It is then run again.
+    while rows := db.run(_APPEND[locks_row], id=id, step=step, key=key, **value._asdict()):
+        watched, closed, appended = rows[0]
+        db.effects.work |= watched
+        if closed or appended:
+            return bool(appended)
+    return True
+
+
+_APPEND_WITH_CHECKPOINT = Statement(
+    "append_with_checkpoint",
     f"""
     WITH {OWNED}, writer AS (SELECT * FROM owned), {WAKE_WAITERS}, {_APPENDED},
     {checkpoint_of("appended")}
@@ -57,9 +105,12 @@ _APPEND_AND_SEAL = Statement(
 def _insert_with_checkpoint(
     db: Database, call_checkpoint: CallCheckpoint, key: str, value: Payload
 ) -> bool:
-    """The fence, the value and its checkpoint in one statement. False if it wrote neither."""
+    """Checks ownership, appends the value and saves the checkpoint, all in one statement.
+
+    Returns False if it wrote nothing. The caller then takes the ordinary path, which finds out why.
+    """
     rows = db.run(
-        _APPEND_AND_SEAL,
+        _APPEND_WITH_CHECKPOINT,
         id=call_checkpoint["caller"],
         key=key,
         **call_checkpoint,
@@ -70,78 +121,70 @@ def _insert_with_checkpoint(
     return bool(rows)
 
 
-def _insert_value(db: Database, by: Publisher, key: str, value: Payload) -> bool:
-    """False if the stream is closed."""
-    id, step, brief = by
-    db.effects.changed.append(id)
-    # A writer that had to wait for the lock read the last offset too early, and goes round again.
-    while rows := db.run(_APPEND[brief], id=id, step=step, key=key, **value._asdict()):
-        watched, closed, appended = rows[0]
-        db.effects.work |= watched
-        if closed or appended:
-            return bool(appended)
-    return True
+# Reading
 
 
-class Page(NamedTuple):
-    #: The writer's, as of the same moment as the values. None if there is no such workflow.
-    status: str | None
-    #: Offsets have no gaps, so the first is at the one asked for.
-    values: list[Outcome]
-    closed: bool
+def read_stream(id: Id, key: str, offset: int = 0, timeout: When | None = None) -> Iterator[Any]:
+    """Yields a stream's values as they arrive, until it is closed or its workflow succeeds.
+
+    If the workflow ends in any other way, this raises ``StreamAborted`` after the last value. The
+    timeout applies to the wait for each value.
+    """
+    while values := drive(
+        _next_values(
+            DurableCall("read_stream", is_async=False, arguments=((id, key, offset), {})),
+            id,
+            key,
+            offset,
+            timeout,
+        )
+    ):
+        offset += len(values)
+        yield from values
 
 
-_READ_STREAM = Statement(
-    "read_stream",
-    f"""
-    SELECT w.status, (SELECT closed FROM ({_LAST}) last), page.value, page.serialization
-    FROM dbos_workflow_status w LEFT JOIN (
-        SELECT *, sum(octet_length(value)) OVER (ORDER BY "offset") - octet_length(value) AS before
-        FROM dbos_streams
-        WHERE workflow_uuid = %(id)s::text AND key = %(key)s::text AND "offset" >= %(offset)s::int
-        ORDER BY "offset" LIMIT %(limit)s::int
-    ) page ON page.before < 8000000 AND page.value <> '{STREAM_CLOSED.text}'
-    WHERE w.workflow_uuid = %(id)s::text ORDER BY page."offset"
-    """,
-)
+async def aread_stream(
+    id: Id, key: str, offset: int = 0, timeout: When | None = None
+) -> AsyncIterator[Any]:
+    """The async form of ``read_stream``."""
+    while True:
+        call = DurableCall("aread_stream", is_async=True, arguments=((id, key, offset), {}))
+        if not (values := await call.result(_next_values(call, id, key, offset, timeout))):
+            return
+        offset += len(values)
+        for value in values:
+            yield value
 
 
-def read_page(db: Database, id: str, key: str, offset: int, limit: int) -> Page:
-    """Values from ``offset`` on: up to ``limit`` of them, and to about 8 MB."""
-    rows = db.run(_READ_STREAM, id=id, key=key, offset=offset, limit=limit)
-    if not rows:
-        return Page(None, [], False)
-    values = [Outcome(text, None, format) for _, _, text, format in rows if text is not None]
-    return Page(rows[0][0], values, bool(rows[0][1]))
+async def _read_stream_value(
+    call: DurableCall, id: Id, key: str, offset: int, timeout: When | None = None
+) -> Any:
+    """Waits for the value at one offset, and returns it.
+
+    Raises ``StreamClosed`` if the stream ends before that offset.
+    """
+    stream = _StreamWait(id, key, offset)
+    return call.deliver(stream.name, (await operations.wait(call, stream, timeout))[0], stream.ids)
 
 
-async def _append(call: DurableCall, name: str, key: str, value: Payload) -> None:
-    by = publisher_of(call)
-    key = arguments.name(key, "stream key")
+async def _next_values(
+    call: DurableCall, id: Id, key: str, offset: int, timeout: When | None
+) -> list[Any]:
+    """Waits for the next values, and returns an empty list at the end of the stream.
 
-    def work(db: Database) -> None:
-        if not _insert_value(db, by, key, value) and name == StepName.WRITE_STREAM:
-            raise StreamClosed(f"The stream {key!r} is closed, and takes no more values.")
-
-    # Streams are written in tight loops, a token at a time say.
-    def shortcut(db: Database, call_checkpoint: CallCheckpoint) -> Outcome | None:
-        return Outcome() if _insert_with_checkpoint(db, call_checkpoint, key, value) else None
-
-    await operations.write(call, name, work, shortcut=shortcut)
-
-
-async def _write_stream(call: DurableCall, key: str, value: Any) -> None:
-    """Appends a value. From a step, each attempt appends its own."""
-    await _append(call, StepName.WRITE_STREAM, key, serialization.round_trip(value)[0])
+    A body saves a checkpoint for each value, so it reads one at a time. Other code reads a page.
+    """
+    try:
+        if call.run is not None:
+            return [await _read_stream_value(call, id, key, offset, timeout)]
+        page = await operations.wait(call, _StreamWait(id, key, offset, PAGE), timeout)
+        return [outcome.unwrap() for outcome in page.values()]
+    except StreamClosed:
+        return []
 
 
-async def _close_stream(call: DurableCall, key: str) -> None:
-    """Tells readers that the stream is complete."""
-    await _append(call, StepName.CLOSE_STREAM, key, outcomes.STREAM_CLOSED)
-
-
-class _Stream(Wait):
-    """Ends with the first values from an offset on."""
+class _StreamWait(Wait):
+    """This wait ends when the stream has a value at an offset, or can never have one."""
 
     name = StepName.READ_STREAM
 
@@ -175,56 +218,38 @@ class _Stream(Wait):
         )
 
 
-async def _read_stream_value(
-    call: DurableCall, id: Id, key: str, offset: int, timeout: When | None = None
-) -> Any:
-    """Waits for the value at one offset. ``StreamClosed`` if the stream ends before it."""
-    stream = _Stream(id, key, offset)
-    return call.deliver(stream.name, (await operations.wait(call, stream, timeout))[0], stream.ids)
+class Page(NamedTuple):
+    """A page holds consecutive values of a stream, and the stream's state when they were read."""
+
+    #: The status of the stream's workflow, or None if there is no such workflow.
+    status: str | None
+    #: The first value is the one at the offset that was asked for.
+    values: list[Outcome]
+    closed: bool
 
 
-async def _next_values(
-    call: DurableCall, id: Id, key: str, offset: int, timeout: When | None
-) -> list[Any]:
-    """Empty at the end. A body records each value as a step, so it takes one at a time."""
-    try:
-        if call.run is not None:
-            return [await _read_stream_value(call, id, key, offset, timeout)]
-        page = await operations.wait(call, _Stream(id, key, offset, PAGE), timeout)
-        return [outcome.unwrap() for outcome in page.values()]
-    except StreamClosed:
-        return []
+_READ_STREAM = Statement(
+    "read_stream",
+    f"""
+    SELECT w.status, (SELECT closed FROM ({_LAST}) last), page.value, page.serialization
+    FROM dbos_workflow_status w LEFT JOIN (
+        SELECT *, sum(octet_length(value)) OVER (ORDER BY "offset") - octet_length(value) AS before
+        FROM dbos_streams
+        WHERE workflow_uuid = %(id)s::text AND key = %(key)s::text AND "offset" >= %(offset)s::int
+        ORDER BY "offset" LIMIT %(limit)s::int
+    ) page ON page.before < 8000000 AND page.value <> '{STREAM_CLOSED.text}'
+    WHERE w.workflow_uuid = %(id)s::text ORDER BY page."offset"
+    """,
+)
 
 
-def read_stream(id: Id, key: str, offset: int = 0, timeout: When | None = None) -> Iterator[Any]:
-    """Yields values as they come, until the stream is closed or its workflow succeeds.
-
-    If the workflow ends in any other way, ``StreamAborted`` follows the last value. The timeout
-    bounds the wait for each value.
-    """
-    while values := drive(
-        _next_values(
-            DurableCall("read_stream", is_async=False, arguments=((id, key, offset), {})),
-            id,
-            key,
-            offset,
-            timeout,
-        )
-    ):
-        offset += len(values)
-        yield from values
-
-
-async def aread_stream(
-    id: Id, key: str, offset: int = 0, timeout: When | None = None
-) -> AsyncIterator[Any]:
-    while True:
-        call = DurableCall("aread_stream", is_async=True, arguments=((id, key, offset), {}))
-        if not (values := await call.result(_next_values(call, id, key, offset, timeout))):
-            return
-        offset += len(values)
-        for value in values:
-            yield value
+def read_page(db: Database, id: str, key: str, offset: int, limit: int) -> Page:
+    """Returns the values from ``offset`` on, stopping at ``limit`` values or about 8 MB."""
+    rows = db.run(_READ_STREAM, id=id, key=key, offset=offset, limit=limit)
+    if not rows:
+        return Page(None, [], False)
+    values = [Outcome(text, None, format) for _, _, text, format in rows if text is not None]
+    return Page(rows[0][0], values, bool(rows[0][1]))
 
 
 write_stream, awrite_stream = blocking(_write_stream), awaitable(_write_stream)

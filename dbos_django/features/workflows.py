@@ -1,4 +1,8 @@
-"""``@workflow``, and what can be done with the function that it returns."""
+"""The ``@workflow`` decorator, and the ``Workflow`` object that it returns.
+
+This module checks options and provides the methods that users call, such as ``start`` and
+``using``. The start itself is done in ``features/start/``.
+"""
 
 import copy
 import inspect
@@ -44,12 +48,14 @@ ExceptionTypes: TypeAlias = type[BaseException] | Iterable[type[BaseException]]
 
 
 class StartOptions(TypedDict, total=False):
+    """These are the keyword arguments of ``Workflow.using()``."""
+
     id: Key | None
-    #: What a start does if a workflow of the same function has the id.
+    #: What a start does if a workflow of the same function already has the id.
     id_reuse: Literal["return", "reject"]
     queue: Queue | str | None
     partition: Key | None
-    #: Lower runs first.
+    #: Workflows with lower numbers run first.
     priority: int | None
     delay: When | None
     #: A duration counts from the first run. None detaches a child from its parent's deadline.
@@ -62,6 +68,7 @@ class StartOptions(TypedDict, total=False):
     subject: Model | Iterable[Model] | None
 
 
+#: For each start option, the function that checks it and converts it to its stored form.
 _CHECKS: dict[str, Callable[[Any], Any]] = {
     "id": lambda v: arguments.optional_name(v, "workflow id"),
     "id_reuse": lambda v: arguments.choice(v, "id_reuse", "return", "reject"),
@@ -78,13 +85,16 @@ _CHECKS: dict[str, Callable[[Any], Any]] = {
 
 
 class Workflow(Generic[P, R]):
-    """A workflow function, with the options for its next start."""
+    """A workflow object wraps a ``@workflow`` function, and holds the options for starting it.
+
+    ``using()`` and ``debounce()`` return copies, so the original's options never change.
+    """
 
     def __init__(self, name: str, definition: WorkflowDefinition | None = None) -> None:
         if definition is not None:
             update_wrapper(self, definition.fn, updated=())
         self.name = name
-        #: None for ``named()``.
+        #: This is None for a workflow from ``named()``, whose code may be elsewhere.
         self.definition = definition
         self.options = Options()
 
@@ -92,7 +102,11 @@ class Workflow(Generic[P, R]):
         return f"<workflow {self.name}>"
 
     def using(self, **options: Unpack[StartOptions]) -> Self:
-        """A copy that starts with these options, which so never collide with its arguments."""
+        """Returns a copy that starts with these options.
+
+        They are given here, not to ``start()``, so that they cannot clash with the workflow's own
+        arguments.
+        """
         if unknown := options.keys() - _CHECKS.keys():
             raise InvalidArgument(
                 f"using() has no option {min(unknown)!r}. Its options are {', '.join(_CHECKS)}."
@@ -100,13 +114,17 @@ class Workflow(Generic[P, R]):
         return self.with_options(**{key: _CHECKS[key](value) for key, value in options.items()})
 
     def debounce(self, key: Key, period: Duration, max_wait: Duration | None = None) -> Self:
-        """A copy whose starts with this key become one, once a period has passed without any."""
+        """Returns a copy that merges starts with the same key into one workflow.
+
+        That workflow runs once ``period`` has passed with no further start, or ``max_wait`` after
+        the first.
+        """
         longest = None if max_wait is None else arguments.milliseconds(max_wait, "max_wait")
         key = arguments.name(key, "debounce key")
         return self.with_options(debounce=(key, arguments.milliseconds(period, "period"), longest))
 
     def with_options(self, **checked: Any) -> Self:
-        """For the engine: a copy with other fields of ``Options``."""
+        """Returns a copy with these fields of ``Options``, already checked. For internal use."""
         other = copy.copy(self)
         other.options = options = replace(self.options, **checked)
         if options.debounce and (options.id or options.dedup_key or any(options.delay)):
@@ -117,15 +135,15 @@ class Workflow(Generic[P, R]):
 
     def start(self, /, *args: P.args, **kwargs: P.kwargs) -> Handle[R]:
         """Starts the workflow, as part of the caller's transaction if one is open."""
-        return drive(self._launch(DurableCall("start", is_async=False)).one(args, kwargs))
+        return drive(self._starter(DurableCall("start", is_async=False)).one(args, kwargs))
 
     @markcoroutinefunction
     def astart(self, /, *args: P.args, **kwargs: P.kwargs) -> Work[Handle[R]]:
         call = DurableCall("astart", is_async=True)
-        return call.result(self._launch(call).one(args, kwargs))
+        return call.result(self._starter(call).one(args, kwargs))
 
     def start_many(self, batch: Iterable[Sequence[Any]]) -> list[Handle[R]]:
-        """Starts one workflow for each tuple of arguments: all of them, or none."""
+        """Starts one workflow for each tuple of arguments. Either all start or none does."""
         return drive(self._start_many(list(batch), "start_many", is_async=False))
 
     @markcoroutinefunction
@@ -138,7 +156,7 @@ class Workflow(Generic[P, R]):
         return await self.astart_many([row async for row in rows])
 
     def __call__(self, /, *args: P.args, **kwargs: P.kwargs) -> R:
-        """In a workflow's body: starts this as a child, and waits for its result."""
+        """Starts the workflow as a child and waits for its result. Only a body can do this."""
         run = current.get()
         if not isinstance(run, WorkflowRun):
             raise UsageError(
@@ -147,52 +165,56 @@ class Workflow(Generic[P, R]):
             )
         is_async = run.concurrent is not None
         call = DurableCall(self.name, is_async=is_async)
-        call.reserve_ids(2)
+        call.reserve_ids(2)  # One step id is for the start, and one for the result.
         work = call.result(self._call_child(call, args, kwargs))
         return work if is_async else drive(work)  # type: ignore[return-value]
 
     @markcoroutinefunction
     def acall(self, /, *args: P.args, **kwargs: P.kwargs) -> Work[R]:
-        """Calls a child from an async workflow, with a type that can be awaited."""
+        """Calls a child from an async workflow. Type checkers see the result as awaitable."""
         return self(*args, **kwargs)  # type: ignore[return-value]
 
     async def _call_child(
         self, call: DurableCall, args: tuple[Any, ...], kwargs: dict[str, Any]
     ) -> R:
-        handle = await self._launch(call.part(0)).one(args, kwargs)
+        handle = await self._starter(call.part(0)).one(args, kwargs)
         result: R = await result_of(call.part(1), handle.id)
         return result
 
     def _start_many(self, batch: list[Any], what: str, *, is_async: bool) -> Work[list[Handle[R]]]:
         call = DurableCall(what, is_async=is_async)
         call.reserve_ids(len(batch))
-        return call.result(self._launch(call).many(batch))
+        return call.result(self._starter(call).many(batch))
 
-    def _launch(self, call: DurableCall) -> Starter:
+    def _starter(self, call: DurableCall) -> Starter:
         return Starter(call, self.name, self.definition, self.options)
 
 
 class AsyncWorkflow(Workflow[P, R]):
-    """Differs only for type checkers: calling it as a child gives something to await."""
+    """An async workflow differs only for type checkers: a call to it must be awaited."""
 
     def __call__(self, /, *args: P.args, **kwargs: P.kwargs) -> Work[R]:  # type: ignore[override]
         return super().__call__(*args, **kwargs)  # type: ignore[return-value]
 
 
 class WorkflowOptions(TypedDict, total=False):
+    """These are the keyword arguments of ``@workflow``."""
+
     #: Defaults to ``module.qualname``.
     name: str | None
     #: Former names, under which workflows may still be stored.
     aliases: Iterable[str]
     queue: Queue | str | None
     timeout: When | None
-    #: How many crashes in a row it is recovered from.
+    #: How many times in a row the workflow is run again after its worker has crashed.
     max_recoveries: int
-    #: The exceptions that mean that the code is wrong, and that therefore compensate nothing.
+    #: The exceptions that indicate a bug in the code. They do not trigger compensations.
     pause_on: ExceptionTypes
 
 
 class Decorator(Protocol):
+    """This is the type of ``workflow(**options)``, for type checkers."""
+
     @overload
     def __call__(self, fn: Callable[P, Coroutine[Any, Any, R]], /) -> AsyncWorkflow[P, R]: ...
     @overload
@@ -261,5 +283,5 @@ def _refuse_method(fn: Callable[..., Any]) -> None:
 
 
 def named(name: str) -> Workflow[..., Any]:
-    """Stands for a workflow whose code may be elsewhere."""
+    """Returns a ``Workflow`` that starts workflows by name, without importing their code."""
     return Workflow(arguments.name(name, "workflow name"))

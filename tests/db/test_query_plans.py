@@ -93,12 +93,12 @@ def life_cycle(db):
         Claimer(Claimant("w", "code")).claim(
             db, claims.Backlog("keyed", True, limits), ["planned"], 3, 0
         )
-        haul = Claimer(Claimant("w", "code")).claim(
+        result = Claimer(Claimant("w", "code")).claim(
             db, claims.Backlog("default", False, {}), ["planned"], 3, 0
         )
         first, second, third = (
             {"id": claim.id, "owner": claim.owner, "after": LatestCheckpoints()}
-            for claim in haul.claims
+            for claim in result.claims
         )
         id = first["id"]
         step = checkpoints.checkpoint(1, "step", Outcome.of(1), 0, 0, None)
@@ -109,7 +109,7 @@ def life_cycle(db):
         events._save_event(db, publishing.Publisher(id, 3), "k", dump(1))
         events._read_event(db, id, "k")
         streams._insert_value(db, publishing.Publisher(id, 4), "k", dump(1))
-        seal = checkpoints.CallCheckpoint(
+        call_checkpoint = checkpoints.CallCheckpoint(
             caller=id,
             owner=first["owner"],
             after=[2],
@@ -118,10 +118,10 @@ def life_cycle(db):
             fingerprint=0,
             now=0,
         )
-        assert streams._insert_with_checkpoint(db, seal, "k", dump(2))
+        assert streams._insert_with_checkpoint(db, call_checkpoint, "k", dump(2))
         child = inserts.NewWorkflow(id=f"{id}-7", inputs="{}", format="")
         common = inserts.SharedFields(name="unplanned", queue="other", parent=id)
-        assert inserts.insert(db, common, [child], seal | {"step": 7})
+        assert inserts.insert(db, common, [child], call_checkpoint | {"step": 7})
         streams.read_page(db, id, "k", 0, 10)
         message = {
             "to": id,

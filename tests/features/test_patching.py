@@ -57,7 +57,7 @@ def deprecated():
     return dbos.recv()
 
 
-def parked_under(code):
+def suspended_under(code):
     deploy(NAME, code)
     handle = checkout.start()
     testing.drain()
@@ -77,13 +77,13 @@ def test_an_edit_past_the_history_strands_nothing():
         book("receipt")
         return answer
 
-    handle = parked_under(original)
+    handle = suspended_under(original)
     assert wake_under(extended, handle) == "SUCCESS"
     assert (len(marks("charge")), len(marks("receipt"))) == (1, 1)
 
 
 def test_a_patch_keeps_old_runs_on_the_old_branch():
-    old, new = parked_under(original), parked_under(patched)
+    old, new = suspended_under(original), suspended_under(patched)
     assert [wake_under(patched, old), wake_under(patched, new)] == ["SUCCESS"] * 2
     assert step_names(old) == ["note", "DBOS.recv"]
     assert step_names(new) == ["DBOS.patch-fraud", "fraud_check", "note", "DBOS.recv"]
@@ -96,12 +96,12 @@ def test_a_run_that_is_parked_at_the_patch_stays_on_the_old_branch():
             fraud_check()
         return dbos.recv()
 
-    assert wake_under(patched_wait, parked_under(original)) == "SUCCESS"
+    assert wake_under(patched_wait, suspended_under(original)) == "SUCCESS"
     assert marks("fraud check") == []
 
 
 def test_a_deprecated_patch_serves_both_and_can_then_go():
-    marked, unmarked = parked_under(patched), parked_under(deprecated)
+    marked, unmarked = suspended_under(patched), suspended_under(deprecated)
     assert wake_under(deprecated, marked) == "SUCCESS"
     assert wake_under(unpatched, unmarked) == "SUCCESS"
     assert step_names(unmarked) == ["fraud_check", "note", "DBOS.recv"]
@@ -118,13 +118,13 @@ def test_a_patch_in_an_async_workflow():
         await dbos.adeprecate_patch("older")
         return await before()
 
-    old, new = parked_under(before), parked_under(after)
+    old, new = suspended_under(before), suspended_under(after)
     assert [wake_under(after, old), wake_under(after, new)] == ["SUCCESS"] * 2
     assert len(marks("fraud check")) == 1
 
 
 def test_a_fork_from_the_start_takes_the_new_branch():
-    old = parked_under(original)
+    old = suspended_under(original)
     deploy(NAME, patched)
     fresh, kept = dbos.fork(old.id), dbos.fork(old.id, 2)
     testing.drain()
@@ -165,7 +165,7 @@ def test_a_misfit_blocks_and_goes_on_after_the_fix(code, now):
 
         return body
 
-    handle = parked_under(compensated(original))
+    handle = suspended_under(compensated(original))
     assert wake_under(compensated(code), handle) == "SUSPENDED"
     assert f"diverges at step 2: recorded note, now {now}" in handle.why()
     testing.advance(10**6)
@@ -194,7 +194,7 @@ def test_a_renamed_workflow_goes_on_under_its_alias_as_a_child_too():
 
 def test_a_workflow_stays_on_the_version_that_first_ran_it(settings):
     settings.DBOS = {"APP_VERSION": "v1"}
-    begun = parked_under(original)
+    begun = suspended_under(original)
     waiting = checkout.start()
     settings.DBOS = {"APP_VERSION": "v2"}
     assert wake_under(unpatched, begun) == "ENQUEUED"
@@ -218,7 +218,7 @@ def test_an_application_claims_and_lists_its_own_rows_and_unnamed_ones(settings)
 
 
 def test_an_exported_history_replays_without_the_database():
-    handle = parked_under(original)
+    handle = suspended_under(original)
     document = export.export(handle.id)
     dbos.delete(handle.id)
     assert isinstance(export.replay_exported(document), Suspended)

@@ -43,13 +43,13 @@ def on(**limits):
 
 
 def claim(claimer, room, queue="q", running_here=0):
-    """Asks as a dispatcher does, until the claimer has something or has nothing more to try."""
+    """Asks as a worker does, until the claimer has something or has nothing more to try."""
     db = DjangoConnection()
     while True:
         backlog = next(each for each in claims.snapshot(db).backlogs if each.queue == queue)
-        haul = claimer.claim(db, backlog, [job.name], room, running_here)
-        if haul.claims or not haul.more:
-            return haul
+        result = claimer.claim(db, backlog, [job.name], room, running_here)
+        if result.claims or not result.more:
+            return result
 
 
 def fill(count, partition, status="ENQUEUED"):
@@ -200,7 +200,7 @@ def test_the_next_start_is_known_whichever_page_its_partition_is_on(key):
 def test_deduplication_combines_with_other_options(options):
     keyed = job.using(dedup_key="k", **options)
     first = keyed.using(id="first").start(1, 10)
-    for _ in range(2):  # Before it has begun, and while it is parked or delayed.
+    for _ in range(2):  # Before it has begun, and while it is suspended or delayed.
         second = keyed.using(id="second").start(2)
         assert (second.id, second.created) == (first.id, False)
         with pytest.raises(dbos.WorkflowExists, match="dedup_key 'k'"):

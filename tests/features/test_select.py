@@ -1,4 +1,4 @@
-"""Thousands of races between a waker and a workflow that is about to park, with seeded timing.
+"""Thousands of races between a waker and a workflow that is about to suspend, with seeded timing.
 
 Nothing here has a timeout, so a lost wake-up leaves a workflow unfinished.
 """
@@ -88,7 +88,7 @@ def finished(handles):
     wait_until(lambda: not WorkflowStatus.objects.live().exists() and not WakeUp.objects.exists())
     assert not Waiter.objects.exists()
     assert not Notification.objects.filter(consumed=False).exists()
-    assert WorkflowStatus.objects.filter(claims__gt=1).exists(), "Nothing parked"
+    assert WorkflowStatus.objects.filter(claims__gt=1).exists(), "Nothing suspended"
     return results
 
 
@@ -117,6 +117,6 @@ def test_a_message_from_a_slow_transaction_neither_blocks_nor_is_lost(workers):
     handle = player.using(delay=0.2).start("nobody", False)
     with transaction.atomic():
         dbos.send(handle.id, 0)
-        wait_until(lambda: handle.status() == "SUSPENDED", "it to park while the send is open")
+        wait_until(lambda: handle.status() == "SUSPENDED", "it to suspend while the send is open")
     with pytest.raises(dbos.WorkflowNotFound, match="nobody"):
         handle.result(30)

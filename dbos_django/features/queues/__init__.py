@@ -1,1 +1,6 @@
-"""Queues: declaring them, changing them at run time, and claiming work from them."""
+"""Queues, which decide the order and the rate at which waiting workflows run.
+
+- ``limits`` declares a queue in code, with ``dbos.Queue``.
+- ``run_time`` is ``dbos.queues``, which changes queues at run time. Its SQL is in ``queue_rows``.
+- ``claiming`` is how a worker takes work from a queue. Its SQL is in ``claims``.
+"""

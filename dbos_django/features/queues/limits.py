@@ -1,4 +1,4 @@
-"""Declaring a queue, and checking that work can go on one."""
+"""``dbos.Queue``, which declares a queue and its limits, and the checks on a start's queue."""
 
 from collections.abc import Mapping
 from typing import Any, TypedDict, Unpack
@@ -15,17 +15,42 @@ from ...status import INTERNAL_QUEUE
 
 
 class Limits(TypedDict, total=False):
-    #: How many may be running, on all workers together. A parked workflow is not running.
+    """These are the limits that a queue can have. None means no limit."""
+
+    #: How many workflows may run at once, on all workers together. Suspended ones do not count.
     concurrency: int | None
+    #: How many may run at once on each worker.
     worker_concurrency: int | None
     #: At most this many starts in any period of this length.
     rate_limit: tuple[int, Duration] | None
-    #: How many may be in progress for one partition key, waits included. 1 is a lock.
+    #: How many workflows with the same partition key may be in progress. Suspended ones do count,
+    #: so a limit of 1 works as a lock on the key.
     partition_concurrency: int | None
+    #: Like ``rate_limit``, for each partition key.
     partition_rate_limit: tuple[int, Duration] | None
 
 
+class Queue:
+    """A queue object declares a queue and its limits.
+
+    Create it in a ``workflows.py``, so that both workers and views import it.
+    """
+
+    def __init__(self, name: str, **limits: Unpack[Limits]) -> None:
+        self.name = arguments.name(name, "queue name")
+        stored = {key: value for key, value in stored_limits(limits).items() if value is not None}
+        if definitions.queues.setdefault(self.name, stored) != stored:
+            raise InvalidArgument(
+                f"The queue {name!r} is declared twice, with different limits. Declare it once "
+                "and import it."
+            )
+
+    def __repr__(self) -> str:
+        return f"Queue({self.name!r})"
+
+
 def stored_limits(limits: Mapping[str, Any]) -> dict[str, Any]:
+    """Checks limits and converts them to their stored form, with periods in milliseconds."""
     stored: dict[str, Any] = {}
     for key, value in limits.items():
         if key not in Limits.__annotations__:
@@ -45,22 +70,6 @@ def stored_limits(limits: Mapping[str, Any]) -> dict[str, Any]:
     return stored
 
 
-class Queue:
-    """Declares a queue. Put it in a ``workflows.py``, where workers and views both see it."""
-
-    def __init__(self, name: str, **limits: Unpack[Limits]) -> None:
-        self.name = arguments.name(name, "queue name")
-        stored = {key: value for key, value in stored_limits(limits).items() if value is not None}
-        if definitions.queues.setdefault(self.name, stored) != stored:
-            raise InvalidArgument(
-                f"The queue {name!r} is declared twice, with different limits. Declare it once "
-                "and import it."
-            )
-
-    def __repr__(self) -> str:
-        return f"Queue({self.name!r})"
-
-
 def queue_name(queue: Queue | str) -> str:
     return queue.name if isinstance(queue, Queue) else arguments.name(queue, "queue name")
 
@@ -70,13 +79,19 @@ def optional_queue_name(queue: Queue | str | None) -> str | None:
 
 
 def unknown_queue(db: Database, name: str) -> UnknownQueue:
+    """Builds the error for a queue that does not exist, suggesting a similar name."""
     names = [*declared_queues(), *(row.name for row in queue_limits.stored_queues(db))]
     advice = did_you_mean(name, names, f"Declare it with dbos.Queue({name!r}).")
     return UnknownQueue(f"There is no queue {name!r}. {advice}")
 
 
 def check_destination(db: Database, queue: str, partition: str | None) -> None:
-    """Refuses work that would escape a queue's limits. A declared queue costs no query."""
+    """Raises an error if the queue does not exist, or needs a partition key and has been given
+    none.
+
+    Either mistake would let a workflow escape the limits. A declared queue is checked without a
+    query.
+    """
     limits = definitions.queues.get(queue)
     if limits is None:
         if queue in implied_queues or queue == INTERNAL_QUEUE:

@@ -1,4 +1,8 @@
-"""Queues' limits."""
+"""The SQL that stores and changes queues.
+
+A row in ``dbos_queues`` has two sets of limits: ``declared`` comes from the code, and ``overrides``
+is set at run time and takes precedence.
+"""
 
 from typing import Any
 
@@ -15,7 +19,7 @@ _DECLARE = Statement(
 
 
 def declare(db: Database, queues: dict[str, dict[str, Any]]) -> None:
-    """Stores the limits in the code, and leaves operators' changes on top of them."""
+    """Stores the limits that the code declares. Any overrides stay in force."""
     db.run(_DECLARE, queues=queues)
 
 
@@ -32,6 +36,7 @@ _CREATE = Statement(
 def create(
     db: Database, name: str, declared: dict[str, Any] | None, overrides: dict[str, Any]
 ) -> bool:
+    """Inserts a queue's row. Returns False if it already has one."""
     return bool(db.run(_CREATE, name=name, declared=declared, overrides=overrides))
 
 
@@ -48,6 +53,7 @@ _CHANGE = Statement(
 def change(
     db: Database, name: str, limits: dict[str, Any], paused: bool | None, reset: bool
 ) -> None:
+    """Adds overrides or, with ``reset``, removes them all. ``paused=None`` leaves that as it is."""
     db.effects.work = True
     db.run(_CHANGE, name=name, limits=limits, paused=paused, reset=reset)
 
@@ -56,19 +62,26 @@ _SHORTEN = Statement(
     "shorten_rate_uses",
     """
     WITH ends AS MATERIALIZED (
-        SELECT dbos_now() + %(own)s::bigint AS own, dbos_now() + %(keyed)s::bigint AS keyed
+        SELECT dbos_now() + %(queue_period)s::bigint AS of_queue,
+            dbos_now() + %(partition_period)s::bigint AS of_partition
     )
-    UPDATE dbos_rate_uses SET expires_at = CASE partition_key WHEN '' THEN own ELSE keyed END
+    UPDATE dbos_rate_uses
+    SET expires_at = CASE partition_key WHEN '' THEN of_queue ELSE of_partition END
     FROM ends
     WHERE queue_name = %(queue)s::text
-        AND expires_at > CASE partition_key WHEN '' THEN own ELSE keyed END
+        AND expires_at > CASE partition_key WHEN '' THEN of_queue ELSE of_partition END
     """,
 )
 
 
-def shorten_rate_uses(db: Database, queue: str, own: int | None, keyed: int | None) -> None:
-    """No start counts for longer than the period now in force. Needs the queue's lock."""
-    db.run(_SHORTEN, queue=queue, own=own, keyed=keyed)
+def shorten_rate_uses(
+    db: Database, queue: str, queue_period: int | None, partition_period: int | None
+) -> None:
+    """Stops past starts from counting against a rate limit for longer than its current period.
+
+    The periods are in milliseconds. The caller must hold the queue's lock.
+    """
+    db.run(_SHORTEN, queue=queue, queue_period=queue_period, partition_period=partition_period)
 
 
 _DELETE = Statement(
@@ -88,28 +101,29 @@ _DELETE = Statement(
 
 
 def delete_if_unused(db: Database, name: str) -> tuple[int, bool]:
-    """How many live workflows the queue has, and whether it was deleted."""
+    """Deletes a queue that has no live workflows. Returns their count, and whether it did."""
     live, deleted = db.run(_DELETE, name=name)[0]
     return live, deleted
 
 
-_HELD_AGAINST = Statement(
+_PARTITION_HELD = Statement(
     "partition_held_by_waiter",
     f"""
-    WITH RECURSIVE line AS (
+    WITH RECURSIVE ancestry AS (
         SELECT workflow_uuid, parent_workflow_id, queue_name, queue_partition_key
         FROM dbos_workflow_status WHERE workflow_uuid = %(waiter)s::text
         UNION
-        SELECT up.* FROM line, LATERAL (
+        SELECT up.* FROM ancestry, LATERAL (
             SELECT workflow_uuid, parent_workflow_id, queue_name, queue_partition_key
             FROM dbos_workflow_status w
-            WHERE workflow_uuid = line.parent_workflow_id AND {STATE} IN {LIVE} LIMIT 1
+            WHERE workflow_uuid = ancestry.parent_workflow_id AND {STATE} IN {LIVE} LIMIT 1
         ) up
     )
-    SELECT target.workflow_uuid, line.workflow_uuid, line.queue_name, line.queue_partition_key
+    SELECT target.workflow_uuid, ancestry.workflow_uuid,
+        ancestry.queue_name, ancestry.queue_partition_key
     FROM (SELECT * FROM dbos_workflow_status WHERE workflow_uuid = {among("ids")} OFFSET 0) target
-    JOIN line USING (queue_name, queue_partition_key)
-    JOIN dbos_queues q ON q.name = line.queue_name
+    JOIN ancestry USING (queue_name, queue_partition_key)
+    JOIN dbos_queues q ON q.name = ancestry.queue_name
     WHERE (coalesce(q.declared, '{{}}') || q.overrides) ->> 'partition_concurrency' IS NOT NULL
         AND (target.started_at_epoch_ms IS NULL OR target.parent_workflow_id = %(waiter)s::text)
     LIMIT 1
@@ -120,8 +134,10 @@ _HELD_AGAINST = Statement(
 def partition_held_by_waiter(
     db: Database, waiter: str, ids: list[str]
 ) -> tuple[str, str, str, str] | None:
-    """One of ``ids`` that needs a partition which the waiter, or an ancestor of it, holds.
+    """Looks for a wait that could deadlock on ``partition_concurrency``.
 
-    Returns that id, the holder, the queue and the partition.
+    That is a wait for one of ``ids`` that needs a place in a partition in which the waiter, or one
+    of its ancestors, holds a place. Returns that id, the holder's id, the queue and the partition
+    key.
     """
-    return next(iter(db.run(_HELD_AGAINST, waiter=waiter, ids=ids)), None)
+    return next(iter(db.run(_PARTITION_HELD, waiter=waiter, ids=ids)), None)

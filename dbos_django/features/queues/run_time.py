@@ -1,4 +1,7 @@
-"""``dbos.queues``: queues at run time. What is changed here outlasts restarts and deploys."""
+"""``dbos.queues``: the calls that list, create and change queues at run time.
+
+Changes are stored in the database, so they last through restarts and deploys.
+"""
 
 import builtins
 from dataclasses import dataclass
@@ -20,13 +23,16 @@ from .limits import Limits, Queue, queue_name, stored_limits, unknown_queue
 @stored_in("dbos_django.calls.queues")
 @dataclass(frozen=True, kw_only=True)
 class QueueInfo(Queue):
-    """A queue with the limits that are in force. Periods are seconds. It declares nothing."""
+    """A queue info describes a queue with the limits that are in force. Periods are in seconds.
+
+    It can be passed wherever a ``Queue`` can, but creating one does not declare a queue.
+    """
 
     name: str
     paused: bool
-    #: The code declares it, or did when a worker last started.
+    #: Whether the code declares the queue, or did when a worker last started.
     declared: bool
-    #: The limits that have been set at run time.
+    #: The names of the limits that have been set at run time.
     overridden: tuple[str, ...]
     concurrency: int | None = None
     worker_concurrency: int | None = None
@@ -35,48 +41,19 @@ class QueueInfo(Queue):
     partition_rate_limit: tuple[int, float] | None = None
 
 
-def _infos(db: Database, only: str | None = None) -> builtins.list[QueueInfo]:
-    unstored = {
-        name: queue_limits.StoredQueue(name, limits, {}, False)
-        for name, limits in declared_queues().items()
-    }
-    found = unstored | {row.name: row for row in queue_limits.stored_queues(db, only)}
-    return [_info(row) for name, row in sorted(found.items()) if only in (None, name)]
-
-
-def _info(row: queue_limits.StoredQueue) -> QueueInfo:
-    limits: dict[str, Any] = {
-        key: (value[0], value[1] / 1000) if isinstance(value, builtins.list) else value
-        for key, value in row.limits.items()
-    }
-    return QueueInfo(
-        name=row.name,
-        paused=row.paused,
-        declared=row.declared is not None,
-        overridden=tuple(sorted(row.overrides)),
-        **limits,
-    )
-
-
-def _one(db: Database, name: str) -> QueueInfo:
-    if not (found := _infos(db, name)):
-        raise unknown_queue(db, name)
-    return found[0]
-
-
 async def _list(call: DurableCall) -> builtins.list[QueueInfo]:
-    """Every queue, by name."""
+    """Returns every queue, sorted by name."""
     return await operations.read(call, StepName.QUEUES, _infos)
 
 
 async def _get(call: DurableCall, queue: Queue | str) -> QueueInfo:
-    """One queue, or ``UnknownQueue``."""
+    """Returns one queue, or raises ``UnknownQueue``."""
     name = queue_name(queue)
     return await operations.read(call, StepName.QUEUES, lambda db: _one(db, name))
 
 
 async def _create(call: DurableCall, name: str, **limits: Unpack[Limits]) -> QueueInfo:
-    """Makes a queue that the code does not declare."""
+    """Creates a queue that the code does not declare."""
     name, stored = arguments.name(name, "queue name"), stored_limits(limits)
 
     def work(db: Database) -> QueueInfo:
@@ -85,6 +62,44 @@ async def _create(call: DurableCall, name: str, **limits: Unpack[Limits]) -> Que
                 f"The queue {name!r} exists. Change it with dbos.queues.update()."
             )
         return _one(db, name)
+
+    return await operations.write(call, StepName.QUEUES, work)
+
+
+async def _update(call: DurableCall, queue: Queue | str, **limits: Unpack[Limits]) -> QueueInfo:
+    """Overrides limits that the code declares. Passing None removes a limit."""
+    return await _change(call, queue, stored_limits(limits))
+
+
+async def _reset(call: DurableCall, queue: Queue | str) -> QueueInfo:
+    """Removes all overrides, so that the limits in the code apply again."""
+    return await _change(call, queue, {}, reset=True)
+
+
+async def _pause(call: DurableCall, queue: Queue | str) -> QueueInfo:
+    """Stops workers from claiming. A running workflow continues until it ends or is suspended."""
+    return await _change(call, queue, {}, paused=True)
+
+
+async def _resume(call: DurableCall, queue: Queue | str) -> QueueInfo:
+    """Lets workers claim from a paused queue again."""
+    return await _change(call, queue, {}, paused=False)
+
+
+async def _delete(call: DurableCall, queue: Queue | str) -> bool:
+    """Deletes a queue that is empty and not declared. Returns False if it did not exist."""
+    name = queue_name(queue)
+    if name in declared_queues():
+        raise InvalidArgument(f"The queue {name!r} is declared in the code. Remove it there first.")
+
+    def work(db: Database) -> bool:
+        live, deleted = queue_rows.delete_if_unused(db, name)
+        if live:
+            raise WrongState(
+                f"The queue {name!r} still has {live:,} live workflows. Let them end, cancel them, "
+                "or move them with resume(queue=...)."
+            )
+        return deleted
 
     return await operations.write(call, StepName.QUEUES, work)
 
@@ -107,42 +122,34 @@ async def _change(
     return await operations.write(call, StepName.QUEUES, work, repeatable=True)
 
 
-async def _update(call: DurableCall, queue: Queue | str, **limits: Unpack[Limits]) -> QueueInfo:
-    """Sets limits over those in the code. None lifts a limit."""
-    return await _change(call, queue, stored_limits(limits))
+def _one(db: Database, name: str) -> QueueInfo:
+    if not (found := _infos(db, name)):
+        raise unknown_queue(db, name)
+    return found[0]
 
 
-async def _reset(call: DurableCall, queue: Queue | str) -> QueueInfo:
-    """Goes back to the limits in the code."""
-    return await _change(call, queue, {}, reset=True)
+def _infos(db: Database, only: str | None = None) -> builtins.list[QueueInfo]:
+    """Describes all queues, or only one, including declared queues that have no row yet."""
+    unstored = {
+        name: queue_limits.StoredQueue(name, limits, {}, False)
+        for name, limits in declared_queues().items()
+    }
+    found = unstored | {row.name: row for row in queue_limits.stored_queues(db, only)}
+    return [_info(row) for name, row in sorted(found.items()) if only in (None, name)]
 
 
-async def _pause(call: DurableCall, queue: Queue | str) -> QueueInfo:
-    """Stops claims. What is running goes on until it ends or parks."""
-    return await _change(call, queue, {}, paused=True)
-
-
-async def _resume(call: DurableCall, queue: Queue | str) -> QueueInfo:
-    """Undoes ``pause``."""
-    return await _change(call, queue, {}, paused=False)
-
-
-async def _delete(call: DurableCall, queue: Queue | str) -> bool:
-    """Deletes a queue that is empty and not declared. False if there was none."""
-    name = queue_name(queue)
-    if name in declared_queues():
-        raise InvalidArgument(f"The queue {name!r} is declared in the code. Remove it there first.")
-
-    def work(db: Database) -> bool:
-        live, deleted = queue_rows.delete_if_unused(db, name)
-        if live:
-            raise WrongState(
-                f"The queue {name!r} still has {live:,} live workflows. Let them end, cancel them, "
-                "or move them with resume(queue=...)."
-            )
-        return deleted
-
-    return await operations.write(call, StepName.QUEUES, work)
+def _info(row: queue_limits.StoredQueue) -> QueueInfo:
+    limits: dict[str, Any] = {
+        key: (value[0], value[1] / 1000) if isinstance(value, builtins.list) else value
+        for key, value in row.limits.items()
+    }
+    return QueueInfo(
+        name=row.name,
+        paused=row.paused,
+        declared=row.declared is not None,
+        overridden=tuple(sorted(row.overrides)),
+        **limits,
+    )
 
 
 list, alist = blocking(_list), awaitable(_list)

@@ -1,1 +1,9 @@
-"""Schedules: starting a workflow at the times that a cron expression names."""
+"""Schedules, which start a workflow at each time that a cron expression names.
+
+Each such time is a *tick*, and to *fire* a tick is to start its workflow.
+
+- ``declaring`` has ``@schedule``, and checks a schedule's definition.
+- ``editing`` is ``dbos.schedules``, which creates and changes schedules at run time.
+- ``ticks`` works out which ticks are due, and starts their workflows.
+- ``schedule_rows`` has the queries with which ``worker/scheduler.py`` finds due schedules.
+"""

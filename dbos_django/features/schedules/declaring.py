@@ -1,4 +1,8 @@
-"""``@schedule``, and checking what a schedule is to do before it is stored."""
+"""The ``@schedule`` decorator, and the checks that every schedule passes before it is stored.
+
+A checked definition is called a *plan*. ``@schedule`` keeps its plans in memory, and a worker
+stores them when it starts. ``dbos.schedules`` stores its plans at once.
+"""
 
 import hashlib
 from collections.abc import Callable, Mapping, Sequence
@@ -24,18 +28,20 @@ if TYPE_CHECKING:
     from ...models import Schedule
 
 W = TypeVar("W", bound=Workflow[..., Any])
-#: Values for fields of ``Schedule``.
+#: A plan is a schedule's checked definition, as values for fields of the ``Schedule`` model.
 Plan: TypeAlias = dict[str, Any]
 
-# Leaves room for the rest of a tick's workflow id.
+# A tick's workflow id contains the name, so the name must leave room for the rest.
 _MAX_NAME_LENGTH = 200
-_ABSENCE_MS = 10 * 60 * 1000
+_MAX_DEPLOY_GAP_MS = 10 * 60 * 1000
 
 
 class Policies(TypedDict, total=False):
+    """These are the options that ``@schedule`` and the calls in ``dbos.schedules`` share."""
+
     #: Defaults to ``settings.TIME_ZONE``.
     timezone: str | tzinfo | None
-    #: Which ticks fire, of those that passed while no worker ran.
+    #: Which of the ticks that were missed while no worker was running still fire.
     catch_up: Literal["latest", "all", "none"]
     #: Whether a tick fires while the workflow of an earlier one is live.
     overlap: Literal["allow", "skip"]
@@ -49,7 +55,10 @@ declared: dict[str, Plan] = {}
 def schedule(
     cron: str, *, name: str | None = None, **policies: Unpack[Policies]
 ) -> Callable[[W], W]:
-    """Goes above ``@workflow``. The workflow is started with each tick, an aware datetime."""
+    """Declares a schedule for a workflow. Put it above ``@workflow``.
+
+    At each tick, the workflow is started with the tick's time as an aware datetime.
+    """
     if callable(cron):
         raise InvalidArgument('@dbos.schedule needs a cron expression: @dbos.schedule("@daily").')
 
@@ -82,6 +91,7 @@ def schedule_name(value: object) -> str:
 def make_plan(
     name: str, workflow: Workflow[..., Any] | str, cron: str, policies: Mapping[str, Any]
 ) -> Plan:
+    """Checks a schedule's workflow, cron expression and options, and returns its plan."""
     try:
         if unknown := policies.keys() - Policies.__annotations__.keys():
             known = ", ".join(Policies.__annotations__)
@@ -115,6 +125,7 @@ def _target(workflow: object) -> Workflow[..., Any]:
 
 
 def _stored_options(options: Options) -> dict[str, Any]:
+    """Returns the start options that differ from the defaults, if every tick can use them."""
     moments = options.delay[1], options.timeout and options.timeout[1]
     if options.id or options.dedup_key or options.debounce or any(moments):
         raise InvalidArgument(
@@ -126,11 +137,13 @@ def _stored_options(options: Options) -> dict[str, Any]:
 
 
 def workflow_of(row: "Schedule") -> Workflow[..., Any]:
+    """Returns a schedule's workflow, with the start options that the schedule stores."""
     options = {k: tuple(v) if isinstance(v, list) else v for k, v in row.options.items()}
     return named(row.workflow_name).with_options(**options)
 
 
 def check_signature(name: str, workflow: str, args: Sequence[Any], kwargs: dict[str, Any]) -> None:
+    """Raises ``BadSignature`` if the workflow cannot take a tick and these arguments."""
     if definition := definitions.workflows.get(workflow):
         try:
             definition.check_arguments((None, *args), kwargs)
@@ -141,13 +154,17 @@ def check_signature(name: str, workflow: str, args: Sequence[Any], kwargs: dict[
 
 
 def declaration(name: str) -> Plan:
-    """All that the code says about a declared schedule."""
+    """Returns the complete plan of a declared schedule.
+
+    Its ``declaration`` field is a digest, by which a worker tells whether the row matches its code.
+    """
     plan = declared[name] | {"application_name": config().app_name}
     digest = hashlib.sha256(orjson.dumps(plan, option=orjson.OPT_SORT_KEYS)).hexdigest()[:16]
     return plan | {"declaration": digest, "inputs": None, "serialization": None, "context": None}
 
 
 def new_row(name: str, plan: Plan, now: int) -> "Schedule":
+    """Builds an unsaved row for a plan, with its first tick after ``now``."""
     row = schedule_rows.model()(name=name, created_at=now, **plan)
     row.next_tick_at = row.ticks.next(now)
     return row
@@ -158,12 +175,17 @@ def insert_if_missing(row: "Schedule") -> None:
 
 
 def apply_plan(row: "Schedule", plan: Plan, now: int) -> None:
-    """New times count from now. Any other change keeps the ticks that are owed."""
+    """Copies a plan onto a schedule's row, without saving it.
+
+    If the cron expression or the time zone has changed, ticks start again from now. After any other
+    change, ticks that were due still fire.
+    """
     times = row.cron, row.timezone
-    # A short absence is the gap in a deploy. After a long one, the schedule is as good as new.
-    forgotten = row.removed_at is not None and row.removed_at < now - _ABSENCE_MS
+    # A schedule that was missing from the code only briefly, as during a deploy, catches up on its
+    # ticks. One that was missing for longer starts again from now.
+    long_gone = row.removed_at is not None and row.removed_at < now - _MAX_DEPLOY_GAP_MS
     for field, value in plan.items():
         setattr(row, field, value)
-    if forgotten or (row.cron, row.timezone) != times:
+    if long_gone or (row.cron, row.timezone) != times:
         row.next_tick_at = row.ticks.next(now)
     row.problem = row.retry_at = row.removed_at = None
