@@ -157,7 +157,7 @@ _REQUEUE = Statement(
 
 
 def _requeue(db: Database, ids: list[str]) -> None:
-    """Puts locked, blocked workflows back on their queues."""
+    """Puts blocked workflows back on their queues. The caller must have locked them."""
     db.run(_REQUEUE, ids=ids, version=config().app_version)
     db.effects.work = True
 

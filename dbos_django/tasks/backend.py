@@ -1,4 +1,4 @@
-"""Enqueueing tasks, and looking them up."""
+"""``DurableBackend``: enqueues Django tasks as workflows, and looks up their results."""
 
 from __future__ import annotations
 
@@ -34,6 +34,8 @@ R = TypeVar("R")
 
 
 class DurableBackend(BaseTaskBackend):
+    """This task backend stores each task as a workflow, which ``runworkflows`` then runs."""
+
     supports_defer = True
     supports_async_task = True
     supports_get_result = True
@@ -45,17 +47,21 @@ class DurableBackend(BaseTaskBackend):
 
     @classmethod
     def discover(cls) -> None:
-        """Imports each app's ``tasks.py``, since a row's text never makes a process import."""
+        """Imports each app's ``tasks.py`` and registers the tasks in it.
+
+        A worker must know its tasks in advance, because it never imports a module that a database
+        row names.
+        """
         autodiscover_modules("tasks")
         for app in apps.get_app_configs():
-            # Those of other backends too: using(backend=...) can send any of them here.
+            # Register other backends' tasks too, because using(backend=...) can send them here.
             module = sys.modules.get(f"{app.name}.tasks")
             for value in list(vars(module).values()) if module else ():
                 if issubclass(type(value), Task):
                     register(value, cls)
 
     def validate_task(self, task: Task[..., Any]) -> None:
-        """Django calls this when a task is defined, which is how workers come to know it."""
+        """Checks a task and registers it. Django calls this whenever a task is defined."""
         super().validate_task(task)
         register(task, type(self))
         if not self.queues:  # QUEUES = [] allows every name.
@@ -82,7 +88,7 @@ class DurableBackend(BaseTaskBackend):
         args, kwargs = normalize_json(args), normalize_json(kwargs)
         options = Options(
             queue=task.queue_name,
-            # Django runs the larger priority first, and a queue the smaller.
+            # In Django a larger priority runs first, while in a queue a smaller one does.
             priority=-int(task.priority) or None,
             delay=arguments.span_or_moment(task.run_after, "run_after"),
             attributes=results.attributes_of(task, self.alias),
@@ -93,8 +99,9 @@ class DurableBackend(BaseTaskBackend):
         result = results.new_result(task, handle.id, args, kwargs, timezone.now())
         enqueued, sender = signals.task_enqueued, type(self)
         if run is not None:
+            # In a body, the signal is sent only the first time, and not on each replay.
             if not is_replay:
-                run.host.report(partial(_announce, sender, result))
+                run.host.report(partial(_send_enqueued_signal, sender, result))
         elif call.is_async:
             await enqueued.asend(sender, task_result=result)
         else:
@@ -112,11 +119,11 @@ class DurableBackend(BaseTaskBackend):
         row = task_rows.Stored(*found)
         if not isinstance(definition := definitions.workflows.get(row.name), TaskDefinition):
             raise TaskResultDoesNotExist(
-                f"The id {id!r} belongs to {row.name}, which is no task that this process has "
+                f"The id {id!r} belongs to {row.name}, which is not a task that this process has "
                 "imported. Define tasks in an app's tasks.py."
             )
         return results.stored_result(definition.task, id, row)
 
 
-def _announce(sender: type, result: TaskResult[..., Any]) -> None:
+def _send_enqueued_signal(sender: type, result: TaskResult[..., Any]) -> None:
     signals.task_enqueued.send_robust(sender, task_result=result)

@@ -1,4 +1,4 @@
-"""Django's tasks framework, which before Django 6 is the django-tasks package."""
+"""Imports Django's tasks framework or, before Django 6, its backport, django-tasks."""
 
 from typing import TYPE_CHECKING
 

@@ -1,4 +1,4 @@
-"""A workflow's row, as Django's ``TaskResult``."""
+"""Builds Django's ``TaskResult`` from what is stored about a task's workflow."""
 
 from __future__ import annotations
 
@@ -23,14 +23,16 @@ P = ParamSpec("P")
 T = TypeVar("T")
 
 _DEFAULT_BACKEND = "default"
-# A row names only the last worker that claimed it.
+# A row names only the last worker that claimed it, so earlier attempts get this id.
 _EARLIER_WORKER = "unknown"
 
 
 class StoredError(TaskError):
+    """A stored error is a ``TaskError`` that finds its exception class without importing."""
+
     @property
     def exception_class(self) -> type[BaseException]:
-        """Django's own would import whatever module the stored text names."""
+        """Overrides Django's version, which would import any module that the stored text names."""
         module, _, name = self.exception_class_path.rpartition(".")
         while module:
             found = classes.find(f"{module}:{name}")
@@ -48,6 +50,7 @@ def error_of(text: str | None, format: str | None) -> TaskError:
 
 
 def moment(epoch_ms: int | None) -> datetime | None:
+    """Converts a stored time to a datetime, which is naive if ``USE_TZ`` is off."""
     if epoch_ms is None:
         return None
     aware = arguments.from_epoch_ms(epoch_ms)
@@ -55,11 +58,12 @@ def moment(epoch_ms: int | None) -> datetime | None:
 
 
 def worker_ids(attempts: int, last: str | None) -> list[str]:
+    """Returns one worker id for each attempt, which is how Django counts attempts."""
     return [*[_EARLIER_WORKER] * (attempts - 1), last or _EARLIER_WORKER] if attempts else []
 
 
 def attributes_of(task: Task[..., Any], backend: str) -> str | None:
-    """What no column keeps. Most tasks have none of it."""
+    """Returns, as JSON, the task's options that have no column. Most tasks have none."""
     kept = {}
     if backend != _DEFAULT_BACKEND:
         kept["backend"] = backend
@@ -71,7 +75,7 @@ def attributes_of(task: Task[..., Any], backend: str) -> str | None:
 def as_enqueued(
     task: Task[..., Any], queue: str, priority: int, attributes: str | None
 ) -> Task[..., Any]:
-    """The task with the options that it was enqueued with."""
+    """Returns the task with the options that it was enqueued with."""
     kept = orjson.loads(attributes) if attributes else {}
     try:
         run_after = datetime.fromisoformat(kept["run_after"]) if "run_after" in kept else None
@@ -88,12 +92,14 @@ def as_enqueued(
     }
     if all(getattr(task, name) == value for name, value in options.items()):
         return task
-    # using() would refuse a queue that has left the settings since, and hide the task's result.
+    # Copy the task without using(). That would raise an error if the queue has since been removed
+    # from the settings, and the task's result could then not be read.
     other = object.__new__(type(task))
     return change(other, **{f.name: getattr(task, f.name) for f in fields(task)} | options)
 
 
 def change(frozen: T, **values: object) -> T:
+    """Sets fields on one of Django's frozen dataclasses, and returns it."""
     for name, value in values.items():
         object.__setattr__(frozen, name, value)
     return frozen
@@ -102,6 +108,7 @@ def change(frozen: T, **values: object) -> T:
 def new_result(
     task: Task[P, T], id: str, args: Any, kwargs: Any, enqueued_at: datetime | None
 ) -> TaskResult[P, T]:
+    """Builds the result of a task that has not started."""
     return TaskResult(
         task=task,
         id=id,
@@ -119,6 +126,7 @@ def new_result(
 
 
 def finish(result: TaskResult[..., Any], outcome: Outcome, ended_at: int | None) -> None:
+    """Fills in a result with the return value or the error of a task that has ended."""
     change(result, finished_at=moment(ended_at))
     if outcome.error is None:
         change(result, status=TaskResultStatus.SUCCESSFUL, _return_value=outcome.decode())
@@ -128,6 +136,7 @@ def finish(result: TaskResult[..., Any], outcome: Outcome, ended_at: int | None)
 
 
 def stored_result(task: Task[..., Any], id: str, row: Stored) -> TaskResult[..., Any]:
+    """Builds a task's result from its workflow's row."""
     args, kwargs = serialization.load_arguments(row.inputs, row.input_format)
     task = as_enqueued(task, row.queue, row.priority, row.attributes)
     result = new_result(task, id, args, kwargs, moment(row.created_at))

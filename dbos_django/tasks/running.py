@@ -1,4 +1,8 @@
-"""Running a task: one attempt of a step, whose only record is the workflow's outcome."""
+"""Runs a Django task in a worker.
+
+A task is a workflow with no body and no checkpoints. Its function is called like one attempt of a
+step, and only the workflow's outcome is saved.
+"""
 
 from __future__ import annotations
 
@@ -23,12 +27,15 @@ from .framework import Task, TaskContext, TaskResult, TaskResultStatus, normaliz
 
 @dataclass(kw_only=True, eq=False)
 class TaskDefinition(runner.BodilessDefinition):
+    """A task definition is the workflow definition that stands for one Django task."""
+
     task: Task[..., Any]
     #: The backend's class, which sends the signals.
     sender: type
 
     def __post_init__(self) -> None:
-        # A task that enqueues its successor would grow one tree that retention never prunes.
+        # What a task enqueues is not its child. Otherwise a task that enqueues its successor would
+        # grow one endless tree, which retention could never delete.
         self.has_children = False
         call = self._acall if self.is_async else self._call
         self._step = StepDefinition(fn=call, name=self.name, is_async=self.is_async)
@@ -45,7 +52,7 @@ class TaskDefinition(runner.BodilessDefinition):
         except Interrupt:
             assert run.result is not None
             return run.result
-        except (TypeError, ValueError) as not_json:  # It was started as a workflow, by name.
+        except (TypeError, ValueError) as not_json:  # A start by name passed non-JSON values.
             return runner.ending(run, None, not_json)
         attempt = Attempt(call, self._step, (result,), {}, run.claim.number)
         await attempt.make()
@@ -57,6 +64,7 @@ class TaskDefinition(runner.BodilessDefinition):
         return ending
 
     def _running(self, run: WorkflowRun, args: Any, kwargs: dict[str, Any]) -> TaskResult[..., Any]:
+        """Builds the ``TaskResult`` that signals and the task's context see while it runs."""
         claim = run.claim
         task = results.as_enqueued(self.task, claim.queue, claim.priority, claim.attributes)
         result = results.new_result(task, run.id, args, kwargs, results.moment(claim.created_at))
@@ -76,7 +84,8 @@ class TaskDefinition(runner.BodilessDefinition):
 
     async def _acall(self, result: TaskResult[..., Any]) -> Any:
         started = signals.task_started
-        # Django's own receiver only logs, which is not worth a trip to a thread and back.
+        # An async send runs sync receivers on another thread. Avoid that cost when the only
+        # receiver is Django's own, which just logs.
         if any(key[0] != id(signals.log_task_started) for key, *_ in started.receivers):
             await started.asend_robust(self.sender, task_result=result)
         else:
@@ -90,7 +99,11 @@ class TaskDefinition(runner.BodilessDefinition):
     def _finished(
         self, result: TaskResult[..., Any], ending: Succeeded | Failed, ended_at: int
     ) -> None:
-        """After the outcome has committed, so that a receiver who looks it up finds the same."""
+        """Sends ``task_finished``.
+
+        This is called after the outcome has committed, so a receiver that looks the task up sees it
+        finished.
+        """
         if isinstance(ending, Failed):
             results.finish(result, ending.stored, ended_at)
         else:
@@ -101,14 +114,14 @@ class TaskDefinition(runner.BodilessDefinition):
             if isinstance(ending, Failed):
                 raise ending.error
         except BaseException:
-            # Django's receiver, and error trackers', take the exception from sys.exc_info().
+            # Django's receiver and error trackers read sys.exc_info(), so send from this block.
             signals.task_finished.send_robust(self.sender, task_result=result)
         else:
             signals.task_finished.send_robust(self.sender, task_result=result)
 
 
 def register(task: Task[..., Any], sender: type) -> TaskDefinition:
-    """Makes the task a workflow. A row can only name what some code has passed through here."""
+    """Registers a task as a workflow. Workers run only tasks that have been registered."""
     known = definitions.workflows.get(name := task.module_path)
     if isinstance(known, TaskDefinition):
         if known.fn is task.func:

@@ -1,6 +1,8 @@
-"""Test helpers. They run the real engine in the calling thread, with no worker and no sleeping.
+"""Helpers for testing workflows.
 
-They work inside a ``TestCase`` or pytest-django's ``db`` fixture, and also without a transaction.
+They run the real engine in the test's own thread, with no worker, and move a clock instead of
+sleeping. They work inside a ``TestCase`` or pytest-django's ``db`` fixture, and also without a
+transaction.
 """
 
 from asgiref.sync import sync_to_async
@@ -9,7 +11,7 @@ from .assertions import assert_crash_safe, assert_replays
 from .driving import advance, drain, now, run
 from .mocks import mock_step
 
-# For async tests. They run on the thread that has the test's connection.
+# These forms are for async tests. They run on the thread that has the test's connection.
 aadvance, adrain = sync_to_async(advance), sync_to_async(drain)
 anow, arun = sync_to_async(now), sync_to_async(run)
 aassert_crash_safe, aassert_replays = (

@@ -1,4 +1,4 @@
-"""Checking that a workflow survives crashes and deploys."""
+"""Assertions that a workflow survives crashes, and that new code can replay an old history."""
 
 import json
 import os
@@ -27,23 +27,27 @@ from .host import InlineHost
 
 
 class _CrashingHost(InlineHost):
-    """Loses its execution once: before a step, between a step and its checkpoint, or at the end."""
+    """This host simulates one crash, at the ``crash_at``-th point where one could happen.
+
+    Those points are before each step, between a step and its checkpoint, and at the end of each
+    run. With ``crash_at=0`` it only counts them.
+    """
 
     def __init__(self, crash_at: int) -> None:
         super().__init__()
-        self.boundaries = 0
+        self.crash_points = 0
         self._crash_at = crash_at
         self.place = "without a crash"
 
     def _crashes(self, place: str) -> bool:
-        self.boundaries += 1
-        if crashes := self.boundaries == self._crash_at:
+        self.crash_points += 1
+        if crashes := self.crash_points == self._crash_at:
             self.place = f"after a crash {place}"
         return crashes
 
     @property
     def stopping(self) -> bool:  # type: ignore[override]
-        """A run asks this before it starts anything new."""
+        """A run checks this before each new step, so returning True ends it there."""
         return self._crashes("between two steps")
 
     def save(self, writer: BatchWriter, row: Write) -> bool:
@@ -51,7 +55,7 @@ class _CrashingHost(InlineHost):
         return not self._crashes(place) and super().save(writer, row)
 
     def conclude(self, run: WorkflowRun, result: RunResult) -> None:
-        crashes = self._crashes(f"as an execution of {run.claim.name} was ending")
+        crashes = self._crashes(f"as a run of {run.claim.name} was ending")
         super().conclude(run, Released() if crashes else result)
 
 
@@ -63,10 +67,12 @@ def assert_crash_safe(
     observe: Callable[[], object] | None = None,
     **kwargs: Any,
 ) -> None:
-    """Runs a workflow once for each place where it could crash, and compares with a quiet run.
+    """Fails if a crash at any point would change what a workflow does.
 
-    Each run is rolled back. ``after_start`` can send the messages that it needs. ``observe`` is
-    called after each run and its answer is compared too: a count of the rows written, say.
+    It runs the workflow once for each point where it could crash, and compares that with a run that
+    has no crash. Each run is rolled back. ``after_start`` can send the messages that the workflow
+    needs. ``observe`` is called after each run, and what it returns is compared too, such as a
+    count of the rows written.
     """
     check_workflow(workflow, "assert_crash_safe")
 
@@ -84,16 +90,17 @@ def assert_crash_safe(
             transaction.set_rollback(True, config().database)
         return seen, host
 
-    (expected, quiet), (again, _) = trial(0), trial(0)
+    (expected, uncrashed), (again, _) = trial(0), trial(0)
     if expected["observation"] != again["observation"]:
         raise AssertionError(
             f"observe() gave {expected['observation']!r} and then {again['observation']!r} with no "
             "crash at all, so it could show nothing. Leave out new keys and times, and reset "
             "whatever is outside the database in after_start."
         )
-    # A result that holds a new row's key, say, differs from run to run with no crash at all.
+    # Compare only what is the same in two runs without a crash. A result that holds a new row's
+    # primary key, for example, differs every time.
     compared = [aspect for aspect in expected if expected[aspect] == again[aspect]]
-    for crash_at in range(1, quiet.boundaries + 1):
+    for crash_at in range(1, uncrashed.crash_points + 1):
         seen, host = trial(crash_at)
         for aspect in compared:
             if seen[aspect] != expected[aspect]:
@@ -104,8 +111,11 @@ def assert_crash_safe(
 
 
 def _snapshot(value: object) -> object:
-    """A queryset would be read after the rollback, and a fake's list changed by the next run."""
-    if isinstance(value, Model):  # Instances compare by their keys alone.
+    """Copies what ``observe`` returned, so that it can be compared later.
+
+    Otherwise a queryset would be read after the rollback, and the next run could change a list.
+    """
+    if isinstance(value, Model):  # Model instances would compare by primary key alone.
         fields = (field for field in value._meta.concrete_fields if not field.primary_key)
         return {field.attname: field.value_from_object(value) for field in fields}
     if isinstance(value, dict):
@@ -118,19 +128,20 @@ def _snapshot(value: object) -> object:
 
 
 def _summary(host: InlineHost, handle: Handle[Any]) -> dict[str, object]:
-    (standing,) = results.read_results(host.db, [handle.id])
+    """Returns the aspects of an ended workflow that are compared, and checks that it replays."""
+    (ended,) = results.read_results(host.db, [handle.id])
     document = export.export(handle.id)
-    outcome = standing.outcome().decode()
-    if standing.status == Status.SUCCESS:
+    outcome = ended.outcome().decode()
+    if ended.status == Status.SUCCESS:
         result = export.replay_exported(document)
         replayed = serialization.load(*result.output) if isinstance(result, Succeeded) else None
         if replayed != outcome and repr(replayed) != repr(outcome):
             raise AssertionError(
                 f"{document['name']} returned {outcome!r}, and {replayed!r} when it was replayed. "
-                "Its body must get the time, chance and other outside values from steps."
+                "Its body must get the time, random numbers and other outside values from steps."
             )
     return {
-        "status": standing.status,
+        "status": ended.status,
         "list of steps": [step["name"] for step in document["steps"]],
         "outcome": repr(outcome) if isinstance(outcome, BaseException) else outcome,
     }
@@ -139,9 +150,10 @@ def _summary(host: InlineHost, handle: Handle[Any]) -> dict[str, object]:
 def assert_replays(
     history: Mapping[str, Any] | Handle[Any] | os.PathLike[str] | str | bytes,
 ) -> None:
-    """Fails if today's code could not go on with a history. No step runs.
+    """Fails if the current code could not continue a workflow that has this history.
 
-    It takes what the admin downloads, as a path, as JSON or parsed, or else a handle.
+    No step is run. The history is a handle, or the file that the admin downloads: as a path, as
+    JSON text or already parsed.
     """
     document = _read(history)
     result, name = export.replay_exported(document), document["name"]

@@ -1,4 +1,4 @@
-"""Running what is due, and moving the engine's clock."""
+"""The test helpers that run due workflows and move the engine's clock."""
 
 import math
 import time
@@ -31,7 +31,48 @@ R = TypeVar("R")
 _MAX_RUNS = 50_000
 
 
+def run(workflow: Workflow[P, R], /, *args: P.args, **kwargs: P.kwargs) -> R:
+    """Starts a workflow, skips time until it has ended, and returns its result.
+
+    It fails if the workflow can never end. Schedules do not fire in the skipped time.
+    """
+    check_workflow(workflow, "run")
+    handle = workflow.start(*args, **kwargs)
+    Driver().finish(handle)
+    return handle.result()
+
+
+def drain() -> int:
+    """Runs workflows until none is due. Returns how many runs that took."""
+    driver = Driver(ticking=True)
+    driver.drain()
+    return driver.runs
+
+
+def advance(duration: Duration) -> None:
+    """Moves the engine's clock, firing timers, retries and schedules in order on the way."""
+    Driver(ticking=True).advance(arguments.milliseconds(duration, "duration"))
+
+
+def now() -> datetime:
+    """Returns the engine's time, which ``advance`` and ``run`` move."""
+    return arguments.from_epoch_ms(clock.now(DjangoConnection()))
+
+
+def check_workflow(workflow: object, helper: str) -> None:
+    if not isinstance(workflow, Workflow):
+        raise InvalidArgument(
+            f"{helper}() takes a @workflow function and its arguments, not {workflow!r}. To test "
+            "a step, call it. For a task or a started workflow, call drain() or advance()."
+        )
+
+
 class Driver:
+    """A driver does a worker's job in the test's thread, one workflow at a time.
+
+    It fires timers, claims workflows and runs them. With ``ticking`` it also fires schedules.
+    """
+
     def __init__(self, host: InlineHost | None = None, *, ticking: bool = False) -> None:
         self.host = host or InlineHost()
         self.db = self.host.db
@@ -46,6 +87,7 @@ class Driver:
             pass
 
     def drain(self) -> None:
+        """Runs workflows until nothing is due."""
         while self._turn():
             if self.runs > _MAX_RUNS:
                 raise AssertionError(
@@ -54,28 +96,30 @@ class Driver:
                 )
 
     def _turn(self) -> bool:
-        survey, moved = sweep(self.db)
+        """Does one round of whatever is due. Returns whether there may be more."""
+        snapshot, moved = sweep(self.db)
         self.host.flush()
-        self._next_timer = _earliest([survey.next_timer, survey.next_deadline])
+        self._next_timer = _earliest([snapshot.next_timer, snapshot.next_deadline])
         dues = [self._next_timer]
-        for backlog in survey.backlogs:
+        for backlog in snapshot.backlogs:
             claimer = self._claimers.setdefault(backlog.queue, Claimer(self.host.claimant))
-            haul = claimer.claim(self.db, backlog, list(definitions.workflows), 1, 0)
-            for claim in haul.claims:
+            claimed = claimer.claim(self.db, backlog, list(definitions.workflows), 1, 0)
+            for claim in claimed.claims:
                 self.runs += 1
                 self.host.run(claim)
-            moved |= haul.more
-            dues.append(haul.retry_at)
-        # What is queued goes first, so that a tick finds the run of the last one finished.
-        if self._ticker and not (moved or survey.wakeups):
+            moved |= claimed.more
+            dues.append(claimed.retry_at)
+        # Queued work goes first, so that the previous tick's workflow has ended by the next tick.
+        if self._ticker and not (moved or snapshot.wakeups):
             dues.append(due := self._ticker.survey(self.db).next_due)
-            if due is not None and due <= survey.now:
+            if due is not None and due <= snapshot.now:
                 with self.db.transaction():
-                    moved = self._ticker.fire(self.db, survey.now)
+                    moved = self._ticker.fire(self.db, snapshot.now)
         self.next_due = _earliest(dues)
-        return moved or survey.wakeups
+        return moved or snapshot.wakeups
 
     def advance(self, milliseconds: int) -> None:
+        """Moves the clock forward, stopping to drain at each time when something is due."""
         began, moment = time.monotonic(), clock.now(self.db) + milliseconds
         if self._ticker and (found := self._ticker.survey(self.db)).outdated:
             with self.db.transaction():
@@ -94,7 +138,7 @@ class Driver:
             self.drain()
 
     def finish(self, handle: Handle[object]) -> None:
-        """Skips time until the workflow has ended, and then runs what that has made due."""
+        """Moves the clock until the workflow has ended, and runs whatever is due by then."""
         self.drain()
         while not handle.status().ended:
             if self.next_due is None:
@@ -108,60 +152,24 @@ class Driver:
                 raise AssertionError("The workflow can never finish.\n" + "\n".join(waits))
             clock.move_to(self.db, self.next_due)
             self.drain()
-        self._pass_over_ticks()
+        self._drop_skipped_ticks()
 
-    def _pass_over_ticks(self) -> None:
-        """The skipped time was the workflow's alone, so no later drain catches up on it."""
+    def _drop_skipped_ticks(self) -> None:
+        """Drops the schedule ticks in the skipped time, so that no later drain fires them."""
         now = clock.now(self.db)
         for row in schedule_rows.rows().filter(next_tick_at__lte=now):
             schedule_rows.rows().filter(pk=row.pk).update(next_tick_at=row.ticks.next(now))
 
 
 def _raise_blocking_bug() -> None:
-    """No deploy will come to mend a workflow that a bug has blocked, so the test gets the error."""
+    """Raises the error of a workflow that a bug has blocked, since no deploy will fix it here."""
     blocked = rows.all_workflows().live().filter(reason=Reason.BLOCKED, error_type__isnull=False)
     for id in blocked.order_by("position").values_list("pk", flat=True)[:1]:
-        (standing,) = results.read_results(DjangoConnection(), [id])
-        error = serialization.load_error(standing.error, standing.format)
+        (result,) = results.read_results(DjangoConnection(), [id])
+        error = serialization.load_error(result.error, result.format)
         error.add_note(f"It has blocked the workflow {id!r}, and nothing was compensated.")
         raise error
 
 
 def _earliest(moments: list[int | None]) -> int | None:
     return min((moment for moment in moments if moment is not None), default=None)
-
-
-def check_workflow(workflow: object, helper: str) -> None:
-    if not isinstance(workflow, Workflow):
-        raise InvalidArgument(
-            f"{helper}() takes a @workflow function and its arguments, not {workflow!r}. To test "
-            "a step, call it. For a task or a started workflow, call drain() or advance()."
-        )
-
-
-def drain() -> int:
-    """Runs workflows until none is due. Returns how many executions that took."""
-    driver = Driver(ticking=True)
-    driver.drain()
-    return driver.runs
-
-
-def advance(duration: Duration) -> None:
-    """Moves the engine's clock, firing timers, retries and schedules in order on the way."""
-    Driver(ticking=True).advance(arguments.milliseconds(duration, "duration"))
-
-
-def now() -> datetime:
-    """The engine's time, which ``advance`` and ``run`` move."""
-    return arguments.from_epoch_ms(clock.now(DjangoConnection()))
-
-
-def run(workflow: Workflow[P, R], /, *args: P.args, **kwargs: P.kwargs) -> R:
-    """Starts a workflow and skips time until its result. Fails if it can never have one.
-
-    No schedule fires in the time that it skips.
-    """
-    check_workflow(workflow, "run")
-    handle = workflow.start(*args, **kwargs)
-    Driver().finish(handle)
-    return handle.result()

@@ -1,4 +1,4 @@
-"""A stand-in for a worker that uses one connection: the test's."""
+"""``InlineHost``, which runs workflows for the test helpers in place of a worker."""
 
 import asyncio
 import threading
@@ -36,6 +36,12 @@ T = TypeVar("T")
 
 
 class InlineHost(RunHost):
+    """An inline host runs workflows on the test's own database connection.
+
+    They therefore see the test's uncommitted rows, and what they write is rolled back with the
+    test.
+    """
+
     def __init__(self) -> None:
         self.db, self.code = DjangoConnection(), code_digest()
         self.in_test_transaction = in_transaction(self.db.connection)
@@ -43,14 +49,15 @@ class InlineHost(RunHost):
             self.around_step = self._as_if_in_autocommit
         self._thread = threading.get_ident()
         self._reports: list[Callable[[], None]] = []
-        self._home: CurrentThreadExecutor | None = None
+        self._test_thread: CurrentThreadExecutor | None = None
         guards.install()
         for connection in connections.all(initialized_only=True):
             guards.adopt(connection)
 
     def run(self, claim: Claim) -> None:
-        past = checkpoints.read(self.db, [claim.id])[claim.id] if claim.has_history else None
-        run = WorkflowRun(self, claim, definitions.workflows[claim.name], past)
+        """Runs a claimed workflow and saves the run's result."""
+        history = checkpoints.read(self.db, [claim.id])[claim.id] if claim.has_history else None
+        run = WorkflowRun(self, claim, definitions.workflows[claim.name], history)
         if claim.crashes:
             run.result = check_recovery_limit(run, ())
         if run.definition.is_async:
@@ -67,43 +74,47 @@ class InlineHost(RunHost):
             compensation.delay_undo(self.db, self.id, [run.id], 0)
 
     def flush(self) -> None:
+        """Emits the log lines and signals that have been collected."""
         reports, self._reports = self._reports + self.db.take_effects().reports, []
         for report in reports:
             report()
 
     def save(self, writer: BatchWriter, row: Write) -> bool:
-        token = current.set(None)  # The engine's query, not the body's.
+        token = current.set(None)  # So that this does not count as a query by the body.
         try:
-            while (verdict := writer(self.db, [row]).get(0)) is NotWritten.BUSY:
+            while (refusal := writer(self.db, [row]).get(0)) is NotWritten.BUSY:
                 time.sleep(0.01)
         finally:
             current.reset(token)
-        return verdict is None
+        return refusal is None
 
     async def asave(self, writer: BatchWriter, row: Write) -> bool:
         return await asyncio.wrap_future(self.in_thread(partial(self.save, writer, row)))
 
     def in_thread(self, fn: Callable[[], T]) -> Future[T]:
-        assert self._home is not None
-        return self._home.submit(Context().run, fn)
+        assert self._test_thread is not None
+        return self._test_thread.submit(Context().run, fn)
 
     def on_loop(self, coroutine: Coroutine[Any, Any, T]) -> T:
-        """The loop gets another thread. This one has the connection, and serves its queries."""
-        home = self._home = CurrentThreadExecutor(None)
+        """Runs a coroutine on an event loop in another thread.
+
+        Meanwhile this thread, which has the test's connection, runs the coroutine's queries.
+        """
+        test_thread = self._test_thread = CurrentThreadExecutor(None)
         done: Future[T] = Future()
 
-        async def with_home() -> T:
-            async with ThreadSensitiveContext(executor=home):
+        async def with_test_thread() -> T:
+            async with ThreadSensitiveContext(executor=test_thread):
                 return await coroutine
 
         def serve() -> None:
             try:
-                done.set_result(WorkflowLoop.run(with_home()))
+                done.set_result(WorkflowLoop.run(with_test_thread()))
             except BaseException as error:
                 done.set_exception(error)
 
         start_thread("test-loop", serve)
-        home.run_until_future(done)
+        test_thread.run_until_future(done)
         return done.result()
 
     def report(self, report: Callable[[], None]) -> None:
@@ -111,7 +122,10 @@ class InlineHost(RunHost):
 
     @contextmanager
     def _as_if_in_autocommit(self) -> Iterator[None]:
-        """Under a worker, a step's writes stay when it raises, and its on_commit hooks run."""
+        """Makes a step inside the test's transaction behave as it would under a worker.
+
+        There, its writes stay even if it raises an error, and its ``on_commit`` hooks run.
+        """
         if threading.get_ident() != self._thread:
             yield
             return

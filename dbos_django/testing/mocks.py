@@ -1,4 +1,4 @@
-"""Replacing what a step does, and nothing else about it."""
+"""``mock_step``, which replaces a step's function in a test while keeping it a step."""
 
 import inspect
 from collections.abc import Iterator
@@ -13,10 +13,10 @@ from ..features.steps import Step
 
 @contextmanager
 def mock_step(step: Step[..., Any], **options: Any) -> Iterator[mock.Mock]:
-    """Swaps a step's function for a ``Mock(**options)``, which returns None unless told otherwise.
+    """Replaces a step's function with a ``Mock(**options)``, which returns None by default.
 
-    The step is still recorded and retried. Patching its name instead would make it a plain call,
-    which every replay would repeat. A method is swapped for every instance.
+    The step is still checkpointed and retried. Patching its name with ``mock.patch`` would instead
+    make it an ordinary call, which every replay repeats. A method is replaced for every instance.
     """
     definition = _as_defined(step)
     if "wraps" not in options:
@@ -28,7 +28,11 @@ def mock_step(step: Step[..., Any], **options: Any) -> Iterator[mock.Mock]:
 
 
 def _as_defined(step: object) -> StepDefinition:
-    """Looking up a method makes a bound copy of its step, which no workflow would ever call."""
+    """Returns the definition that the decorator made.
+
+    Looking up a method on an instance makes a bound copy of its step, and patching that copy would
+    have no effect.
+    """
     definition = getattr(step, "definition", None)
     if not isinstance(definition, StepDefinition):
         raise InvalidArgument(

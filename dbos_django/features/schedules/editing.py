@@ -1,4 +1,8 @@
-"""``dbos.schedules``: schedules at run time."""
+"""``dbos.schedules``: the calls that list, create, change and trigger schedules at run time.
+
+A schedule that ``@schedule`` declares can be paused, triggered and backfilled here, but its
+definition can be changed only in the code.
+"""
 
 import builtins
 import os
@@ -30,25 +34,27 @@ if TYPE_CHECKING:
 @stored_in("dbos_django.calls.schedules")
 @dataclass(frozen=True, kw_only=True)
 class ScheduleInfo:
+    """A schedule info describes one schedule, as it was when the call was made."""
+
     name: str
     workflow: str
     cron: str
     timezone: str
     catch_up: str
     overlap: str
-    #: None is the workflow's own.
+    #: None means the workflow's own queue.
     queue: str | None
     paused: bool
-    #: It comes from ``@schedule``.
+    #: Whether it comes from ``@schedule``.
     declared: bool
-    #: It was declared, and no running worker's code declares it any more.
+    #: Whether it was declared once, but no running worker's code declares it any more.
     removed: bool
-    #: Why its due tick cannot be started.
+    #: The error, if the workflow of a due tick cannot be started.
     problem: str | None
     last_run: datetime | None
-    #: The next five. Empty while it is paused or removed.
+    #: The next five ticks. This is empty while the schedule is paused or removed.
     next_runs: tuple[datetime, ...]
-    #: Decoded on demand, so that a listing needs none of the arguments' classes.
+    #: The arguments are decoded on demand, so that listing works without their classes.
     stored_arguments: tuple[str | None, str | None] = field(repr=False, compare=False)
 
     @property
@@ -62,6 +68,153 @@ class ScheduleInfo:
     @property
     def kwargs(self) -> dict[str, Any]:
         return ticks.arguments_of(*self.stored_arguments)[1]
+
+
+# The public calls
+
+
+async def _get(call: DurableCall, name: str) -> ScheduleInfo:
+    """Returns one schedule, or raises ``UnknownSchedule``."""
+    name = schedule_name(name)
+    return await operations.read(call, StepName.SCHEDULES, lambda db: _info(_find(db, name)))
+
+
+async def _list(call: DurableCall) -> builtins.list[ScheduleInfo]:
+    """Returns every schedule, sorted by name."""
+
+    def work(db: Database) -> builtins.list[ScheduleInfo]:
+        found = {row.name: row for row in schedule_rows.rows()}
+        found |= {name: _unstored(db, name) for name in declaring.declared.keys() - found.keys()}
+        return [_info(found[name]) for name in sorted(found)]
+
+    return await operations.read(call, StepName.SCHEDULES, work)
+
+
+async def _create(
+    call: DurableCall,
+    name: str,
+    workflow: Workflow[..., Any] | str,
+    cron: str,
+    args: Sequence[Any] = (),
+    kwargs: Mapping[str, Any] | None = None,
+    **policies: Unpack[Policies],
+) -> ScheduleInfo:
+    """Creates a schedule that starts ``workflow(tick, *args, **kwargs)`` at each tick."""
+    name = schedule_name(name)
+    plan = declaring.make_plan(name, workflow, cron, policies)
+    return await _put(call, name, plan, args, kwargs, replace=False)
+
+
+async def _apply(
+    call: DurableCall,
+    name: str,
+    workflow: Workflow[..., Any] | str,
+    cron: str,
+    args: Sequence[Any] = (),
+    kwargs: Mapping[str, Any] | None = None,
+    **policies: Unpack[Policies],
+) -> ScheduleInfo:
+    """Creates a schedule, or replaces its whole definition. A paused schedule stays paused."""
+    name = schedule_name(name)
+    plan = declaring.make_plan(name, workflow, cron, policies)
+    return await _put(call, name, plan, args, kwargs, replace=True)
+
+
+async def _update(
+    call: DurableCall,
+    name: str,
+    *,
+    workflow: Workflow[..., Any] | str | None = None,
+    cron: str | None = None,
+    args: Sequence[Any] | None = None,
+    kwargs: Mapping[str, Any] | None = None,
+    **policies: Unpack[Policies],
+) -> ScheduleInfo:
+    """Changes the parts of a schedule that are given, and keeps the rest."""
+
+    def change(db: Database, row: "Schedule") -> None:
+        _refuse_declared(row.name, row)
+        kept = {"timezone": row.timezone, "catch_up": row.catch_up, "overlap": row.overlap}
+        target = declaring.workflow_of(row) if workflow is None else workflow
+        plan = declaring.make_plan(
+            row.name, target, row.cron if cron is None else cron, kept | {**policies}
+        )
+        old = _info(row)
+        given = old.args if args is None else args, old.kwargs if kwargs is None else kwargs
+        declaring.apply_plan(row, _with_arguments(db, row.name, plan, *given), clock.now(db))
+
+    return await _change(call, name, change)
+
+
+async def _pause(call: DurableCall, name: str) -> ScheduleInfo:
+    """Stops a schedule from firing until ``resume``, even across restarts and deploys."""
+
+    def change(db: Database, row: "Schedule") -> None:
+        row.paused = True
+
+    return await _change(call, name, change)
+
+
+async def _resume(call: DurableCall, name: str) -> ScheduleInfo:
+    """Lets a paused schedule fire again from now on. Use ``backfill`` for the missed ticks."""
+
+    def change(db: Database, row: "Schedule") -> None:
+        if row.paused:
+            row.paused, row.next_tick_at = False, row.ticks.next(clock.now(db))
+            row.problem = row.retry_at = None
+
+    return await _change(call, name, change)
+
+
+async def _trigger(call: DurableCall, name: str) -> Handle[Any]:
+    """Starts the schedule's workflow now, even if the schedule is paused.
+
+    With ``overlap="skip"``, if one of its workflows is still live, that one is returned instead.
+    """
+    name = schedule_name(name)
+    id = f"sched-{name}-trigger-{os.urandom(8).hex()}"
+
+    def work(db: Database) -> tuple[str, bool]:
+        row = _find(db, name)
+        (handle,) = ticks.start(row, [(id, clock.now(db))], alone=row.overlap == "skip")
+        return handle.id, handle.id == id
+
+    return Handle(*await operations.write(call, StepName.SCHEDULES, work, repeatable=True))
+
+
+async def _backfill(
+    call: DurableCall, name: str, start: datetime, end: datetime
+) -> builtins.list[Handle[Any]]:
+    """Fires every tick from ``start`` up to, but not including, ``end``.
+
+    A tick that has already fired is not repeated.
+    """
+    name = schedule_name(name)
+    backfill_ticks.check_period(start, end)
+
+    def work(db: Database) -> builtins.list[tuple[str, bool]]:
+        row = _find(db, name)
+        past = backfill_ticks.in_period(row, start, end, clock.now(db))
+        due = [(ticks.tick_id(name, tick), tick) for tick in past]
+        return [(handle.id, handle.created) for handle in ticks.start(row, due, alone=False)]
+
+    started = await operations.write(call, StepName.SCHEDULES, work, repeatable=True)
+    return [Handle(*each) for each in started]
+
+
+async def _delete(call: DurableCall, name: str) -> bool:
+    """Deletes a schedule, but not its workflows. Returns False if it did not exist."""
+    name = schedule_name(name)
+
+    def work(db: Database) -> bool:
+        row = schedule_rows.rows().select_for_update().filter(pk=name).first()
+        _refuse_declared(name, row)
+        return row is not None and schedule_rows.rows().filter(pk=name).delete()[0] > 0
+
+    return await operations.write(call, StepName.SCHEDULES, work)
+
+
+# What they share
 
 
 def _info(row: "Schedule") -> ScheduleInfo:
@@ -83,17 +236,20 @@ def _info(row: "Schedule") -> ScheduleInfo:
     )
 
 
+def _find(db: Database, name: str) -> "Schedule":
+    return schedule_rows.rows().filter(pk=name).first() or _unstored(db, name)
+
+
 def _unstored(db: Database, name: str) -> "Schedule":
-    """A declared schedule has no row until a worker starts, or somebody changes it."""
+    """Builds the row of a declared schedule that is not stored yet, or raises ``UnknownSchedule``.
+
+    A declared schedule is stored only when a worker starts, or when somebody changes it.
+    """
     if name in declaring.declared:
         return declaring.new_row(name, declaring.declaration(name), clock.now(db))
     names = [*declaring.declared, *schedule_rows.rows().values_list("name", flat=True)[:1000]]
     advice = did_you_mean(name, names, "dbos.schedules.list() shows them all.")
     raise UnknownSchedule(f"There is no schedule {name!r}. {advice}")
-
-
-def _find(db: Database, name: str) -> "Schedule":
-    return schedule_rows.rows().filter(pk=name).first() or _unstored(db, name)
 
 
 def _lock(name: str) -> "Schedule":
@@ -107,6 +263,7 @@ def _lock(name: str) -> "Schedule":
 async def _change(
     call: DurableCall, name: str, change: "Callable[[Database, Schedule], None]"
 ) -> ScheduleInfo:
+    """Locks a schedule's row, inserting it if necessary, then applies a change and saves it."""
     name = schedule_name(name)
 
     def work(db: Database) -> ScheduleInfo:
@@ -129,7 +286,7 @@ def _refuse_declared(name: str, row: "Schedule | None" = None) -> None:
 
 
 def _with_arguments(db: Database, name: str, plan: Plan, args: object, kwargs: object) -> Plan:
-    """Completes the plan of a run-time schedule, and refuses one whose ticks could not start."""
+    """Adds the workflow's arguments to a plan, and checks that its ticks could start."""
     if not isinstance(args, tuple | builtins.list) or not isinstance(kwargs, Mapping):
         raise InvalidArgument("args must be a tuple, as in args=(1,), and kwargs a dict.")
     declaring.check_signature(name, plan["workflow_name"], args, dict(kwargs))
@@ -140,7 +297,7 @@ def _with_arguments(db: Database, name: str, plan: Plan, args: object, kwargs: o
     return plan | {
         "inputs": inputs,
         "serialization": format,
-        # A workflow whose code is elsewhere may be another project's to fire.
+        # If this project lacks the workflow's code, let any project that has it fire the schedule.
         "application_name": config().app_name if definition else None,
         "declaration": None,
         "declared_by": [],
@@ -150,11 +307,14 @@ def _with_arguments(db: Database, name: str, plan: Plan, args: object, kwargs: o
 async def _put(
     call: DurableCall, name: str, plan: Plan, args: object, kwargs: object, *, replace: bool
 ) -> ScheduleInfo:
+    """Stores a new schedule or, with ``replace``, overwrites an existing one."""
+
     def work(db: Database) -> ScheduleInfo:
         _refuse_declared(name)
         full, now = _with_arguments(db, name, plan, args, kwargs or {}), clock.now(db)
         full["context"] = context.capture()
-        # No schedule has an empty expression, so one marks the row as this call's own.
+        # Insert with an empty cron expression, which no real schedule has. Once the row is locked,
+        # that shows whether this call created it.
         declaring.insert_if_missing(schedule_rows.model()(name=name, **full | {"cron": ""}))
         row = _lock(name)
         if row.cron and not replace:
@@ -168,141 +328,6 @@ async def _put(
         return _info(row)
 
     return await operations.write(call, StepName.SCHEDULES, work, repeatable=replace)
-
-
-async def _create(
-    call: DurableCall,
-    name: str,
-    workflow: Workflow[..., Any] | str,
-    cron: str,
-    args: Sequence[Any] = (),
-    kwargs: Mapping[str, Any] | None = None,
-    **policies: Unpack[Policies],
-) -> ScheduleInfo:
-    """Makes a schedule. At each tick it starts ``workflow(tick, *args, **kwargs)``."""
-    name = schedule_name(name)
-    plan = declaring.make_plan(name, workflow, cron, policies)
-    return await _put(call, name, plan, args, kwargs, replace=False)
-
-
-async def _apply(
-    call: DurableCall,
-    name: str,
-    workflow: Workflow[..., Any] | str,
-    cron: str,
-    args: Sequence[Any] = (),
-    kwargs: Mapping[str, Any] | None = None,
-    **policies: Unpack[Policies],
-) -> ScheduleInfo:
-    """Creates the schedule, or replaces its whole definition. A pause stays."""
-    name = schedule_name(name)
-    plan = declaring.make_plan(name, workflow, cron, policies)
-    return await _put(call, name, plan, args, kwargs, replace=True)
-
-
-async def _update(
-    call: DurableCall,
-    name: str,
-    *,
-    workflow: Workflow[..., Any] | str | None = None,
-    cron: str | None = None,
-    args: Sequence[Any] | None = None,
-    kwargs: Mapping[str, Any] | None = None,
-    **policies: Unpack[Policies],
-) -> ScheduleInfo:
-    """Changes what is given, and keeps the rest."""
-
-    def change(db: Database, row: "Schedule") -> None:
-        _refuse_declared(row.name, row)
-        kept = {"timezone": row.timezone, "catch_up": row.catch_up, "overlap": row.overlap}
-        target = declaring.workflow_of(row) if workflow is None else workflow
-        plan = declaring.make_plan(
-            row.name, target, row.cron if cron is None else cron, kept | {**policies}
-        )
-        old = _info(row)
-        given = old.args if args is None else args, old.kwargs if kwargs is None else kwargs
-        declaring.apply_plan(row, _with_arguments(db, row.name, plan, *given), clock.now(db))
-
-    return await _change(call, name, change)
-
-
-async def _pause(call: DurableCall, name: str) -> ScheduleInfo:
-    """Stops its ticks until ``resume``, whatever restarts and deploys come between."""
-
-    def change(db: Database, row: "Schedule") -> None:
-        row.paused = True
-
-    return await _change(call, name, change)
-
-
-async def _resume(call: DurableCall, name: str) -> ScheduleInfo:
-    """Goes on from now. The ticks of the pause are left to ``backfill``."""
-
-    def change(db: Database, row: "Schedule") -> None:
-        if row.paused:
-            row.paused, row.next_tick_at = False, row.ticks.next(clock.now(db))
-            row.problem = row.retry_at = None
-
-    return await _change(call, name, change)
-
-
-async def _get(call: DurableCall, name: str) -> ScheduleInfo:
-    """One schedule, or ``UnknownSchedule``."""
-    name = schedule_name(name)
-    return await operations.read(call, StepName.SCHEDULES, lambda db: _info(_find(db, name)))
-
-
-async def _list(call: DurableCall) -> builtins.list[ScheduleInfo]:
-    """Every schedule, by name."""
-
-    def work(db: Database) -> builtins.list[ScheduleInfo]:
-        found = {row.name: row for row in schedule_rows.rows()}
-        found |= {name: _unstored(db, name) for name in declaring.declared.keys() - found.keys()}
-        return [_info(found[name]) for name in sorted(found)]
-
-    return await operations.read(call, StepName.SCHEDULES, work)
-
-
-async def _trigger(call: DurableCall, name: str) -> Handle[Any]:
-    """Runs it now, paused or not. With ``overlap="skip"``, a live run is returned instead."""
-    name = schedule_name(name)
-    id = f"sched-{name}-trigger-{os.urandom(8).hex()}"
-
-    def work(db: Database) -> tuple[str, bool]:
-        row = _find(db, name)
-        (handle,) = ticks.start(row, [(id, clock.now(db))], alone=row.overlap == "skip")
-        return handle.id, handle.id == id
-
-    return Handle(*await operations.write(call, StepName.SCHEDULES, work, repeatable=True))
-
-
-async def _backfill(
-    call: DurableCall, name: str, start: datetime, end: datetime
-) -> builtins.list[Handle[Any]]:
-    """Fires each tick from ``start`` and before ``end``. One that has fired is not repeated."""
-    name = schedule_name(name)
-    backfill_ticks.check_period(start, end)
-
-    def work(db: Database) -> builtins.list[tuple[str, bool]]:
-        row = _find(db, name)
-        past = backfill_ticks.in_period(row, start, end, clock.now(db))
-        due = [(ticks.tick_id(name, tick), tick) for tick in past]
-        return [(handle.id, handle.created) for handle in ticks.start(row, due, alone=False)]
-
-    started = await operations.write(call, StepName.SCHEDULES, work, repeatable=True)
-    return [Handle(*each) for each in started]
-
-
-async def _delete(call: DurableCall, name: str) -> bool:
-    """Deletes a schedule, and none of its workflows. False if there was none."""
-    name = schedule_name(name)
-
-    def work(db: Database) -> bool:
-        row = schedule_rows.rows().select_for_update().filter(pk=name).first()
-        _refuse_declared(name, row)
-        return row is not None and schedule_rows.rows().filter(pk=name).delete()[0] > 0
-
-    return await operations.write(call, StepName.SCHEDULES, work)
 
 
 create, acreate = blocking(_create), awaitable(_create)

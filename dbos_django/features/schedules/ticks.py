@@ -1,4 +1,7 @@
-"""Which of a schedule's ticks fire, and starting their workflows."""
+"""Works out which of a schedule's ticks are due, and starts their workflows.
+
+A tick is one of the times that the schedule's cron expression names, in epoch milliseconds.
+"""
 
 from collections.abc import Iterable
 from contextlib import nullcontext
@@ -12,12 +15,15 @@ from .declaring import workflow_of
 if TYPE_CHECKING:
     from ...models import Schedule
 
-# Of one schedule in one transaction. A longer catch-up takes several.
+# The most ticks of one schedule that one transaction fires. A longer catch-up takes several.
 _BATCH = 100
 
 
 def due_ticks(row: "Schedule", now: int, missed_before: int) -> tuple[list[int], int | None]:
-    """The ticks to fire now, and the first tick that is left for later."""
+    """Returns the ticks to fire now, and the next tick after them.
+
+    Ticks before ``missed_before`` were missed, and ``catch_up`` decides which of those fire.
+    """
     assert row.next_tick_at is not None
     cron, first = row.ticks, row.next_tick_at
     since = first if row.catch_up == "all" else max(first, missed_before)
@@ -28,14 +34,15 @@ def due_ticks(row: "Schedule", now: int, missed_before: int) -> tuple[list[int],
 
 
 def tick_id(name: str, tick: int) -> str:
-    """The same wherever it is made, so that a backfill repeats no tick that has fired."""
+    """Returns a tick's workflow id. It is always the same, so no tick can fire twice."""
     return f"sched-{name}-{arguments.from_epoch_ms(tick):%Y-%m-%dT%H:%M:%SZ}"
 
 
 def start(row: "Schedule", ticks: Iterable[tuple[str, int]], *, alone: bool) -> list[Handle[Any]]:
-    """Starts a workflow for each id and time, in the open transaction.
+    """Starts a workflow for each pair of an id and a time, in the open transaction.
 
-    With ``alone``, they share a deduplication key, so that a live one stands in for the rest.
+    With ``alone``, they share a deduplication key. While one is live, the other starts return its
+    handle and create nothing.
     """
     workflow = workflow_of(row).with_options(
         schedule=row.name, dedup_key=f"schedule:{row.name}" if alone else None
@@ -50,6 +57,7 @@ def start(row: "Schedule", ticks: Iterable[tuple[str, int]], *, alone: bool) -> 
 
 
 def arguments_of(inputs: str | None, format: str | None) -> tuple[tuple[Any, ...], dict[str, Any]]:
+    """Decodes a schedule's stored arguments."""
     if inputs is None:
         return (), {}
     args, kwargs = serialization.load_arguments(inputs, format)
