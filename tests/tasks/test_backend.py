@@ -273,7 +273,7 @@ def test_stored_text_imports_nothing_and_picks_no_callable(db):
     for name in ("this.s", "tests.support.common.open_gate"):
         handle = dbos.named(name).start("x")
         assert testing.drain() == 0
-        with pytest.raises(TaskResultDoesNotExist, match="no task that this process has"):
+        with pytest.raises(TaskResultDoesNotExist, match="not a task that this process has"):
             add.get_result(handle.id)
     assert "this" not in sys.modules
 
