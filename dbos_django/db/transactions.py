@@ -206,11 +206,6 @@ class Transaction(Generic[T]):
         time.sleep(random.uniform(0.5, 1) * min(0.005 * 2 ** min(tries, 10), 0.5))
 
 
-def in_one_transaction(fn: Callable[[], T]) -> T:
-    """Calls ``fn``, and commits its workflow calls and ORM writes together, with retries."""
-    return Transaction(lambda db: fn()).commit()
-
-
 def run_hooks(hooks: list[Hook]) -> None:
     for hook in hooks:
         try:

@@ -131,7 +131,7 @@ def test_signals_and_lines_come_once_across_a_park_and_a_crash(start_worker, hea
         "None|None|last",
     ]
     words = [line.split()[2] for line in lines("dbos_django")]
-    assert words == ["started", "waits", "goes", "succeeded"]
+    assert words == ["started", "waits", "continues", "succeeded"]
     assert "dbos_django|None|None|None|None|Worker" in log
 
 
