@@ -35,13 +35,14 @@ _PLANNER_SETTINGS = (
 
 
 class Function:
-    """A PL/pgSQL function that returns rows with the given ``columns``.
+    """A PL/pgSQL function. ``returns`` is a type, such as ``bool`` or ``TABLE (id text)``.
 
     As in a ``Statement``, the body names each parameter with a cast: ``%(id)s::text``.
     """
 
-    def __init__(self, name: str, columns: str, body: str) -> None:
+    def __init__(self, name: str, returns: str, body: str) -> None:
         self.name = name
+        self._returns_rows = returns.startswith("TABLE")
         text = _without_label(Statement(name, body))
         #: Each parameter's type, in the order of the function's arguments.
         self.types: dict[str, str] = dict(sorted(re.findall(r"%\((\w+)\)s::(\w+)", text)))
@@ -49,17 +50,12 @@ class Function:
         parameters = ", ".join(f'"{parameter}" {type}' for parameter, type in self.types.items())
         #: What follows the name in CREATE FUNCTION.
         self.definition = (
-            f"({parameters}) RETURNS TABLE ({columns}) LANGUAGE plpgsql {_PLANNER_SETTINGS} "
+            f"({parameters}) RETURNS {returns} LANGUAGE plpgsql {_PLANNER_SETTINGS} "
             f"AS $$ #variable_conflict use_column {text} $$"
         )
         self.sql_name = f"dbos_{name}_{hashlib.sha256(self.definition.encode()).hexdigest()[:8]}"
         self._calls: dict[tuple[object, ...], Statement] = {}
         FUNCTIONS.append(self)
-
-    @classmethod
-    def of(cls, statement: Statement, columns: str) -> "Function":
-        """Wraps one statement, so that Postgres keeps its plan."""
-        return cls(statement.name, columns, f"BEGIN RETURN QUERY {inline(statement)}; END")
 
     def run(self, db: Database, /, **arguments: object) -> list[Row]:
         """Calls the function. A parameter that is left out is NULL."""
@@ -77,8 +73,9 @@ class Function:
     def _call(self, given: tuple[str, ...], condition: str) -> Statement:
         if (statement := self._calls.get((given, condition))) is None:
             # A worker prepares statements by name, so each form of the call needs its own.
-            form = sum(2 << index for index, name in enumerate(self.types) if name in given)
-            name = f"{self.name}_{form + bool(condition):x}"
+            form = sum(2 << index for index, name in enumerate(self.types) if name not in given)
+            form += bool(condition)
+            name = f"{self.name}_{form:x}" if form else self.name
             statement = Statement(name, f"{self._select(given)} {condition}")
             self._calls[given, condition] = statement
         return statement
@@ -87,7 +84,8 @@ class Function:
         arguments = (
             f"%({name})s::{type}" if name in given else "NULL" for name, type in self.types.items()
         )
-        return f"SELECT * FROM {self.sql_name}({', '.join(arguments)})"
+        call = f"{self.sql_name}({', '.join(arguments)})"
+        return f"SELECT * FROM {call}" if self._returns_rows else f"SELECT {call}"
 
 
 def inline(statement: Statement, **expressions: str) -> str:

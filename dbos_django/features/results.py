@@ -61,8 +61,10 @@ class WorkflowResult(NamedTuple):
 
 _READ_RESULTS = Function(
     "read_results",
-    """id text, status text, reason text, ended_at bigint, partition_key text,
-    output text, error text, format text""",
+    """TABLE (
+        id text, status text, reason text, ended_at bigint, partition_key text,
+        output text, error text, format text
+    )""",
     f"""
     BEGIN
         RETURN QUERY SELECT given.id, found_row.* FROM {each("ids")} given(id) LEFT JOIN LATERAL (

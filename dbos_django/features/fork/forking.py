@@ -222,7 +222,7 @@ def _copy_workflows(
 #: source that is missing or has been compensated to the general path, which has the checks.
 _FORK_ONE = Function(
     "fork",
-    "forked bool",
+    "TABLE (forked bool)",
     f"""
     DECLARE
         may_fork bool;

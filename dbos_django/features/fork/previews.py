@@ -66,7 +66,7 @@ def repeated_work(ids: list[str], points: list[int]) -> RepeatedWork:
 
 def children_to_cancel(id: str, point: int) -> list[str]:
     """Returns the live children that a rewind to this restart point would cancel."""
-    cuts = restart_points.restart_points([id], [id], [point])
-    started = rewinding.children_started_from(DjangoConnection(), cuts)
+    points = restart_points.restart_points([id], [id], [point])
+    started = rewinding.children_started_from(DjangoConnection(), points)
     live = WorkflowStatus.objects.live().filter(pk__in=started).order_by("position")
     return list(live.values_list("pk", flat=True))

@@ -105,7 +105,7 @@ _MARK_CANCELLED = Statement(
 #: one that exists, as it was before. A stock DBOS client's cancel calls it too.
 CANCEL = Function(
     "cancel",
-    TARGET_RESULT,
+    f"TABLE ({TARGET_RESULT})",
     f"""
     DECLARE
         live_ids text[];

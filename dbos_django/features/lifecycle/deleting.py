@@ -121,7 +121,7 @@ DETACH_CHILDREN = Statement(
 #: calls it too.
 DELETE = Function(
     "delete",
-    TARGET_RESULT,
+    f"TABLE ({TARGET_RESULT})",
     f"""
     DECLARE
         locked_ids text[];

@@ -141,7 +141,7 @@ _RETAKE_KEYS = Statement(
 
 _REQUEUE = Function(
     "requeue",
-    "nothing text",
+    "void",
     f"""
     DECLARE
         ended_with_keys json;
@@ -174,7 +174,7 @@ _REQUEUE = Function(
 #: and returns no rows. A stock DBOS client's resume calls it too.
 RESUME = Function(
     "resume",
-    f"refusal text, {TARGET_RESULT}",
+    f"TABLE (refusal text, {TARGET_RESULT})",
     f"""
     DECLARE
         resumable json;

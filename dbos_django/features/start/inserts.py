@@ -87,37 +87,38 @@ def _insert_workflows(fields: Iterable[str], id: str, format: str, source: str =
     return f"""
         INSERT INTO dbos_workflow_status ({", ".join(values)})
         SELECT {", ".join(values.values())} {source}
-        ON CONFLICT DO NOTHING RETURNING workflow_uuid
+        ON CONFLICT DO NOTHING
     """
 
 
-_INSERT_INPUT = """
-    INSERT INTO dbos_workflow_input (workflow_uuid, inputs)
-    SELECT workflow_uuid, %(inputs)s::text FROM created RETURNING workflow_uuid
-"""
-
+#: Creates one workflow, and returns whether it did.
 _START_ONE = Function(
     "start_one",
-    "created_id text",
+    "bool",
     f"""
     BEGIN
-        RETURN QUERY
-        WITH created AS ({_insert_workflows(_OPTIONAL, "%(id)s::text", "%(format)s::text")})
-        {_INSERT_INPUT};
+        {_insert_workflows(_OPTIONAL, "%(id)s::text", "%(format)s::text")};
+        IF FOUND THEN
+            INSERT INTO dbos_workflow_input (workflow_uuid, inputs)
+            VALUES (%(id)s::text, %(inputs)s::text);
+        END IF;
+        RETURN FOUND;
     END
     """,
 )
 
 _START_MANY = Function(
     "start_many",
-    "created_id text",
+    "TABLE (created_id text)",
     f"""
     BEGIN
         RETURN QUERY
         WITH given AS (
             SELECT * FROM json_to_recordset(%(rows)s::json) AS r(id text, inputs text, format text)
         ),
-        created AS ({_insert_workflows(_OPTIONAL, "id", "format", "FROM given")})
+        created AS (
+            {_insert_workflows(_OPTIONAL, "id", "format", "FROM given")} RETURNING workflow_uuid
+        )
         INSERT INTO dbos_workflow_input (workflow_uuid, inputs)
         SELECT id, inputs FROM given WHERE id IN (SELECT * FROM created) IS TRUE
         RETURNING workflow_uuid;
@@ -141,9 +142,13 @@ def _start_child(fields: tuple[str, ...]) -> Statement:
         f"start_child_{form:x}",
         f"""
         WITH {OWNED},
-        created AS ({_insert_workflows(fields, "%(id)s::text", "%(format)s::text", source)}),
+        created AS (
+            {_insert_workflows(fields, "%(id)s::text", "%(format)s::text", source)}
+            RETURNING workflow_uuid
+        ),
         {checkpoint_of("created", child="workflow_uuid")}
-        {_INSERT_INPUT}
+        INSERT INTO dbos_workflow_input (workflow_uuid, inputs)
+        SELECT workflow_uuid, %(inputs)s::text FROM created RETURNING workflow_uuid
         """,
     )
 
@@ -164,7 +169,7 @@ def insert(
     if call_checkpoint:
         created = db.run(_start_child(tuple(optional)), **rows[0], **(given | {**call_checkpoint}))
     elif len(rows) == 1:
-        created = _START_ONE.run(db, **rows[0], **given)
+        return {rows[0]["id"]} if _START_ONE.run(db, **rows[0], **given)[0][0] else set()
     else:
         created = [r for batch in _batches(rows) for r in _START_MANY.run(db, rows=batch, **given)]
     return {id for (id,) in created}
