@@ -1,6 +1,6 @@
 """Measures queues for the admin, the metrics and the ``health`` command.
 
-Only this application's workflows and workers are counted.
+Only this application's workflows are counted.
 """
 
 from collections import Counter
@@ -43,9 +43,10 @@ def read(now: int, names: list[str] | None = None) -> dict[str, QueueStats]:
     """Measures the named queues, or every one that is declared, is stored or has work enqueued."""
     known = {queue.name: queue for queue in queue_limits.known_queues(DjangoConnection())}
     nonempty = nonempty_queues()
-    claiming = workers.of_this_app(workers.claiming_workers(now))
+    # Another application's workers count too, since they can claim workflows that name none.
+    claiming = workers.claiming_workers(now)
     pending = _workflows().filter(status=Status.PENDING)
-    running = dict(pending.values_list("queue_name").annotate(Count("pk")))
+    running = dict(pending.values_list("queue_name").annotate(n=Count("*")))
     found = {}
     for name in sorted({*known, *nonempty}) if names is None else names:
         queue = known.get(name)
@@ -116,7 +117,7 @@ def count_live_by_label() -> Counter[tuple[str, str]]:
     counts: Counter[tuple[str, str]] = Counter()
     for queue, status, reason, count in groups.values_list(
         "queue_name", "status", "reason"
-    ).annotate(Count("pk")):
+    ).annotate(n=Count("*")):
         counts[queue, labels.label(status, reason)] += count
     return counts
 

@@ -98,7 +98,7 @@ def test_a_bulk_action_leaves_out_what_it_does_not_apply_to(admin_client):
     assert (row("failed").status, log()) == (Status.ERROR, [("live", "Cancelled.")])
 
 
-def test_a_fork_previews_its_cut_and_goes_on_from_the_failure(admin_client):
+def test_a_fork_previews_its_restart_point_and_continues_from_the_failure(admin_client):
     ran(sale, "s")
     page = admin_client.get(url("s", "fork"))
     assert text(page, "dbos-reused") == "Reused 1 step 1 book"
@@ -112,7 +112,7 @@ def test_a_fork_previews_its_cut_and_goes_on_from_the_failure(admin_client):
     assert "1 workflow has been forked before" in text(admin_client.get(url("s", "fork")))
 
 
-def test_a_bulk_fork_cuts_each_where_it_may(admin_client):
+def test_a_bulk_fork_restarts_each_at_an_allowed_point(admin_client):
     ran(sale, "plain"), ran(saga, "undone")
     with mock.patch.object(pay.definition, "name", "old name"):
         ran(sale, "blocked", "b")
@@ -138,7 +138,7 @@ def test_no_step_after_an_undone_one_offers_a_fork(admin_client):
 
 
 @pytest.mark.parametrize(
-    ("verb", "fields", "problem"),
+    ("action", "fields", "problem"),
     [
         ("fork", {"from_step": "4"}, "which its compensations have undone"),
         ("fork", {"from_step": "0"}, "from_step must be a whole number"),
@@ -150,9 +150,9 @@ def test_no_step_after_an_undone_one_offers_a_fork(admin_client):
         ("rewind", {"reason": "a\0b"}, "Null characters"),
     ],
 )
-def test_a_refusal_is_explained_and_changes_nothing(admin_client, verb, fields, problem):
+def test_a_refusal_is_explained_and_changes_nothing(admin_client, action, fields, problem):
     ran(saga, "s")
-    assert problem in text(press(admin_client, url("s", verb), **fields))
+    assert problem in text(press(admin_client, url("s", action), **fields))
     assert (row("s").status, row("s").was_forked_from, log()) == (Status.ERROR, False, [])
 
 
@@ -265,12 +265,12 @@ def test_a_change_and_its_log_entry_commit_together_and_are_retried_together(adm
     with failing_once("53100"):  # The disk is full.
         assert act(admin_client, "cancel", ["s"]).status_code == 500
     assert (row("s").status, log()) == (Status.ENQUEUED, [])
-    for verb in (
+    for action in (
         lambda: act(admin_client, "fork", ["s"]),
         lambda: press(admin_client, url("s", "fork")),
     ):
         with failing_once("40P01"):  # A deadlock.
-            assert verb().status_code == 302
+            assert action().status_code == 302
     assert WorkflowStatus.objects.filter(forked_from="s").count() == len(log()) == 2
 
 

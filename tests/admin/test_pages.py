@@ -112,7 +112,7 @@ def test_a_failure_shows_its_traceback_and_downloads_as_a_fixture(admin_client):
     testing.assert_replays(history)
 
 
-def test_a_huge_value_is_cut_and_has_a_page_of_its_own(admin_client):
+def test_a_huge_value_is_truncated_and_has_a_page_of_its_own(admin_client):
     ran(long, "big", 1, "x" * 2_000_000)
     page = admin_client.get(url("big"))
     assert len(page.content) < 50_000
@@ -248,7 +248,7 @@ def test_counts_are_capped_and_paging_goes_past_the_cap(admin_client, monkeypatc
     assert [id for page in (1, 2, 3) for id in listed(admin_client, p=page)] == ids
 
 
-def test_only_a_filter_without_an_index_stops_at_the_horizon_and_says_so(
+def test_only_a_filter_without_an_index_skips_old_workflows_and_says_so(
     admin_client, mixed, monkeypatch
 ):
     monkeypatch.setattr(workflow_list, "RECENT_LIMIT", 2)
@@ -279,7 +279,7 @@ def test_the_overview_counts_groups_and_links(admin_client, mixed):
     assert "Nothing has failed" in text(admin_client.get(OVERVIEW, {"period": "1h"}))
 
 
-def test_the_chart_puts_each_ending_in_its_slice_and_stops_at_its_budget(monkeypatch):
+def test_the_chart_puts_each_ending_in_its_bar_and_stops_at_its_limit(monkeypatch):
     now = 100 * DAY + 30 * MINUTE
     for hours, status in [
         (0, "SUCCESS"),

@@ -20,7 +20,7 @@ def wait_for_all():
 
 @pytest.fixture
 def top(worker):
-    """A parent that failed because of one of its two children, after the mend."""
+    """A parent that failed because of one of its two children, after the cause was fixed."""
     handle = tree.using(id="top").start({"ok": False, "bad": False})
     wait_for_all()
     mark("mended")

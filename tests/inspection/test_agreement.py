@@ -67,6 +67,17 @@ def test_the_worker_of_another_application_does_not_count(admin_client, settings
     assert metric("dbos_workers") == 0
 
 
+def test_any_application_can_claim_a_workflow_that_names_none(admin_client, settings):
+    settings.DBOS = {"APP_NAME": "shop"}
+    add_worker(application_name="warehouse")
+    plant(["unnamed"])
+    assert "waiting for its turn" in dbos.handle("unnamed").why()
+    assert "The queue default holds" not in alerts(admin_client)
+    plant(["ours"], application_name="shop")
+    assert "application name 'shop'" in dbos.handle("ours").why()
+    assert "application name 'shop'" in alerts(admin_client)
+
+
 @pytest.mark.django_db(transaction=True)
 def test_the_same_workflows_are_blocked_everywhere(admin_client):
     for status in ("ENQUEUED", "SUSPENDED", "PENDING", "DELAYED"):

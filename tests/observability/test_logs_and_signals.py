@@ -93,7 +93,7 @@ def idle():
 
 
 def travel(start_worker, **options):
-    """Takes ``journey`` through a park and a crash, so that it is replayed twice."""
+    """Takes ``journey`` through a suspension and a crash, so that it is replayed twice."""
     first = start_worker(**options)
     handle = journey.using(id="j").start()
     wait_for_status(handle, "SUSPENDED")
@@ -108,7 +108,7 @@ def travel(start_worker, **options):
     return handle, first.log + second.log
 
 
-def test_signals_and_lines_come_once_across_a_park_and_a_crash(start_worker, heard, settings):
+def test_signals_and_lines_come_once_across_a_suspension_and_a_crash(start_worker, heard, settings):
     settings.DBOS = {"LEASE_SECONDS": 1}
 
     def log_with_fields():
@@ -218,7 +218,7 @@ def outlived():
     gate("outlived")
 
 
-def test_an_execution_that_has_lost_its_workflow_tells_of_no_success(heard, start_worker):
+def test_a_run_that_has_lost_its_workflow_signals_no_success(heard, start_worker):
     worker = start_worker()
     handle = outlived.start()
     wait_at_gate("outlived")

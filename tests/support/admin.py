@@ -1,4 +1,4 @@
-"""What the admin's tests share: workflows in each state, users, and the words of pages."""
+"""What the admin's tests share: workflows in each state, users, and the text of pages."""
 
 import html
 import re
@@ -80,7 +80,7 @@ def staff(*codenames):
 
 
 def text(response, id=None):
-    """The words of a page, or of the section with this id."""
+    """Returns the text of a page, or of the section with this id."""
     assert response.status_code == 200
     page = response.content.decode().partition('id="content"')[2]
     if id is not None:
