@@ -2,7 +2,7 @@
 
 from django.apps import AppConfig
 from django.conf import settings
-from django.db.models.signals import post_migrate
+from django.db.models.signals import post_migrate, pre_migrate
 from django.utils.module_loading import autodiscover_modules, import_string
 
 
@@ -19,6 +19,7 @@ class DbosConfig(AppConfig):
         from .models import WorkflowQuerySet
 
         WorkflowQuerySet.delete_through_engine = delete_queryset
+        pre_migrate.connect(functions.install, self)
         post_migrate.connect(functions.install, self)
 
         autodiscover_modules("workflows")

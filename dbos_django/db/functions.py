@@ -11,12 +11,12 @@ calls its own functions.
 
 import hashlib
 import re
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any, TypeVar
 
 from django.db import connections, router
 from django.db.backends.base.base import BaseDatabaseWrapper
-from django.db.migrations.recorder import MigrationRecorder
+from django.db.migrations import Migration
 
 from .django_connection import DjangoConnection
 from .statements import Database, Row, Statement
@@ -121,26 +121,37 @@ class FunctionCall(Transaction[T]):
 
 
 # The functions go in the schema that holds the tables, so any search path finds both or neither.
-_INSTALLED = """
-    SELECT relnamespace::regnamespace::text, ARRAY(
-        SELECT proname::text FROM pg_proc
-        WHERE pronamespace = relnamespace AND proname = ANY(%s::name[])
+# If the tables are about to be created, they will go in the current schema.
+_SCHEMA = """
+    SELECT coalesce(
+        (
+            SELECT relnamespace::regnamespace::text FROM pg_class
+            WHERE oid = to_regclass('dbos_workflow_status')
+        ),
+        CASE WHEN %s THEN quote_ident(current_schema()) END
     )
-    FROM pg_class WHERE oid = to_regclass('dbos_workflow_status')
 """
+_INSTALLED = "SELECT proname FROM pg_proc WHERE pronamespace = %s::text::regnamespace"
 
 
-def install(using: str, **kwargs: Any) -> None:
-    """Creates the functions that a database lacks. It runs after each ``migrate``."""
+def install(using: str, plan: Sequence[tuple[Migration, bool]] = (), **kwargs: Any) -> None:
+    """Creates the functions that a database lacks.
+
+    It runs before each ``migrate``, so that a project's data migration can start workflows, and
+    again afterwards, when the tables' schema is certain.
+    """
     connection = connections[using]
     if connection.vendor != "postgresql" or not router.allow_migrate(using, "dbos_django"):
         return
-    if ("dbos_django", "0005_functions") not in MigrationRecorder(connection).applied_migrations():
+    if any(backwards for _, backwards in plan):
         return
     with connection.cursor() as cursor:
-        cursor.execute(_INSTALLED, [[function.sql_name for function in FUNCTIONS]])
-        for schema, installed in cursor.fetchall():
-            for function in FUNCTIONS:
-                if function.sql_name not in installed:
-                    name = f"{schema}.{function.sql_name}"
-                    cursor.execute(f"CREATE OR REPLACE FUNCTION {name}{function.definition}")
+        cursor.execute(_SCHEMA, [any(each.app_label == "dbos_django" for each, _ in plan)])
+        if (schema := cursor.fetchone()[0]) is None:
+            return
+        cursor.execute(_INSTALLED, [schema])
+        installed = {name for (name,) in cursor.fetchall()}
+        for function in FUNCTIONS:
+            if function.sql_name not in installed:
+                name = f"{schema}.{function.sql_name}"
+                cursor.execute(f"CREATE OR REPLACE FUNCTION {name}{function.definition}")

@@ -102,8 +102,6 @@ def refresh(using: str, **kwargs: Any) -> None:
     bodies = {(name, body) for name, body, _ in installed}
     if not installed or wanted.items() <= bodies or not _is_migrated(connection):
         return
-    # The engine's own post_migrate receiver may come after this one.
-    functions.install(using)
     unused = [
         f"DROP FUNCTION {signature}"
         for name, _, signature in installed

@@ -1,6 +1,6 @@
 """Marks the version of the database functions (see ``dbos_django.db.functions``).
 
-``migrate`` creates the functions after its last migration, so there is nothing to apply here. This
+Every ``migrate`` creates the functions that are missing, so there is nothing to apply here. This
 migration makes Django report that ``migrate`` is needed, and unapplying it drops the functions.
 """
 

@@ -1,8 +1,11 @@
 """A call from users' code costs one round trip, mostly by way of a database function."""
 
 from contextlib import nullcontext
+from unittest.mock import patch
 
 import pytest
+from django.core.management import call_command
+from django.core.management.commands.migrate import Command as Migrate
 from django.db import connection, transaction
 from django.test.utils import CaptureQueriesContext
 
@@ -127,5 +130,17 @@ def test_a_missing_function_asks_for_migrate_which_restores_it():
     sql(f"DROP FUNCTION {function.sql_name}")
     with pytest.raises(dbos.SetupError, match="migrate"):
         publishes.start()
-    functions.install("default")
+    call_command("migrate", verbosity=0)
     assert publishes.start().status() == "ENQUEUED"
+
+
+def test_a_data_migration_can_start_a_workflow_during_the_first_migrate():
+    def start_after_the_tables_exist(self, action, migration=None, fake=False):
+        if action == "apply_success" and str(migration) == "dbos_django.0001_initial":
+            publishes.using(id="backfill").start()
+
+    call_command("migrate", "dbos_django", "zero", verbosity=0)
+    left = sql("SELECT proname FROM pg_proc WHERE proname LIKE 'dbos%'")
+    with patch.object(Migrate, "migration_progress_callback", start_after_the_tables_exist):
+        call_command("migrate", verbosity=0)
+    assert (left, all_ids()) == ([], ["backfill"])
