@@ -229,7 +229,7 @@ def test_a_dry_run_counts_what_a_real_one_deletes_in_small_transactions(link):
     assert prune(link, size=12, dry_run=True) == 54
     assert len(all_ids()) == 61
     assert prune(link, size=12) == 54
-    assert link.statements.count("delete_rows") >= 54 / 12
+    assert link.statements.count("delete") >= 54 / 12
     assert len(all_ids()) == 7
 
 
@@ -275,7 +275,7 @@ def test_a_resume_that_comes_too_late_is_told_so(link):
         resumes.append(elsewhere(lambda: dbos.resume("child")))
         wait_for_lock()
 
-    link.before["delete_rows"] = resume_meanwhile
+    link.before["delete"] = resume_meanwhile
     assert prune(link) == 2
     with pytest.raises(dbos.WorkflowNotFound):
         resumes[0].result()

@@ -89,7 +89,9 @@ _SNAPSHOT = Statement(
                     WITH RECURSIVE names(found) AS (
                         SELECT ({_smallest(_INDEXED_NAME, _IN_BUSY_QUEUE_BY_NAME)})
                         UNION ALL
-                        SELECT ({_NEXT_NAME}) FROM names WHERE found IS NOT NULL
+                        -- The limit only lowers the estimated cost, which would otherwise come
+                        -- close to the level at which Postgres JIT-compiles a query.
+                        (SELECT ({_NEXT_NAME}) FROM names WHERE found IS NOT NULL LIMIT 1)
                     )
                     SELECT found FROM names WHERE found IS NOT NULL
                 )
