@@ -11,7 +11,9 @@ from django.test.utils import CaptureQueriesContext
 
 import dbos_django as dbos
 from dbos_django.db import functions
+from dbos_django.db.django_connection import DjangoConnection
 from dbos_django.testing import drain
+from tests.db.test_query_plans import READ, load
 from tests.support.lifecycle import all_ids, elsewhere
 
 pytestmark = pytest.mark.django_db(transaction=True)
@@ -95,6 +97,30 @@ def test_a_stricter_default_isolation_gets_a_read_committed_transaction(workflow
     finally:
         connection.close()
     assert any("LEVEL READ COMMITTED" in query["sql"] for query in queries)
+
+
+def test_plans_made_for_tiny_tables_read_few_rows_once_the_tables_have_grown(workflows):
+    def life_cycle():
+        child = publishes.using(dedup_key="grown").start()
+        publishes.start_many([(), ()])
+        dbos.send(child, 1)
+        dbos.get_event("ended", "number")
+        dbos.handle("ended").result()
+        dbos.cancel(child)
+        dbos.resume(child)
+        dbos.delete(dbos.fork(child))
+        dbos.delete(child)
+
+    with transaction.atomic():  # No automatic ANALYZE can replace the plans meanwhile.
+        sql("ANALYZE")
+        life_cycle()
+        load("SUCCESS", "done")
+        load("ENQUEUED", "queued-", queue="'default'")
+        load("SUSPENDED", "waiting")
+        before = DjangoConnection().run(READ)[0][0]
+        life_cycle()
+        assert DjangoConnection().run(READ)[0][0] - before < 1000
+        transaction.set_rollback(True)
 
 
 def test_a_function_leaves_the_callers_planner_settings_alone():
