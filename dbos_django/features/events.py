@@ -8,6 +8,7 @@ from typing import Any
 
 from .. import arguments, causes, serialization
 from ..arguments import Id, When
+from ..db.functions import Function
 from ..db.statements import Database, Statement
 from ..engine import operations
 from ..engine.durable_call import DurableCall, awaitable, blocking
@@ -110,12 +111,17 @@ class _EventWait(Wait):
         )
 
 
-_GET_EVENT = Statement(
+_GET_EVENT = Function(
     "get_event",
+    "TABLE (status text, value text, format text)",
     """
-    SELECT w.status, e.value, e.serialization FROM dbos_workflow_status w
-    LEFT JOIN dbos_workflow_events e ON e.workflow_uuid = %(id)s::text AND e.key = %(key)s::text
-    WHERE w.workflow_uuid = %(id)s::text
+    BEGIN
+        RETURN QUERY
+        SELECT w.status, e.value, e.serialization FROM dbos_workflow_status w
+        LEFT JOIN dbos_workflow_events e
+            ON e.workflow_uuid = %(id)s::text AND e.key = %(key)s::text
+        WHERE w.workflow_uuid = %(id)s::text;
+    END
     """,
 )
 
@@ -125,7 +131,7 @@ def _read_event(db: Database, id: str, key: str) -> tuple[str | None, Outcome | 
 
     One statement reads both, so an event that was set just before the workflow ended is not missed.
     """
-    status, text, format = next(iter(db.run(_GET_EVENT, id=id, key=key)), (None, None, None))
+    status, text, format = next(iter(_GET_EVENT.run(db, id=id, key=key)), (None, None, None))
     return status, None if text is None else Outcome(text, None, format)
 
 

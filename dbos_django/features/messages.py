@@ -15,6 +15,7 @@ from django.db.models import QuerySet
 
 from .. import arguments, causes, errors, serialization
 from ..arguments import Id, Key, When
+from ..db.functions import Function
 from ..db.notifications import notifier
 from ..db.statements import LIVE, Database, Statement, each
 from ..engine import operations
@@ -185,27 +186,32 @@ def _deliver(db: Database, batch: list[StoredMessage], to_forks: bool) -> list[b
 
 
 # FOR KEY SHARE stops a destination from being deleted meanwhile, without holding up its run.
-_SEND = Statement(
+_SEND = Function(
     "send",
+    "TABLE (is_live bool)",
     f"""
-    WITH given AS MATERIALIZED (
-        SELECT r.*, (
-            SELECT status IN {LIVE} FROM dbos_workflow_status WHERE workflow_uuid = r."to"
-            FOR KEY SHARE
-        ) AS live
-        FROM json_to_recordset(%(messages)s::json)
-            AS r("to" text, topic text, key text, keyed bool, text text, format text)
-    ),
-    sent AS (
-        INSERT INTO dbos_notifications (
-            message_uuid, destination_uuid, topic, message, serialization
-        )
-        SELECT CASE WHEN keyed THEN key || '::' || "to" ELSE key END, "to", topic, text, format
-        FROM given WHERE live AND NOT EXISTS (SELECT FROM given WHERE live IS NULL)
-        ON CONFLICT DO NOTHING RETURNING destination_uuid
-    ),
-    woken AS (INSERT INTO dbos_wakeups (workflow_uuid) SELECT DISTINCT * FROM sent)
-    SELECT live FROM given
+    BEGIN
+        RETURN QUERY
+        WITH given AS MATERIALIZED (
+            SELECT r.*, (
+                SELECT status IN {LIVE} FROM dbos_workflow_status WHERE workflow_uuid = r."to"
+                FOR KEY SHARE
+            ) AS live
+            FROM json_to_recordset(%(messages)s::json)
+                AS r("to" text, topic text, key text, keyed bool, text text, format text)
+        ),
+        sent AS (
+            INSERT INTO dbos_notifications (
+                message_uuid, destination_uuid, topic, message, serialization
+            )
+            SELECT CASE WHEN keyed THEN key || '::' || "to" ELSE key END,
+                "to", topic, text, format
+            FROM given WHERE live AND NOT EXISTS (SELECT FROM given WHERE live IS NULL)
+            ON CONFLICT DO NOTHING RETURNING destination_uuid
+        ),
+        woken AS (INSERT INTO dbos_wakeups (workflow_uuid) SELECT DISTINCT * FROM sent)
+        SELECT live FROM given;
+    END
     """,
 )
 
@@ -217,7 +223,7 @@ def _insert(db: Database, messages: list[StoredMessage]) -> list[bool | None]:
     """
     db.effects.work = True
     db.effects.changed += {message["to"] for message in messages}
-    return [live for (live,) in db.run(_SEND, messages=messages)]
+    return [live for (live,) in _SEND.run(db, messages=messages)]
 
 
 _FORKS = Statement(

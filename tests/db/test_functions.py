@@ -1,5 +1,6 @@
 """A call from users' code costs one round trip, mostly by way of a database function."""
 
+import hashlib
 from contextlib import nullcontext
 from unittest.mock import patch
 
@@ -149,6 +150,16 @@ def test_functions_are_created_beside_the_tables_and_follow_the_search_path():
         transaction.set_rollback(True)
     publishes.using(id="again").start()
     assert sorted(all_ids()) == ["again", "public"]
+
+
+def test_a_change_to_the_functions_comes_with_a_migration():
+    """Projects run ``migrate`` only when Django reports an unapplied migration.
+
+    If this fails, make sure that there is a migration since the last release (an empty one will
+    do), and then update the digest here.
+    """
+    names = " ".join(sorted(function.sql_name for function in functions.FUNCTIONS))
+    assert hashlib.sha256(names.encode()).hexdigest()[:8] == "34c220f2"
 
 
 def test_a_missing_function_asks_for_migrate_which_restores_it():
