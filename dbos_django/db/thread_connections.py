@@ -1,9 +1,13 @@
-"""Looking after Django's connections on threads that serve no requests."""
+"""Looks after a thread's connections between pieces of work, as Django does between requests.
 
-import math
+Under a worker these are borrowers (see ``borrowing.py``). Under the test helpers they are Django's
+ordinary connections, which belong to the test and are left alone unless they are broken.
+"""
+
+import os
 import threading
-import time
-from contextlib import suppress
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
 from typing import Any
 
 import psycopg
@@ -13,109 +17,158 @@ from django.db.backends.base.base import BaseDatabaseWrapper
 
 from .. import failures
 from ..conf import config
+from .borrowing import Borrower, this_thread
+from .step_sessions import pools
 
-
-class _Used(threading.local):
-    def __init__(self) -> None:
-        #: Only those that have connected, so that steps which use no ORM pay nothing.
-        self.connections: list[BaseDatabaseWrapper] = []
-        #: When the connection to the engine's database was opened, on the monotonic clock.
-        self.opened_at = 0.0
-
-
-used = _Used()
-
-
-class _Outage:
-    """The last time that a connection to the engine's database turned out to be useless."""
-
-    seen_at = -math.inf
+_SWITCH_SETTINGS = """
+    /* dbos:switch_settings */
+    WITH found AS MATERIALIZED (
+        SELECT current_setting('search_path') AS path, current_setting('role') AS role
+    )
+    SELECT path, role, set_config('search_path', %s, %s), set_config('role', %s, %s) FROM found
+"""
 
 
 def track(connection: BaseDatabaseWrapper) -> None:
-    if connection not in used.connections:
-        used.connections.append(connection)
+    if connection not in this_thread.connections:
+        this_thread.connections.append(connection)
     if connection.alias == config().database and connection.connection is not None:
-        used.opened_at = time.monotonic()
         failures.engine_connections.add(connection.connection)
 
 
-def after_outage(error: BaseException) -> None:
-    """If one session has turned out dead or read-only, the other threads' are likely to be too.
-
-    Each thread replaces its connection before its next piece of work. Otherwise one workflow after
-    another would have to find that out.
-    """
-    if not any(map(failures.is_bad_session, failures.engine_database_errors(error))):
+@contextmanager
+def same_session(connection: BaseDatabaseWrapper, *, urgent: bool) -> Iterator[None]:
+    """Keeps a borrower from giving its session back between the statements of the block."""
+    if not isinstance(connection, Borrower):
+        yield
         return
-    previous, _Outage.seen_at = _Outage.seen_at, time.monotonic()
-    pool = getattr(connections[config().database], "pool", None)
-    if pool is not None and _Outage.seen_at > previous + 0.1 and not _is_pool_timeout(error):
-        # drain() came with psycopg-pool 3.3. check() replaces only the dead ones.
-        getattr(pool, "drain", pool.check)()
+    connection.holds, connection.is_urgent = connection.holds + 1, urgent
+    try:
+        yield
+    finally:
+        connection.holds, connection.is_urgent = connection.holds - 1, False
+        connection.release_if_unused()
 
 
-def after_reconnect() -> None:
-    """The worker's own session was lost, so the idle ones in Django's pool may be dead as well.
+def is_dirty(connection: BaseDatabaseWrapper) -> bool:
+    """Whether the running step may have changed the session's settings."""
+    return isinstance(connection, Borrower) and connection.is_dirty
 
-    With CONN_HEALTH_CHECKS no step would find that out. The pool would test them one at a time and
-    double its pause after each, until the step's wait for a connection timed out.
+
+def use_engine_settings(connection: BaseDatabaseWrapper) -> tuple[str, str] | None:
+    """Undoes a step's ``SET search_path`` or ``SET ROLE``, and returns what it had set, if any."""
+    if not isinstance(connection, Borrower) or not connection.is_dirty or not connection.session:
+        return None
+    original = connection.session.search_path, connection.session.role
+    found = _switch(connection, *original)
+    return None if found == original else found
+
+
+@contextmanager
+def engine_settings(connection: BaseDatabaseWrapper) -> Iterator[None]:
+    """Runs the engine's SQL in the middle of a step, whatever settings the step has changed."""
+    steps_own = use_engine_settings(connection)
+    try:
+        yield
+    finally:
+        if steps_own is not None:
+            with suppress(DjangoError):  # A broken transaction undoes the switch by rolling back.
+                _switch(connection, *steps_own)
+
+
+def _switch(connection: BaseDatabaseWrapper, search_path: str, role: str) -> tuple[str, str]:
+    # This goes past the backend's cursor, which may set a search_path of its own each time.
+    raw: Any = connection.connection
+    is_local = not raw.autocommit or raw.info.transaction_status != psycopg.pq.TransactionStatus.IDLE
+    with connection.wrap_database_errors:
+        row = raw.execute(_SWITCH_SETTINGS, [search_path, is_local, role, is_local]).fetchone()
+    return row[0], row[1]
+
+
+def end_step() -> str | None:
+    """Gives back the thread's sessions. Returns the alias of a transaction that was left open."""
+    left_open = None
+    for wrapper in this_thread.connections:
+        if isinstance(wrapper, Borrower):
+            left_open = wrapper.alias if wrapper.end_work() else left_open
+        elif wrapper.errors_occurred and wrapper.connection and not wrapper.in_atomic_block:
+            wrapper.errors_occurred = False
+            if not wrapper.is_usable():
+                with suppress(DjangoError):
+                    wrapper.close()
+    return left_open
+
+
+def end_job() -> str | None:
+    """Ends a run or another job as ``end_step`` does, and drops what a wrapper may remember.
+
+    A multi-tenant backend keeps its tenant on the wrapper, and the next job must not inherit that.
     """
-    pool = getattr(connections[config().database], "pool", None)
-    # Before psycopg-pool 3.3 there is only check(), which can wait on the network for too long.
-    if pool is not None and hasattr(pool, "drain"):
-        pool.drain()
+    left_open = end_step()
+    for wrapper in [*this_thread.stateful, *this_thread.connections]:
+        if isinstance(wrapper, Borrower) and wrapper.may_hold_state:
+            _drop(wrapper)
+    this_thread.stateful.clear()
+    return left_open
 
 
-def _is_pool_timeout(error: BaseException) -> bool:
-    """The pool's connections are then in use, and nothing is wrong with them."""
-    causes = failures.engine_database_errors(error)
-    return any(type(cause).__module__.startswith("psycopg_pool") for cause in causes)
+def _drop(wrapper: BaseDatabaseWrapper) -> None:
+    with suppress(AttributeError):
+        del connections[wrapper.alias]
+    if wrapper in this_thread.connections:
+        this_thread.connections.remove(wrapper)
 
 
-def before_work() -> None:
-    """Drops connections that died while idle, so that a restart of the server fails no step."""
-    for wrapper in used.connections:
-        raw: Any = wrapper.connection
-        if raw is None or wrapper.in_atomic_block:
-            continue
-        if not isinstance(raw, psycopg.Connection):
-            wrapper.health_check_done = False
-            continue
-        if used.opened_at < _Outage.seen_at and wrapper.alias == config().database:
-            _close(wrapper)
-            continue
-        try:
-            # No round trip: the first read takes the server's goodbye, and the second the close.
-            raw.pgconn.consume_input()
-            raw.pgconn.consume_input()
-        except psycopg.OperationalError:
-            _close(wrapper)
+def is_in_use() -> bool:
+    """Whether this thread is in the middle of a transaction or an ``iterator()``."""
+    return any(
+        wrapper.in_atomic_block or (isinstance(wrapper, Borrower) and wrapper.open_cursors)
+        for wrapper in this_thread.connections
+    )
 
 
-def after_work() -> None:
-    """What Django does after a request, but for treating CONN_MAX_AGE=0 as persistent."""
-    for wrapper in used.connections:
-        if wrapper.connection is None or wrapper.in_atomic_block:
-            continue
-        wrapper.queries_log.clear()
-        settings = wrapper.settings_dict
-        if (
-            settings["OPTIONS"].get("pool")
-            or wrapper.autocommit != settings["AUTOCOMMIT"]
-            or (settings["CONN_MAX_AGE"] and time.monotonic() > (wrapper.close_at or 0))
-            or (wrapper.errors_occurred and not wrapper.is_usable())
-        ):
-            _close(wrapper)
-        wrapper.errors_occurred = False
+def is_waiting(wrappers: list[BaseDatabaseWrapper]) -> bool:
+    """Whether the thread that has these connections is waiting for a session."""
+    return any(isinstance(wrapper, Borrower) and wrapper.is_waiting for wrapper in wrappers.copy())
 
 
-def close_all() -> None:
-    for wrapper in used.connections:
-        if not wrapper.in_atomic_block:
-            _close(wrapper)
+def cancel_queries(wrappers: list[BaseDatabaseWrapper]) -> None:
+    """Cancels the queries that another thread is running on these connections."""
+    for wrapper in wrappers.copy():
+        if isinstance(wrapper, Borrower):
+            with wrapper.session_lock:
+                if wrapper.session is not None:
+                    wrapper.session.cancel_query()
+        elif isinstance(raw := wrapper.connection, psycopg.Connection):
+            with suppress(psycopg.Error):
+                if raw.pgconn.transaction_status == psycopg.pq.TransactionStatus.ACTIVE:
+                    raw.cancel_safe(timeout=2)
 
 
-def _close(wrapper: BaseDatabaseWrapper) -> None:
-    with suppress(DjangoError):
-        wrapper.close()
+def break_transactions(wrappers: list[BaseDatabaseWrapper]) -> None:
+    """Rolls back the transactions that a stuck thread has open, and so frees their locks."""
+    for wrapper in wrappers.copy():
+        if isinstance(wrapper, Borrower):
+            with wrapper.session_lock:
+                if wrapper.session is not None:
+                    wrapper.session.break_transaction()
+
+
+def after_outage(error: BaseException) -> None:
+    """If one session has turned out dead or read-only, the others are likely to be too.
+
+    They are all replaced. Otherwise one workflow after another would have to find that out.
+    """
+    if any(map(failures.is_bad_session, failures.engine_database_errors(error))):
+        pools[config().database].distrust()
+
+
+def _forget_parents_sessions() -> None:
+    """A forked child keeps its wrappers, with their tenant, but opens sessions of its own."""
+    for wrapper in this_thread.connections:
+        if isinstance(wrapper, Borrower):
+            wrapper.session_lock = threading.Lock()
+            wrapper.forget_session()
+
+
+os.register_at_fork(after_in_child=_forget_parents_sessions)

@@ -1,20 +1,24 @@
-"""A connection of the engine's own, made from an alias's settings."""
+"""The connections on which a worker runs the engine's own statements."""
 
+import os
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from typing import Any
 
 import psycopg
+from django.db import Error as DjangoError
 from django.db import connections
-from psycopg import sql
+from django.db.utils import load_backend
 
+from .. import forks
 from ..conf import config
 from ..failures import is_bad_session
 from .libpq import LibpqConnection
+from .session_pool import Session, SessionPool
 from .statements import Database, PostCommitEffects, Row, Statement
 
-# A peer that vanishes without closing the socket must not hang a loop for TCP's default hours.
-_PATIENCE = {
+# If the server vanishes without closing the socket, TCP's defaults would wait for hours.
+_NETWORK_TIMEOUTS = {
     "connect_timeout": 5,
     "keepalives_idle": 5,
     "keepalives_interval": 2,
@@ -22,9 +26,9 @@ _PATIENCE = {
     "tcp_user_timeout": 15_000,
 }
 
-# A plan made while a table was empty is kept while a burst fills it, so no plan may scan one.
+# A plan made while a table was empty is kept while a burst fills it, so no plan may scan a table.
 # Bitmap scans are off because only a plain index scan marks dead entries for the next to skip.
-_SESSION = """
+_SESSION_SETTINGS = """
     SET default_transaction_isolation = 'read committed';
     SET plan_cache_mode = force_generic_plan;
     SET enable_seqscan = off; SET enable_bitmapscan = off; SET jit = off
@@ -32,73 +36,113 @@ _SESSION = """
 
 
 def connect(alias: str, purpose: str) -> psycopg.Connection[Any]:
-    wrapper = connections.create_connection(alias)
-    parameters = {**_PATIENCE, "application_name": f"dbos {purpose}"}
-    parameters |= wrapper.get_connection_params()
-    parameters |= {"cursor_factory": None, "prepare_threshold": None, "autocommit": True}
-    connection: psycopg.Connection[Any] = psycopg.connect(**parameters)  # type: ignore[arg-type]
-    if role := wrapper.settings_dict["OPTIONS"].get("assume_role"):
-        connection.execute(sql.SQL("SET ROLE {}").format(sql.Identifier(role)))
+    """Opens a connection through the alias's backend, with its ``connection_created`` receivers.
+
+    A project may fetch its credentials in the backend, or set its ``search_path`` in a receiver.
+    """
+    settings = connections.settings[alias]
+    options = {**_NETWORK_TIMEOUTS, "application_name": f"dbos {purpose}", **settings["OPTIONS"]}
+    options |= {"pool": False, "prepare_threshold": None}
+    wrapper = load_backend(settings["ENGINE"]).DatabaseWrapper(
+        settings | {"OPTIONS": options, "AUTOCOMMIT": True}, alias
+    )
+    wrapper.is_engines_own = True
+    try:
+        wrapper.ensure_connection()
+    except DjangoError as error:
+        wrapper.close()
+        raise (error.__cause__ or error) from None  # Callers expect psycopg's errors.
+    connection: psycopg.Connection[Any] = wrapper.connection
+    forks.connections.add(connection)
     return connection
 
 
+class EngineSession(Session):
+    """An engine session is a connection with the engine's settings and prepared statements."""
+
+    def __init__(self, purpose: str) -> None:
+        super().__init__(connect(config().database, purpose))
+        try:
+            self.libpq = LibpqConnection(self.raw)
+            if self.libpq.direct:
+                self.libpq.script(_SESSION_SETTINGS)
+        except BaseException:
+            self.close()
+            raise
+
+
+#: In an executor, the sessions that all its services share. Elsewhere each has one of its own.
+shared_pool: SessionPool[EngineSession] | None = None
+
+
 class WorkerConnection(Database):
-    """Connects on first use, and again after a loss. One thread uses it at a time."""
+    """A worker connection borrows a session for each statement or transaction.
+
+    It connects on first use and again after a loss. One thread uses it at a time.
+    """
 
     def __init__(self, purpose: str) -> None:
         self.effects = PostCommitEffects()
-        self._purpose = purpose
-        self._connection: psycopg.Connection[Any] | None = None
-        self._session: LibpqConnection | None = None
-        self._in_transaction = False
+        #: False if the last statement could not connect, or lost its session.
+        self.is_open = False
+        self._purpose = "engine" if shared_pool else purpose
+        self._pool = shared_pool or SessionPool[EngineSession](1)
+        self._session: EngineSession | None = None
 
-    @property
-    def is_open(self) -> bool:
-        return self._connection is not None and not self._connection.closed
-
-    @property
-    def wire(self) -> LibpqConnection:
-        if self._session is None or not (self.is_open or self._in_transaction):
-            self.close()
-            self._connection = connect(config().database, self._purpose)
-            wire = LibpqConnection(self._connection)
-            if wire.direct:
-                wire.script(_SESSION)
-            self._session = wire
-        return self._session
+    @contextmanager
+    def session(self) -> Iterator[LibpqConnection]:
+        """Keeps to one session until the block ends."""
+        if self._session is not None:
+            yield self._session.libpq
+            return
+        self.is_open, session = False, self._pool.take()
+        try:
+            self._session = session = session or EngineSession(self._purpose)
+            yield session.libpq
+        except psycopg.Error as error:
+            if session is not None and is_bad_session(error):
+                session.close()  # A read-only session could stay so for good.
+                self._pool.distrust()
+            raise
+        finally:
+            self._session, self.is_open = None, session is not None and not session.raw.closed
+            self._pool.give_back(session if self.is_open else None)
 
     def run(self, statement: Statement, /, **parameters: object) -> list[Row]:
-        try:
-            return self.wire.run(statement, parameters)
-        except psycopg.Error as error:
-            if self._connection is not None and is_bad_session(error):
-                self._connection.close()  # A read-only session could stay so for good.
-            raise
+        with self.session() as session:
+            return session.run(statement, parameters)
 
     @contextmanager
     def transaction(self) -> Iterator[None]:
-        if self._in_transaction:
-            yield
-            return
-        wire = self.wire
-        self._in_transaction = True
-        try:
-            # If this process freezes, the server lets go of what it has locked.
-            wire.script(
-                "BEGIN ISOLATION LEVEL READ COMMITTED;"
-                "SET LOCAL idle_in_transaction_session_timeout = '2s'"
-            )
-            yield
-            wire.script("COMMIT")
-        except BaseException:
-            self.effects = PostCommitEffects()
-            with suppress(psycopg.Error):
-                wire.script("ROLLBACK")
-            raise
-        finally:
-            self._in_transaction = False
+        with self.session() as session:
+            assert self._session is not None
+            if self._session.raw.pgconn.transaction_status != psycopg.pq.TransactionStatus.IDLE:
+                yield
+                return
+            try:
+                # If this process freezes, the server lets go of what it has locked.
+                session.script(
+                    "BEGIN ISOLATION LEVEL READ COMMITTED;"
+                    "SET LOCAL idle_in_transaction_session_timeout = '2s'"
+                )
+                yield
+                session.script("COMMIT")
+            except BaseException:
+                self.effects = PostCommitEffects()
+                with suppress(psycopg.Error):
+                    session.script("ROLLBACK")
+                raise
 
     def close(self) -> None:
-        if self._connection is not None:
-            self._connection.close()
-        self._connection = self._session = None
+        """Closes its own session. Shared ones stay open for the other services."""
+        if self._pool is not shared_pool:
+            self._pool.resize(0)
+            self._pool.resize(1)
+
+
+def _forget_shared_pool() -> None:
+    global shared_pool
+    shared_pool = None
+
+
+os.register_at_fork(after_in_child=_forget_shared_pool)
