@@ -13,7 +13,7 @@ class DbosConfig(AppConfig):
     verbose_name = "Workflows"
 
     def ready(self) -> None:
-        from . import checks  # noqa: F401
+        from . import checks, forks  # noqa: F401
         from .db import functions
         from .features.lifecycle.erasure import delete_queryset
         from .models import WorkflowQuerySet

@@ -243,10 +243,10 @@ class MissingStep(Cause):
 
 
 @dataclass(frozen=True)
-class NeedsIsolation(Cause):
-    """The workflow has crashed, and cannot run on a worker beside another that has."""
+class AttemptStillRunning(Cause):
+    """An undo workflow is waiting for an attempt that has run past its timeout."""
 
-    code, words = "needs_isolation", "has crashed, and must run apart from others that have"
+    code, words = "attempt_still_running", "waits for a timed-out step that is still running"
 
 
 @dataclass(frozen=True)

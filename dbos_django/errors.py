@@ -78,6 +78,10 @@ class StepTimeout(WorkflowError, TimeoutError):
     """One attempt of a step ran longer than the step's timeout."""
 
 
+class StepCrashed(WorkflowError):
+    """The process of an isolated step died, or was killed for using too much memory."""
+
+
 class StreamClosed(WorkflowError):
     """The stream has ended normally. Nothing more can be written, and nothing follows to read."""
 

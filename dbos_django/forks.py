@@ -32,11 +32,15 @@ _masks = threading.local()
 _inherited_pools: list[object] = []
 
 
-def exit_now(code: int) -> NoReturn:
-    """Ends the process without waiting for its threads or running its parent's exit handlers."""
+def flush_output() -> None:
     for stream in (sys.stdout, sys.stderr):
         with suppress(Exception):
             stream.flush()
+
+
+def exit_now(code: int) -> NoReturn:
+    """Ends the process without waiting for its threads or running its parent's exit handlers."""
+    flush_output()
     os._exit(code)
 
 

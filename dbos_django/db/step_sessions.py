@@ -65,6 +65,12 @@ class StepSession(Session):
         )
 
     @property
+    def is_failed(self) -> bool:
+        """Whether its connection is lost, or its transaction can only roll back."""
+        status = psycopg.pq.TransactionStatus
+        return self.raw.pgconn.transaction_status not in (status.IDLE, status.INTRANS)
+
+    @property
     def is_idle(self) -> bool:
         idle = psycopg.pq.TransactionStatus.IDLE
         return self.is_postgres and self.raw.pgconn.transaction_status == idle

@@ -20,6 +20,12 @@ from ..conf import config
 from .borrowing import Borrower, this_thread
 from .step_sessions import pools
 
+_READ_SETTINGS = """
+    /* dbos:read_settings */
+    SELECT current_setting('search_path'), current_setting('role'),
+        current_setting('transaction_read_only')::bool AND NOT pg_is_in_recovery()
+            AND NOT current_setting('default_transaction_read_only')::bool
+"""
 _SWITCH_SETTINGS = """
     /* dbos:switch_settings */
     WITH found AS MATERIALIZED (
@@ -50,14 +56,26 @@ def same_session(connection: BaseDatabaseWrapper, *, urgent: bool) -> Iterator[N
         connection.release_if_unused()
 
 
-def is_dirty(connection: BaseDatabaseWrapper) -> bool:
-    """Whether the running step may have changed the session's settings."""
-    return isinstance(connection, Borrower) and connection.is_dirty
+def changed_settings(connection: BaseDatabaseWrapper) -> set[str]:
+    """Which of the settings that matter to the engine's SQL the running step has changed."""
+    if not isinstance(connection, Borrower) or not connection.is_dirty or not connection.session:
+        return set()
+    session = connection.session
+    with connection.wrap_database_errors:
+        path, role, read_only = session.raw.execute(_READ_SETTINGS).fetchone()
+    changed = {
+        "search_path": path != session.search_path,
+        "role": role != session.role,
+        "read_only": read_only,
+    }
+    return {name for name, is_changed in changed.items() if is_changed}
 
 
 def use_engine_settings(connection: BaseDatabaseWrapper) -> tuple[str, str] | None:
     """Undoes a step's ``SET search_path`` or ``SET ROLE``, and returns what it had set, if any."""
     if not isinstance(connection, Borrower) or not connection.is_dirty or not connection.session:
+        return None
+    if connection.session.is_failed:  # The engine's statement will report why.
         return None
     original = connection.session.search_path, connection.session.role
     found = _switch(connection, *original)

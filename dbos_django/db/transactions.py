@@ -13,6 +13,7 @@ from django.db.backends.base.base import BaseDatabaseWrapper
 
 from .. import failures
 from ..errors import OutcomeUnknown, TransactionConflict
+from . import thread_connections
 from .django_connection import DjangoConnection, engine_connection, in_transaction
 from .notifications import notifier
 from .statements import Database
@@ -38,6 +39,8 @@ class Transaction(Generic[T]):
 
     #: True if ``was_committed`` can tell what happened when the connection broke during COMMIT.
     can_check_commit = False
+    #: The work is the engine's own, so on a worker it need not wait behind steps for a session.
+    is_brief = True
 
     def __init__(
         self,
@@ -62,7 +65,10 @@ class Transaction(Generic[T]):
     def commit(self) -> T:
         """Runs the work and returns its result."""
         connection = engine_connection()
-        return self.join(connection) if in_transaction(connection) else self.run_own(connection)
+        with thread_connections.engine_settings(connection):
+            if in_transaction(connection):
+                return self.join(connection)
+            return self.run_own(connection)
 
     def join(self, connection: BaseDatabaseWrapper) -> T:
         """Runs the work inside the caller's open transaction, where it cannot be retried.
@@ -83,6 +89,15 @@ class Transaction(Generic[T]):
 
     def run_own(self, connection: BaseDatabaseWrapper) -> T:
         """Runs the work in a transaction of its own, with retries."""
+        with thread_connections.same_session(connection, urgent=self.is_brief):
+            self._try_until_known(connection)
+        assert self._sent is not None
+        result, hooks = self._sent
+        self.after_commit()
+        run_hooks(hooks)
+        return result
+
+    def _try_until_known(self, connection: BaseDatabaseWrapper) -> None:
         conflicts = outages = 0
         # True while an earlier try may have committed without our hearing of it.
         uncertain = False
@@ -114,11 +129,6 @@ class Transaction(Generic[T]):
                         self.disconnect(connection, error)
                     raise
             self.pause(conflicts + outages)
-        assert self._sent is not None
-        result, hooks = self._sent
-        self.after_commit()
-        run_hooks(hooks)
-        return result
 
     def _connect(self, connection: BaseDatabaseWrapper) -> DjangoConnection:
         connection.close_if_health_check_failed()

@@ -10,6 +10,10 @@ class Claimant(NamedTuple):
     id: str
     #: The digest of the worker's code. See ``code_digest``.
     code: str
+    #: The tag of the process that claims. Each owner token starts with it.
+    process: str = ""
+    #: True to claim only workflows that have crashed, False for only those that have not.
+    crashed: bool | None = None
 
 
 @dataclass(slots=True, eq=False)

@@ -74,6 +74,13 @@ class StepDefinition(Function):
     timeout: float | datetime | None = None
     #: The isolation level of a ``@transaction`` step. None for any other step.
     isolation: str | None = None
+    #: Each attempt runs in a process of its own, which may grow by ``max_memory`` bytes.
+    isolate: bool = False
+    max_memory: int | None = None
+
+    @property
+    def may_isolate(self) -> bool:
+        return self.isolate or (self.timeout is not None and self.isolation is None)
 
 
 #: Every workflow, under its name and under each of its aliases.

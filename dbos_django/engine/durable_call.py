@@ -16,7 +16,7 @@ from typing import Any, Concatenate, ParamSpec, TypeAlias, TypeVar
 
 from asgiref.sync import markcoroutinefunction, sync_to_async
 
-from ..db import thread_connections
+from ..db.borrowing import this_thread
 from ..db.ownership import BatchWriter, Write
 from ..db.wake_events import LoopWakeEvent, ThreadWakeEvent, WakeEvent
 from ..errors import LimitExceeded, SerializationError, UsageError
@@ -100,7 +100,7 @@ class DurableCall(TrackedCall):
             raise UsageError(
                 f"{run.claim.name} is {kind}, so write {correct_form}() for {self.what}()."
             )
-        for connection in thread_connections.used.connections:
+        for connection in this_thread.connections:
             if connection.in_atomic_block and not run.host.in_test_transaction:
                 raise UsageError(
                     f"{self.what} is called inside atomic() in the body of {run.claim.name}, where "

@@ -1,4 +1,4 @@
-"""Refusing what would make a replay differ: queries in a body, its own threads and races."""
+"""Refuses what would make a replay differ: a body's own queries, threads and races."""
 
 import asyncio
 import re
@@ -48,6 +48,9 @@ def _guard_query(
 
 
 def adopt(connection: BaseDatabaseWrapper, **kwargs: Any) -> None:
+    """Puts the guard on one of Django's connections."""
+    if getattr(connection, "is_engines_own", False):
+        return
     thread_connections.track(connection)
     if _guard_query not in connection.execute_wrappers:
         # At the front, because Django's execute_wrapper() takes its own off the end.
@@ -64,7 +67,7 @@ def _add_done_callback(
 
 @cache
 def install() -> None:
-    """Called by whatever runs workflows. A web process is left as it is."""
+    """Installs the guards in a process that runs workflows. A web process never calls it."""
     connection_created.connect(adopt)
     # A gather's future can be raced like a task, but the loop has no say in its class.
     asyncio.tasks._GatheringFuture.add_done_callback = _add_done_callback  # type: ignore[attr-defined]

@@ -1,25 +1,30 @@
-"""What a run needs from whoever runs it: a worker, a test, or a replay check."""
+"""Defines what a run needs from its host: a worker, the test helpers, or a replay check."""
 
 import math
 from abc import ABC, abstractmethod
-from collections.abc import Awaitable, Callable, Coroutine
+from collections.abc import Awaitable, Callable, Coroutine, Iterator
 from concurrent.futures import Future
-from contextlib import AbstractContextManager
+from contextlib import AbstractContextManager, contextmanager
 from typing import Any, TypeVar
 
 from ..db.ownership import BatchWriter, Write
 from .claim import Claim, Claimant
+from .definitions import StepDefinition
 
 T = TypeVar("T")
 
 
 class RunHost(ABC):
+    """A host gives a run its threads and saves its writes."""
+
+    #: The worker's id, and the tag that tells this process from the worker's others.
     id = "inline"
+    process = ""
     #: The digest of the code that it runs.
     code = ""
-    #: Runs are to hand their workflows back instead of starting anything new.
+    #: Runs are to release their workflows instead of starting anything new.
     stopping = False
-    #: On the monotonic clock. Past it others may have taken over, so nothing new starts.
+    #: When the lease ends, on the monotonic clock. After that, nothing new may start.
     lease_until = math.inf
     #: Histories are only replayed. Nothing new runs and nothing is written.
     dry = False
@@ -30,11 +35,11 @@ class RunHost(ABC):
 
     @property
     def claimant(self) -> Claimant:
-        return Claimant(self.id, self.code)
+        return Claimant(self.id, self.code, self.process)
 
     @abstractmethod
     def save(self, writer: BatchWriter, row: Write) -> bool:
-        """Commits a fenced write, however long that takes. False if it was fenced."""
+        """Commits a write, however long that takes. False if it failed the ownership check."""
 
     @abstractmethod
     def asave(self, writer: BatchWriter, row: Write) -> Awaitable[bool]: ...
@@ -52,12 +57,42 @@ class RunHost(ABC):
         """Calls log handlers and signal receivers where they may block and use the ORM."""
 
     def may_linger(self, claim: Claim) -> bool:
-        """Whether a wait may keep its place for a moment. ``done_lingering`` follows."""
+        """Whether a wait may stay in memory for a moment. ``done_lingering`` always follows."""
         return False
 
     def done_lingering(self, claim: Claim) -> None:  # noqa: B027
         pass
 
+    @contextmanager
+    def step_waits(self) -> Iterator[None]:
+        """Is entered while a step's thread waits for another workflow."""
+        yield
+
     def transaction_settings(self, *, in_step: bool) -> dict[str, str] | None:
         """Postgres settings that bound a transaction. With any, statements are prepared too."""
         return None
+
+    # Only a worker has processes and threads to spare, so only it does the following.
+
+    #: It goes on without an attempt that ignores its timeout. See ``Attempt.abandon``.
+    abandons_attempts = False
+
+    @property
+    def loop_is_blocked(self) -> bool:
+        return False
+
+    def isolates(self, step: StepDefinition) -> bool:
+        """Whether the step's attempts each get a process of their own."""
+        return False
+
+    def write_off(self, attempt: Any) -> None:
+        """Stops counting on the thread of an abandoned attempt."""
+        raise NotImplementedError
+
+    def release_stuck(self, run: Any) -> None:
+        """Releases the workflow of a run whose body cannot return."""
+        raise NotImplementedError
+
+    def attempt_returned(self, attempt: Any, record: Write) -> None:
+        """Removes the record of an abandoned attempt, which has ended at last."""
+        raise NotImplementedError

@@ -64,13 +64,6 @@ class RunTransaction(Transaction[T]):
             transactions.run_hooks(transactions.take_hooks(connection, hooks_before))
         return result
 
-    def run_own(self, connection: BaseDatabaseWrapper) -> T:
-        thread_connections.before_work()
-        try:
-            return super().run_own(connection)
-        finally:
-            thread_connections.after_work()
-
     def is_outage(self, error: Exception) -> bool:
         return failures.is_outage(error, engine_sql=self.is_engines_error(error))
 
@@ -213,6 +206,7 @@ class StepTransaction(CheckpointTransaction):
     """For one attempt of a ``@transaction`` step, whose work is the user's function."""
 
     in_step = True
+    is_brief = False
 
     def __init__(
         self,
@@ -243,8 +237,22 @@ class StepTransaction(CheckpointTransaction):
                 "rollback, and then returned, so none of its writes can commit. Put the statement "
                 "that may fail in its own `with transaction.atomic():`."
             ) from db.connection.rollback_exc
+        self._undo_settings(db)
         self._in_users_code = False
         return result
+
+    def _undo_settings(self, db: DjangoConnection) -> None:
+        """Makes sure that the checkpoint can be written, whatever the step has ``SET``."""
+        if not (changed := thread_connections.changed_settings(db.connection)):
+            return
+        if "read_only" in changed:
+            raise UsageError(
+                f"The @transaction step {self._step.name} made its transaction read-only, so its "
+                "checkpoint cannot be saved. Use a @step with `with transaction.atomic():`."
+            )
+        # Deferred triggers would otherwise run at the commit, under the engine's settings.
+        db.execute("SET CONSTRAINTS ALL IMMEDIATE")
+        thread_connections.use_engine_settings(db.connection)
 
     def run_joined(self, db: DjangoConnection) -> Outcomes:
         result = super().run_joined(db)

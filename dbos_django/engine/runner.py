@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from functools import partial
 from typing import Any
 
-from .. import causes, context, failures, serialization
+from .. import causes, context, failures, forks, serialization
 from ..errors import SerializationError, UsageError
 from . import checkpoints, error_results, forced_unwind, releases, reporting
 from .concurrent_calls import ConcurrentCalls
@@ -89,6 +89,8 @@ async def _run_body(run: WorkflowRun, args: Any, kwargs: dict[str, Any]) -> RunR
                 run.in_body = False
     except BaseException as raised:
         error = raised
+    if forks.is_child_of_executor:
+        forks.exit_child(error)
     current.reset(token)
     if run.calls_after_end:
         forced_unwind.stop()

@@ -1,19 +1,19 @@
-"""Where the calling code is: in a workflow's body, in a step, or outside."""
+"""Records where the calling code is: in a workflow's body, in a step, or outside both."""
 
 import asyncio
 import logging
-import os
 import threading
 import time
 from collections.abc import Callable
-from contextlib import suppress
+from contextlib import AbstractContextManager, nullcontext
 from contextvars import ContextVar
 from typing import Any
 
-import psycopg
 from django.db.backends.base.base import BaseDatabaseWrapper
 
+from .. import context
 from ..background import start_thread
+from ..db import thread_connections
 from .run import WorkflowRun
 
 logger = logging.getLogger("dbos_django")
@@ -22,19 +22,28 @@ current: ContextVar["WorkflowRun | RunningStep | None"] = ContextVar("dbos_scope
 
 
 class RunningStep:
-    """One attempt of a step."""
+    """A running step is one attempt, as the step's own code and its threads see it.
 
-    #: Its timeout has passed.
-    timed_out = False
+    To *abort* it is to ask it to stop, because its timeout has passed or its workflow has been
+    cancelled. ``attempts.Attempt`` adds the code that calls the step's function.
+    """
+
     is_aborted = False
-    #: Exists once it is aborted.
+    #: It was aborted because its timeout passed.
+    timed_out = False
+    #: Set once the abort has cancelled its query. It exists only after an abort.
     cancel_sent: threading.Event
+    #: Its function has returned or raised.
     over = False
+    #: Its ``@transaction`` is being committed, so it is too late for the timeout to undo it.
+    is_committing = False
+    #: Its isolated process is waiting for a database session.
+    is_waiting_for_session = False
     #: The thread on which a ``@transaction`` step has its transaction open, or zero.
     transactional = 0
-    #: The thread that an async step's ORM calls keep to.
-    lane: Any = None
-    #: The connections of the thread that is running the step's code right now.
+    #: The thread that runs an async step's ORM calls, once it has made one.
+    orm_thread: Any = None
+    #: The connections of the thread that runs the step's code, or its ORM calls.
     connections: list[BaseDatabaseWrapper] | None = None
     #: The calls that an async step has running on threads.
     threads: "set[asyncio.Future[Any]] | None" = None
@@ -49,8 +58,13 @@ class RunningStep:
         self.name = name
         self.attempt = attempt
         self.started = run.now()
-        #: Those that the step's own writes check: what was committed when it began.
+        #: The step's own writes check these: the checkpoints that were committed when it began.
         self.latest_checkpoints = run.latest_checkpoints.copy()
+
+    def context_hooks(self) -> AbstractContextManager[object]:
+        """Puts the workflow's ``CONTEXT`` in force on the calling thread."""
+        captured = self.run.claim.context
+        return nullcontext() if captured is None else context.restored(captured)
 
     @property
     def aborted(self) -> threading.Event:
@@ -75,13 +89,13 @@ class RunningStep:
     def abort(self, *, timed_out: bool = False) -> None:
         """Asks the step to stop. It returns at once, and any thread can call it."""
         with self.run.lock:
-            if self.is_aborted or self.over:
+            if self.is_aborted or self.over or (timed_out and self.is_committing):
                 return
             self.cancel_sent = threading.Event()
             self.is_aborted, self.timed_out = True, timed_out
             if self._event is not None:
                 self._event.set()
-            # Callbacks are users' code, and a query is cancelled over a new connection.
+            # This may block: callbacks are users' code, and a cancel needs a new connection.
             start_thread("abort", self._interrupt)
 
     def _interrupt(self) -> None:
@@ -101,52 +115,6 @@ class RunningStep:
                 self._cancel_queries()
 
     def _cancel_queries(self) -> None:
-        # Under the lock the thread cannot move on, so the cancel cannot hit another's query.
+        # While the lock is held the attempt cannot end, so the queries are still its own.
         with self.run.lock:
-            for wrapper in list(self.connections or ()):
-                raw = wrapper.connection
-                if isinstance(raw, psycopg.Connection):
-                    with suppress(psycopg.Error):
-                        if raw.pgconn.transaction_status == psycopg.pq.TransactionStatus.ACTIVE:
-                            raw.cancel_safe(timeout=2)
-
-
-class Alarms:
-    """Aborts attempts at their timeouts, from one thread that exists only while one is set."""
-
-    def __init__(self) -> None:
-        self._changed = threading.Condition()
-        self._due: dict[RunningStep, float] = {}
-        self._next: float | None = None
-
-    def set(self, scope: RunningStep, seconds: float) -> None:
-        with self._changed:
-            due = self._due[scope] = time.monotonic() + seconds
-            if self._next is None:
-                self._next = due
-                start_thread("alarms", self._ring)
-            elif due < self._next:
-                self._changed.notify()
-
-    def clear(self, scope: RunningStep) -> None:
-        with self._changed:
-            self._due.pop(scope, None)
-
-    def _ring(self) -> None:
-        while True:
-            with self._changed:
-                self._next = min([time.monotonic() + 5, *self._due.values()])
-                self._changed.wait(self._next - time.monotonic())
-                if not self._due:
-                    self._next = None
-                    return
-                now = time.monotonic()
-                overdue = [scope for scope, due in self._due.items() if due <= now]
-                for scope in overdue:
-                    del self._due[scope]
-            for scope in overdue:
-                scope.abort(timed_out=True)
-
-
-alarms = Alarms()
-os.register_at_fork(after_in_child=lambda: Alarms.__init__(alarms))
+            thread_connections.cancel_queries(self.connections or [])

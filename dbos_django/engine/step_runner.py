@@ -1,11 +1,11 @@
-"""Running a step: replay, attempts, retries and the checkpoint."""
+"""Runs a step: replays its checkpoint, or makes attempts until one is final and saves that."""
 
-from datetime import datetime
 from functools import partial
-from typing import Any
+from typing import Any, NamedTuple
 
-from .. import causes, failures
-from ..errors import SerializationError, StepTimeout, TransactionConflict, UsageError
+from .. import causes
+from ..db.ownership import BatchWriter, Write
+from ..errors import SerializationError, TransactionConflict, UsageError
 from . import checkpoints, error_results, reporting, suspending
 from .attempts import Attempt
 from .definitions import StepDefinition
@@ -31,45 +31,73 @@ async def run_step(
         if not run.may_work():
             await suspending.until_allowed(call)
         attempt = Attempt(call, step, args, kwargs, number)
-        await (attempt.make() if step.is_async == call.is_async else attempt.make_elsewhere())
-        if not attempt.over:
+        if step.timeout is not None:
+            attempt.save_timeout = partial(_save_timeout, call, step)
+        await attempt.make()
+        if not (attempt.over or attempt.is_abandoned):
             continue
-        error = attempt.error
-        if error is None:
+        if attempt.error is None and not attempt.timed_out and not attempt.is_abandoned:
             if step.isolation is None:
                 await call.checkpoint(name, attempt.outcome, attempt.started)
             return attempt.value
-        if run.lost or isinstance(error, Interrupt):
-            raise run.lose() if run.result is None else Interrupt
-        if failures.is_outage(error):
-            raise run.halt(error_results.for_outage(run, error))
-        if attempt.timed_out:
-            error = _timeout(step, error)
-        error, delay = _next_delay(step, number, error)
-        # Under a custom serializer too, the engine's own errors keep their types.
-        outcome = Outcome.raising(error, builtin=isinstance(error, TransactionConflict))
-        if delay is None:
-            await call.checkpoint(name, outcome, attempt.started)
-            return call.deliver(name, outcome)
-        now = run.now()
-        due = now + round(delay * 1000)
-        row = checkpoints.checkpoint(call.id, name, outcome, attempt.started, now, None)
-        await call.save(checkpoints.write_attempts, row | {"attempt": number, "due": due})
-        run.host.report(partial(reporting.retrying, run.claim, name, number, error, delay))
+        failed = _failed_attempt(call, step, attempt)
+        await call.save(failed.writer, failed.row)
+        if (due := failed.retry_at) is None:
+            return call.deliver(name, failed.outcome)
         number += 1
 
 
-def _timeout(step: StepDefinition, cause: BaseException) -> StepTimeout:
-    limit = step.timeout if isinstance(step.timeout, datetime) else f"{step.timeout:g} s"
-    error = StepTimeout(f"The step {step.name} ran past its timeout of {limit}.")
-    error.__cause__ = cause
-    return error
+class _FailedAttempt(NamedTuple):
+    """A failed attempt is saved as the step's checkpoint or, if a retry follows, beside it."""
+
+    outcome: Outcome
+    writer: BatchWriter
+    row: Write
+    retry_at: int | None = None
+
+
+def _failed_attempt(call: DurableCall, step: StepDefinition, attempt: Attempt) -> _FailedAttempt:
+    """Raises ``Interrupt`` if the failure is not the step's, and so must not be saved."""
+    run = call.body
+    try:
+        error = attempt.timeout_error() if attempt.timed_out else attempt.error
+        if run.lost or error is None or isinstance(error, Interrupt):
+            raise run.lose() if run.result is None else Interrupt
+        if attempt.error is not None and not attempt.is_abandoned and attempt.is_outage:
+            raise run.halt(error_results.for_outage(run, attempt.error))
+        error, delay = _next_delay(step, attempt.attempt, error)
+        # Under a custom serializer too, the engine's own errors keep their types.
+        outcome = Outcome.raising(error, builtin=isinstance(error, TransactionConflict))
+        now = run.now()
+        row = partial(checkpoints.checkpoint, call.id, step.name, outcome, attempt.started, now)
+        if delay is None:
+            return _FailedAttempt(outcome, checkpoints.write_steps, row(call.fingerprint()))
+        due = now + round(delay * 1000)
+        run.host.report(
+            partial(reporting.retrying, run.claim, step.name, attempt.attempt, error, delay)
+        )
+        retry = {"attempt": attempt.attempt, "due": due}
+        return _FailedAttempt(outcome, checkpoints.write_attempts, row(None) | retry, due)
+    finally:
+        # The traceback holds the step's local variables, and it refers back to the attempt. Left
+        # like that, they would stay in memory until the next full garbage collection.
+        attempt.error = error = None
+
+
+def _save_timeout(call: DurableCall, step: StepDefinition, attempt: Attempt) -> None:
+    """Saves the timeout of an abandoned attempt, for a body that is stuck and cannot."""
+    run = call.body
+    try:
+        failed = _failed_attempt(call, step, attempt)
+    except Interrupt:
+        return
+    run.host.save(failed.writer, run.with_owner(failed.row))
 
 
 def _next_delay(
     step: StepDefinition, attempt: int, error: BaseException
 ) -> tuple[BaseException, float | None]:
-    """The error to record, and how long until the next attempt, if there is to be one."""
+    """Returns the error to save, and the seconds until the next attempt if there is to be one."""
     # Another attempt would repeat the step's effects only to be refused in the same way.
     hopeless = not isinstance(error, Exception) or isinstance(
         error, SerializationError | UsageError

@@ -16,6 +16,8 @@ from contextvars import Context, ContextVar
 from functools import partial, wraps
 from typing import Any, TypeVar
 
+from ..db import thread_connections
+from ..db.borrowing import this_thread
 from ..errors import UsageError
 from . import idempotency
 from .concurrent_calls import timing_error
@@ -107,10 +109,15 @@ def _for_step(
 ) -> T:
     """Runs a step's thread or job. One that outlives the step is then outside the workflow."""
     token = _starter.set(source.attempt)
+    this_thread.is_managed = True
     try:
-        return source.call(fn, *args, **kwargs)
+        with source.attempt.context_hooks():
+            return source.call(fn, *args, **kwargs)
     finally:
         _starter.reset(token)
+        # One iterator() or atomic() may span several jobs, as it does under sync_to_async.
+        if not thread_connections.is_in_use():
+            thread_connections.end_job()
 
 
 def install() -> None:

@@ -7,6 +7,7 @@ may be suspended (see ``suspending``), and any other caller sleeps.
 import math
 import time
 from abc import ABC, abstractmethod
+from contextlib import nullcontext
 
 from .. import arguments
 from ..db.django_connection import engine_connection, in_transaction
@@ -161,10 +162,11 @@ async def _in_memory(
         # Most waits are short. So without notifications, a wait starts by polling often on its own,
         # and slows down until the shared poller is as fast.
         own_poll = 0.002 + (now - began) / 4
-        if notifier.listening or own_poll >= POLL_SECONDS_WITHOUT_LISTENER:
-            await poller.wait(call, wake_event, condition.waits, due)
-        else:
-            await wake_event.wait(min(own_poll, due - now))
+        with nullcontext() if scope is None or call.is_async else scope.run.host.step_waits():
+            if notifier.listening or own_poll >= POLL_SECONDS_WITHOUT_LISTENER:
+                await poller.wait(call, wake_event, condition.waits, due)
+            else:
+                await wake_event.wait(min(own_poll, due - now))
         if scope is not None and scope.is_aborted:
             if scope.run.lost:
                 raise scope.run.lose()

@@ -5,6 +5,7 @@ that fails or cancels the workflow then starts a second workflow, the *undo work
 the recorded steps in reverse order.
 """
 
+from functools import partial
 from typing import Any, ParamSpec
 
 from asgiref.sync import markcoroutinefunction
@@ -12,7 +13,9 @@ from asgiref.sync import markcoroutinefunction
 from .. import causes
 from ..db.ownership import NotWritten, Write
 from ..db.statements import Database, Statement, among, each, keyed
-from ..engine import definitions
+from ..engine import abandoned, definitions
+from ..engine.run import WorkflowRun
+from ..engine.run_transactions import BodyTransaction, outside_body
 from ..engine.durable_call import DurableCall, Work, drive
 from ..engine.endings import write_endings
 from ..engine.fingerprints import fingerprint
@@ -75,6 +78,8 @@ def undo(compensations: list[tuple[str, str]]) -> None:
     run: Any = current.get()
     # With this set, a bug in a compensation blocks the undo workflow until the code is fixed.
     run.compensates = True
+    if not run.host.dry and _attempt_still_runs(run):
+        raise run.halt(Released(causes.AttemptStillRunning(), seconds=1))
     errors = []
     for text, format in reversed(compensations):
         call = DurableCall("undo", is_async=False)
@@ -91,6 +96,16 @@ def undo(compensations: list[tuple[str, str]]) -> None:
         run.failures.group(errors)
         bugs = [error for error in errors if is_code_error(error, run.definition.pause_on)]
         raise (bugs or errors)[0]
+
+
+def _attempt_still_runs(run: WorkflowRun) -> bool:
+    """The answer is not checkpointed. It only decides whether this run goes on now or later."""
+    lookup = BodyTransaction(
+        run, partial(abandoned.holds_back, undo_id=run.id), single=True, repeatable=True
+    )
+    call = DurableCall("undo", is_async=False)
+    call.reserve_ids(0)
+    return drive(outside_body(call, lookup.commit))
 
 
 def write_failures(db: Database, rows: list[Write]) -> dict[int, NotWritten]:

@@ -52,6 +52,15 @@ class StepOptions(TypedDict, total=False):
     timeout: When | None
 
 
+class PlainStepOptions(StepOptions, total=False):
+    """These are the keyword arguments that only ``@step`` accepts."""
+
+    #: Runs each attempt in a process of its own, which is killed at a timeout or a cancel.
+    isolate: bool
+    #: How many bytes that process may add to its memory before it is killed.
+    max_memory: int | None
+
+
 class Step(Generic[P, R]):
     """A step wraps a function that is decorated with ``@step`` or ``@transaction``.
 
@@ -143,9 +152,9 @@ class Step(Generic[P, R]):
 
 
 @overload
-def step(fn: Callable[P, R], /, **options: Unpack[StepOptions]) -> Step[P, R]: ...
+def step(fn: Callable[P, R], /, **options: Unpack[PlainStepOptions]) -> Step[P, R]: ...
 @overload
-def step(**options: Unpack[StepOptions]) -> Callable[[Callable[P, R]], Step[P, R]]: ...
+def step(**options: Unpack[PlainStepOptions]) -> Callable[[Callable[P, R]], Step[P, R]]: ...
 def step(fn: Callable[..., Any] | None = None, /, **options: Any) -> Any:
     """Makes a function a step. It runs at least once, and never again after its checkpoint."""
     return partial(_define, None, **options) if fn is None else _define(None, fn, **options)
@@ -182,6 +191,8 @@ def _define(
     max_retry_delay: Duration = 3600,
     retry_on: RetryOn | list[type[BaseException]] | None = None,
     timeout: When | None = None,
+    isolate: bool = False,
+    max_memory: int | None = None,
 ) -> Step[..., Any]:
     """Checks the options and builds the step. ``isolation`` is None for a plain ``@step``."""
     check_function(fn, "step" if isolation is None else "transaction")
@@ -191,6 +202,7 @@ def _define(
             "Django has no async transactions, so a @transaction function must be a plain def. "
             "An async workflow can still await it."
         )
+    _check_isolate(isolate, max_memory, is_transaction=isolation is not None)
     rule = tuple(retry_on) if isinstance(retry_on, list) else retry_on
     if not (rule is None or callable(rule) or isinstance(rule, tuple)):
         raise InvalidArgument(
@@ -212,6 +224,8 @@ def _define(
         retry_on=Exception if rule is None else rule,
         timeout=_checked_timeout(timeout),
         isolation=isolation,
+        isolate=isolate,
+        max_memory=max_memory,
     )
     # A step that is defined inside a running workflow is not registered: it ends with the run.
     if current.get() is None:
@@ -232,6 +246,22 @@ def check_function(fn: object, decorator: str) -> None:
         raise InvalidArgument(
             f"@{decorator} cannot record the generator {fn!r}. Return a list, or "
             "publish values with dbos.write_stream()."
+        )
+
+
+def _check_isolate(isolate: object, max_memory: object, *, is_transaction: bool) -> None:
+    if not isinstance(isolate, bool):
+        raise InvalidArgument(f"isolate must be True or False, not {arguments.shown(isolate)}.")
+    if isolate and is_transaction:
+        raise InvalidArgument(
+            "A @transaction commits together with its checkpoint, so it cannot run in another "
+            "process. Do the risky work in a @step(isolate=True), and pass its result on."
+        )
+    if max_memory is not None and not isolate:
+        raise InvalidArgument("max_memory needs isolate=True: only a process has its own memory.")
+    if max_memory is not None and (type(max_memory) is not int or max_memory < 1):
+        raise InvalidArgument(
+            f"max_memory must be a positive number of bytes, not {arguments.shown(max_memory)}."
         )
 
 

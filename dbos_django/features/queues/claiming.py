@@ -36,7 +36,7 @@ class Claimer:
     """A claimer takes work from one queue for one worker, and tracks whose turn is next."""
 
     def __init__(self, worker: Claimant) -> None:
-        self._worker = worker
+        self.worker = worker
         #: The key at which the next page begins. There is one for when the rate limit allows starts
         #: and one for when it does not, so that a search for resuming workflows alone does not cost
         #: the partitions that it passes their turn to start one.
@@ -54,23 +54,25 @@ class Claimer:
     ) -> ClaimResult:
         """Claims up to ``room`` workflows that have one of the ``names``, within the limits.
 
-        ``running_here`` is how many of the queue's workflows this worker is already running.
+        ``running_here`` is how many of the queue's workflows this process is already running.
         """
-        limits, search = backlog.limits, Search(self._worker, backlog, names)
+        limits, search = backlog.limits, Search(self.worker, backlog, names)
         if worker_concurrency := limits.get("worker_concurrency"):
             room = min(room, worker_concurrency - running_here)
             if room <= 0:
                 return ClaimResult([], at_limit=True)
-        if not any(value for key, value in limits.items() if key != "worker_concurrency"):
+        if not any(limits.values()):
             return self._take(db, search, room, room)
 
-        # The other limits are shared by all workers, so they are checked under the queue's lock.
+        # Other processes claim under the same limits, so they are checked under the queue's lock.
         with db.transaction():
             usage = self._lock_and_count(db, backlog)
             if concurrency := limits.get("concurrency"):
                 room = min(room, concurrency - usage.running)
-                if room <= 0:
-                    return ClaimResult([], at_limit=True)
+            if worker_concurrency:
+                room = min(room, worker_concurrency - usage.running_here)
+            if room <= 0:
+                return ClaimResult([], at_limit=True)
             rate = limits.get("rate_limit")
             starts = min(room, max(rate[0] - usage.starts, 0)) if rate else room
             result = self._take(db, search, room, starts)
@@ -81,12 +83,12 @@ class Claimer:
         return result
 
     def _lock_and_count(self, db: Database, backlog: Backlog) -> Usage:
-        usage = claims.lock_and_count(db, backlog.queue)
+        usage = claims.lock_and_count(db, backlog.queue, self.worker.id)
         rates = map(backlog.limits.get, ("rate_limit", "partition_rate_limit"))
         if (periods := [rate[1] if rate else None for rate in rates]) != self._periods:
             # Otherwise a change from one a day to one a second would take a day to have effect.
             queue_rows.shorten_rate_uses(db, backlog.queue, *periods)
-            usage, self._periods = claims.lock_and_count(db, backlog.queue), periods
+            usage, self._periods = claims.lock_and_count(db, backlog.queue, self.worker.id), periods
         return usage
 
     def _take(self, db: Database, search: Search, room: int, starts: int) -> ClaimResult:

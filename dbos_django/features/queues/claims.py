@@ -115,6 +115,8 @@ class Usage(NamedTuple):
     """A usage says how much of a queue's limits all the workers together have used."""
 
     running: int
+    #: How many of those are on this worker, in any of its processes.
+    running_here: int
     #: How many starts still count against the rate limit.
     starts: int
     #: When the oldest of those starts stops counting.
@@ -136,23 +138,22 @@ _LOCK = Statement(
 _USAGE = Statement(
     "queue_usage",
     f"""
-    SELECT (
-        SELECT count(*) FROM dbos_workflow_status
-        WHERE status = 'PENDING' AND queue_name = %(queue)s::text
-    ), rate.*
-    FROM ({_rate_use("''")}) rate
+    SELECT * FROM (
+        SELECT count(*), count(*) FILTER (WHERE executor_id = %(worker)s::text)
+        FROM dbos_workflow_status WHERE status = 'PENDING' AND queue_name = %(queue)s::text
+    ) running, ({_rate_use("''")}) rate
     """,
 )
 
 
-def lock_and_count(db: Database, queue: str) -> Usage:
+def lock_and_count(db: Database, queue: str, worker: str) -> Usage:
     """Locks the queue until the transaction ends, and returns its usage.
 
     The count must be a separate statement. A statement sees only what had committed when it began,
     so a combined one would miss the claims of the worker whose lock it had waited for.
     """
     db.run(_LOCK, queue=queue)
-    return Usage(*db.run(_USAGE, queue=queue)[0])
+    return Usage(*db.run(_USAGE, queue=queue, worker=worker)[0])
 
 
 _RECORD_RATE_USES = Statement(
@@ -191,6 +192,7 @@ _CAN_RUN = f"""
     AND coalesce(application_version = %(version)s::text, true)
     AND coalesce(application_name = %(app)s::text, true)
     AND (reason = '{Reason.BLOCKED}' AND blocked_by ? %(code)s::text) IS NOT TRUE
+    AND coalesce((coalesce(recovery_attempts, 0) > 0) = %(crashed)s::bool, true)
 """
 
 
@@ -217,6 +219,7 @@ class Search(NamedTuple):
             queue=self.backlog.queue,
             names=self.names,
             code=self.worker.code,
+            crashed=self.worker.crashed,
             version=settings.app_version,
             app=settings.app_name,
             **parameters,
@@ -360,6 +363,6 @@ _CLAIM = {by_name: _claim_statement(by_name) for by_name in (False, True)}
 
 def claim(db: Database, search: Search, quotas: list[Quota]) -> list[Claim]:
     """Makes the worker the owner of each quota's workflows. Those that have run before go first."""
-    owner = os.urandom(8).hex()
+    owner = f"{search.worker.process}.{os.urandom(8).hex()}"
     rows = search.run(db, _CLAIM, worker=search.worker.id, owner=owner, quotas=quotas)
     return [Claim(*row) for row in rows]

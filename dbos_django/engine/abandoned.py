@@ -1,0 +1,78 @@
+"""Keeps a record of abandoned attempts: those that run on although their timeout has passed.
+
+The workflow goes on without such an attempt, and may fail. Its compensations must still wait until
+the attempt has returned or its process is dead, since a refund that overtook its charge would undo
+nothing. Any worker may run the compensations, so the record is in the database.
+"""
+
+from ..db.ownership import NotWritten, Write
+from ..db.statements import Database, Statement, among
+
+# The attempt also holds back the compensations of its workflow's ancestors.
+_RECORD = Statement(
+    "record_abandoned",
+    """
+    WITH RECURSIVE line(attempt, id, worker, process) AS (
+        SELECT attempt, id COLLATE "C", worker, process
+        FROM json_to_recordset(%(rows)s::json)
+            AS r(attempt text, id text, worker text, process text)
+        UNION
+        SELECT attempt,
+            (SELECT parent_workflow_id FROM dbos_workflow_status WHERE workflow_uuid = line.id),
+            worker, process
+        FROM line WHERE id IS NOT NULL
+    )
+    INSERT INTO dbos_abandoned_attempts (attempt, workflow_uuid, worker_id, process)
+    SELECT * FROM line WHERE id IS NOT NULL
+    """,
+)
+
+
+def record(db: Database, rows: list[Write]) -> dict[int, NotWritten]:
+    """It has no ownership check, because a cancelled workflow's attempt must be recorded too."""
+    db.run(_RECORD, rows=rows)
+    return {}
+
+
+_FORGET = Statement(
+    "forget_abandoned", f"DELETE FROM dbos_abandoned_attempts WHERE attempt = {among('attempts')}"
+)
+
+
+def forget(db: Database, rows: list[Write]) -> dict[int, NotWritten]:
+    """For attempts that have returned at last."""
+    db.run(_FORGET, attempts=[row["attempt"] for row in rows])
+    return {}
+
+
+_FORGET_DEAD = Statement(
+    "forget_dead_attempts",
+    f"""
+    DELETE FROM dbos_abandoned_attempts
+    WHERE (worker_id = %(worker)s::text AND NOT process = {among("alive")})
+        OR NOT EXISTS (SELECT FROM dbos_workers WHERE id = worker_id)
+    """,
+)
+
+
+def forget_dead(db: Database, worker: str, alive: list[str]) -> None:
+    """For the attempts of dead workers, and of this worker's processes that are not ``alive``."""
+    db.run(_FORGET_DEAD, worker=worker, alive=alive)
+
+
+_HOLDS_BACK = Statement(
+    "undo_must_wait",
+    """
+    SELECT true FROM dbos_abandoned_attempts
+    WHERE workflow_uuid = (
+            SELECT parent_workflow_id FROM dbos_workflow_status WHERE workflow_uuid = %(id)s::text
+        )
+        AND EXISTS (SELECT FROM dbos_workers WHERE id = worker_id)
+    LIMIT 1
+    """,
+)
+
+
+def holds_back(db: Database, undo_id: str) -> bool:
+    """Whether an attempt that this undo workflow may have to undo is still running."""
+    return bool(db.run(_HOLDS_BACK, id=undo_id))
