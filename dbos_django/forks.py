@@ -64,7 +64,7 @@ def _unblock_signals() -> None:
 
 
 def _in_child() -> None:
-    global handles_signals, is_executor, is_child_of_executor
+    global handles_signals, is_executor, is_child_of_executor  # noqa: PLW0603
     is_child_of_executor, is_executor = is_child_of_executor or is_executor, False
     _detach_sockets()
     # Django keeps one pool for each alias on the class, and has no public way to drop one without

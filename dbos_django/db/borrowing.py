@@ -249,7 +249,7 @@ class Borrower(BaseDatabaseWrapper):
             for cursor in list(self.open_cursors):
                 cursor.close()
             return not self.is_dirty or (not self.has_own_setup and session.reset())
-        except self.Database.Error:  # type: ignore[attr-defined]
+        except self.Database.Error:
             return False
 
     def _give_up_place(self, session: StepSession | None) -> None:

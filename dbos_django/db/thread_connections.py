@@ -97,7 +97,9 @@ def engine_settings(connection: BaseDatabaseWrapper) -> Iterator[None]:
 def _switch(connection: BaseDatabaseWrapper, search_path: str, role: str) -> tuple[str, str]:
     # This goes past the backend's cursor, which may set a search_path of its own each time.
     raw: Any = connection.connection
-    is_local = not raw.autocommit or raw.info.transaction_status != psycopg.pq.TransactionStatus.IDLE
+    is_local = (
+        not raw.autocommit or raw.info.transaction_status != psycopg.pq.TransactionStatus.IDLE
+    )
     with connection.wrap_database_errors:
         row = raw.execute(_SWITCH_SETTINGS, [search_path, is_local, role, is_local]).fetchone()
     return row[0], row[1]

@@ -141,7 +141,7 @@ class WorkerConnection(Database):
 
 
 def _forget_shared_pool() -> None:
-    global shared_pool
+    global shared_pool  # noqa: PLW0603
     shared_pool = None
 
 

@@ -70,7 +70,9 @@ class Alarms:
         while True:
             with self._changed:
                 began = time.monotonic()
-                self._set_earliest(min([math.inf, *self._timeouts.values(), *self._graces.values()]))
+                self._set_earliest(
+                    min([math.inf, *self._timeouts.values(), *self._graces.values()])
+                )
                 pause = min(max(self._earliest - began, 0.002), _TICK_SECONDS)
                 self._wakes_at = began + pause
                 self._changed.wait(pause)

@@ -14,14 +14,14 @@ from .. import causes
 from ..db.ownership import NotWritten, Write
 from ..db.statements import Database, Statement, among, each, keyed
 from ..engine import abandoned, definitions
-from ..engine.run import WorkflowRun
-from ..engine.run_transactions import BodyTransaction, outside_body
 from ..engine.durable_call import DurableCall, Work, drive
 from ..engine.endings import write_endings
 from ..engine.fingerprints import fingerprint
 from ..engine.operations import remember
 from ..engine.outcomes import Outcome
+from ..engine.run import WorkflowRun
 from ..engine.run_results import Released
+from ..engine.run_transactions import BodyTransaction, outside_body
 from ..engine.scope import current
 from ..errors import InvalidArgument
 from ..failures import is_code_error
@@ -192,3 +192,22 @@ def delay_undo(db: Database, worker: str, ids: list[str], hold_ms: int) -> None:
     A worker extends the delay while a cancelled step still runs, and sets it to zero afterwards.
     """
     db.run(_DELAY_UNDO, worker=worker, ids=ids, hold=hold_ms)
+
+
+_DELAY_EVERY_UNDO = Statement(
+    "delay_every_undo",
+    f"""
+    UPDATE dbos_workflow_status SET delay_until_epoch_ms = dbos_now() + %(hold)s::bigint
+    WHERE workflow_uuid = ANY(ARRAY(
+        SELECT workflow_uuid FROM dbos_workflow_status
+        WHERE status = 'DELAYED' AND reason = '{Reason.SETTLING}' AND executor_id = %(worker)s::text
+            AND delay_until_epoch_ms BETWEEN dbos_now() AND dbos_now() + %(hold)s::bigint
+        FOR NO KEY UPDATE SKIP LOCKED
+    ))
+    """,
+)
+
+
+def delay_every_undo(db: Database, worker: str, hold_ms: int) -> None:
+    """Extends the delay of every undo workflow that is waiting for one of the worker's steps."""
+    db.run(_DELAY_EVERY_UNDO, worker=worker, hold=hold_ms)

@@ -1,10 +1,11 @@
-"""``runworkflows --reload``: a supervisor, and a worker that stops when its code changes.
+"""Implements ``runworkflows --reload``: a watcher stops the worker, and a launcher starts another.
 
-Django's own supervisor is not used, because it kills its child at a signal and gives up at a
-syntax error, and its child exits in the middle of whatever it is doing.
+Django's own launcher is not used. It kills its child at a signal and gives up at a syntax error,
+and its child exits in the middle of whatever it is doing.
 """
 
 import logging
+import mmap
 import os
 import signal
 import subprocess
@@ -23,30 +24,39 @@ logger = logging.getLogger("dbos_django")
 
 #: The exit code that asks for a restart. It is Django's.
 RESTART = 3
-_SUPERVISED = "DBOS_SUPERVISED"
+_LAUNCHED = "DBOS_SUPERVISED"
 
 
-def is_supervised() -> bool:
-    return _SUPERVISED in os.environ
+def is_launched() -> bool:
+    return _LAUNCHED in os.environ
 
 
-def on_change(stop: Callable[[], None]) -> threading.Event:
-    """Calls ``stop`` at the first change. The event says whether there was one."""
-    changed = threading.Event()
+class Watcher:
+    """It runs in each executor, because that is where steps import modules and cache templates."""
 
-    def watch() -> None:
+    def __init__(self, stop: Callable[[], None]) -> None:
+        self._stop = stop
+        self._flag = mmap.mmap(-1, 1)  # The executors share it with the supervisor.
+
+    @property
+    def has_seen_change(self) -> bool:
+        return bool(self._flag[0])
+
+    def start(self) -> None:
+        start_thread("reloader", self._watch)
+
+    def _watch(self) -> None:
         try:
             autoreload.get_reloader().run(threading.main_thread())
         except SystemExit:
             logger.info("The code has changed, so the worker restarts")
-            changed.set()
-            stop()
-
-    start_thread("reloader", watch)
-    return changed
+            self._flag[0] = 1
+            self._stop()
 
 
-class Supervisor:
+class Launcher:
+    """It starts the worker again after each change, also if the last start failed."""
+
     def __init__(self) -> None:
         self._child: subprocess.Popen[bytes] | None = None
         self._stopping = False
@@ -64,7 +74,7 @@ class Supervisor:
         while not self._stopping:
             before = dict(self._files.snapshot_files())
             self._child = subprocess.Popen(
-                autoreload.get_child_arguments(), env=os.environ | {_SUPERVISED: "1"}
+                autoreload.get_child_arguments(), env=os.environ | {_LAUNCHED: "1"}
             )
             if self._stopping:
                 self._child.terminate()

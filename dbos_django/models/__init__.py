@@ -14,13 +14,14 @@ from .workflows import WorkflowInput, WorkflowOutput, WorkflowQuerySet, Workflow
 
 # isort: split
 
-from .engine import Waiter, WakeUp, Worker
+from .engine import AbandonedAttempt, Waiter, WakeUp, Worker
 from .history import OperationOutput, StepAttempt
 from .messaging import Notification, StreamValue, WorkflowEvent, WorkflowEventHistory
 from .queues import QueueState, RateUse
 from .schedules import Schedule, ScheduleQuerySet
 
 __all__ = [
+    "AbandonedAttempt",
     "Notification",
     "OperationOutput",
     "QueueState",

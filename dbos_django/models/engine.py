@@ -19,8 +19,13 @@ class Worker(models.Model):
     concurrency = models.IntegerField()
     running = models.IntegerField(db_default=0)
     stopping = models.BooleanField(db_default=False)
-    # How long the slowest of its background loops has gone without completing a pass.
+    # How long it has been unable to make progress, for example because one of its loops hangs.
     stalled_ms = models.BigIntegerField(db_default=0)
+    # What its processes use in all. A worker of a release that does not report these has nulls.
+    processes = models.IntegerField(null=True)
+    threads = models.IntegerField(null=True)
+    memory = models.BigIntegerField(null=True)
+    connections = models.IntegerField(null=True)
     started_at = models.BigIntegerField(db_default=NOW)
     heartbeat_at = models.BigIntegerField(db_default=NOW)
     lease_ms = models.BigIntegerField()
@@ -36,6 +41,29 @@ class Worker(models.Model):
 
     def __str__(self) -> str:
         return self.id
+
+
+class AbandonedAttempt(models.Model):
+    """An attempt of a step that is still running after its timeout.
+
+    There is a row for its workflow and for each ancestor, whose compensations must wait for it.
+    """
+
+    id = models.BigAutoField(primary_key=True)
+    attempt = models.TextField()
+    workflow_uuid = id_field()
+    # The worker, and which of its processes the attempt is in.
+    worker_id = models.TextField()
+    process = models.TextField()
+
+    objects = EngineManager["AbandonedAttempt"]()
+
+    class Meta:
+        db_table = "dbos_abandoned_attempts"
+        default_permissions = ()
+
+    def __str__(self) -> str:
+        return f"abandoned attempt of {self.workflow_uuid}"
 
 
 class Waiter(models.Model):

@@ -21,7 +21,7 @@ from ..features.schedules import declaring, schedule_rows
 from ..features.workflows import Workflow
 from ..inspection import rows
 from ..status import Reason
-from ..worker.due_work import sweep
+from ..worker.due_work import move_due_work
 from ..worker.scheduler import Ticker
 from .host import InlineHost
 
@@ -97,7 +97,7 @@ class Driver:
 
     def _turn(self) -> bool:
         """Does one round of whatever is due. Returns whether there may be more."""
-        snapshot, moved = sweep(self.db)
+        snapshot, moved = move_due_work(self.db)
         self.host.flush()
         self._next_timer = _earliest([snapshot.next_timer, snapshot.next_deadline])
         dues = [self._next_timer]
@@ -111,7 +111,7 @@ class Driver:
             dues.append(claimed.retry_at)
         # Queued work goes first, so that the previous tick's workflow has ended by the next tick.
         if self._ticker and not (moved or snapshot.wakeups):
-            dues.append(due := self._ticker.survey(self.db).next_due)
+            dues.append(due := self._ticker.snapshot(self.db).next_due)
             if due is not None and due <= snapshot.now:
                 with self.db.transaction():
                     moved = self._ticker.fire(self.db, snapshot.now)
@@ -121,9 +121,9 @@ class Driver:
     def advance(self, milliseconds: int) -> None:
         """Moves the clock forward, stopping to drain at each time when something is due."""
         began, moment = time.monotonic(), clock.now(self.db) + milliseconds
-        if self._ticker and (found := self._ticker.survey(self.db)).outdated:
+        if self._ticker and (found := self._ticker.snapshot(self.db)).outdated:
             with self.db.transaction():
-                self._ticker.settle(self.db, found.outdated, found.now)
+                self._ticker.update_declared(self.db, found.outdated, found.now)
         self.drain()
         while self.next_due is not None and self.next_due < moment:
             clock.move_to(self.db, self.next_due)

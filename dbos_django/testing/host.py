@@ -59,7 +59,7 @@ class InlineHost(RunHost):
         history = checkpoints.read(self.db, [claim.id])[claim.id] if claim.has_history else None
         run = WorkflowRun(self, claim, definitions.workflows[claim.name], history)
         if claim.crashes:
-            run.result = check_recovery_limit(run, ())
+            run.result = check_recovery_limit(run, is_alone=True)
         if run.definition.is_async:
             result = self.on_loop(execute(run))
         else:

@@ -1,4 +1,4 @@
-"""The writes that a running workflow waits for."""
+"""Saves checkpoints: the writes that a running workflow has to wait for."""
 
 import asyncio
 import math
@@ -15,13 +15,16 @@ _SLOW_SECONDS = 0.0015
 
 
 class CheckpointWriter(BatchingWriter):
+    """It blocks each caller until the caller's write has committed."""
+
     def __init__(self) -> None:
         super().__init__("checkpoint writer")
         self._quickest = math.inf
 
     def turn(self) -> float:
-        """Left alone, threads split into two groups, and each waits out the other's commit too.
+        """Writes a batch, and may then wait a moment for more.
 
+        Left alone, threads split into two groups, and each waits out the other's commit too.
         With a near database that keeps both sides busy. With a far or a slow one it halves the
         rate, so then the group that has just been released is given a moment to rejoin.
         """
@@ -52,6 +55,8 @@ class CheckpointWriter(BatchingWriter):
 
 
 class _Ticket:
+    """A thread waits on a ticket for the answer to its write."""
+
     __slots__ = ("lock", "next", "written")
 
     def __init__(self) -> None:
@@ -61,21 +66,21 @@ class _Ticket:
         self.lock.acquire()
 
 
-def _release(settled: list[tuple[_Ticket, bool]]) -> None:
+def _release(answers: list[tuple[_Ticket, bool]]) -> None:
     """Each thread wakes the next. Woken all at once, they would only sleep again, for the GIL."""
-    for index, (ticket, written) in enumerate(settled):
+    for index, (ticket, written) in enumerate(answers):
         ticket.written = written
         if index >= _CHAINS:
-            settled[index - _CHAINS][0].next = ticket
-    for ticket, _ in settled[:_CHAINS]:
+            answers[index - _CHAINS][0].next = ticket
+    for ticket, _ in answers[:_CHAINS]:
         ticket.lock.release()
 
 
-def _resolve(settled: list[tuple[asyncio.Future[bool], bool]]) -> None:
+def _resolve(answers: list[tuple[asyncio.Future[bool], bool]]) -> None:
     def on_loop() -> None:
-        for future, written in settled:
+        for future, written in answers:
             if not future.done():
                 future.set_result(written)
 
-    if settled:
-        settled[0][0].get_loop().call_soon_threadsafe(on_loop)
+    if answers:
+        answers[0][0].get_loop().call_soon_threadsafe(on_loop)

@@ -1,4 +1,4 @@
-"""Moving whatever has come due back onto the queues."""
+"""Acts on whatever has come due: deadlines, timers and wake-ups."""
 
 from functools import partial
 
@@ -9,17 +9,17 @@ from ..features.queues import claims
 from ..features.queues.claims import QueueSnapshot
 
 
-def sweep(db: Database) -> tuple[QueueSnapshot, bool]:
-    """Returns how things stand afterwards, and whether anything moved. Idle, it is one query."""
-    survey = claims.snapshot(db)
+def move_due_work(db: Database) -> tuple[QueueSnapshot, bool]:
+    """Returns a snapshot from afterwards, and whether anything moved. Idle, it is one query."""
+    snapshot = claims.snapshot(db)
     moved = 0
     # Deadlines come first, so that an overdue workflow is not woken only to be cancelled.
-    if survey.next_deadline is not None and survey.next_deadline <= survey.now:
+    if snapshot.next_deadline is not None and snapshot.next_deadline <= snapshot.now:
         overdue = cancelling.expire(db)
         db.effects.reports += [partial(reporting.cancelled, row.id, row.name) for row in overdue]
         moved += len(overdue)
-    if survey.next_timer is not None and survey.next_timer <= survey.now:
+    if snapshot.next_timer is not None and snapshot.next_timer <= snapshot.now:
         moved += wakeups.fire_timers(db)
-    if survey.wakeups:
+    if snapshot.wakeups:
         moved += wakeups.deliver(db)
-    return (claims.snapshot(db) if moved else survey), moved > 0
+    return (claims.snapshot(db) if moved else snapshot), moved > 0

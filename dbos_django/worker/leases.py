@@ -1,4 +1,4 @@
-"""Heartbeats, and taking over from workers that have none."""
+"""The SQL for leases: registering a worker, renewing its lease, and taking over from a dead one."""
 
 from typing import NamedTuple
 
@@ -45,13 +45,25 @@ def register(db: Database, id: str, **about: object) -> None:
     db.run(_REGISTER, id=id, lease=settings.lease_ms, **about)
 
 
+class OtherWorker(NamedTuple):
+    """This is what a heartbeat learns about another worker."""
+
+    id: str
+    #: The time of its latest beat, on the database's clock.
+    beat_at: int
+    lease_ms: int
+    #: How long it has left unless it beats again.
+    left_ms: int
+    #: It has lost its session or missed a beat.
+    dying: bool
+
+
 class HeartbeatResult(NamedTuple):
+    """This is the answer to a heartbeat."""
+
     #: False if this worker has been declared dead.
     known: bool
-    #: How long until the first of the others can be, unless it beats again.
-    next_death_ms: int | None
-    #: One of the others has lost its session or missed a beat.
-    dying: bool
+    others: list[OtherWorker]
 
 
 # Trying for another worker's lock succeeds only if the session that held it is gone.
@@ -71,26 +83,30 @@ _BEAT = Statement(
     WITH renewed AS (
         UPDATE dbos_workers SET
             heartbeat_at = dbos_now(), running = %(running)s::int, stopping = %(stopping)s::bool,
-            stalled_ms = %(stalled_ms)s::bigint, session_lock = %(session_lock)s::bigint
+            stalled_ms = %(stalled_ms)s::bigint, session_lock = %(session_lock)s::bigint,
+            processes = %(processes)s::int, threads = %(threads)s::int,
+            memory = %(memory)s::bigint, connections = %(connections)s::int
         WHERE id = %(id)s::text RETURNING id
     )
-    SELECT EXISTS (SELECT FROM renewed), min({_DIES_AT}) - dbos_now(), bool_or(
-        heartbeat_at < dbos_now() - 2500 OR pg_try_advisory_xact_lock_shared(session_lock)
-    ) IS TRUE
+    SELECT EXISTS (SELECT FROM renewed), coalesce(json_agg(json_build_array(
+        id, heartbeat_at, lease_ms, {_DIES_AT} - dbos_now(),
+        (heartbeat_at < dbos_now() - 2500 OR pg_try_advisory_xact_lock_shared(session_lock)) IS TRUE
+    )), '[]')
     FROM dbos_workers WHERE id <> %(id)s::text
     """,
 )
 
 
 def beat(db: Database, id: str, **state: object) -> HeartbeatResult:
-    return HeartbeatResult(*db.run(_BEAT, id=id, **state)[0])
+    known, others = db.run(_BEAT, id=id, **state)[0]
+    return HeartbeatResult(known, [OtherWorker(*other) for other in others])
 
 
-_BURY = Statement(
-    "bury_workers",
+_REMOVE_DEAD = Statement(
+    "remove_dead_workers",
     f"""
     DELETE FROM dbos_workers WHERE id IN (
-        SELECT id FROM dbos_workers WHERE id <> %(id)s::text AND {_DIES_AT} <= dbos_now()
+        SELECT id FROM dbos_workers WHERE id = {among("ids")} AND {_DIES_AT} <= dbos_now()
         FOR UPDATE SKIP LOCKED
     )
     RETURNING id
@@ -102,25 +118,31 @@ _END_SESSIONS = Statement(
     f"""
     SELECT pg_terminate_backend(pid) FROM pg_stat_activity
     WHERE application_name = {among("tags")} AND datname = current_database()
-        AND usename = current_user
+        AND usename = session_user
     """,
 )
 
 
-def remove_dead_workers(db: Database, id: str) -> list[str]:
+def remove_dead_workers(db: Database, ids: list[str]) -> list[str]:
     """Declares silent workers dead, and ends the transactions that a frozen one left open."""
-    dead = [row[0] for row in db.run(_BURY, id=id)]
+    dead = [row[0] for row in db.run(_REMOVE_DEAD, ids=ids)]
     if dead:
-        db.run(_END_SESSIONS, tags=[transaction_tag(worker) for worker in dead])
+        with db.transaction():
+            # Sessions belong to the role that logged in, and an assumed role may not end them.
+            db.set_local({"role": "none"})
+            db.run(_END_SESSIONS, tags=[transaction_tag(worker) for worker in dead])
     return dead
 
 
+_COUNT_A_CRASH = """
+    status = 'ENQUEUED', owner_xid = NULL, updated_at = dbos_now(),
+    recovery_attempts = coalesce(recovery_attempts, 0) + 1
+"""
+
 _TAKE_OVER = Statement(
     "take_over",
-    """
-    UPDATE dbos_workflow_status SET
-        status = 'ENQUEUED', owner_xid = NULL, updated_at = dbos_now(),
-        recovery_attempts = coalesce(recovery_attempts, 0) + 1
+    f"""
+    UPDATE dbos_workflow_status SET {_COUNT_A_CRASH}
     WHERE workflow_uuid = ANY(ARRAY(
         SELECT workflow_uuid FROM dbos_workflow_status w
         WHERE status = 'PENDING' AND NOT EXISTS (SELECT FROM dbos_workers WHERE id = w.executor_id)
@@ -143,18 +165,42 @@ def take_over(db: Database) -> list[str]:
     return ids
 
 
-_OWNED = Statement(
-    "owned",
-    """
-    SELECT workflow_uuid, owner_xid FROM dbos_workflow_status
-    WHERE status = 'PENDING' AND executor_id = %(id)s::text
+_PROCESS = "split_part(owner_xid, '.', 1)"
+
+_REQUEUE_CRASHED = Statement(
+    "requeue_crashed",
+    f"""
+    UPDATE dbos_workflow_status SET {_COUNT_A_CRASH}
+    WHERE workflow_uuid = ANY(ARRAY(
+        SELECT workflow_uuid FROM dbos_workflow_status
+        WHERE status = 'PENDING' AND executor_id = %(id)s::text
+            AND NOT {_PROCESS} = {among("alive")}
+        FOR NO KEY UPDATE SKIP LOCKED
+    ))
+    RETURNING workflow_uuid
     """,
 )
 
 
-def owned(db: Database, id: str) -> set[tuple[str, str]]:
-    """Each workflow that the worker owns, with its token."""
-    return set(db.run(_OWNED, id=id))
+def requeue_crashed(db: Database, id: str, alive: list[str]) -> int:
+    """Requeues the running workflows of a worker's executors that are not among the ``alive``."""
+    count = len(db.run(_REQUEUE_CRASHED, id=id, alive=alive))
+    db.effects.work |= count > 0
+    return count
+
+
+_OWNED = Statement(
+    "owned",
+    f"""
+    SELECT workflow_uuid, owner_xid FROM dbos_workflow_status
+    WHERE status = 'PENDING' AND executor_id = %(id)s::text AND {_PROCESS} = %(process)s::text
+    """,
+)
+
+
+def owned(db: Database, id: str, process: str) -> set[tuple[str, str]]:
+    """Returns each workflow that one executor of the worker owns, with its owner token."""
+    return set(db.run(_OWNED, id=id, process=process))
 
 
 _UNREGISTER = Statement("unregister_worker", "DELETE FROM dbos_workers WHERE id = %(id)s::text")

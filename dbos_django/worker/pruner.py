@@ -1,4 +1,4 @@
-"""Deleting what is older than ``DBOS["RETENTION"]``."""
+"""Deletes the workflows that have ended and are older than ``DBOS["RETENTION"]``."""
 
 import math
 import time
@@ -16,21 +16,23 @@ _RESTART_SECONDS = 60
 _RESTART_SECONDS_PER_KEPT = 0.005
 
 
-class Retention(Service):
+class Pruner(Service):
+    """It prunes a little at each turn, if the project has set a retention."""
+
     vital = False
 
     def __init__(self) -> None:
         super().__init__("retention")
-        self._link = WorkerConnection("retention")
-        self._pass = PrunePass(self._link)
+        self._db = WorkerConnection("retention")
+        self._pass = PrunePass(self._db)
         self._restart_at = math.inf
 
     def turn(self) -> float:
         if (retention := config().retention) is None:
             return 1
         if time.monotonic() >= self._restart_at:
-            self._pass, self._restart_at = PrunePass(self._link), math.inf
-        if self._pass.advance(clock.now(self._link) - retention // timedelta(milliseconds=1)):
+            self._pass, self._restart_at = PrunePass(self._db), math.inf
+        if self._pass.advance(clock.now(self._db) - retention // timedelta(milliseconds=1)):
             return 0
         if self._restart_at == math.inf:
             kept = self._pass.seen - self._pass.deleted
@@ -39,4 +41,4 @@ class Retention(Service):
         return 1
 
     def close(self) -> None:
-        self._link.close()
+        self._db.close()

@@ -1,134 +1,115 @@
-"""The workflows that a worker is running, and its room for more."""
+"""Runs the workflows that an executor has claimed, each on a thread or on the event loop."""
 
 import asyncio
+import threading
 import time
 from collections import deque
-from collections.abc import Callable, Coroutine, Mapping
+from collections.abc import Callable, Coroutine, Iterator, Mapping
 from concurrent.futures import Future
+from contextlib import contextmanager
 from functools import partial
-from typing import Any, NamedTuple, TypeVar
+from typing import Any, TypeVar
 
 from .. import causes
 from ..conf import config
 from ..db.ownership import BatchWriter, Write
-from ..engine import definitions, releases
+from ..engine import abandoned, definitions, releases
+from ..engine.attempts import Attempt
 from ..engine.checkpoints import History
-from ..engine.claim import Claim
-from ..engine.code_digest import code_digest
+from ..engine.claim import Claim, Claimant
+from ..engine.definitions import StepDefinition
 from ..engine.durable_call import drive
 from ..engine.host import RunHost
 from ..engine.run import WorkflowRun
 from ..engine.run_results import Released, RunResult, Suspended
 from ..engine.runner import execute
 from . import leases, saving
+from .board import Board, ExecutorState
+from .capacity import Capacity, Places
 from .checkpoint_writer import CheckpointWriter
 from .crash_limit import check_recovery_limit
-from .outcome_writer import OutcomeWriter, Reporter
-from .pools import LoopThread, Pool
+from .governor import Governor
+from .loop_thread import LoopThread
+from .options import WorkerOptions
+from .outcome_writer import OutcomeWriter
+from .reporter import Reporter
 from .service import logger
+from .thread_pool import ThreadPool
 
 T = TypeVar("T")
 
-#: A worker claims ahead only as much as it will start within this time, at its recent pace.
-_AHEAD_SECONDS = 0.03
-_MAX_AHEAD = 256
-#: What has still not started by then goes back, for a worker that has room.
+#: A claimed workflow that has not started by then is released, for an executor that has room.
 _UNSTARTED_SECONDS = 0.2
+#: Nothing more is claimed while this many results and reports are waiting to go out.
 _MAX_UNWRITTEN = 5000
 #: A body's call that waits longer than this for a row gives up its thread, and comes back later.
 _BODY_LOCK_MS = 250
-
-
-class Capacity(NamedTuple):
-    """How many workflows the worker can take, and of which names."""
-
-    room: int
-    names: list[str]
-    #: For each kind that the names cover, whether it is async.
-    kinds: tuple[bool, ...]
-    #: The names are all that the worker knows.
-    is_whole: bool
+#: For this long after releasing a workflow for a solo executor, it leaves crashed ones alone.
+_SOLO_HEAD_START_SECONDS = 2
 
 
 class RunPool(RunHost):
-    def __init__(self, id: str, concurrency: int, async_concurrency: int) -> None:
-        self.id, self.code = id, code_digest()
+    """It is the host of an executor's runs."""
+
+    abandons_attempts = True
+
+    def __init__(
+        self, claimant: Claimant, options: WorkerOptions, board: Board, state: ExecutorState
+    ) -> None:
+        self.id, self.code, self.process = claimant.id, claimant.code, claimant.process
         self.lease_until = 0
-        #: By workflow id and token: a resumed workflow may be here twice.
+        #: By workflow id and owner token, because a resumed workflow may be here twice.
         self.runs: dict[tuple[str, str], WorkflowRun] = {}
+        #: The attempts that were abandoned and still run, and since when.
+        self.abandoned: dict[Attempt, float] = {}
         self.checkpoints = CheckpointWriter()
-        self.outbox = OutcomeWriter(lambda: self.is_busy)
+        self.outcomes = OutcomeWriter(lambda: self.is_busy)
         self.reporter = Reporter()
-        #: The dispatcher's: there is room for more; something else may be claimable, urgently.
+        self.loop = LoopThread()
+        self.threads = ThreadPool("workflow", 0)
+        self.threads.after_job = self._thread_freed
+        self.governor = Governor(self.threads, options.max_memory)
+        #: The poller sets these. One says that there is room, the other that there may be work.
         self.on_room: Callable[[], None] = lambda: None
         self.on_change: Callable[[bool], None] = lambda urgent: None
-        #: Until then, a workflow that crashed may come back for its turn.
-        self.passed_on_until = 0.0
-        self._pool = Pool("workflow", concurrency)
-        self._pool.after_job = self._thread_freed  # type: ignore[method-assign]
-        self.loop = LoopThread()
-        self._async_concurrency = async_concurrency
-        self._async_runs: set[WorkflowRun] = set()
-        self._borrowed: set[Future[Any]] = set()
+        #: Until then, workflows that have crashed are left to a solo executor.
+        self.avoids_crashed_until = 0.0
+        self._options, self._board, self._state = options, board, state
+        self._places = Places(self.threads)
         self._unstarted: dict[WorkflowRun, float] = {}
         self._lingering: set[Claim] = set()
         self._limited: set[WorkflowRun] = set()
         self._stopped: deque[str] = deque()
-        self._finishes: deque[float] = deque(maxlen=_MAX_AHEAD)
-        self._ahead = 0
-        self._offered_whole_at = 0.0
-        self._names: dict[tuple[bool, ...], list[str]] = {}
-        self._names_known = 0
 
-    # What the dispatcher asks.
+    # What the poller asks
 
-    def offer(self) -> Capacity | None:
-        now = time.monotonic()
-        if (
-            self.stopping
-            or len(self.runs) + self.reporter.backlog > _MAX_UNWRITTEN + self._capacity
-        ):
+    @property
+    def claimant(self) -> Claimant:
+        avoids = time.monotonic() < self.avoids_crashed_until
+        crashed = True if self._state.is_solo else False if avoids else None
+        return Claimant(self.id, self.code, self.process, crashed)
+
+    def capacity(self) -> Capacity | None:
+        places = self._places
+        running = self.threads.load + len(places.async_runs)
+        if self.stopping or len(self.runs) + self.reporter.backlog > _MAX_UNWRITTEN + running:
             return None
-        self._ahead = sum(at > now - _AHEAD_SECONDS for at in self._finishes.copy())
-        rooms = {False: self._thread_room(), True: self._loop_room()}
-        kinds = tuple(kind for kind in rooms if self._names_of((kind,)))
-        open_kinds = tuple(kind for kind in kinds if rooms[kind])
-        if is_whole := open_kinds == kinds:
-            self._offered_whole_at = now
-        elif not open_kinds or now < self._offered_whole_at + 0.05:
-            # A claim for one kind alone has to read past the other's whole backlog.
-            return None
-        room = min(rooms[kind] for kind in open_kinds)
-        return Capacity(room, self._names_of(open_kinds), open_kinds, is_whole)
+        capacity = places.capacity(loop_is_blocked=self.loop_is_blocked)
+        if capacity is not None and self._state.is_solo:
+            return None if self.runs or self.abandoned else capacity._replace(room=1)
+        return capacity
+
+    def share_async_cap(self) -> None:
+        """Only the poller calls this, so that the share cannot shrink during a claim."""
+        if (cap := self._options.async_concurrency) is not None:
+            in_use = len(self._places.async_runs)
+            limit = self._board.reserve(self._state, "async_places", cap=cap, in_use=in_use)
+            self._places.async_limit = limit
 
     @property
     def is_busy(self) -> bool:
         """Some workflow is running, and not just lingering in a wait."""
-        return self._pool.load + len(self._async_runs) > len(self._lingering)
-
-    @property
-    def _capacity(self) -> int:
-        return self._pool.size + self._async_concurrency
-
-    def _thread_room(self) -> int:
-        """Nothing until a batch that is worth a claim fits."""
-        room = self._pool.size + self._ahead - self._pool.load
-        return room if room > self._ahead // 2 else 0
-
-    def _loop_room(self) -> int:
-        """None while async workflows' sync steps crowd the threads, or they would have them all."""
-        pool = self._pool
-        if pool.load >= pool.size and len(self._borrowed) * 2 >= pool.size:
-            return 0
-        return max(self._async_concurrency - len(self._async_runs), 0)
-
-    def _names_of(self, kinds: tuple[bool, ...]) -> list[str]:
-        if self._names_known != len(definitions.workflows):
-            self._names, self._names_known = {}, len(definitions.workflows)
-        if kinds not in self._names:
-            known = definitions.workflows.copy().items()
-            self._names[kinds] = [name for name, known in known if known.is_async in kinds]
-        return self._names[kinds]
+        return self.threads.load + len(self._places.async_runs) > len(self._lingering)
 
     def running_on(self, queue: str) -> int:
         return sum(run.claim.queue == queue for run in self.runs.copy().values())
@@ -136,26 +117,30 @@ class RunPool(RunHost):
     def accept(
         self, claims: list[Claim], histories: Mapping[str, History], *, limited: bool
     ) -> None:
+        """Starts claimed workflows. ``limited`` says that their queue has limits."""
         coroutines = []
         now = time.monotonic()
+        self._state.running = len(self.runs) + len(claims)  # Before one of them can hold the GIL.
         for claim in claims:
             run = WorkflowRun(
                 self, claim, definitions.workflows[claim.name], histories.get(claim.id)
             )
             if claim.crashes:
-                run.result = check_recovery_limit(run, self.runs.copy().values())
+                run.result = check_recovery_limit(run, is_alone=self._state.is_solo)
             self.runs[claim.id, claim.owner] = run
             if limited:
                 self._limited.add(run)
             if run.result is not None:
-                self.passed_on_until = now + 0.5
+                if isinstance(run.result, Released):
+                    self.avoids_crashed_until = now + _SOLO_HEAD_START_SECONDS
+                    self._state.suspects += 1
                 self._conclude(run, run.result)
             elif run.definition.is_async:
-                self._async_runs.add(run)
+                self._places.async_runs.add(run)
                 coroutines.append(self._run_on_loop(run))
             else:
                 self._unstarted[run] = now
-                self._pool.put(partial(self._run_on_thread, run))
+                self.threads.put(partial(self._run_on_thread, run))
         if coroutines:
             self.loop.spawn(coroutines)
 
@@ -163,44 +148,45 @@ class RunPool(RunHost):
     def has_unstarted(self) -> bool:
         return bool(self._unstarted)
 
-    def hand_back_unstarted(self) -> None:
+    def release_unstarted(self) -> None:
         stale = time.monotonic() - (0 if self.stopping else _UNSTARTED_SECONDS)
         for run, accepted_at in self._unstarted.copy().items():
             if accepted_at > stale:
                 break
-            # Whoever pops a run, this or a pool thread, has it.
+            # A thread of the pool may want the run too. Whichever pops it has it.
             if self._unstarted.pop(run, None) is not None:
                 self._conclude(run, Released(unclaim=run.claim.fresh))
 
     def release_orphan(self, id: str, owner: str) -> None:
         row = releases.release_row() | {"id": id, "owner": owner}
-        self.outbox.submit((releases.write_releases, _ignore), row, None)
+        self.outcomes.submit((releases.write_releases, _ignore), row, None)
 
     def take_stopped(self) -> list[str]:
-        """The workflows whose executions have wound down since they lost them."""
+        """Returns the workflows that were lost, and whose runs have ended since the last call."""
         return [self._stopped.popleft() for _ in range(len(self._stopped))]
 
-    def give_up(self, *, hand_back: bool) -> None:
-        """Aborts every run. With ``hand_back``, it does not wait for their steps to return."""
+    def give_up(self, *, release: bool) -> None:
+        """Aborts every run. With ``release``, it does not wait for their steps to return."""
         for run in self.runs.copy().values():
             if not run.is_saving_result:
                 run.lose()
-                if hand_back:
+                if release:
                     self.release_orphan(run.id, run.claim.owner)
 
-    # A run's life.
+    # A run's life
 
-    def _run_on_thread(self, run: WorkflowRun) -> None:
+    def _run_on_thread(self, run: WorkflowRun) -> int:
         if self._unstarted.pop(run, None) is not None:
             drive(self._run(run))
-            self._finishes.append(time.monotonic())
+            self._places.finishes.append(time.monotonic())
+        return run.next_id - 1
 
     async def _run_on_loop(self, run: WorkflowRun) -> None:
         await self._run(run)
-        self._async_runs.discard(run)
+        self._places.async_runs.discard(run)
         self.on_room()
         if not self.is_busy:
-            self.outbox.hurry()
+            self.outcomes.hurry()
 
     async def _run(self, run: WorkflowRun) -> None:
         try:
@@ -210,49 +196,52 @@ class RunPool(RunHost):
             result = Released(causes.EngineError(), seconds=30)
         self._conclude(run, result)
 
-    def _thread_freed(self) -> None:
-        if self._thread_room():
+    def _thread_freed(self, step_seconds: float) -> None:
+        self.governor.job_finished(step_seconds)
+        if self._places.thread_room():
             self.on_room()
         if not self.is_busy:
-            self.outbox.hurry()
+            self.outcomes.hurry()
 
     def _conclude(self, run: WorkflowRun, result: RunResult) -> None:
-        run.is_saving_result = True
+        with run.lock:
+            if run.is_saving_result:  # It was stuck, and has been released already.
+                return
+            run.is_saving_result = True
         writer, row = saving.as_write(run, result)
-        self.outbox.submit((writer, self._concluded), row, (run, result))
+        self.outcomes.submit((writer, self._concluded), row, (run, result))
         if run in self._limited and not self._unstarted:
-            self.outbox.hurry()  # Its place under the limit is free only once this is written.
+            self.outcomes.hurry()  # Its place under the limit is free only once this is written.
 
-    def _concluded(self, settled: list[tuple[tuple[WorkflowRun, RunResult], bool]]) -> None:
+    def _concluded(self, answers: list[tuple[tuple[WorkflowRun, RunResult], bool]]) -> None:
         changed = freed = False
-        for (run, result), written in settled:
-            claim = run.claim
-            del self.runs[claim.id, claim.owner]
-            if not written:
-                self._stopped.append(run.id)
+        for (run, result), written in answers:
+            if written:
+                self.reporter.add(partial(saving.announce_and_let_go, run, result))
             else:
-                self.reporter.add(partial(saving.announce, run, result))
-            changed |= not written or isinstance(
-                result, Suspended | Released
-            )  # It may set a timer.
-            freed |= run in self._limited
+                self._stopped.append(run.id)
+            del self.runs[run.id, run.claim.owner]
+            # A suspension or a release may have set a timer.
+            changed |= not written or isinstance(result, Suspended | Released)
+            freed |= run in self._limited or self._state.is_solo
             self._limited.discard(run)
         if changed or freed:
             self.on_change(freed)
 
-    # What a run asks.
+    # What a run asks
 
     def save(self, writer: BatchWriter, row: Write) -> bool:
-        # Alone, it has nobody to share a commit with, and spares itself the change of thread.
-        return self.checkpoints.save(writer, row, alone=self._pool.load <= 2)
+        self.governor.progressed_at = time.monotonic()
+        # Alone, it has nobody to share a commit with, and is spared the change of thread.
+        return self.checkpoints.save(writer, row, alone=self.threads.load <= 2)
 
     def asave(self, writer: BatchWriter, row: Write) -> asyncio.Future[bool]:
         return self.checkpoints.asave(writer, row)
 
     def in_thread(self, fn: Callable[[], T]) -> Future[T]:
-        future = self._pool.submit(fn)
-        self._borrowed.add(future)
-        future.add_done_callback(self._borrowed.discard)
+        future = self.threads.submit(fn)
+        self._places.steps_on_threads.add(future)
+        future.add_done_callback(self._places.steps_on_threads.discard)
         return future
 
     def on_loop(self, coroutine: Coroutine[Any, Any, T]) -> T:
@@ -262,21 +251,34 @@ class RunPool(RunHost):
         self.reporter.add(report)
 
     def may_linger(self, claim: Claim) -> bool:
-        """Most places stay free for work, so waits can never fill the pool."""
+        """Most places stay free for work, so that waits can never fill the pool."""
         is_async = definitions.workflows[claim.name].is_async
-        places = self._async_concurrency if is_async else self._pool.size
+        places = self._places.async_limit if is_async else self.governor.working_limit
         crowded = len(self._lingering) >= places // 4 or self._unstarted
         if self.stopping or (crowded and claim not in self._lingering):
             return False
         self._lingering.add(claim)
+        if not is_async:
+            self.governor.waiting.add(claim)
+            self.governor.apply()
         if not self.is_busy:
             # The pauses that fill batches would now only delay what it waits for.
             self.on_room()
-            self.outbox.hurry()
+            self.outcomes.hurry()
         return True
 
     def done_lingering(self, claim: Claim) -> None:
         self._lingering.discard(claim)
+        self.governor.waiting.discard(claim)
+
+    @contextmanager
+    def step_waits(self) -> Iterator[None]:
+        thread = threading.get_ident()
+        self.governor.waiting.add(thread)
+        try:
+            yield
+        finally:
+            self.governor.waiting.discard(thread)
 
     def transaction_settings(self, *, in_step: bool) -> dict[str, str]:
         # A takeover finds a frozen worker's transactions by the tag, and ends them. That lets a
@@ -288,6 +290,40 @@ class RunPool(RunHost):
             "idle_in_transaction_session_timeout": str(lease * (10 if in_step else 1)),
         }
 
+    # Steps that do not stop
 
-def _ignore(settled: object) -> None:
+    @property
+    def loop_is_blocked(self) -> bool:
+        return self.loop.blocked_seconds > 0.3
+
+    def isolates(self, step: StepDefinition) -> bool:
+        # A workflow may be here because its step kept the GIL past its timeout.
+        return step.isolate or self._state.is_solo
+
+    def write_off(self, attempt: Attempt) -> None:
+        self.abandoned[attempt] = time.monotonic()
+        self.threads.write_off(attempt.thread)
+        text = "The step %s of %r has not stopped at its timeout. The workflow goes on without it."
+        self.reporter.add(partial(logger.warning, text, attempt.name, attempt.run.id))
+
+    def release_stuck(self, run: WorkflowRun) -> None:
+        run.lose()
+        if run.definition.is_async:
+            self._places.async_runs.discard(run)
+        else:
+            self.threads.write_off(run.thread)
+        self._conclude(run, Released())
+        self.outcomes.hurry()
+
+    def release_async_runs(self) -> None:
+        """Releases the workflows on an event loop that is blocked for good."""
+        for run in self._places.async_runs.copy():
+            self.release_stuck(run)
+
+    def attempt_returned(self, attempt: Attempt, record: Write) -> None:
+        self.outcomes.submit((abandoned.forget, _ignore), record, None)
+        del self.abandoned[attempt]
+
+
+def _ignore(answers: object) -> None:
     pass

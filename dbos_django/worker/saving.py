@@ -115,3 +115,17 @@ def announce(run: WorkflowRun, result: RunResult) -> None:
             reporting.crashed_too_often(claim)
     if run.after_saving is not None:
         run.after_saving()
+
+
+def announce_and_let_go(run: WorkflowRun, result: RunResult) -> None:
+    """Announces the result, and then frees the frames that its traceback holds.
+
+    They refer back to the exception, so a step's large local variables would otherwise stay in
+    memory until the next full garbage collection.
+    """
+    try:
+        announce(run, result)
+    finally:
+        failed = result.bug if isinstance(result, Blocked) else result
+        if isinstance(failed, Failed):
+            failed.error.__traceback__ = None

@@ -1,4 +1,4 @@
-"""Firing schedules. Every worker does it, and a lock on the schedule's row picks one."""
+"""Starts the workflows of schedules. Every worker tries, and a lock on the row picks one."""
 
 import time
 from functools import partial
@@ -7,6 +7,7 @@ from typing import TYPE_CHECKING
 from .. import failures
 from ..conf import config
 from ..db import thread_connections
+from ..db.borrowing import this_thread
 from ..db.statements import Database
 from ..db.transactions import Transaction
 from ..engine import definitions
@@ -25,7 +26,7 @@ _RETRY_MS = 10_000
 
 
 class Ticker:
-    """What one host does about schedules, with no thread and no pace of its own."""
+    """It does the work on schedules, for the ``Scheduler`` service and for the test helpers."""
 
     def __init__(self, host: RunHost) -> None:
         self._host = host
@@ -33,11 +34,11 @@ class Ticker:
         digests = {name: plan["declaration"] for name, plan in self._declarations.items()}
         self.code = Code(digests, list(definitions.workflows))
 
-    def survey(self, db: Database) -> schedule_rows.ScheduleSnapshot:
+    def snapshot(self, db: Database) -> schedule_rows.ScheduleSnapshot:
         return schedule_rows.snapshot(db, self._host.id, self.code)
 
-    def settle(self, db: Database, names: list[str], now: int) -> None:
-        """A stored declaration stands while a live worker has it. After that, this code's does.
+    def update_declared(self, db: Database, names: list[str], now: int) -> None:
+        """Replaces stored declarations with this code's, once no live worker has the old ones.
 
         So in a rolling deploy a schedule changes, or goes, once: with the last old worker.
         """
@@ -107,12 +108,14 @@ def _fire(row: "Schedule", now: int, missed_before: int) -> None:
 
 
 class Scheduler(Service):
+    """It fires the ticks that are due, and sleeps until the next."""
+
     def __init__(self, host: RunHost) -> None:
         super().__init__("scheduler")
         self._host = host
         self._ticker = Ticker(host)
         self._has_looked = False
-        #: When the last survey began, if it found nothing to do.
+        #: When its last look began, if it found nothing to do.
         self.idle_at: float | None = None
         #: When it last did something that may have made work.
         self.busy_at = 0.0
@@ -122,29 +125,26 @@ class Scheduler(Service):
         # Until the heartbeat has a row for this worker, its declarations would count for nothing.
         if self._host.stopping or began >= self._host.lease_until:
             return 0.02
-        thread_connections.before_work()
+        this_thread.is_managed = True
         try:
-            survey = Transaction(ticker.survey, single=True, repeatable=True).commit()
+            snapshot = Transaction(ticker.snapshot, single=True, repeatable=True).commit()
             if not self._has_looked:
                 self._warn_of_clashes()
-            wait = 1.0 if survey.next_due is None else (survey.next_due - survey.now) / 1000
-            if wait > 0 and not survey.outdated:
+            wait = 1.0 if snapshot.next_due is None else (snapshot.next_due - snapshot.now) / 1000
+            if wait > 0 and not snapshot.outdated:
                 self.idle_at = began
                 return wait
             self.idle_at, fired = None, False
-            if survey.outdated:
-                settle = partial(ticker.settle, names=survey.outdated, now=survey.now)
-                Transaction(settle, repeatable=True).commit()
+            if snapshot.outdated:
+                update = partial(ticker.update_declared, names=snapshot.outdated, now=snapshot.now)
+                Transaction(update, repeatable=True).commit()
             if wait <= 0:
-                fire = partial(ticker.fire, now=survey.now)
+                fire = partial(ticker.fire, now=snapshot.now)
                 fired = Transaction(fire, repeatable=True).commit()
             self.busy_at = time.monotonic()
             return 0 if fired else 0.05
         finally:
-            thread_connections.after_work()
-
-    def close(self) -> None:
-        thread_connections.close_all()
+            thread_connections.end_job()
 
     def _warn_of_clashes(self) -> None:
         named = schedule_rows.model().objects.filter(pk__in=self._ticker.code.declared)

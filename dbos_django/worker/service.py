@@ -1,4 +1,4 @@
-"""A background loop that outlives its own errors."""
+"""The base class of a worker's background loops."""
 
 import logging
 import threading
@@ -25,7 +25,7 @@ def _is_outage(error: BaseException) -> bool:
 
 
 class Throttle:
-    """Lets a short burst through at once, for latency, and spaces the rest out, for batching."""
+    """It lets a short burst through at once, for latency, and spaces out the rest, to batch."""
 
     _SECONDS, _BURST = 0.008, 8
 
@@ -43,7 +43,9 @@ class Throttle:
 
 
 class Service(ABC):
-    #: The worker cannot do without it, and exits if it hangs.
+    """A service calls ``turn`` again and again on a thread of its own, and survives errors."""
+
+    #: Its process cannot do without it, and exits if it hangs.
     vital = True
 
     def __init__(self, name: str) -> None:
@@ -60,7 +62,7 @@ class Service(ABC):
         """Does what is due. Returns how many seconds may pass before the next turn."""
 
     def close(self) -> None:  # noqa: B027
-        """On the service's thread, after its last turn."""
+        """Runs on the service's thread, after its last turn."""
 
     def wake(self) -> None:
         if not self._woken.is_set():

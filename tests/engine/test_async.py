@@ -8,13 +8,13 @@ import time
 
 import pytest
 from asgiref.sync import sync_to_async
+from dbos_django.worker.pools import LANES
 from django.db import connection
 from django.utils import translation
 
 import dbos_django as dbos
 from dbos_django import testing
 from dbos_django.models import Worker, WorkflowStatus
-from dbos_django.worker.pools import LANES
 from tests.app.models import Effect
 from tests.support.common import (
     book,

@@ -11,6 +11,7 @@ import traceback
 import warnings
 from contextlib import suppress
 
+import psutil
 from django.core.management import call_command
 from django.db import OperationalError, connections
 
@@ -97,6 +98,12 @@ def open_gate(key):
     mark(f"open {key}")
 
 
+def is_alive(process):
+    with suppress(psutil.NoSuchProcess):
+        return process.status() != psutil.STATUS_ZOMBIE
+    return False
+
+
 class WorkerProcess:
     """``runworkflows`` in a fork, which starts at once and has the test's code and settings."""
 
@@ -146,9 +153,20 @@ class WorkerProcess:
         wait_until(lambda: self.poll() is not None, "a worker to exit")
         return self.returncode
 
+    @property
+    def executors(self):
+        with suppress(psutil.NoSuchProcess):
+            return psutil.Process(self.pid).children()
+        return []
+
     def signal(self, number):
+        """A freeze reaches every process of the worker, as it does when its machine is paused."""
         if self.poll() is None:
             os.kill(self.pid, number)
+            if number in (signal.SIGSTOP, signal.SIGCONT, signal.SIGQUIT):
+                for executor in self.executors:
+                    with suppress(psutil.NoSuchProcess):
+                        executor.send_signal(number)
 
     def log_stacks(self):
         """After a failure, to show where its threads were."""
@@ -157,8 +175,10 @@ class WorkerProcess:
             wait_until(lambda: "most recent call first" in self.log, seconds=1)
 
     def kill(self):
+        executors = self.executors if self.poll() is None else []
         self.signal(signal.SIGKILL)
         self.wait()
+        wait_until(lambda: not any(map(is_alive, executors)), "the executors to die")
 
     def stop(self):
         self.signal(signal.SIGTERM)

@@ -3,6 +3,8 @@
 import os
 import signal
 
+import psutil
+
 from dbos_django.models import Worker
 from tests.support.common import wait_until
 
@@ -11,6 +13,8 @@ def wait_until_frozen(worker):
     """A process's threads stop one by one, some time after the signal."""
     flags = os.WSTOPPED | os.WNOHANG | os.WNOWAIT
     wait_until(lambda: os.waitid(os.P_PID, worker.pid, flags), "a worker to freeze")
+    for executor in worker.executors:
+        wait_until(lambda: executor.status() == psutil.STATUS_STOPPED, "it")  # noqa: B023
 
 
 def freeze(worker):

@@ -1,10 +1,13 @@
+"""The ``runworkflows`` command, which checks its options and runs a worker."""
+
 import argparse
 import logging
 import os
+import re
 import signal
 import sys
-import threading
 import time
+from collections.abc import Callable
 from typing import Any
 
 from django.core.management.base import BaseCommand, CommandError, CommandParser
@@ -12,11 +15,14 @@ from django.db import Error as DatabaseError
 from django.db import connections
 from django.db.migrations.executor import MigrationExecutor
 
+from ... import forks, processes
 from ...db.django_connection import engine_connection, migrate_command
 from ...errors import WorkflowError
 from ...features.queues import run_time
 from ...observability import logs
-from ...worker.worker import Worker, WorkerOptions
+from ...worker.capacity import DEFAULT_ASYNC_RUNS
+from ...worker.options import WorkerOptions
+from ...worker.supervisor import Supervisor
 from .. import reloading
 from ..workflows import parse_time
 
@@ -34,6 +40,13 @@ def _seconds(text: str) -> float:
         raise argparse.ArgumentTypeError(error) from error
 
 
+def _size(text: str) -> int:
+    found = re.fullmatch(r"(\d+(?:\.\d+)?) ?([kmgt])(?:i?b|i)?", text.strip().lower())
+    if found is None:
+        raise argparse.ArgumentTypeError(f"{text!r} is not a size with a unit, such as 512M or 2G")
+    return int(float(found[1]) * 1024 ** " kmgt".index(found[2]))
+
+
 def _address(text: str) -> tuple[str, int]:
     host, _, port = text.rpartition(":")
     if not port.isdecimal() or int(port) > 65535:
@@ -47,6 +60,7 @@ def _unusable(error: Exception) -> CommandError:
 
 class Command(BaseCommand):
     help = "Runs workflows. Any number of these can run, on any number of hosts."
+    _owns_process = False
 
     def add_arguments(self, parser: CommandParser) -> None:
         defaults = WorkerOptions()
@@ -54,13 +68,26 @@ class Command(BaseCommand):
         parser.add_argument(
             "--concurrency",
             type=_positive,
-            help=f"How many sync workflows run at once. Default: {defaults.concurrency}.",
+            help="The most sync workflows to run at once, in all processes together. Default: as "
+            "many as the work and the machine allow.",
         )
         parser.add_argument(
             "--async-concurrency",
             type=_positive,
-            help="How many async workflows run at once. Default: --concurrency if that is given, "
-            f"else {defaults.async_concurrency}.",
+            help="The most async workflows to run at once. Default: --concurrency if that is "
+            f"given, else {DEFAULT_ASYNC_RUNS} in each process.",
+        )
+        parser.add_argument(
+            "--processes",
+            type=_positive,
+            default=defaults.processes,
+            help="The most processes to run workflows in. Default: the cores that it may use.",
+        )
+        parser.add_argument(
+            "--max-memory",
+            type=_size,
+            metavar="SIZE",
+            help="Replace a process that grows past this size, such as 512M or 2G.",
         )
         parser.add_argument(
             "--grace",
@@ -82,45 +109,50 @@ class Command(BaseCommand):
             help="Serve Prometheus metrics there. The host defaults to 127.0.0.1.",
         )
 
+    def run_from_argv(self, argv: list[str]) -> None:
+        self._owns_process = True
+        super().run_from_argv(argv)
+
     def handle(self, *args: Any, **options: Any) -> None:
         logs.set_up_worker(options["verbosity"])
         if options["reload"] and options["burst"]:
             raise CommandError("--reload runs until it is stopped, so it cannot go with --burst.")
-        worker = self._worker(options)
-        if options["reload"] and not reloading.is_supervised():
+        on_executor_start: list[Callable[[], object]] = []
+        worker = Supervisor(self._worker_options(options, on_executor_start))
+        if options["reload"] and not reloading.is_launched():
             connections.close_all()
-            sys.exit(reloading.Supervisor().run())
-        changed = reloading.on_change(worker.stop) if options["reload"] else threading.Event()
+            sys.exit(reloading.Launcher().run())
+        watcher = reloading.Watcher(worker.stop)
+        if options["reload"]:
+            on_executor_start.append(watcher.start)
         if options["metrics"]:
             self._serve_metrics(*options["metrics"])
-        first_signal: list[float] = []
+        signals: list[float] = []
 
         def on_signal(number: int, frame: object) -> None:
-            # A supervisor may pass on a signal that the terminal has just sent as well.
-            first_signal.append(time.monotonic())
-            worker.stop(0 if first_signal[-1] > first_signal[0] + 0.5 else None)
+            # A second signal stops at once. But a launcher may pass on one that the terminal has
+            # just sent as well.
+            signals.append(time.monotonic())
+            worker.stop(0 if signals[-1] > signals[0] + 0.5 else None)
 
-        before = {
-            number: signal.signal(number, on_signal) for number in (signal.SIGTERM, signal.SIGINT)
-        }
+        before = {number: signal.signal(number, on_signal) for number in forks.STOP_SIGNALS}
         try:
             healthy = worker.run()
         except DatabaseError as error:  # Only as it starts. Later its loops ride out outages.
             raise _unusable(error) from error
+        forks.handles_signals = False
         for number, handler in before.items():
             signal.signal(number, handler)
-        if not healthy or worker.executor.runs or changed.is_set():
-            # Steps that still run belong to others now, and the threads that they started would
-            # keep an ordinary exit waiting.
+        if not healthy or watcher.has_seen_change:
             logging.shutdown()
-            sys.stdout.flush()
-            os._exit(reloading.RESTART if changed.is_set() else int(not healthy))
+            forks.exit_now(reloading.RESTART if healthy else 1)
 
-    def _worker(self, options: dict[str, Any]) -> Worker:
+    def _worker_options(
+        self, options: dict[str, Any], on_executor_start: list[Callable[[], object]]
+    ) -> WorkerOptions:
         given = options["queues"] or []
-        served = [
-            n.strip() for n in (given.split(",") if isinstance(given, str) else given) if n.strip()
-        ]
+        names = given.split(",") if isinstance(given, str) else given
+        served = [name.strip() for name in names if name.strip()]
         try:
             if engine_connection().in_atomic_block:
                 raise CommandError(
@@ -134,17 +166,22 @@ class Command(BaseCommand):
             raise CommandError(error) from error
         except DatabaseError as error:
             raise _unusable(error) from error
-        defaults, concurrency = WorkerOptions(), options["concurrency"]
-        return Worker(
-            WorkerOptions(
-                queues=served or None,
-                concurrency=concurrency or defaults.concurrency,
-                async_concurrency=options["async_concurrency"]
-                or concurrency
-                or defaults.async_concurrency,
-                grace=options["grace"],
-                burst=options["burst"],
+        max_memory, idle = options["max_memory"], processes.memory_of(os.getpid())
+        if max_memory is not None and max_memory <= idle:
+            raise CommandError(
+                f"--max-memory must be more than the {idle // 2**20} MB that a process of this "
+                "project uses before it has run anything."
             )
+        return WorkerOptions(
+            queues=served or None,
+            concurrency=options["concurrency"],
+            async_concurrency=options["async_concurrency"] or options["concurrency"],
+            processes=options["processes"],
+            max_memory=max_memory,
+            grace=options["grace"],
+            burst=options["burst"],
+            on_executor_start=on_executor_start,
+            owns_process=self._owns_process,
         )
 
     def _check_migrated(self) -> None:
