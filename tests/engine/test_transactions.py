@@ -64,7 +64,7 @@ def one_of_each(target):
         (b"COMMIT", b"dbos_send"),
         (b"COMMIT", b"dbos_start_one"),
         (b"dbos_start_child", b""),
-        (b"dbos_append_and_seal", b""),
+        (b"dbos_append_with_checkpoint", b""),
         (b"dbos_write_steps", b""),
         (b"dbos_write_endings", b""),
         (b"dbos_claim", b""),
