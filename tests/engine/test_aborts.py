@@ -13,6 +13,7 @@ from django.db import connection, connections
 import dbos_django as dbos
 from dbos_django import testing
 from dbos_django.engine import scope
+from dbos_django.engine.alarms import alarms
 from dbos_django.models import WorkflowStatus
 from tests.support.common import (
     mark,
@@ -145,7 +146,7 @@ def wait_for_event():
 @pytest.mark.parametrize("fn", [long_query, async_query, async_sleep, wait_for_event])
 def test_each_attempt_has_its_own_timeout(start_worker, monkeypatch, fn):
     step = dbos.step(fn, timeout=0.2, retries=1, retry_delay=0)
-    set_alarm = scope.alarms.set
+    set_alarm = alarms.set
 
     def set_once_the_query_runs(attempt, seconds):
         """A plain step's query that began after the timeout would be left to run."""
@@ -157,7 +158,7 @@ def test_each_attempt_has_its_own_timeout(start_worker, monkeypatch, fn):
         elsewhere(watch)
 
     if fn in (long_query, async_query):
-        monkeypatch.setattr(scope.alarms, "set", set_once_the_query_runs)
+        monkeypatch.setattr(alarms, "set", set_once_the_query_runs)
 
     @dbos.workflow
     def timed():
@@ -175,21 +176,22 @@ def run_out_of_time():
     """Rings the step's alarm now. Returns once the engine has cancelled what it will cancel."""
     told = threading.Event()
     dbos.current().on_abort(told.set)
-    scope.alarms.set(scope.current.get(), 0)
+    alarms.set(scope.current.get(), 0)
     assert told.wait(30)
 
 
-def test_a_sync_step_is_retried_only_after_it_returns_and_a_late_success_counts(db):
+def test_a_result_that_comes_after_the_timeout_is_discarded_and_the_step_is_retried(db):
     @dbos.step(timeout=3600, retries=3, retry_delay=0)
     def late():
-        run_out_of_time()
-        mark("returned", attempt := dbos.current().attempt)
+        if (attempt := dbos.current().attempt) < 3:
+            run_out_of_time()
+        mark("returned", attempt)
         if attempt == 1:
             raise OSError
-        return "late"
+        return attempt
 
-    assert testing.run(dbos.workflow(lambda: late(), name="late success")) == "late"  # noqa: PLW0108
-    assert marks("returned") == [1, 2]
+    assert testing.run(dbos.workflow(lambda: late(), name="late success")) == 3  # noqa: PLW0108
+    assert marks("returned") == [1, 2, 3]
 
 
 def test_a_query_that_cleans_up_after_an_abort_is_not_cancelled(db, monkeypatch):
@@ -203,15 +205,19 @@ def test_a_query_that_cleans_up_after_an_abort_is_not_cancelled(db, monkeypatch)
 
     @dbos.step(timeout=3600)
     def tidy():
-        scope.alarms.set(scope.current.get(), 0)
+        alarms.set(scope.current.get(), 0)
         assert dbos.current().aborted.wait(30)
         connection.cursor().execute("SELECT pg_sleep(0.4)")
-        return "tidied"
+        mark("tidied")
 
-    assert testing.run(dbos.workflow(lambda: tidy(), name="tidying")) == "tidied"  # noqa: PLW0108
+    with pytest.raises(dbos.StepTimeout):
+        testing.run(dbos.workflow(lambda: tidy(), name="tidying"))  # noqa: PLW0108
+    assert marks("tidied")
 
 
-def test_a_retry_does_not_overtake_the_thread_of_an_async_step(start_worker):
+def test_a_retry_waits_a_moment_for_the_thread_of_an_async_step(start_worker, monkeypatch):
+    monkeypatch.setattr("dbos_django.engine.alarms.GRACE_SECONDS", 30)
+
     def blocking():
         here = dbos.current()
         mark("order", f"in {here.attempt}")

@@ -53,8 +53,13 @@ def step_names(handle):
     return [step.function_name for step in handle.steps()]
 
 
+def worker_pid():
+    """The id of the worker's first process, in any of its processes."""
+    return int(os.environ.get("TEST_WORKER_PID", os.getpid()))
+
+
 def mark(key, value=None):
-    Effect.objects.create(key=key, value=value, pid=os.getpid())
+    Effect.objects.create(key=key, value=value, pid=worker_pid())
 
 
 def marks(key):
@@ -88,7 +93,7 @@ def gate(key):
 
 
 def wait_at_gate(key, times=1):
-    """Returns the process id of the last to reach it."""
+    """Returns the process id of the last worker to reach it."""
     reached = Effect.objects.filter(key=f"reached {key}")
     wait_until(lambda: reached.count() >= times, f"the gate {key} to be reached")
     return reached.latest("pk").pid
@@ -118,7 +123,7 @@ class WorkerProcess:
             self._serve(args, prepare)
 
     def _serve(self, args, prepare):
-        code = 1
+        code, os.environ["TEST_WORKER_PID"] = 1, str(os.getpid())
         try:
             sys.stdout = sys.stderr = self.log_path.open("a", buffering=1)
             faulthandler.register(signal.SIGQUIT, sys.stdout)

@@ -69,11 +69,12 @@ def short_lease(settings):
     settings.DBOS = {"LEASE_SECONDS": 1.5}
 
 
-def pulse():
-    """What a worker's heartbeat would learn of the others."""
-    return leases.beat(
-        DjangoConnection(), "", running=0, stopping=False, stalled_ms=0, session_lock=None
-    )
+def seen_by_others():
+    """What another worker's heartbeat would learn of the only worker."""
+    usage = dict.fromkeys(["running", "stalled_ms", "processes", "threads", "memory"], 0)
+    state = {"connections": 0, "stopping": False, "session_lock": None}
+    [worker] = leases.beat(DjangoConnection(), "", **usage, **state).others
+    return worker
 
 
 def server_grace():
@@ -100,10 +101,10 @@ def test_a_killed_workers_workflow_goes_on_elsewhere_within_five_seconds(start_w
     handle = gated.start("k")
     wait_at_gate("k")
     first.kill()
-    wait_until(lambda: pulse().next_death_ms <= 4000, "its session to end")
+    wait_until(lambda: seen_by_others().left_ms <= 4000, "its session to end")
     last_beat = Worker.objects.get(pid=first.pid).heartbeat_at
     # The others take over at the moment that they are told. A stall here only lowers the sum.
-    assert clock.now(DjangoConnection()) + pulse().next_death_ms <= max(
+    assert clock.now(DjangoConnection()) + seen_by_others().left_ms <= max(
         last_beat + 4000, server_grace()
     )
     second = start_worker()
@@ -252,7 +253,7 @@ def test_burst_waits_to_take_over_from_a_worker_that_has_just_died(start_worker,
     handle = gated.start("k")
     wait_at_gate("k")
     dead.kill()
-    wait_until(lambda: pulse().dying, "its session to end")
+    wait_until(lambda: seen_by_others().dying, "its session to end")
     open_gate("k")
     assert start_worker("--burst").wait() == 0
     assert handle.result(0) == "k"
