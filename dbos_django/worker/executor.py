@@ -138,7 +138,6 @@ class Executor:
         if self._reconnects != (reconnects := worker.reconnects):
             self._reconnects = reconnects
             pools[config().database].distrust()
-        pool.stopping |= state.must_retire or self._board.is_stopping
         for_engine, for_steps = connection_budget.split(state.connection_limit)
         self._engine_sessions.resize(for_engine)
         pools.resize(for_steps, may_overdraw=worker.has_spare_connections)

@@ -52,6 +52,7 @@ class RunPool(RunHost):
     """It is the host of an executor's runs."""
 
     abandons_attempts = True
+    _was_signalled = False
 
     def __init__(
         self, claimant: Claimant, options: WorkerOptions, board: Board, state: ExecutorState
@@ -80,6 +81,15 @@ class RunPool(RunHost):
         self._lingering: set[Claim] = set()
         self._limited: set[WorkflowRun] = set()
         self._stopped: deque[str] = deque()
+
+    @property
+    def stopping(self) -> bool:
+        """It reads the board itself, so that no claim or step can start once a stop is reported."""
+        return self._was_signalled or self._state.must_retire or self._board.is_stopping
+
+    @stopping.setter
+    def stopping(self, value: bool) -> None:
+        self._was_signalled = value
 
     # What the poller asks
 

@@ -152,7 +152,8 @@ def life_cycle(db):
         cancelling.expire(db)
         requeue_blocked(db, "code", None)
         blocking.forget_failed_replays(db, "code", ["planned"], None)
-        leases.owned(db, "w")
+        leases.owned(db, "w", "")
+        leases.requeue_crashed(db, "w", [""])
         leases.take_over(db)
     db.run = run
     return read

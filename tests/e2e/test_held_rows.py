@@ -8,7 +8,6 @@ from django.db import connections
 
 import dbos_django as dbos
 from dbos_django.models import WorkflowStatus
-from dbos_django.worker.pools import LANES
 from tests.app.models import Effect
 from tests.support.common import (
     book,
@@ -148,7 +147,7 @@ def test_workflows_that_write_to_a_held_row_hold_up_no_others(worker, view, work
     target = receiver.start()
     wait_for_status(target, "SUSPENDED")
     hold(view, [target])
-    senders = workflow.start_many([(target.id,)] * (LANES + 2))
+    senders = workflow.start_many([(target.id,)] * 10)
     others_go_on()
     view.rollback()
     assert result(target) == "hello"

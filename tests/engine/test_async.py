@@ -8,7 +8,6 @@ import time
 
 import pytest
 from asgiref.sync import sync_to_async
-from dbos_django.worker.pools import LANES
 from django.db import connection
 from django.utils import translation
 
@@ -211,7 +210,7 @@ def test_slow_steps_on_every_lane_hold_up_no_engine_call(start_worker):
 
     @dbos.workflow
     async def hogging():
-        await asyncio.gather(*[hog() for _ in range(LANES + 2)])
+        await asyncio.gather(*[hog() for _ in range(20)])
 
     @dbos.workflow
     async def publishing():
@@ -219,7 +218,7 @@ def test_slow_steps_on_every_lane_hold_up_no_engine_call(start_worker):
 
     start_worker()
     hogging.start()
-    wait_at_gate("hogs", times=LANES)
+    wait_at_gate("hogs", times=20)
     assert result(publishing.start()) is None
 
 
@@ -317,8 +316,8 @@ def test_aselect_records_the_winning_step_and_cancels_the_losers(run):
     assert marks("after") == ["fast", "bad"]
 
 
-def test_async_steps_queries_overlap_on_a_bounded_pool(start_worker):
-    together = threading.Barrier(LANES, timeout=20)
+def test_async_steps_queries_overlap(start_worker):
+    together = threading.Barrier(5, timeout=20)
 
     def meet():
         with connection.cursor() as cursor:
@@ -332,12 +331,10 @@ def test_async_steps_queries_overlap_on_a_bounded_pool(start_worker):
 
     @dbos.workflow
     async def overlapping():
-        return {
-            pid for _ in range(3) for pid in await asyncio.gather(*[query() for _ in range(LANES)])
-        }
+        return set(await asyncio.gather(*[query() for _ in range(5)]))
 
     start_worker()
-    assert len(result(overlapping.start())) == LANES
+    assert len(result(overlapping.start())) == 5
 
 
 def test_a_step_may_use_threads_and_asyncio_freely(run):

@@ -17,7 +17,7 @@ from dbos_django import testing
 from dbos_django.engine.fingerprints import fingerprint, sketch
 from dbos_django.models import OperationOutput, Worker, WorkflowStatus
 from tests.app.models import Account
-from tests.support.common import book, marks, note, result, row, wait_until
+from tests.support.common import book, marks, note, result, row, wait_until, worker_pid
 from tests.support.lifecycle import deploy, own_registry  # noqa: F401
 from tests.support.workers import freeze
 
@@ -120,7 +120,7 @@ def test_continue_as_new_may_go_to_any_version(start_worker, settings):
 
 @dbos.step
 def stop_worker():
-    os.kill(os.getpid(), signal.SIGTERM)
+    os.kill(worker_pid(), signal.SIGTERM)
     wait_until(Worker.objects.filter(stopping=True).exists)
 
 

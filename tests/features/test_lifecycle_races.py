@@ -1,6 +1,5 @@
 """Management calls against other connections, real workers, crashes and lost answers."""
 
-import os
 import signal
 import threading
 
@@ -36,6 +35,7 @@ from tests.support.lifecycle import (
     wait_for_lock,
 )
 from tests.support.proxy import Proxy
+from tests.support.workers import kill_own_worker
 
 pytestmark = pytest.mark.django_db(transaction=True)
 
@@ -73,13 +73,10 @@ def forker(id):
 def test_a_crash_gives_one_fork(start_worker, settings, moment):
     settings.DBOS = {"LEASE_SECONDS": 1}
 
-    def die():
-        os.kill(os.getpid(), signal.SIGKILL)
-
     def doom(db, *args):
         if moment == "before the commit":
-            die()
-        db.connection.on_commit(die)
+            kill_own_worker()
+        db.connection.on_commit(kill_own_worker)
 
     plant(["source"], status="SUCCESS")
     doomed = start_worker(prepare=lambda: hook(forking, "_copy_workflows", after=doom))

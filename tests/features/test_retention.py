@@ -299,9 +299,9 @@ def test_several_pruners_share_the_work():
 def test_the_service_opens_no_connection_while_retention_is_unset():
     plant(["old"], status="SUCCESS")
     age(days=10_000)
-    with closing(pruner.Retention()) as service:
+    with closing(pruner.Pruner()) as service:
         service.turn()
-        assert not service._link.is_open
+        assert not service._db.is_open
     assert all_ids() == ["old"]
 
 
@@ -311,7 +311,7 @@ def test_the_service_starts_over_for_what_it_had_to_leave(settings, monkeypatch)
     age()
     now = [0]
     monkeypatch.setattr(pruner, "time", type("Clock", (), {"monotonic": lambda: now[0]}))
-    with closing(pruner.Retention()) as service:
+    with closing(pruner.Pruner()) as service:
         with held_open(lambda: dbos.set_attributes("busy", {"a": 1})):
             service.turn()
         service.turn()

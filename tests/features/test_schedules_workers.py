@@ -1,6 +1,5 @@
 """Schedules under real workers: races, kills, deploys and idleness."""
 
-import signal
 from itertools import pairwise
 
 import pytest
@@ -12,12 +11,15 @@ from dbos_django import schedules, testing
 from dbos_django.conf import config
 from dbos_django.db.django_connection import DjangoConnection
 from dbos_django.db.worker_connection import WorkerConnection
+from dbos_django.engine.claim import Claimant
 from dbos_django.features.schedules import schedule_rows, ticks
 from dbos_django.models import Schedule, Worker, WorkflowStatus
+from dbos_django.worker.board import Board
+from dbos_django.worker.options import WorkerOptions
 from dbos_django.worker.run_pool import RunPool
 from dbos_django.worker.scheduler import Scheduler
 from tests.support.common import book, marks, wait_until
-from tests.support.workers import set_lease, wait_until_frozen
+from tests.support.workers import freeze_own_worker, set_lease, wait_until_frozen
 
 EVERY_SECOND = "* * * * * *"
 dbos.Queue("schedules-elsewhere")
@@ -85,7 +87,7 @@ def test_the_row_lock_alone_lets_one_worker_have_a_due_schedule(transactional_db
 
 def test_a_worker_frozen_while_it_fires_does_not_stop_the_schedule(start_worker, short_lease):
     def freeze_with_the_lock():
-        ticks.start = lambda *args, **kwargs: signal.raise_signal(signal.SIGSTOP)
+        ticks.start = lambda *args, **kwargs: freeze_own_worker()
 
     schedules.create("s", beat, EVERY_SECOND, catch_up="all")
     first = stored().next_tick_at / 1000
@@ -180,7 +182,8 @@ def test_an_idle_turn_is_one_query_and_a_seconds_rest(transactional_db, count):
         dbos.schedule("@yearly", name=f"declared {index}")(beat)
         schedules.create(f"made {index}", beat, "@yearly")
     Worker.objects.create(id="w", host="h", pid=1, workflow_names=[], concurrency=1, lease_ms=1)
-    host = RunPool("w", 1, 1)
+    board = Board(1)
+    host = RunPool(Claimant("w", ""), WorkerOptions(), board, board.slots[0])
     host.lease_until = float("inf")
     scheduler = Scheduler(host)
     scheduler.turn()

@@ -6,7 +6,7 @@ import signal
 import psutil
 
 from dbos_django.models import Worker
-from tests.support.common import wait_until
+from tests.support.common import wait_until, worker_pid
 
 
 def wait_until_frozen(worker):
@@ -20,6 +20,18 @@ def wait_until_frozen(worker):
 def freeze(worker):
     worker.signal(signal.SIGSTOP)
     wait_until_frozen(worker)
+
+
+def freeze_own_worker():
+    """For a step: freezes its whole worker, as a pause of the machine would."""
+    os.kill(worker_pid(), signal.SIGSTOP)
+    signal.raise_signal(signal.SIGSTOP)
+
+
+def kill_own_worker():
+    """For a step: kills its whole worker, and not just the process that it runs in."""
+    os.kill(worker_pid(), signal.SIGKILL)
+    os.kill(os.getpid(), signal.SIGKILL)
 
 
 def set_lease(worker, seconds):

@@ -1,4 +1,4 @@
-"""A worker's own loops: one that dies starts again, and one that hangs ends the process."""
+"""A worker's own loops: one that dies starts again, and one that hangs ends its process."""
 
 import sys
 import threading
@@ -9,7 +9,7 @@ import dbos_django as dbos
 from dbos_django.worker.service import Service
 from tests.support.common import note, result, wait_until
 
-VITAL = ["dispatcher", "checkpoint writer", "outcome writer", "heartbeat"]
+VITAL = ["queue poller", "checkpoint writer", "outcome writer", "heartbeat"]
 
 
 @pytest.fixture(autouse=True)
@@ -66,7 +66,7 @@ async def block():
         threading.Event().wait()
 
 
-def test_a_loop_that_hangs_makes_its_worker_exit_and_another_takes_over(start_worker):
+def test_a_loop_that_hangs_ends_its_process_and_the_work_goes_on(start_worker):
     """One worker for each loop, so that they wait out the watchdog's patience together."""
 
     def hanging(name):
@@ -82,7 +82,11 @@ def test_a_loop_that_hangs_makes_its_worker_exit_and_another_takes_over(start_wo
     wait_until(lambda: "Blocking the loop" in workers["event loop"].log)
     start_worker()
     for name, worker in workers.items():
-        wait_until(lambda worker=worker: worker.poll() is not None, f"the {name}'s worker to exit")
-        assert worker.returncode == 1
-        assert f"The {name} has hung" in worker.log
+        text = f"The {name} has hung"
+        wait_until(lambda worker=worker, text=text: text in worker.log, text)
+    assert workers.pop("heartbeat").wait() == 1
+    for worker in workers.values():
+        wait_until(lambda worker=worker: "exited with the code 1" in worker.log, "its executor")
+        assert worker.poll() is None
+        worker.kill()
     assert result(handle) is None

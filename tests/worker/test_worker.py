@@ -1,7 +1,6 @@
 """Ownership, recovery and stopping, shown with real workers and real signals."""
 
 import itertools
-import os
 import random
 import signal
 import time
@@ -32,7 +31,13 @@ from tests.support.common import (
     wait_for_status,
     wait_until,
 )
-from tests.support.workers import freeze, set_lease, wait_until_frozen
+from tests.support.workers import (
+    freeze,
+    freeze_own_worker,
+    kill_own_worker,
+    set_lease,
+    wait_until_frozen,
+)
 
 
 @dbos.workflow
@@ -50,7 +55,7 @@ def held_open(key):
     flag = Path(key)
     if not flag.exists():
         flag.touch()
-        signal.raise_signal(signal.SIGSTOP)
+        freeze_own_worker()
 
 
 @dbos.workflow
@@ -124,7 +129,7 @@ def test_kills_at_any_point_never_repeat_a_transaction(start_worker, short_lease
         for entry in range(5):
             book("ledger", [number, entry])
             if next(entries) == fatal:
-                os.kill(os.getpid(), signal.SIGKILL)
+                kill_own_worker()
 
     handles = ledger.start_many((number,) for number in range(150))
     for _ in range(5):
@@ -259,7 +264,7 @@ def test_burst_waits_to_take_over_from_a_worker_that_has_just_died(start_worker,
     assert handle.result(0) == "k"
 
 
-def test_a_workflow_that_kills_its_process_stops_alone(start_worker, settings):
+def test_a_workflow_that_kills_its_whole_worker_stops_alone(start_worker, settings):
     settings.DBOS = {"LEASE_SECONDS": 1}
 
     @dbos.step
@@ -269,7 +274,7 @@ def test_a_workflow_that_kills_its_process_stops_alone(start_worker, settings):
         mark("deaths")
         if len(marks("deaths")) == 2:
             open_gate("n")
-        os.kill(os.getpid(), signal.SIGKILL)
+        kill_own_worker()
 
     @dbos.workflow(max_recoveries=2)
     def poison():
@@ -281,7 +286,9 @@ def test_a_workflow_that_kills_its_process_stops_alone(start_worker, settings):
 
     bad, innocents = poison.start(), neighbour.start_many([()] * 3)
     for _ in range(3):
-        assert start_worker().wait() == -signal.SIGKILL
+        # With room for one solo process, no innocent is on trial beside it when the worker dies.
+        options = ["--concurrency", "2"] if len(marks("deaths")) == 2 else []
+        assert start_worker(*options).wait() == -signal.SIGKILL
     start_worker()
     with pytest.raises(dbos.TooManyRecoveries):
         result(bad)
@@ -361,7 +368,7 @@ def test_a_worker_frozen_in_a_steps_own_transaction_is_taken_over(start_worker):
         with transaction.atomic():
             quick.start(1)
             if len(marks("tries")) == 1:
-                signal.raise_signal(signal.SIGSTOP)
+                freeze_own_worker()
 
     handle = dbos.workflow(lambda: starter(), name="starter").start()  # noqa: PLW0108
     wait_until_frozen(frozen := start_worker())
