@@ -243,6 +243,13 @@ class MissingStep(Cause):
 
 
 @dataclass(frozen=True)
+class NeedsIsolation(Cause):
+    """The workflow has crashed, and cannot run on a worker beside another that has."""
+
+    code, words = "needs_isolation", "has crashed, and must run apart from others that have"
+
+
+@dataclass(frozen=True)
 class AttemptStillRunning(Cause):
     """An undo workflow is waiting for an attempt that has run past its timeout."""
 

@@ -71,6 +71,8 @@ class ExecutorState(ctypes.Structure):
     wants_replacing: bool
     #: How many workflows it has released because they need a solo executor.
     suspects: int
+    #: It is solo, and its latest workflow is having its last allowed recovery.
+    is_on_trial: bool
     #: Its share of ``--concurrency`` and ``--async-concurrency``. See ``Board.reserve``.
     thread_places: int
     async_places: int

@@ -27,7 +27,7 @@ from . import leases, saving
 from .board import Board, ExecutorState
 from .capacity import Capacity, Places
 from .checkpoint_writer import CheckpointWriter
-from .crash_limit import check_recovery_limit
+from .crash_limit import check_other_solos, check_recovery_limit
 from .governor import Governor
 from .loop_thread import LoopThread
 from .options import WorkerOptions
@@ -137,11 +137,13 @@ class RunPool(RunHost):
             )
             if claim.crashes:
                 run.result = check_recovery_limit(run, is_alone=self._state.is_solo)
+                if run.result is None and self._state.is_solo:
+                    run.result = check_other_solos(run, self._state, self._board.slots)
             self.runs[claim.id, claim.owner] = run
             if limited:
                 self._limited.add(run)
             if run.result is not None:
-                if isinstance(run.result, Released):
+                if isinstance(run.result, Released) and not self._state.is_solo:
                     self.avoids_crashed_until = now + _SOLO_HEAD_START_SECONDS
                     self._state.suspects += 1
                 self._conclude(run, run.result)

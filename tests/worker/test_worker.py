@@ -286,9 +286,7 @@ def test_a_workflow_that_kills_its_whole_worker_stops_alone(start_worker, settin
 
     bad, innocents = poison.start(), neighbour.start_many([()] * 3)
     for _ in range(3):
-        # With room for one solo process, no innocent is on trial beside it when the worker dies.
-        options = ["--concurrency", "2"] if len(marks("deaths")) == 2 else []
-        assert start_worker(*options).wait() == -signal.SIGKILL
+        assert start_worker().wait() == -signal.SIGKILL
     start_worker()
     with pytest.raises(dbos.TooManyRecoveries):
         result(bad)
