@@ -36,11 +36,12 @@ class Reason(StrEnum):
     WAITING = "waiting"
     #: It is SUSPENDED until the code changes, because the current code cannot continue it.
     BLOCKED = "blocked"
-    #: It is SUSPENDED for a moment, because a worker has released it to be claimed again.
-    PASSED_ON = "passed_on"
+    #: It is SUSPENDED for a moment, because a worker has released it to be claimed again. This
+    #: stored value and the next differ from their names, because existing rows have them.
+    RELEASED = "passed_on"
     #: It is an undo workflow, and is DELAYED until the cancelled workflow's running step has
     #: returned.
-    SETTLING = "settling"
+    AWAITING_STEP = "settling"
     #: It was CANCELLED because its timeout passed.
     DEADLINE = "deadline"
 

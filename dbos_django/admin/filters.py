@@ -15,7 +15,7 @@ from ..engine.definitions import declared_queues
 from ..formatting import DAY, HOUR, MINUTE
 from ..inspection import clock, labels
 from ..inspection.filters import known_names
-from ..inspection.stuck import CRASHING
+from ..inspection.stuck import CRASH_LOOPING
 from ..models import QueueState, Worker
 from ..serialization.text import is_clean
 
@@ -35,7 +35,7 @@ class StatusFilter(admin.SimpleListFilter):
     groups = {
         "live": ("Not ended", labels.FILTERS["live"]),
         "blocked": (labels.BLOCKED, labels.FILTERS["blocked"]),
-        "crashing": ("Crash-looping", CRASHING),
+        "crashing": ("Crash-looping", CRASH_LOOPING),
     }
 
     def lookups(self, request: HttpRequest, model_admin: Any) -> list[tuple[str, str]]:

@@ -157,6 +157,7 @@ class Fork(RestartAction):
     def preview(self, data: dict[str, Any]) -> dict[str, Any]:
         return super().preview(data) | {
             "live": sum(r.status in LIVE and not is_blocked(r) for r in self.targets),
+            # ``was_forked_from`` marks the originals that have a fork, not the forks.
             "forked": sum(row.was_forked_from for row in self.targets),
         }
 

@@ -56,6 +56,7 @@ class Retry(WorkflowAction):
             "unnamed": max(len(failed) - SAMPLE_SIZE, 0),
             "superseded": sum(len(trace["reactions"]) for trace in plan.traces.values()),
             "blocked": any(plan.members[id].blocked for id in plan.traces),
+            # ``was_forked_from`` marks the originals that have a fork, not the forks.
             "forked": WorkflowStatus.objects.filter(pk__in=plan.ids, was_forked_from=True).count(),
             "relatives": [
                 (

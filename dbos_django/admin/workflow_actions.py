@@ -125,7 +125,7 @@ class Release(WorkflowAction):
     @classmethod
     def applies(cls, obj: WorkflowStatus) -> bool:
         # A compensation that waits for a running step must not start before that step returns.
-        return obj.status == Status.DELAYED and obj.reason != Reason.SETTLING
+        return obj.status == Status.DELAYED and obj.reason != Reason.AWAITING_STEP
 
     def apply(self, data: dict[str, Any]) -> ActionResult:
         return self.result("Released", [id for id in sorted(self.ids) if amending.set_delay(id, 0)])

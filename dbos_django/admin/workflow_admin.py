@@ -123,6 +123,7 @@ class WorkflowAdmin(ActionAdmin):
 
     @admin.display(description="Status")
     def state(self, row: WorkflowStatus) -> str:
+        # The original has ``was_forked_from``, and its copy has ``forked_from``.
         tags = {"forked": row.was_forked_from, "a fork": row.forked_from, "undone": row.undo_id}
         return format_html(
             '{0} <span class="dbos-tags">{1}</span>'

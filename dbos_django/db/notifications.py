@@ -47,7 +47,7 @@ class Notice(NamedTuple):
     #: The ``name`` of the ``Notifier`` that sent it.
     sender: str
     #: These two mean the same as in ``PostCommitEffects``.
-    work: bool
+    new_work: bool
     aborted: bool
     #: The ``key_of`` each workflow that has changed. None means that every waiter should check.
     keys: list[str] | None
@@ -63,7 +63,7 @@ _NOTIFY = Statement("notify", f"SELECT pg_notify('{CHANNEL}', %(payload)s::text)
 
 
 def send_notice(
-    db: Database, sender: str, *, work: bool, aborted: bool, changed: Iterable[str]
+    db: Database, sender: str, *, new_work: bool, aborted: bool, changed: Iterable[str]
 ) -> None:
     """Notifies other processes of a change.
 
@@ -71,7 +71,7 @@ def send_notice(
     lock while it commits, which would make all such commits run one at a time.
     """
     keys = [key_of(id) for id in changed]
-    flags = "w" * work + "a" * aborted
+    flags = "w" * new_work + "a" * aborted
     if len(keys) > _MAX_KEYS:
         keys, flags = [], flags + "*"
     for start in range(0, len(keys) or 1, _KEYS_PER_NOTICE):
@@ -135,8 +135,8 @@ class Notifier:
             self.relay(effects)
             return
         now = time.monotonic()
-        if effects.changed or effects.aborted or (effects.work and now >= self._quiet_until):
-            if effects.work:
+        if effects.changed or effects.aborted or (effects.new_work and now >= self._quiet_until):
+            if effects.new_work:
                 self._quiet_until = now + QUIET_SECONDS
             # The change has committed, and polling will find it even if the notification fails.
             with suppress(DjangoError):
@@ -144,7 +144,7 @@ class Notifier:
                 send_notice(
                     db,
                     self.name,
-                    work=effects.work,
+                    new_work=effects.new_work,
                     aborted=effects.aborted,
                     changed=effects.changed,
                 )
@@ -201,7 +201,7 @@ class Notifier:
         connection.execute(f"LISTEN {CHANNEL}")
         self.listening = True
         # Notifications were missed while we were not listening, so have everybody check.
-        self._receive(Notice("", work=True, aborted=True, keys=None))
+        self._receive(Notice("", new_work=True, aborted=True, keys=None))
         while self._is_needed():
             for notification in connection.notifies(timeout=0.5):
                 self._receive(Notice.parse(notification.payload))

@@ -15,7 +15,7 @@ from collections.abc import Callable, Sequence
 from enum import Enum
 from typing import Any, TypeAlias
 
-from .statements import STATE, WATCHED, Database, Row, Statement, each, keyed
+from .statements import MAY_HAVE_WAITERS, STATUS_NO_INDEX, Database, Row, Statement, each, keyed
 
 
 class NotWritten(Enum):
@@ -67,7 +67,7 @@ ANY_OWNED = "ANY(ARRAY(SELECT id FROM owned))"
 
 def owned_by(id: str, owner: str) -> str:
     """Returns the SQL condition that the workflow ``w`` is running under this owner token."""
-    return f"w.workflow_uuid = {id} AND w.owner_xid = {owner} AND {STATE} = 'PENDING'"
+    return f"w.workflow_uuid = {id} AND w.owner_xid = {owner} AND {STATUS_NO_INDEX} = 'PENDING'"
 
 
 def checkpoints_exist(id: str, after: str) -> str:
@@ -105,7 +105,7 @@ def owned_batch(name: str, columns: str, writes: str, *, done: str = "false") ->
                 json_to_recordset(%(rows)s::json) AS (id text, owner text, after int[], {columns})
             ) WITH ORDINALITY AS r(id, owner, after, {fields}, n)
             LEFT JOIN LATERAL (
-                SELECT {WATCHED} AS watched FROM dbos_workflow_status w
+                SELECT {MAY_HAVE_WAITERS} AS watched FROM dbos_workflow_status w
                 WHERE {owned_by("r.id", "r.owner")} AND {checkpoints_exist("r.id", "r.after")}
                 FOR NO KEY UPDATE SKIP LOCKED
             ) locked ON true

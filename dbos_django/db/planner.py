@@ -5,7 +5,7 @@ from contextlib import contextmanager
 
 from .statements import Database, Statement
 
-#: For up to this many workflows even the worst plan is cheap, so ``by_index`` is not needed.
+#: For up to this many workflows even the worst plan is cheap, so ``force_indexes`` is not needed.
 FEW = 50
 
 _SETTINGS = ("enable_seqscan", "jit")
@@ -21,7 +21,7 @@ _REPLAN = Statement("replan", "DISCARD PLANS")
 
 
 @contextmanager
-def by_index(db: Database, wanted: bool = True) -> Iterator[None]:
+def force_indexes(db: Database, wanted: bool = True) -> Iterator[None]:
     """Turns off sequential scans and JIT compilation for the duration of the block.
 
     Statistics that were gathered while a table was empty, or held one large tree of workflows, make

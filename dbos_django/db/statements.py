@@ -23,11 +23,11 @@ LIVE = "({})".format(", ".join(f"'{word}'" for word in status.LIVE))
 #: The same value as ``w.status``, written so that the planner cannot match it to an index. Use it
 #: when ``w`` is looked up by its primary key. Statistics often say that no workflow is running or
 #: queued, and a partial index on the status would then wrongly look cheaper than the primary key.
-STATE = "(w.status || '')"
+STATUS_NO_INDEX = "(w.status || '')"
 
 #: True if another workflow may be waiting for ``w``. A waiter sets the ``awaited`` flag, except
 #: that a parent need not set it on its own child.
-WATCHED = "(w.awaited OR w.parent_workflow_id IS NOT NULL)"
+MAY_HAVE_WAITERS = "(w.awaited OR w.parent_workflow_id IS NOT NULL)"
 
 
 def each(parameter: str) -> str:
@@ -81,14 +81,14 @@ class PostCommitEffects:
     #: The ids of workflows that have ended or have a new message, event or stream value.
     changed: list[str] = field(default_factory=list)
     #: True if there may be new work for a worker.
-    work: bool = False
+    new_work: bool = False
     #: True if a run in progress has lost its workflow, so its worker should stop it.
     aborted: bool = False
     #: Functions that write log lines and send signals.
     reports: list[Callable[[], None]] = field(default_factory=list)
 
     def __bool__(self) -> bool:
-        return bool(self.changed or self.work or self.aborted or self.reports)
+        return bool(self.changed or self.new_work or self.aborted or self.reports)
 
 
 class Database(ABC):

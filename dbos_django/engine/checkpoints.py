@@ -2,6 +2,9 @@
 
 A checkpoint is the saved result of one durable call. It is stored under the call's step id, which
 is the call's position in the body, counted from 1.
+
+In the SQL, ``OFFSET 0`` skips no rows. It stops Postgres from turning a subquery into a join, so
+the subquery stays one index lookup for each outer row, whatever the statistics say.
 """
 
 from collections import defaultdict
@@ -11,7 +14,15 @@ from typing import Any, NamedTuple, TypedDict
 from django.db import DatabaseError
 
 from ..db.ownership import NotWritten, Write, may_write, not_written, owned_batch
-from ..db.statements import LIVE, STATE, WATCHED, Database, Statement, each, keyed
+from ..db.statements import (
+    LIVE,
+    MAY_HAVE_WAITERS,
+    STATUS_NO_INDEX,
+    Database,
+    Statement,
+    each,
+    keyed,
+)
 from ..status import StepName
 from .outcomes import Outcome
 
@@ -181,7 +192,7 @@ class CallCheckpoint(TypedDict):
 #: another transaction has locked the row.
 OWNED = f"""
     owned AS MATERIALIZED (
-        SELECT workflow_uuid AS id, {WATCHED} AS watched FROM dbos_workflow_status w
+        SELECT workflow_uuid AS id, {MAY_HAVE_WAITERS} AS watched FROM dbos_workflow_status w
         WHERE {may_write("%(caller)s::text")} FOR NO KEY UPDATE SKIP LOCKED
     )
 """
@@ -312,7 +323,7 @@ _ANCESTOR_COMPENSATES = Statement(
         FROM line WHERE id IS NOT NULL
     )
     SELECT true FROM line
-    WHERE (SELECT {STATE} IN {LIVE} FROM dbos_workflow_status w WHERE workflow_uuid = id)
+    WHERE (SELECT {STATUS_NO_INDEX} IN {LIVE} FROM dbos_workflow_status w WHERE workflow_uuid = id)
         AND EXISTS (
             SELECT FROM dbos_operation_outputs
             WHERE workflow_uuid = id AND function_name = '{StepName.COMPENSATE}' OFFSET 0

@@ -1,8 +1,8 @@
 """Represents one call of the public API, and builds the sync and async versions of each function.
 
 A function such as ``dbos.send`` is written once, as a coroutine whose first argument is a
-``DurableCall``. ``awaitable`` turns it into the async version. ``blocking`` turns it into the sync
-version, which runs the coroutine without an event loop. That works because, for a sync call,
+``DurableCall``. ``async_form`` turns it into the async version. ``sync_form`` turns it into the
+sync version, which runs the coroutine without an event loop. That works because, for a sync call,
 everything that the coroutine awaits blocks the thread instead of yielding.
 """
 
@@ -271,7 +271,7 @@ def _without_timeout(
     )
 
 
-def blocking(fn: Callable[Concatenate[DurableCall, P], Work[T]]) -> Callable[P, T]:
+def sync_form(fn: Callable[Concatenate[DurableCall, P], Work[T]]) -> Callable[P, T]:
     """Returns the sync version of a public function."""
     name, pick_arguments = fn.__name__.lstrip("_"), _without_timeout(fn)
 
@@ -282,7 +282,7 @@ def blocking(fn: Callable[Concatenate[DurableCall, P], Work[T]]) -> Callable[P, 
     return _copy_metadata(wrapper, fn, name, 0)
 
 
-def awaitable(fn: Callable[Concatenate[DurableCall, P], Work[T]]) -> Callable[P, Work[T]]:
+def async_form(fn: Callable[Concatenate[DurableCall, P], Work[T]]) -> Callable[P, Work[T]]:
     """Returns the async version of a public function.
 
     The result is not an ``async def``, because it must take its step id when it is called and not
@@ -297,10 +297,10 @@ def awaitable(fn: Callable[Concatenate[DurableCall, P], Work[T]]) -> Callable[P,
     return markcoroutinefunction(_copy_metadata(wrapper, fn, name, 0))
 
 
-def blocking_method(
+def sync_method(
     fn: Callable[Concatenate[S, DurableCall, P], Work[T]],
 ) -> Callable[Concatenate[S, P], T]:
-    """Does the same as ``blocking``, for a method."""
+    """Does the same as ``sync_form``, for a method."""
     name, pick_arguments = fn.__name__.lstrip("_"), _without_timeout(fn)
 
     def wrapper(self: S, /, *args: P.args, **kwargs: P.kwargs) -> T:
@@ -310,10 +310,10 @@ def blocking_method(
     return _copy_metadata(wrapper, fn, name, 1)
 
 
-def awaitable_method(
+def async_method(
     fn: Callable[Concatenate[S, DurableCall, P], Work[T]],
 ) -> Callable[Concatenate[S, P], Work[T]]:
-    """Does the same as ``awaitable``, for a method."""
+    """Does the same as ``async_form``, for a method."""
     name, pick_arguments = "a" + fn.__name__.lstrip("_"), _without_timeout(fn)
 
     def wrapper(self: S, /, *args: P.args, **kwargs: P.kwargs) -> Work[T]:

@@ -4,7 +4,7 @@ from ..db.ownership import EACH_OWNED, NotWritten, Write, any_watched, not_writt
 from ..db.statements import Database
 
 #: The assignments that every UPDATE which ends a workflow makes to its row.
-END = """
+ENDED_COLUMNS = """
     completed_at = (SELECT dbos_now()), updated_at = (SELECT dbos_now()), deduplication_id = NULL,
     former_deduplication_id =
         CASE WHEN NOT is_debounced THEN coalesce(deduplication_id, former_deduplication_id) END,
@@ -19,7 +19,8 @@ _WRITE_ENDINGS = owned_batch(
     -- The owner token stays on the row. If the answer to this write is lost and it is sent again,
     -- the token shows that the first one has committed.
     ended AS (
-        UPDATE dbos_workflow_status w SET {END}, status = owned.status, reason = owned.reason,
+        UPDATE dbos_workflow_status w SET {ENDED_COLUMNS},
+            status = owned.status, reason = owned.reason,
             error_type = owned.error_type, failed_step = owned.failed_step, failure = owned.failure
         {EACH_OWNED}
     ),
@@ -41,5 +42,5 @@ def write_endings(db: Database, rows: list[Write]) -> dict[int, NotWritten]:
     """Ends a batch of workflows, and writes a wake-up for each that may have a waiter."""
     answer = db.run(_WRITE_ENDINGS, rows=rows)
     db.effects.changed += [row["id"] for row in rows]
-    db.effects.work |= any_watched(answer)
+    db.effects.new_work |= any_watched(answer)
     return not_written(answer)

@@ -8,7 +8,8 @@ What an operation does depends on where it is called from.
 | A step      | Records nothing, and commits only while the step's run owns the workflow         |
 | Elsewhere   | Uses the caller's open transaction, or a plain one                               |
 
-A feature passes the name that its checkpoints get, and a function that runs its SQL.
+For ``read`` and ``write``, a feature passes the name that its checkpoints get, and a function that
+runs its SQL. For ``wait`` it passes a ``Wait``, which has the name and says what to check.
 """
 
 from collections.abc import Callable
@@ -88,7 +89,7 @@ async def write_outcomes(
 async def wait(call: DurableCall, watched: Wait, timeout: When | None) -> Outcomes:
     """Waits for something in the database. If a body has to wait long, its workflow is suspended.
 
-    To add a new kind of wait, see ``waiting.Wait``.
+    CONTRIBUTING.md has the checklist for adding a kind of wait.
     """
     recorded = call.replay(watched.name)
     if watched.is_answered(recorded):

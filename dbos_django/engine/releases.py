@@ -46,6 +46,7 @@ _WRITE_SUSPENSIONS = owned_batch(
             kind text, target text, key text, stream_offset int, batch int, fail_fast bool
         )
     ),
+    -- A wait for a message needs no flag, because a send does not look at it.
     unflagged AS MATERIALIZED (
         SELECT waits.id, waits.target, (
             SELECT true FROM dbos_workflow_status WHERE workflow_uuid = waits.target
@@ -141,7 +142,7 @@ def release_row(*, unclaim: bool = False) -> Write:
 
 def write_releases(db: Database, rows: list[Write]) -> dict[int, NotWritten]:
     """Puts a batch of workflows back on their queues. This does not count as a crash."""
-    db.effects.work = True
+    db.effects.new_work = True
     return not_written(db.run(_WRITE_RELEASES, rows=rows))
 
 

@@ -31,11 +31,7 @@ _THROTTLE_SECONDS = 0.00004
 class Wait(ABC):
     """The base class for a kind of wait, such as for a message or for a workflow's result.
 
-    To add a kind, subclass this in the feature's module and pass an instance to
-    ``operations.wait``. Give it a name in ``status.StepName`` and a description in ``causes``. If
-    it watches for a new kind of change, add that to ``releases.WaitTarget`` and
-    ``wakeups._IS_OVER``, and have the code that makes the change insert a wake-up and add to
-    ``db.effects.changed``.
+    To add a kind, follow the checklist "Adding a kind of wait" in CONTRIBUTING.md.
     """
 
     #: The name under which its checkpoint is saved.
@@ -57,12 +53,18 @@ class Wait(ABC):
     def probe(self, db: Database) -> Outcomes:
         """Checks the database once. Returns the wait's outcomes, or an empty dict to keep waiting.
 
-        In a body, whatever it writes commits together with the checkpoints of those outcomes.
+        Outcomes are keyed by their offset from the call's first step id, so a wait with one result
+        returns ``{0: outcome}``. In a body, whatever it writes commits together with their
+        checkpoints. It must query through ``db``, not the ORM, whose connection may be another.
         """
 
     @abstractmethod
     def condition(self) -> WaitCondition:
-        """Returns what is still being waited for, after a probe has found nothing."""
+        """Returns what is still being waited for, after a probe has found nothing.
+
+        Each target must be a workflow's id. Any other target counts as a deleted workflow, so the
+        waiter would be woken at once, again and again.
+        """
 
     def timed_out(self) -> Outcomes:
         """Returns the outcomes to use when the timeout has passed."""

@@ -4,9 +4,12 @@ A suspended workflow has a row in ``dbos_waiters`` for each thing that it waits 
 changes such a thing does not update the waiting workflow, because that would keep its row locked
 for as long as, say, a view's transaction lasts. It inserts a row into ``dbos_wakeups`` instead.
 Workers call ``deliver`` to take those wake-ups, check the waits concerned and wake the workflows.
+
+In the SQL, ``OFFSET 0`` skips no rows. It stops Postgres from turning a subquery into a join, so
+the subquery stays one index lookup for each outer row, whatever the statistics say.
 """
 
-from ..db.statements import LIVE, STATE, Database, Statement, each
+from ..db.statements import LIVE, STATUS_NO_INDEX, Database, Statement, each
 from .outcomes import STREAM_CLOSED
 from .releases import WaitTarget
 
@@ -41,7 +44,7 @@ def _wake_statement(name: str, selection: str) -> Statement:
 
 def _wake(db: Database, statement: Statement, **parameters: object) -> int:
     count: int = db.run(statement, **parameters)[0][0]
-    db.effects.work |= count > 0
+    db.effects.new_work |= count > 0
     return count
 
 
@@ -122,7 +125,8 @@ _FINISH_WAITS = Statement(
     WITH target AS MATERIALIZED (
         -- A target that was deleted and started again has lost its awaited flag, so its changes no
         -- longer insert wake-ups. Wake the waiter to set the flag again, unless its timer is about
-        -- to wake it anyway.
+        -- to wake it anyway. A wait for a message needs no flag: its target is the waiter itself,
+        -- and a send inserts a wake-up without looking at the flag.
         SELECT wait.*, w.status, coalesce(kind <> 'message' AND NOT w.flagged AND (
             SELECT delay_until_epoch_ms <= dbos_now() + 500 FROM dbos_workflow_status
             WHERE workflow_uuid = wait.workflow_uuid
@@ -150,7 +154,10 @@ _WAKE = _wake_statement(
     "wake",
     f"""
     SELECT r.id FROM json_to_recordset(%(finished)s::json) AS r(id text, batch int)
-    WHERE (SELECT {STATE} = 'SUSPENDED' FROM dbos_workflow_status w WHERE w.workflow_uuid = r.id)
+    WHERE (
+            SELECT {STATUS_NO_INDEX} = 'SUSPENDED' FROM dbos_workflow_status w
+            WHERE w.workflow_uuid = r.id
+        )
         AND NOT EXISTS (
             SELECT FROM dbos_waiters WHERE workflow_uuid = r.id AND batch = r.batch OFFSET 0
         )

@@ -159,7 +159,7 @@ _REQUEUE = Statement(
 def _requeue(db: Database, ids: list[str]) -> None:
     """Puts blocked workflows back on their queues. The caller must have locked them."""
     db.run(_REQUEUE, ids=ids, version=config().app_version)
-    db.effects.work = True
+    db.effects.new_work = True
 
 
 _FORGET_FAILED_REPLAYS = Statement(

@@ -114,7 +114,7 @@ def write_failures(db: Database, rows: list[Write]) -> dict[int, NotWritten]:
         missed = write_endings(db, rows)
         if ids := [row["id"] for index, row in enumerate(rows) if index not in missed]:
             db.run_deferred(ENQUEUE_UNDO, ids=ids, running=[], lease=0)
-            db.effects.work = True
+            db.effects.new_work = True
     return missed
 
 
@@ -156,7 +156,7 @@ ENQUEUE_UNDO = Statement(
             queue_partition_key, priority, started_at_epoch_ms, application_name,
             application_version, attributes, subjects, context, executor_id,
             CASE WHEN running THEN 'DELAYED' ELSE 'ENQUEUED' END,
-            CASE WHEN running THEN '{Reason.SETTLING}' END,
+            CASE WHEN running THEN '{Reason.AWAITING_STEP}' END,
             CASE WHEN running THEN dbos_now() + %(lease)s::bigint END
         FROM source
     ),
@@ -178,7 +178,7 @@ _DELAY_UNDO = Statement(
     UPDATE dbos_workflow_status SET delay_until_epoch_ms = dbos_now() + %(hold)s::bigint
     WHERE workflow_uuid = ANY(ARRAY(
         SELECT workflow_uuid FROM dbos_workflow_status
-        WHERE parent_workflow_id = {among("ids")} AND reason = '{Reason.SETTLING}'
+        WHERE parent_workflow_id = {among("ids")} AND reason = '{Reason.AWAITING_STEP}'
             AND executor_id = %(worker)s::text
         FOR NO KEY UPDATE SKIP LOCKED
     ))
@@ -200,7 +200,8 @@ _DELAY_EVERY_UNDO = Statement(
     UPDATE dbos_workflow_status SET delay_until_epoch_ms = dbos_now() + %(hold)s::bigint
     WHERE workflow_uuid = ANY(ARRAY(
         SELECT workflow_uuid FROM dbos_workflow_status
-        WHERE status = 'DELAYED' AND reason = '{Reason.SETTLING}' AND executor_id = %(worker)s::text
+        WHERE status = 'DELAYED' AND reason = '{Reason.AWAITING_STEP}'
+            AND executor_id = %(worker)s::text
             AND delay_until_epoch_ms BETWEEN dbos_now() AND dbos_now() + %(hold)s::bigint
         FOR NO KEY UPDATE SKIP LOCKED
     ))

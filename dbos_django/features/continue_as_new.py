@@ -88,5 +88,5 @@ _WRITE_CONTINUATIONS = owned_batch(
 
 def write_continuations(db: Database, rows: list[Write]) -> dict[int, NotWritten]:
     """Clears each workflow's history and puts it back on its queue with the new arguments."""
-    db.effects.work = True
+    db.effects.new_work = True
     return not_written(db.run(_WRITE_CONTINUATIONS, rows=rows))

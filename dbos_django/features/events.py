@@ -11,7 +11,7 @@ from ..arguments import Id, When
 from ..db.functions import Function
 from ..db.statements import Database, Statement
 from ..engine import operations
-from ..engine.durable_call import DurableCall, awaitable, blocking
+from ..engine.durable_call import DurableCall, async_form, sync_form
 from ..engine.operations import NO_DEFAULT, or_default
 from ..engine.outcomes import Outcome, Outcomes
 from ..engine.run_results import WaitCondition
@@ -63,7 +63,7 @@ def _save_event(db: Database, by: Publisher, key: str, value: Payload) -> None:
     id, step, locks_row = by
     rows = db.run(_SET_EVENT[locks_row], id=id, step=step, key=key, **value._asdict())
     db.effects.changed.append(id)
-    db.effects.work |= any(watched for (watched,) in rows)
+    db.effects.new_work |= any(watched for (watched,) in rows)
 
 
 # Reading events
@@ -146,5 +146,5 @@ def all_events(db: Database, id: str) -> dict[str, Outcome]:
     return {key: Outcome(text, None, format) for key, text, format in db.run(_ALL_EVENTS, id=id)}
 
 
-set_event, aset_event = blocking(_set_event), awaitable(_set_event)
-get_event, aget_event = blocking(_get_event), awaitable(_get_event)
+set_event, aset_event = sync_form(_set_event), async_form(_set_event)
+get_event, aget_event = sync_form(_get_event), async_form(_get_event)

@@ -12,7 +12,7 @@ from .. import arguments
 from ..arguments import Id, When
 from ..db.statements import Database
 from ..engine import checkpoints, operations
-from ..engine.durable_call import DurableCall, Work, awaitable_method, blocking_method, drive
+from ..engine.durable_call import DurableCall, Work, async_method, drive, sync_method
 from ..engine.outcomes import Outcome
 from ..errors import InvalidArgument
 from ..inspection import why
@@ -141,10 +141,10 @@ class Handle(arguments.Reference, Generic[R_co]):
 
         return await operations.read(call, StepName.PROGRESS, work)
 
-    status, astatus = blocking_method(_status), awaitable_method(_status)
-    why, awhy = blocking_method(_why), awaitable_method(_why)
-    steps, asteps = blocking_method(_steps), awaitable_method(_steps)
-    progress, aprogress = blocking_method(_progress), awaitable_method(_progress)
+    status, astatus = sync_method(_status), async_method(_status)
+    why, awhy = sync_method(_why), async_method(_why)
+    steps, asteps = sync_method(_steps), async_method(_steps)
+    progress, aprogress = sync_method(_progress), async_method(_progress)
 
 
 def handle(id: Id) -> Handle[Any]:

@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING, Any, Unpack
 
 from .. import arguments
 from ..engine import operations
-from ..engine.durable_call import DurableCall, awaitable, blocking
+from ..engine.durable_call import DurableCall, async_form, sync_form
 from ..inspection.filters import Filters, matching
 from ..serialization.classes import stored_in
 from ..status import Status, StepName
@@ -69,4 +69,4 @@ def _infos(page: "WorkflowQuerySet") -> list[WorkflowInfo]:
     ]
 
 
-list_workflows, alist_workflows = blocking(_list_workflows), awaitable(_list_workflows)
+list_workflows, alist_workflows = sync_form(_list_workflows), async_form(_list_workflows)

@@ -3,6 +3,9 @@
 Any code can send a message to a workflow, optionally on a named topic. The message is a row in
 ``dbos_notifications``. Only the workflow's own body receives it: ``recv`` marks the oldest unread
 message as consumed, in the transaction that saves the call's checkpoint.
+
+In the SQL, ``OFFSET 0`` skips no rows. It stops Postgres from turning a subquery into a join, so
+the subquery stays one index lookup for each outer row, whatever the statistics say.
 """
 
 import hashlib
@@ -19,7 +22,7 @@ from ..db.functions import Function
 from ..db.notifications import notifier
 from ..db.statements import LIVE, Database, Statement, each
 from ..engine import operations
-from ..engine.durable_call import DurableCall, awaitable, blocking
+from ..engine.durable_call import DurableCall, async_form, sync_form
 from ..engine.operations import NO_DEFAULT, or_default
 from ..engine.outcomes import Outcome, Outcomes
 from ..engine.releases import WaitTarget
@@ -221,7 +224,7 @@ def _insert(db: Database, messages: list[StoredMessage]) -> list[bool | None]:
 
     None means that the destination does not exist. In that case no message at all is inserted.
     """
-    db.effects.work = True
+    db.effects.new_work = True
     db.effects.changed += {message["to"] for message in messages}
     return [live for (live,) in _SEND.run(db, messages=messages)]
 
@@ -375,6 +378,6 @@ def _oldest_arrival(db: Database, id: str, topic: str) -> int | None:
     return rows[0][0] if rows else None
 
 
-send, asend = blocking(_send), awaitable(_send)
-send_many, asend_many = blocking(_send_many), awaitable(_send_many)
-recv, arecv = blocking(_recv), awaitable(_recv)
+send, asend = sync_form(_send), async_form(_send)
+send_many, asend_many = sync_form(_send_many), async_form(_send_many)
+recv, arecv = sync_form(_recv), async_form(_recv)

@@ -6,7 +6,7 @@ a marker takes the old branch, and the call then uses no step id.
 """
 
 from .. import arguments
-from ..engine.durable_call import DurableCall, Work, awaitable, blocking
+from ..engine.durable_call import DurableCall, Work, async_form, sync_form
 from ..engine.operations import remember
 from ..status import StepName
 
@@ -43,5 +43,5 @@ async def _constant(value: bool) -> bool:
     return value
 
 
-patch, apatch = blocking(_patch), awaitable(_patch)
-deprecate_patch, adeprecate_patch = blocking(_deprecate_patch), awaitable(_deprecate_patch)
+patch, apatch = sync_form(_patch), async_form(_patch)
+deprecate_patch, adeprecate_patch = sync_form(_deprecate_patch), async_form(_deprecate_patch)

@@ -5,7 +5,7 @@ Both are published by a workflow's body or by one of its steps, and others may b
 
 from typing import NamedTuple
 
-from ..db.statements import WATCHED, Statement
+from ..db.statements import MAY_HAVE_WAITERS, Statement
 from ..engine.durable_call import DurableCall
 from ..errors import UsageError
 
@@ -48,7 +48,7 @@ def statements_for(name: str, rest: str) -> dict[bool, Statement]:
             name + "_unlocked" * (not locks_row),
             f"""
             WITH writer AS MATERIALIZED (
-                SELECT workflow_uuid AS id, {WATCHED if locks_row else "true"} AS watched
+                SELECT workflow_uuid AS id, {MAY_HAVE_WAITERS if locks_row else "true"} AS watched
                 FROM dbos_workflow_status w WHERE workflow_uuid = %(id)s::text
                 FOR {"NO KEY UPDATE" if locks_row else "KEY SHARE"}
             ),

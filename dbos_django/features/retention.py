@@ -6,14 +6,17 @@ its descendants. A tree can be deleted once its last member has ended before the
 A pass reads ended workflows in the order in which they ended, and follows each up to its root. It
 skips a tree that is still in use, and does not need to remember it: when the last member ends, the
 pass meets that member and so comes back to the tree.
+
+In the SQL, ``OFFSET 0`` skips no rows. It stops Postgres from turning a subquery into a join, so
+the subquery stays one index lookup for each outer row, whatever the statistics say.
 """
 
 from collections.abc import Iterator
 from typing import NamedTuple
 
 from ..conf import config
-from ..db.planner import by_index
-from ..db.statements import LIVE, STATE, Database, Statement, each
+from ..db.planner import force_indexes
+from ..db.statements import LIVE, STATUS_NO_INDEX, Database, Statement, each
 from ..status import StepName
 from .lifecycle import deleting, targets
 
@@ -95,7 +98,7 @@ class PrunePass:
         It never waits for a workflow's row. A tree with a locked row is left for the next pass.
         """
         db = self._db
-        with db.transaction(), by_index(db):
+        with db.transaction(), force_indexes(db):
             db.run(_ALLOW_IDLE, ms=str(max(config().lease_ms, 10_000)))
             # Lock the roots first, or two pruners could each lock half of a tree and both give up.
             held = {t.id: t for t in targets.lock(db, [t.root for t in trees], targets.IF_FREE)}
@@ -121,8 +124,8 @@ class PrunePass:
 
 _NODE = f"""
     SELECT workflow_uuid AS id, parent_workflow_id AS parent, application_name AS app,
-        CASE WHEN {STATE} IN {LIVE} THEN dbos_now() ELSE completed_at END AS ended_at,
-        {STATE} IN {LIVE} AS live
+        CASE WHEN {STATUS_NO_INDEX} IN {LIVE} THEN dbos_now() ELSE completed_at END AS ended_at,
+        {STATUS_NO_INDEX} IN {LIVE} AS live
     FROM dbos_workflow_status w
 """
 
@@ -168,7 +171,8 @@ _RESULT_NEEDED = f"""
             ORDER BY workflow_uuid, function_id DESC
         ) last
         WHERE function_name NOT IN {_STEPS_THAT_READ_RESULTS}
-            AND (SELECT {STATE} IN {LIVE} FROM dbos_workflow_status w WHERE workflow_uuid = holder)
+            AND (SELECT {STATUS_NO_INDEX} IN {LIVE} FROM dbos_workflow_status w
+                WHERE workflow_uuid = holder)
     )
 """
 

@@ -15,7 +15,7 @@ from ..arguments import When
 from ..db.statements import Database
 from ..engine import operations
 from ..engine.concurrent_calls import TrackedCall
-from ..engine.durable_call import DurableCall, Work, awaitable, blocking
+from ..engine.durable_call import DurableCall, Work, async_form, sync_form
 from ..engine.fingerprints import fingerprint
 from ..engine.outcomes import Outcome, Outcomes
 from ..engine.run_results import WaitCondition
@@ -201,4 +201,4 @@ class _SelectWait(Wait):
         return need
 
 
-select, aselect = blocking(_select), awaitable(_select)
+select, aselect = sync_form(_select), async_form(_select)

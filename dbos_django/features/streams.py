@@ -12,7 +12,7 @@ from ..arguments import Id, When
 from ..db.statements import Database, Statement
 from ..engine import operations, outcomes
 from ..engine.checkpoints import OWNED, CallCheckpoint, checkpoint_of
-from ..engine.durable_call import DurableCall, awaitable, blocking, drive
+from ..engine.durable_call import DurableCall, async_form, drive, sync_form
 from ..engine.outcomes import STREAM_CLOSED, Outcome, Outcomes
 from ..engine.run_results import WaitCondition
 from ..engine.waiting import Wait
@@ -86,7 +86,7 @@ def _insert_value(db: Database, by: Publisher, key: str, value: Payload) -> bool
     # inserts nothing. It is then run again.
     while rows := db.run(_APPEND[locks_row], id=id, step=step, key=key, **value._asdict()):
         watched, closed, appended = rows[0]
-        db.effects.work |= watched
+        db.effects.new_work |= watched
         if closed or appended:
             return bool(appended)
     return True
@@ -117,7 +117,7 @@ def _insert_with_checkpoint(
         **value._asdict(),
     )
     db.effects.changed.append(call_checkpoint["caller"])
-    db.effects.work |= any(watched for (watched,) in rows)
+    db.effects.new_work |= any(watched for (watched,) in rows)
     return bool(rows)
 
 
@@ -252,6 +252,9 @@ def read_page(db: Database, id: str, key: str, offset: int, limit: int) -> Page:
     return Page(rows[0][0], values, bool(rows[0][1]))
 
 
-write_stream, awrite_stream = blocking(_write_stream), awaitable(_write_stream)
-close_stream, aclose_stream = blocking(_close_stream), awaitable(_close_stream)
-read_stream_value, aread_stream_value = blocking(_read_stream_value), awaitable(_read_stream_value)
+write_stream, awrite_stream = sync_form(_write_stream), async_form(_write_stream)
+close_stream, aclose_stream = sync_form(_close_stream), async_form(_close_stream)
+read_stream_value, aread_stream_value = (
+    sync_form(_read_stream_value),
+    async_form(_read_stream_value),
+)

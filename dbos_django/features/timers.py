@@ -11,7 +11,7 @@ from uuid import UUID, uuid4
 from .. import arguments, causes
 from ..arguments import Duration
 from ..engine import suspending
-from ..engine.durable_call import DurableCall, awaitable, blocking
+from ..engine.durable_call import DurableCall, async_form, sync_form
 from ..engine.operations import remember
 from ..status import StepName
 
@@ -53,8 +53,8 @@ async def _uuid(call: DurableCall) -> UUID:
     return await remember(call, StepName.UUID, uuid4)
 
 
-sleep, asleep = blocking(_sleep), awaitable(_sleep)
-sleep_until, asleep_until = blocking(_sleep_until), awaitable(_sleep_until)
-now, anow = blocking(_now), awaitable(_now)
-random, arandom = blocking(_random), awaitable(_random)
-uuid, auuid = blocking(_uuid), awaitable(_uuid)
+sleep, asleep = sync_form(_sleep), async_form(_sleep)
+sleep_until, asleep_until = sync_form(_sleep_until), async_form(_sleep_until)
+now, anow = sync_form(_now), async_form(_now)
+random, arandom = sync_form(_random), async_form(_random)
+uuid, auuid = sync_form(_uuid), async_form(_uuid)

@@ -15,7 +15,7 @@ _BLOCKED_STATUSES = (Status.SUSPENDED, Status.ENQUEUED)
 BLOCKED = Q(status__in=_BLOCKED_STATUSES, reason=Reason.BLOCKED)
 
 #: Workflows that are still live, and whose worker has died more than once.
-CRASHING = Q(status__in=[Status.ENQUEUED, Status.PENDING], recovery_attempts__gte=2)
+CRASH_LOOPING = Q(status__in=[Status.ENQUEUED, Status.PENDING], recovery_attempts__gte=2)
 
 #: Counting stops here, so that a health probe stays quick however many are stuck.
 CAP = 10_000
@@ -72,7 +72,7 @@ def in_outage(rows: QuerySet[Any], now: int) -> StuckWorkflows | None:
     found = rows.filter(
         status=Status.SUSPENDED,
         delay_until_epoch_ms__lte=now + HOUR,
-        reason=Reason.PASSED_ON,
+        reason=Reason.RELEASED,
         outages__gte=2,
     )
     if (worst := found.order_by("-outages", "created_at").first()) is None:

@@ -19,19 +19,22 @@ def why(db: Database, id: str) -> str:
     if row is None:
         raise errors.not_found(id)
     if row.status == Status.ENQUEUED:
+        # A blocked workflow that is queued for new code to try stays blocked until that succeeds.
         if row.reason == Reason.BLOCKED:
-            return f"{why_suspended(row)} {_why_queued(db, row)}"
+            return f"{_why_blocked(row)} {_why_queued(db, row)}"
         return _why_queued(db, row)
     if row.status == Status.PENDING:
         if row.executor_id in [worker.id for worker in workers.live_workers(clock.now(db))]:
             return f"Running on the worker {row.executor_id}."
         return f"Its worker {row.executor_id} has gone silent, and another will take over."
     if row.status == Status.DELAYED:
-        if row.reason == Reason.SETTLING:
+        if row.reason == Reason.AWAITING_STEP:
             return "Waiting for the cancelled workflow's running step to return, to undo it then."
         word = "Debounced" if row.is_debounced else "Delayed"
         return f"{word} until {_format_time(row.delay_until_epoch_ms)}."
-    return why_suspended(row) if row.status == Status.SUSPENDED else _why_ended(row)
+    if row.status == Status.SUSPENDED:
+        return why_suspended(row)
+    return _why_ended(row)
 
 
 def _format_time(epoch_ms: int | None) -> str:
@@ -41,8 +44,8 @@ def _format_time(epoch_ms: int | None) -> str:
 def _why_blocked(row: "WorkflowStatus") -> str:
     cause = str(row.current_cause or "cannot continue with this code").rstrip(".")
     if row.status == Status.ENQUEUED:
-        advice = "Other code is about to try it."
-    elif row.error_type:
+        advice = "It has been queued again, for a worker with different code to try."
+    elif row.error_type:  # A bug blocked it. Otherwise the code does not fit its history.
         advice = (
             "Deploy a fix and it continues by itself. If the cause was not in the code, fix that "
             "and retry it. To give up and compensate, cancel it."
@@ -63,13 +66,13 @@ def why_suspended(row: "WorkflowStatus") -> str:
         str(row.current_cause or "").rstrip("."),
         _format_time(row.delay_until_epoch_ms),
     )
-    if row.reason == Reason.PASSED_ON and row.outages:
+    if row.reason == Reason.RELEASED and row.outages:
         times = f" {row.outages:,} times in a row" if row.outages > 1 else ""
         return (
             f"Interrupted{times}: it {cause}. It is tried again at {wake_time}, and continues by "
             "itself once the database recovers."
         )
-    if row.reason == Reason.PASSED_ON:
+    if row.reason == Reason.RELEASED:
         return f"Released by its worker, to be tried again shortly: it {cause}."
     if row.delay_until_epoch_ms is None:
         return f"Waiting for {cause}."
@@ -88,6 +91,7 @@ def _why_ended(row: "WorkflowStatus") -> str:
     if row.status == Status.CANCELLED:
         cause = " because its timeout passed" if row.reason == Reason.DEADLINE else ""
         return f"Cancelled{cause} at {_format_time(row.completed_at or row.updated_at)}.{undo}"
+    # The only status left is MAX_RECOVERY_ATTEMPTS_EXCEEDED.
     return f"Stopped after {row.recovery_attempts} crashes of its workers. Retry it after a fix."
 
 
@@ -117,21 +121,30 @@ def why_unclaimable(needs: Requirements, unmet: Unmet) -> str:
 def _at_limit(row: "WorkflowStatus", limits: dict[str, Any], now: int) -> str | None:
     """Returns a clause that names the queue's limit which holds the workflow back, if any does."""
     key = row.queue_partition_key
+    # A workflow that has begun already has its place in its partition, and has used the rate limit.
     if row.started_at_epoch_ms is None:
         if key and (limit := limits.get("partition_concurrency")):
             holders = rows.partition_holders(row, limit)
             if len(holders) >= limit:
                 others = f" and {limit - 1:,} more" * (limit > 1)
                 return f"where {holders[0]!r}{others} must first leave the partition {key!r}"
-        for partition, name in ((key, "partition_rate_limit"), ("", "rate_limit")):
-            rate = limits.get(name)
-            if (
-                partition is not None
-                and rate
-                and rows.recent_starts(row.queue_name, partition, now) >= rate[0]
-            ):
-                whose = f"whose partition {key!r}" if partition else "which"
-                return f"{whose} is at its rate limit of {rate[0]:,} starts in {rate[1] / 1000:g} s"
+        if key is not None and (rate := _reached_rate(row, limits, key, now)):
+            return f"whose partition {key!r} is at its rate limit of {rate}"
+        if rate := _reached_rate(row, limits, None, now):
+            return f"which is at its rate limit of {rate}"
     if (limit := limits.get("concurrency")) and rows.running_count(row.queue_name) >= limit:
         return f"which is at its concurrency limit of {limit:,}"
     return None
+
+
+def _reached_rate(
+    row: "WorkflowStatus", limits: dict[str, Any], partition: str | None, now: int
+) -> str | None:
+    """Describes a partition's rate limit, or with None the whole queue's, if it is used up."""
+    if not (rate := limits.get("rate_limit" if partition is None else "partition_rate_limit")):
+        return None
+    starts, period_ms = rate
+    # The starts of the whole queue are recorded under the empty partition key.
+    if rows.recent_starts(row.queue_name, partition or "", now) < starts:
+        return None
+    return f"{starts:,} starts in {period_ms / 1000:g} s"

@@ -124,6 +124,7 @@ class WorkflowStatus(Reference, models.Model):
 
     parent_workflow_id = models.TextField(null=True, db_collation="C")
     forked_from = models.TextField(null=True, db_collation="C")
+    #: True on the original once a fork has been made of it. The fork itself has ``forked_from``.
     was_forked_from = models.BooleanField(db_default=False)
 
     # Only DBOS's own clients use these columns.

@@ -1,4 +1,8 @@
-"""Makes one OpenTelemetry trace from a workflow's start through all its runs and steps."""
+"""Provides ``Tracing``, a hook for ``DBOS["CONTEXT"]`` that traces workflows with OpenTelemetry.
+
+The hook stores the caller's trace context when a workflow is started. On a worker it opens a span
+for each run and for each attempt of a step, so that all of them belong to the caller's trace.
+"""
 
 from collections.abc import Iterator
 from contextlib import AbstractContextManager, contextmanager, nullcontext
@@ -19,9 +23,7 @@ _SCOPE = context.create_key("dbos_scope")
 
 
 class Tracing:
-    """This hook for ``DBOS["CONTEXT"]`` stores the trace context, and opens spans for runs and
-    steps.
-    """
+    """The hook. ``capture`` stores the trace context, and ``restore`` opens the spans."""
 
     def __init__(self) -> None:
         self._run_spans: WeakKeyDictionary[WorkflowRun, trace.Span] = WeakKeyDictionary()
@@ -37,15 +39,20 @@ class Tracing:
         return carrier or None
 
     def restore(self, value: dict[str, str]) -> AbstractContextManager[object]:
-        where = current.get()
-        if context.get_value(_SCOPE) is not where:
-            if isinstance(where, WorkflowRun):
-                return self._run_span(where, value)
-            if where is not None and where.run in self._run_spans:
-                return self._step_span(where, value)
-        # A schedule is starting a tick, which does not belong to the trace that created the
-        # schedule.
-        return nullcontext()
+        """Opens a span for the run or the step that is beginning on this thread.
+
+        Hooks are also restored when a schedule starts a tick's workflow. That gets no span, since a
+        tick does not belong to the trace of whoever created the schedule.
+        """
+        running = current.get()
+        if running is None or context.get_value(_SCOPE) is running:
+            # A tick is being started: by the scheduler, or by code that is already in its span.
+            return nullcontext()
+        if isinstance(running, WorkflowRun):
+            return self._run_span(running, value)
+        if running.run in self._run_spans:
+            return self._step_span(running, value)
+        return nullcontext()  # A step of a workflow that is not traced is starting a tick.
 
     @contextmanager
     def _run_span(self, run: WorkflowRun, carrier: dict[str, str]) -> Iterator[None]:

@@ -95,14 +95,14 @@ class Executor:
 
     def _relay(self, effects: PostCommitEffects) -> None:
         """Takes the effects of this process's own commits."""
-        if effects.work or effects.aborted:
+        if effects.new_work or effects.aborted:
             self._poller.nudge(audit=effects.aborted)
         self._pool.outcomes.announce(effects)
         for report in effects.reports:
             self._pool.report(report)
 
     def _hear(self, notice: Notice) -> None:
-        if notice.work or notice.aborted:
+        if notice.new_work or notice.aborted:
             self._poller.nudge(audit=notice.aborted, follow_up=True)
 
     # One turn of the main thread

@@ -165,11 +165,13 @@ class Heartbeat(Service):
     def _announce(self, *, is_calm: bool) -> None:
         """Tells every executor, this worker's too, of the workflows that have been requeued."""
         effects = self._db.take_effects()
-        if effects.work:
-            notifications.send_notice(self._db, "heartbeat", work=True, aborted=True, changed=())
+        if effects.new_work:
+            notifications.send_notice(
+                self._db, "heartbeat", new_work=True, aborted=True, changed=()
+            )
         if not is_calm:
             self._state.busy_at = math.inf
-        elif effects.work or self._state.busy_at == math.inf:
+        elif effects.new_work or self._state.busy_at == math.inf:
             self._state.busy_at = time.monotonic()
 
     def close(self) -> None:

@@ -161,7 +161,7 @@ def take_over(db: Database) -> list[str]:
     """Requeues the running workflows of workers that no longer exist."""
     ids = [row[0] for row in db.run(_TAKE_OVER)]
     if ids:
-        db.effects.work = db.effects.aborted = True
+        db.effects.new_work = db.effects.aborted = True
     return ids
 
 
@@ -185,7 +185,7 @@ _REQUEUE_CRASHED = Statement(
 def requeue_crashed(db: Database, id: str, alive: list[str]) -> int:
     """Requeues the running workflows of a worker's executors that are not among the ``alive``."""
     count = len(db.run(_REQUEUE_CRASHED, id=id, alive=alive))
-    db.effects.work |= count > 0
+    db.effects.new_work |= count > 0
     return count
 
 

@@ -29,7 +29,7 @@ class OutcomeWriter(BatchingWriter):
 
     def announce(self, effects: PostCommitEffects) -> None:
         """Has other processes notified of a commit."""
-        if effects.changed or effects.work or effects.aborted:
+        if effects.changed or effects.new_work or effects.aborted:
             self._unsent.append(effects)
             self.wake()
 
@@ -48,7 +48,7 @@ class OutcomeWriter(BatchingWriter):
                 notifications.send_notice(
                     self.db,
                     notifier.name,
-                    work=any(effects.work for effects in batch),
+                    new_work=any(effects.new_work for effects in batch),
                     aborted=any(effects.aborted for effects in batch),
                     changed={id for effects in batch for id in effects.changed},
                 )

@@ -106,7 +106,7 @@ class QueuePoller(Service):
                 self._audit()
             if stopped := pool.take_stopped():
                 compensation.delay_undo(self._db, pool.id, stopped, 0)
-                self._db.effects.work = True
+                self._db.effects.new_work = True
             pool.release_unstarted()
             pool.share_async_cap()
             if pool.stopping or now >= pool.lease_until:

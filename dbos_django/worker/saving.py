@@ -92,7 +92,7 @@ def _pause(run: WorkflowRun, cause: causes.Cause, seconds: float) -> Write:
     # Spread out, so that workflows which were released together do not come back together.
     wake_at = run.now() + round(seconds * 1000 * random.uniform(0.25, 1))
     outages = run.outages_without_progress + 1 if isinstance(cause, causes.Outage) else None
-    return _cause(cause) | {"reason": Reason.PASSED_ON, "wake_at": wake_at, "outages": outages}
+    return _cause(cause) | {"reason": Reason.RELEASED, "wake_at": wake_at, "outages": outages}
 
 
 def announce(run: WorkflowRun, result: RunResult) -> None:

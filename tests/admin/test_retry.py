@@ -184,7 +184,7 @@ def test_health_and_the_overview_report_the_blocked(admin_client):
     assert "Deploy code that fits" in text(admin_client.get(OVERVIEW), "dbos-blocked")
     assert sorted(listed(admin_client, status="blocked")) == ["healing", "old"]
     assert len(run("list --status blocked --json").data) == 2
-    assert "Other code is about to try it. Queued on" in dbos.handle("healing").why()
+    assert "with different code to try. Queued on" in dbos.handle("healing").why()
 
 
 def test_health_and_the_overview_report_what_an_outage_holds_up(admin_client):

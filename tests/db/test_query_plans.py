@@ -147,7 +147,7 @@ def life_cycle(db):
         waits = [{"kind": kind, "target": id, "key": "k"} for kind in ("result", "event", "stream")]
         assert wakeups.which_are_over(db, [wait | {"stream_offset": 9} for wait in waits]) == [1]
         results.read_results(db, [id])
-        cancelling.cancel_locked(db, targets.lock(db, [id]), compensate=True)
+        cancelling.write_cancellations(db, targets.lock(db, [id]), compensate=True)
         wakeups.fire_timers(db)
         cancelling.expire(db)
         requeue_blocked(db, "code", None)

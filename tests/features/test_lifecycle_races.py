@@ -244,7 +244,7 @@ def test_conflicts_in_the_engines_own_sql_are_never_the_workflows(start_worker):
 
     def prepare():
         transactions.MAX_CONFLICTS = 3
-        hook(cancelling, "cancel_locked", after=conflict)
+        hook(cancelling, "write_cancellations", after=conflict)
 
     start_worker(prepare=prepare)
     plant(["target"], status="DELAYED")

@@ -185,7 +185,7 @@ def test_workers_are_notified(client):
         client.cancel_workflow(id)
         heard = [notice.payload for notice in listener.notifies(timeout=30, stop_after=3)]
     notices = [Notice.parse(payload) for payload in heard]
-    assert [(n.work, n.aborted, n.keys) for n in notices] == [
+    assert [(n.new_work, n.aborted, n.keys) for n in notices] == [
         (True, False, []),
         (True, False, []),
         (True, True, None),

@@ -10,9 +10,9 @@ from django.db import IntegrityError
 from ... import arguments
 from ...arguments import Id, Key
 from ...db.functions import Function, inline
-from ...db.planner import FEW, by_index
+from ...db.planner import FEW, force_indexes
 from ...db.statements import Database, Statement, among
-from ...engine.durable_call import DurableCall, awaitable, blocking
+from ...engine.durable_call import DurableCall, async_form, sync_form
 from ...errors import InvalidArgument, WorkflowExists
 from ...status import StepName
 from ..handles import Handle
@@ -69,7 +69,7 @@ async def _fork_many(
     made: list[str] = []
     random_id = arguments.new_id()
 
-    def at_once(db: Database, ids: list[str]) -> str | None:
+    def one_round_trip(db: Database, ids: list[str]) -> str | None:
         if len(ids) != 1:
             return None
         given = {name: value for name, value in vars(changes).items() if value is not None}
@@ -77,7 +77,7 @@ async def _fork_many(
             db, source=ids[0], id=random_id, step=from_step, **given
         ):
             return None
-        db.effects.work = True
+        db.effects.new_work = True
         return random_id
 
     def work(db: Database) -> list[str]:
@@ -86,7 +86,7 @@ async def _fork_many(
         if made and creator in _creators(db, made[:1]).values():
             return made
         ids = targets.ids()
-        with by_index(db, len(ids) > FEW):
+        with force_indexes(db, len(ids) > FEW):
             # This lock also waits for uncommitted sends, so that their messages are copied.
             sources = targets.lock_all(db, ids, EXCLUSIVE)
             if chosen is not None:
@@ -105,13 +105,15 @@ async def _fork_many(
         return made
 
     is_common_case = isinstance(from_step, int) and chosen is None and changes.queue is None
-    if is_common_case and (id := await targets.try_in_one_round_trip(at_once, repeatable=True)):
+    if is_common_case and (
+        id := await targets.try_in_one_round_trip(one_round_trip, repeatable=True)
+    ):
         return [Handle(id)]
     return await write_returning_handles(call, StepName.FORK, work, repeatable=True)
 
 
-fork, afork = blocking(_fork), awaitable(_fork)
-fork_many, afork_many = blocking(_fork_many), awaitable(_fork_many)
+fork, afork = sync_form(_fork), async_form(_fork)
+fork_many, afork_many = sync_form(_fork_many), async_form(_fork_many)
 
 
 def _check_new_ids(db: Database, ids: list[str], count: int) -> None:
@@ -158,6 +160,7 @@ _FORK = Statement(
         FROM {source_rows("dbos_workflow_status")}
     ),
     marked AS (
+        -- Mark each original as having a fork.
         UPDATE dbos_workflow_status SET was_forked_from = true
         WHERE workflow_uuid = ANY(ARRAY(SELECT source FROM point)) AND NOT was_forked_from
     ),
@@ -215,7 +218,7 @@ def _copy_workflows(
     db: Database, points: list[RestartPoint], changes: Changes, creator: str
 ) -> None:
     db.run(_FORK, points=points, creator=creator, **asdict(changes))
-    db.effects.work = True
+    db.effects.new_work = True
 
 
 #: Forks one workflow in the common case, and returns a row if the fork then exists. It leaves a

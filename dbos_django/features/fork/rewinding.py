@@ -4,9 +4,9 @@ from dataclasses import asdict
 from typing import Any, Unpack
 
 from ...arguments import Id
-from ...db.planner import by_index
+from ...db.planner import force_indexes
 from ...db.statements import Database, Statement, among
-from ...engine.durable_call import DurableCall, awaitable, blocking
+from ...engine.durable_call import DurableCall, async_form, sync_form
 from ...engine.outcomes import STREAM_CLOSED
 from ...errors import WrongState
 from ...formatting import counted
@@ -14,7 +14,7 @@ from ...status import StepName
 from .. import results
 from ..handles import Handle
 from ..lifecycle import resuming
-from ..lifecycle.cancelling import cancel_live
+from ..lifecycle.cancelling import cancel_unless_ended
 from ..lifecycle.targets import Ids, Target, Targets, check_new_queue, write_returning_handles
 from ..steps import Step
 from .restart_points import (
@@ -54,13 +54,13 @@ async def _rewind_many(
 
     def work(db: Database) -> list[str]:
         ids = targets.ids()
-        with by_index(db):
+        with force_indexes(db):
             found = targets.lock_all(db, ids)
             _check_ended(db, found)
             check_new_queue(db, found, changes.queue, changes.partition)
             points = restart_points(ids, ids, resolve_steps(db, found, from_step))
             if children := children_started_from(db, points):
-                cancel_live(db, targets.lock_to_cancel(db, children, children=True), True)
+                cancel_unless_ended(db, targets.lock_to_cancel(db, children, children=True), True)
             resuming.requeue(db, found, changes.queue, changes.partition)
             _truncate_histories(db, points, changes)
         return ids
@@ -68,8 +68,8 @@ async def _rewind_many(
     return await write_returning_handles(call, StepName.REWIND, work)
 
 
-rewind, arewind = blocking(_rewind), awaitable(_rewind)
-rewind_many, arewind_many = blocking(_rewind_many), awaitable(_rewind_many)
+rewind, arewind = sync_form(_rewind), async_form(_rewind)
+rewind_many, arewind_many = sync_form(_rewind_many), async_form(_rewind_many)
 
 
 def _check_ended(db: Database, targets: list[Target]) -> None:

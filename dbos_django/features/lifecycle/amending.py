@@ -5,9 +5,9 @@ from typing import Any
 
 from ... import arguments, errors
 from ...arguments import Id, When
-from ...db.statements import STATE, Database, Statement
+from ...db.statements import STATUS_NO_INDEX, Database, Statement
 from ...engine import operations
-from ...engine.durable_call import DurableCall, awaitable, blocking
+from ...engine.durable_call import DurableCall, async_form, sync_form
 from ...errors import InvalidArgument
 from ...serialization.plain import stored_attributes
 from ...status import StepName
@@ -18,7 +18,8 @@ _SET_DELAY = Statement(
     f"""
     UPDATE dbos_workflow_status w SET updated_at = dbos_now(),
         delay_until_epoch_ms = coalesce(%(until)s::bigint, dbos_now() + %(delay)s::bigint)
-    WHERE workflow_uuid = %(id)s::text AND {STATE} = 'DELAYED' AND {MAY_MOVE} RETURNING true
+    WHERE workflow_uuid = %(id)s::text AND {STATUS_NO_INDEX} = 'DELAYED' AND {MAY_MOVE}
+    RETURNING true
     """,
 )
 
@@ -31,7 +32,7 @@ async def _set_delay(call: DurableCall, id: Id, delay: When) -> bool:
     span, moment = arguments.span_or_moment(delay, "delay")
 
     def work(db: Database) -> bool:
-        db.effects.work = True
+        db.effects.new_work = True
         return bool(db.run(_SET_DELAY, id=target, delay=span, until=moment))
 
     return await operations.write(call, StepName.SET_DELAY, work, single=True)
@@ -65,5 +66,5 @@ async def _set_attributes(
     await operations.write(call, StepName.SET_ATTRIBUTES, work, single=True, repeatable=True)
 
 
-set_delay, aset_delay = blocking(_set_delay), awaitable(_set_delay)
-set_attributes, aset_attributes = blocking(_set_attributes), awaitable(_set_attributes)
+set_delay, aset_delay = sync_form(_set_delay), async_form(_set_delay)
+set_attributes, aset_attributes = sync_form(_set_attributes), async_form(_set_attributes)

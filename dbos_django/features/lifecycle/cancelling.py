@@ -1,15 +1,19 @@
-"""Cancels workflows, either on request or because their deadlines have passed."""
+"""Cancels workflows, either on request or because their deadlines have passed.
+
+In the SQL, ``OFFSET 0`` skips no rows. It stops Postgres from turning a subquery into a join, so
+the subquery stays one index lookup for each outer row, whatever the statistics say.
+"""
 
 from functools import partial
 
 from ...arguments import Id
 from ...conf import config
 from ...db.functions import Function, inline
-from ...db.planner import FEW, by_index
-from ...db.statements import LIVE, WATCHED, Database, Statement, among
+from ...db.planner import FEW, force_indexes
+from ...db.statements import LIVE, MAY_HAVE_WAITERS, Database, Statement, among
 from ...engine import operations, reporting
-from ...engine.durable_call import DurableCall, awaitable, blocking
-from ...engine.endings import END
+from ...engine.durable_call import DurableCall, async_form, sync_form
+from ...engine.endings import ENDED_COLUMNS
 from ...engine.wakeups import BATCH
 from ...status import Reason, StepName
 from ..compensation import ENQUEUE_UNDO
@@ -41,7 +45,7 @@ async def _cancel_many(
     """Cancels several workflows in one transaction."""
     targets = Targets(call, "cancel", ids)
 
-    def at_once(db: Database, ids: list[str]) -> list[str] | None:
+    def one_round_trip(db: Database, ids: list[str]) -> list[str] | None:
         rows = CANCEL.run_if_read_committed(
             db, ids=ids, compensate=bool(compensate), lease=config().lease_ms
         )
@@ -52,22 +56,27 @@ async def _cancel_many(
 
     def work(db: Database) -> list[str]:
         roots = {id: id for id in targets.ids()}
-        with by_index(db, children or len(roots) > FEW):
-            return cancel_live(db, targets.lock_to_cancel(db, roots, children=children), compensate)
+        with force_indexes(db, children or len(roots) > FEW):
+            return cancel_unless_ended(
+                db, targets.lock_to_cancel(db, roots, children=children), compensate
+            )
 
-    if not children and (cancelled := await targets.try_in_one_round_trip(at_once)) is not None:
+    if (
+        not children
+        and (cancelled := await targets.try_in_one_round_trip(one_round_trip)) is not None
+    ):
         return cancelled
     return await operations.write(call, StepName.CANCEL, work)
 
 
-cancel, acancel = blocking(_cancel), awaitable(_cancel)
-cancel_many, acancel_many = blocking(_cancel_many), awaitable(_cancel_many)
+cancel, acancel = sync_form(_cancel), async_form(_cancel)
+cancel_many, acancel_many = sync_form(_cancel_many), async_form(_cancel_many)
 
 
-def cancel_live(db: Database, locked: list[Target], compensate: bool) -> list[str]:
+def cancel_unless_ended(db: Database, locked: list[Target], compensate: bool) -> list[str]:
     """Cancels those of the locked workflows that have not ended, and returns their ids."""
     if live := [target for target in locked if target.live]:
-        cancel_locked(db, live, compensate=compensate)
+        write_cancellations(db, live, compensate=compensate)
     return _report(db, live)
 
 
@@ -77,10 +86,10 @@ def _report(db: Database, cancelled: list[Target]) -> list[str]:
     return [target.id for target in cancelled]
 
 
-def cancel_locked(
+def write_cancellations(
     db: Database, live: list[Target], *, compensate: bool, reason: Reason | None = None
 ) -> None:
-    """Cancels workflows that are live and that this transaction has locked."""
+    """Cancels workflows that are locked and known to be live. It does not log or send signals."""
     ids = [target.id for target in live]
     CANCEL.run(db, ids=ids, compensate=bool(compensate), lease=config().lease_ms, reason=reason)
     notify_after_commit(db, live)
@@ -92,9 +101,9 @@ _MARK_CANCELLED = Statement(
     f"""
     WITH cancelled AS (
         UPDATE dbos_workflow_status w
-        SET {END}, status = 'CANCELLED', reason = %(reason)s::text, owner_xid = NULL
+        SET {ENDED_COLUMNS}, status = 'CANCELLED', reason = %(reason)s::text, owner_xid = NULL
         WHERE workflow_uuid = {among("ids")}
-        RETURNING workflow_uuid, {WATCHED} AS watched
+        RETURNING workflow_uuid, {MAY_HAVE_WAITERS} AS watched
     ),
     waits AS (DELETE FROM dbos_waiters WHERE workflow_uuid = {among("ids")})
     INSERT INTO dbos_wakeups (workflow_uuid) SELECT workflow_uuid FROM cancelled WHERE watched
@@ -112,7 +121,7 @@ CANCEL = Function(
         running_ids text[] := ARRAY[]::text[];
     BEGIN
         FOR {TARGET_VARIABLES} IN {inline(FOR_CHANGE)} LOOP
-            RETURN NEXT;
+            RETURN NEXT;  -- Adds the target_ variables to the result as a row, and carries on.
             IF target_status IN {LIVE} THEN
                 live_ids := live_ids || target_id;
             END IF;
@@ -150,7 +159,7 @@ def expire(db: Database) -> list[Target]:
     """Cancels a batch of the workflows whose deadlines have passed."""
     with db.transaction():
         if overdue := [Target(*row) for row in db.run(_OVERDUE)]:
-            cancel_locked(db, overdue, compensate=True, reason=Reason.DEADLINE)
+            write_cancellations(db, overdue, compensate=True, reason=Reason.DEADLINE)
     return overdue
 
 

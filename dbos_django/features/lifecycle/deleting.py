@@ -1,11 +1,15 @@
-"""Deletes workflows, with everything that is recorded for them."""
+"""Deletes workflows, with everything that is recorded for them.
+
+In the SQL, ``OFFSET 0`` skips no rows. It stops Postgres from turning a subquery into a join, so
+the subquery stays one index lookup for each outer row, whatever the statistics say.
+"""
 
 from ...arguments import Id
 from ...db.functions import Function, inline
-from ...db.planner import FEW, by_index
+from ...db.planner import FEW, force_indexes
 from ...db.statements import LIVE, Database, Statement, among
 from ...engine import operations
-from ...engine.durable_call import DurableCall, awaitable, blocking
+from ...engine.durable_call import DurableCall, async_form, sync_form
 from ...status import Reason, StepName
 from .targets import (
     EXCLUSIVE,
@@ -30,25 +34,25 @@ async def _delete_many(call: DurableCall, ids: Ids, children: bool = False) -> i
     """Deletes several workflows in one transaction."""
     targets = Targets(call, "delete", ids)
 
-    def at_once(db: Database, ids: list[str]) -> int | None:
+    def one_round_trip(db: Database, ids: list[str]) -> int | None:
         if rows := DELETE.run_if_read_committed(db, ids=ids, detach_children=True):
             notify_after_commit(db, [Target(*row) for row in rows])
         return len(rows) or None
 
     def work(db: Database) -> int:
         ids = targets.ids()
-        with by_index(db, children or len(ids) > FEW):
+        with force_indexes(db, children or len(ids) > FEW):
             if found := targets.lock_to_delete(db, ids, children=children):
                 delete_locked(db, found)
         return len(found)
 
-    if not children and (count := await targets.try_in_one_round_trip(at_once)) is not None:
+    if not children and (count := await targets.try_in_one_round_trip(one_round_trip)) is not None:
         return count
     return await operations.write(call, StepName.DELETE, work)
 
 
-delete, adelete = blocking(_delete), awaitable(_delete)
-delete_many, adelete_many = blocking(_delete_many), awaitable(_delete_many)
+delete, adelete = sync_form(_delete), async_form(_delete)
+delete_many, adelete_many = sync_form(_delete_many), async_form(_delete_many)
 
 
 def delete_locked(db: Database, targets: list[Target], *, whole_trees: bool = False) -> None:
@@ -76,6 +80,7 @@ _DELETE_ROWS = Statement(
     wakeups AS (
         DELETE FROM dbos_wakeups WHERE id = ANY(ARRAY(
             SELECT id FROM dbos_wakeups
+            -- IS TRUE makes the IN one hashed lookup, not a join that could be a nested loop.
             WHERE workflow_uuid IN (SELECT workflow_uuid FROM gone) IS TRUE
             FOR UPDATE SKIP LOCKED
         ))
@@ -112,7 +117,7 @@ DETACH_CHILDREN = Statement(
     "detach_children",
     f"""
     UPDATE dbos_workflow_status SET parent_workflow_id = NULL
-    WHERE parent_workflow_id = {among("ids")} AND reason IS DISTINCT FROM '{Reason.SETTLING}'
+    WHERE parent_workflow_id = {among("ids")} AND reason IS DISTINCT FROM '{Reason.AWAITING_STEP}'
     """,
 )
 
@@ -128,7 +133,7 @@ DELETE = Function(
         deleted json;
     BEGIN
         FOR {TARGET_VARIABLES} IN {inline(EXCLUSIVE)} LOOP
-            RETURN NEXT;
+            RETURN NEXT;  -- Adds the target_ variables to the result as a row, and carries on.
             locked_ids := locked_ids || target_id;
         END LOOP;
         {inline(_DELETE_ROWS, ids="to_json(locked_ids)")} INTO deleted;

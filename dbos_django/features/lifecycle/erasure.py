@@ -5,10 +5,10 @@ A *subject* is what a workflow was started about, such as a user.
 
 from typing import TYPE_CHECKING
 
-from ...db.planner import FEW, by_index
+from ...db.planner import FEW, force_indexes
 from ...db.statements import Database
 from ...engine import operations
-from ...engine.durable_call import DurableCall, blocking
+from ...engine.durable_call import DurableCall, sync_form
 from ...status import StepName
 from . import deleting
 from .deleting import delete_many
@@ -29,7 +29,7 @@ async def _erase(
         # which that tick starts is found below.
         stopped = schedules.all().delete()[0]
         ids = targets.ids()
-        with by_index(db, len(ids) > FEW):
+        with force_indexes(db, len(ids) > FEW):
             if found := targets.lock_to_delete(db, ids, children=False):
                 deleting.delete_locked(db, found)
         # An ordinary delete records a single count under the same step name. A replay may find
@@ -40,7 +40,7 @@ async def _erase(
     return (counts, 0) if isinstance(counts, int) else counts
 
 
-erase = blocking(_erase)
+erase = sync_form(_erase)
 
 
 def delete_queryset(workflows: "WorkflowQuerySet") -> tuple[int, int]:

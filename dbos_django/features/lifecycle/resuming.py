@@ -1,13 +1,17 @@
-"""Resumes workflows: puts them back on their queues, to continue from their last checkpoints."""
+"""Resumes workflows: puts them back on their queues, to continue from their last checkpoints.
+
+In the SQL, ``OFFSET 0`` skips no rows. It stops Postgres from turning a subquery into a join, so
+the subquery stays one index lookup for each outer row, whatever the statistics say.
+"""
 
 from typing import Any
 
 from ... import arguments
 from ...arguments import Id, Key
 from ...db.functions import Function, inline
-from ...db.planner import FEW, by_index
-from ...db.statements import LIVE, STATE, Database, Row, Statement, among, each
-from ...engine.durable_call import DurableCall, awaitable, blocking
+from ...db.planner import FEW, force_indexes
+from ...db.statements import LIVE, STATUS_NO_INDEX, Database, Row, Statement, among, each
+from ...engine.durable_call import DurableCall, async_form, sync_form
 from ...engine.wakeups import READY
 from ...errors import WrongState
 from ...status import Status, StepName
@@ -45,14 +49,14 @@ async def _resume_many(
     targets = Targets(call, "resume", ids)
     name, key = optional_queue_name(queue), arguments.optional_name(partition, "partition key")
 
-    def at_once(db: Database, ids: list[str]) -> list[str] | None:
+    def one_round_trip(db: Database, ids: list[str]) -> list[str] | None:
         if rows := RESUME.run_if_read_committed(db, ids=ids, partition=key):
             _handle_result(db, rows)
         return ids if rows else None
 
     def work(db: Database) -> list[str]:
         ids = targets.ids()
-        with by_index(db, len(ids) > FEW):
+        with force_indexes(db, len(ids) > FEW):
             found = targets.lock_all(db, ids)
         rows = RESUME.run(db, ids=ids, queue=name, partition=key)
         _handle_result(db, rows)
@@ -60,13 +64,16 @@ async def _resume_many(
         check_new_queue(db, [t for t in found if t.status not in _FINISHED], name, key)
         return ids
 
-    if name is None and (resumed := await targets.try_in_one_round_trip(at_once)) is not None:
+    if (
+        name is None
+        and (resumed := await targets.try_in_one_round_trip(one_round_trip)) is not None
+    ):
         return [Handle(id) for id in resumed]
     return await write_returning_handles(call, StepName.RESUME, work)
 
 
-resume, aresume = blocking(_resume), awaitable(_resume)
-resume_many, aresume_many = blocking(_resume_many), awaitable(_resume_many)
+resume, aresume = sync_form(_resume), async_form(_resume)
+resume_many, aresume_many = sync_form(_resume_many), async_form(_resume_many)
 
 
 def _handle_result(db: Database, rows: list[Row]) -> None:
@@ -101,7 +108,8 @@ _MARK_ENQUEUED = Statement(
             -- A start time marks a workflow as holding a place in its partition. One that had
             -- ended, or that moves to another partition, must wait for a place again.
             started_at_epoch_ms =
-                CASE WHEN {STATE} IN {LIVE} AND {_SAME_PARTITION} THEN started_at_epoch_ms END,
+                CASE WHEN {STATUS_NO_INDEX} IN {LIVE} AND {_SAME_PARTITION}
+                    THEN started_at_epoch_ms END,
             queue_name = coalesce(%(queue)s::text, queue_name),
             queue_partition_key = coalesce(%(partition)s::text, queue_partition_key)
         WHERE workflow_uuid = {among("ids")} AND {MAY_MOVE}
@@ -150,7 +158,7 @@ _REQUEUE = Function(
             {inline(_DROP_KEYS)};
         END IF;
         SELECT json_agg(workflow_uuid) INTO ended_with_keys FROM dbos_workflow_status w
-        WHERE workflow_uuid = {among("ids")} AND {STATE} NOT IN {LIVE}
+        WHERE workflow_uuid = {among("ids")} AND {STATUS_NO_INDEX} NOT IN {LIVE}
             AND former_deduplication_id IS NOT NULL;
         {inline(_MARK_ENQUEUED)};
         IF ended_with_keys IS NULL THEN
@@ -192,9 +200,9 @@ RESUME = Function(
             )
         INTO resumable, cancelled, refusal
         FROM dbos_workflow_status w
-        WHERE workflow_uuid = {among("ids")} AND {STATE} NOT IN {_FINISHED};
+        WHERE workflow_uuid = {among("ids")} AND {STATUS_NO_INDEX} NOT IN {_FINISHED};
         IF refusal IS NOT NULL THEN
-            RETURN NEXT;
+            RETURN NEXT;  -- Adds one row to the result, with only `refusal` set.
             RETURN;
         END IF;
         RETURN QUERY SELECT NULL::text, {TARGET_COLUMNS} FROM dbos_workflow_status

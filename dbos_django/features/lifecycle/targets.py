@@ -55,7 +55,7 @@ TARGET_RESULT = ", ".join(f"{variable} text" for variable in TARGET_VARIABLES.sp
 
 #: An SQL condition that leaves out an undo workflow which is waiting for a cancelled step to
 #: return. A bulk call may include one, and must not make it run before that step has ended.
-MAY_MOVE = f"reason IS DISTINCT FROM '{Reason.SETTLING}'"
+MAY_MOVE = f"reason IS DISTINCT FROM '{Reason.AWAITING_STEP}'"
 
 
 def _lock_statement(mode: str) -> Statement:
@@ -255,7 +255,7 @@ def check_new_queue(
 def notify_after_commit(db: Database, changed: list[Target]) -> None:
     """Arranges to tell waiters and workers that these workflows have changed."""
     db.effects.changed += [target.id for target in changed if target.live]
-    db.effects.work = True
+    db.effects.new_work = True
     db.effects.aborted |= any(target.status == Status.PENDING for target in changed)
 
 

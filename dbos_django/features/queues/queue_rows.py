@@ -2,11 +2,14 @@
 
 A row in ``dbos_queues`` has two sets of limits: ``declared`` comes from the code, and ``overrides``
 is set at run time and takes precedence.
+
+In the SQL, ``OFFSET 0`` skips no rows. It stops Postgres from turning a subquery into a join, so
+the subquery stays one index lookup for each outer row, whatever the statistics say.
 """
 
 from typing import Any
 
-from ...db.statements import LIVE, STATE, Database, Statement, among
+from ...db.statements import LIVE, STATUS_NO_INDEX, Database, Statement, among
 
 _DECLARE = Statement(
     "declare_queues",
@@ -54,7 +57,7 @@ def change(
     db: Database, name: str, limits: dict[str, Any], paused: bool | None, reset: bool
 ) -> None:
     """Adds overrides or, with ``reset``, removes them all. ``paused=None`` leaves that as it is."""
-    db.effects.work = True
+    db.effects.new_work = True
     db.run(_CHANGE, name=name, limits=limits, paused=paused, reset=reset)
 
 
@@ -116,7 +119,8 @@ _PARTITION_HELD = Statement(
         SELECT up.* FROM ancestry, LATERAL (
             SELECT workflow_uuid, parent_workflow_id, queue_name, queue_partition_key
             FROM dbos_workflow_status w
-            WHERE workflow_uuid = ancestry.parent_workflow_id AND {STATE} IN {LIVE} LIMIT 1
+            WHERE workflow_uuid = ancestry.parent_workflow_id AND {STATUS_NO_INDEX} IN {LIVE}
+            LIMIT 1
         ) up
     )
     SELECT target.workflow_uuid, ancestry.workflow_uuid,

@@ -11,7 +11,7 @@ from ... import arguments
 from ...db.statements import Database
 from ...engine import operations
 from ...engine.definitions import declared_queues
-from ...engine.durable_call import DurableCall, awaitable, blocking
+from ...engine.durable_call import DurableCall, async_form, sync_form
 from ...errors import InvalidArgument, WrongState
 from ...inspection import queue_limits
 from ...serialization.classes import stored_in
@@ -152,11 +152,11 @@ def _info(row: queue_limits.StoredQueue) -> QueueInfo:
     )
 
 
-list, alist = blocking(_list), awaitable(_list)
-get, aget = blocking(_get), awaitable(_get)
-create, acreate = blocking(_create), awaitable(_create)
-update, aupdate = blocking(_update), awaitable(_update)
-reset, areset = blocking(_reset), awaitable(_reset)
-pause, apause = blocking(_pause), awaitable(_pause)
-resume, aresume = blocking(_resume), awaitable(_resume)
-delete, adelete = blocking(_delete), awaitable(_delete)
+list, alist = sync_form(_list), async_form(_list)
+get, aget = sync_form(_get), async_form(_get)
+create, acreate = sync_form(_create), async_form(_create)
+update, aupdate = sync_form(_update), async_form(_update)
+reset, areset = sync_form(_reset), async_form(_reset)
+pause, apause = sync_form(_pause), async_form(_pause)
+resume, aresume = sync_form(_resume), async_form(_resume)
+delete, adelete = sync_form(_delete), async_form(_delete)

@@ -12,11 +12,11 @@ from typing import Any
 
 from ... import errors
 from ...arguments import Id
-from ...db.planner import by_index
+from ...db.planner import force_indexes
 from ...db.statements import Database
 from ...db.transactions import Transaction
 from ...engine import operations
-from ...engine.durable_call import DurableCall, awaitable, blocking
+from ...engine.durable_call import DurableCall, async_form, sync_form
 from ...engine.failure_log import FailureTrace
 from ...errors import WrongState
 from ...status import Status, StepName
@@ -54,9 +54,9 @@ async def _retry_and_list(call: DurableCall, ids: Ids, new_keys: bool = False) -
     )
 
 
-retry, aretry = blocking(_retry), awaitable(_retry)
-retry_many, aretry_many = blocking(_retry_many), awaitable(_retry_many)
-retry_and_list = blocking(_retry_and_list)
+retry, aretry = sync_form(_retry), async_form(_retry)
+retry_many, aretry_many = sync_form(_retry_many), async_form(_retry_many)
+retry_and_list = sync_form(_retry_and_list)
 
 
 @dataclass
@@ -82,7 +82,7 @@ def preview(ids: list[str]) -> Plan:
     """Returns the plan for retrying these workflows, or raises what the retry would raise."""
 
     def work(db: Database) -> Plan:
-        with by_index(db):
+        with force_indexes(db):
             return plan(db, ids)
 
     return Transaction(work, repeatable=True).commit()
@@ -121,7 +121,7 @@ def _carry_out(db: Database, make_plan: Callable[[], Plan], *, new_keys: bool) -
     that start at different places in a tree do not deadlock, and the second has nothing to do.
     """
     locked: dict[str, Target] = {}
-    with by_index(db):
+    with force_indexes(db):
         found = make_plan()
         while unlocked := [id for id in found.traces if id not in locked]:
             locked |= {target.id: target for target in targets.lock(db, unlocked)}

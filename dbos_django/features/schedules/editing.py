@@ -16,7 +16,7 @@ from ...conf import config
 from ...db import clock
 from ...db.statements import Database
 from ...engine import definitions, operations
-from ...engine.durable_call import DurableCall, awaitable, blocking
+from ...engine.durable_call import DurableCall, async_form, sync_form
 from ...errors import InvalidArgument, UnknownSchedule
 from ...formatting import did_you_mean
 from ...serialization.classes import stored_in
@@ -330,13 +330,13 @@ async def _put(
     return await operations.write(call, StepName.SCHEDULES, work, repeatable=replace)
 
 
-create, acreate = blocking(_create), awaitable(_create)
-apply, aapply = blocking(_apply), awaitable(_apply)
-update, aupdate = blocking(_update), awaitable(_update)
-get, aget = blocking(_get), awaitable(_get)
-list, alist = blocking(_list), awaitable(_list)
-pause, apause = blocking(_pause), awaitable(_pause)
-resume, aresume = blocking(_resume), awaitable(_resume)
-trigger, atrigger = blocking(_trigger), awaitable(_trigger)
-backfill, abackfill = blocking(_backfill), awaitable(_backfill)
-delete, adelete = blocking(_delete), awaitable(_delete)
+create, acreate = sync_form(_create), async_form(_create)
+apply, aapply = sync_form(_apply), async_form(_apply)
+update, aupdate = sync_form(_update), async_form(_update)
+get, aget = sync_form(_get), async_form(_get)
+list, alist = sync_form(_list), async_form(_list)
+pause, apause = sync_form(_pause), async_form(_pause)
+resume, aresume = sync_form(_resume), async_form(_resume)
+trigger, atrigger = sync_form(_trigger), async_form(_trigger)
+backfill, abackfill = sync_form(_backfill), async_form(_backfill)
+delete, adelete = sync_form(_delete), async_form(_delete)

@@ -1,4 +1,7 @@
-"""The SQL that creates workflows, and that finds the workflow which already has an id or a key."""
+"""The SQL that creates workflows, and finds the one that is in a new workflow's way.
+
+A workflow cannot be created if another has its id, or has its deduplication key on the same queue.
+"""
 
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
@@ -6,7 +9,7 @@ from functools import cache
 from typing import NamedTuple, TypedDict
 
 from ...db.functions import Function
-from ...db.statements import STATE, Database, Statement
+from ...db.statements import STATUS_NO_INDEX, Database, Statement
 from ...engine.checkpoints import OWNED, CallCheckpoint, checkpoint_of
 
 # A larger start_many() is split into several statements.
@@ -28,12 +31,13 @@ class SharedFields:
 
     name: str
     queue: str
-    #: A random mark. If the connection breaks during the commit and the call is sent again, it
-    #: tells the call's own row from another caller's row with the same id.
-    creator: str | None = None
+    #: A random string that identifies this call of ``start``. If the connection breaks during the
+    #: commit and the call is sent again, it tells the call's own row from another caller's.
+    call_token: str | None = None
     partition: str | None = None
     priority: int | None = None
     dedup_key: str | None = None
+    #: Each ``_ms`` field is a duration. ``delay_until`` and ``deadline`` are epoch milliseconds.
     delay_ms: int | None = None
     delay_until: int | None = None
     timeout_ms: int | None = None
@@ -43,7 +47,8 @@ class SharedFields:
     parent: str | None = None
     schedule: str | None = None
     app_name: str | None = None
-    #: These three are JSON text.
+    #: These three are JSON text. ``subjects`` lists the model instances that the workflow is about,
+    #: and ``context`` is what the ``CONTEXT`` hooks captured.
     attributes: str | None = None
     subjects: str | None = None
     context: str | None = None
@@ -51,7 +56,7 @@ class SharedFields:
 
 # For each optional field, the column that it fills and the expression that fills it.
 _OPTIONAL = {
-    "creator": ("creator_xid", "%(creator)s::text"),
+    "call_token": ("creator_xid", "%(call_token)s::text"),
     "partition": ("queue_partition_key", "%(partition)s::text"),
     "priority": ("priority", "coalesce(%(priority)s::int, 0)"),
     "dedup_key": ("deduplication_id", "%(dedup_key)s::text"),
@@ -120,6 +125,7 @@ _START_MANY = Function(
             {_insert_workflows(_OPTIONAL, "id", "format", "FROM given")} RETURNING workflow_uuid
         )
         INSERT INTO dbos_workflow_input (workflow_uuid, inputs)
+        -- IS TRUE makes the IN one hashed lookup, not a join that could be a nested loop.
         SELECT id, inputs FROM given WHERE id IN (SELECT * FROM created) IS TRUE
         RETURNING workflow_uuid;
     END
@@ -136,10 +142,11 @@ def _start_child(fields: tuple[str, ...]) -> Statement:
         FROM owned
         WHERE NOT EXISTS (SELECT FROM dbos_workflow_status WHERE workflow_uuid = %(id)s::text)
     """
-    # A worker prepares statements by name, so each set of fields needs its own.
-    form = sum(1 << index for index, field in enumerate(_OPTIONAL) if field in fields)
+    # A worker prepares statements by name, so each set of fields needs its own name. The
+    # suffix has one bit for each field that is set.
+    field_bits = sum(1 << index for index, field in enumerate(_OPTIONAL) if field in fields)
     return Statement(
-        f"start_child_{form:x}",
+        f"start_child_{field_bits:x}",
         f"""
         WITH {OWNED},
         created AS (
@@ -159,17 +166,20 @@ def insert(
     rows: list[NewWorkflow],
     call_checkpoint: CallCheckpoint | None = None,
 ) -> set[str]:
-    """Creates workflows and returns their ids. It skips one whose id or key is taken.
+    """Creates workflows and returns their ids. It skips one whose id or ``dedup_key`` is taken.
 
     With ``call_checkpoint``, it creates one child and its parent's checkpoint, or neither.
     """
     optional = {field: v for field in _OPTIONAL if (v := getattr(shared, field)) is not None}
     given = {"name": shared.name, "queue": shared.queue, **optional}
-    db.effects.work = True
+    db.effects.new_work = True
     if call_checkpoint:
-        created = db.run(_start_child(tuple(optional)), **rows[0], **(given | {**call_checkpoint}))
+        (child,) = rows
+        created = db.run(_start_child(tuple(optional)), **child, **(given | {**call_checkpoint}))
     elif len(rows) == 1:
-        return {rows[0]["id"]} if _START_ONE.run(db, **rows[0], **given)[0][0] else set()
+        (row,) = rows
+        [(was_created,)] = _START_ONE.run(db, **row, **given)
+        return {row["id"]} if was_created else set()
     else:
         created = [r for batch in _batches(rows) for r in _START_MANY.run(db, rows=batch, **given)]
     return {id for (id,) in created}
@@ -194,7 +204,7 @@ class Existing(NamedTuple):
 
     id: str
     name: str
-    creator: str | None
+    call_token: str | None
 
 
 _FIND_EXISTING = Statement(
@@ -214,7 +224,7 @@ _FIND_EXISTING = Statement(
 
 
 def find_existing(db: Database, shared: SharedFields, id: str) -> Existing | None:
-    """Returns the workflow that has the id or, if none does, the one that has the key."""
+    """Returns the workflow that has the id or, if none does, the one with the deduplication key."""
     rows = db.run(_FIND_EXISTING, id=id, queue=shared.queue, key=shared.dedup_key)
     return min(map(Existing._make, rows), key=lambda found: found.id != id, default=None)
 
@@ -229,14 +239,14 @@ _EXTEND_DEBOUNCE = Statement(
                 least(dbos_now() + %(period)s::bigint, debounce_deadline_epoch_ms),
             -- The subjects go with the new arguments, so that erasing a subject finds them.
             subjects = coalesce(%(subjects)s::jsonb, subjects)
-        WHERE workflow_uuid = %(id)s::text AND {STATE} = 'DELAYED'
+        WHERE workflow_uuid = %(id)s::text AND {STATUS_NO_INDEX} = 'DELAYED'
         RETURNING workflow_uuid
     ),
     -- A stock DBOS client's resume can leave the key on a workflow that is no longer waiting.
     -- Free it, so that the caller's next insert succeeds.
     freed AS (
         UPDATE dbos_workflow_status w SET deduplication_id = NULL
-        WHERE workflow_uuid = %(id)s::text AND {STATE} <> 'DELAYED'
+        WHERE workflow_uuid = %(id)s::text AND {STATUS_NO_INDEX} <> 'DELAYED'
     )
     UPDATE dbos_workflow_input SET inputs = %(inputs)s::text
     WHERE workflow_uuid = (SELECT * FROM extended)

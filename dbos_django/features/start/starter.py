@@ -159,7 +159,7 @@ class Starter:
             dedup_key=options.dedup_key,
             attributes=options.attributes,
             schedule=options.schedule,
-            creator=options.id and os.urandom(8).hex(),
+            call_token=options.id and os.urandom(8).hex(),
             # A workflow that is not defined here may belong to another project on this database.
             app_name=config().app_name if definition else None,
             parent=parent.id if parent and parent.definition.has_children else None,
@@ -216,7 +216,7 @@ class Starter:
                 # The id belongs to a child from before the parent was rewound, continued as new,
                 # or deleted and started again.
                 new["id"] = _with_random_suffix(new["id"])
-            elif options.id is None or existing.creator == shared.creator:
+            elif options.id is None or existing.call_token == shared.call_token:
                 break  # An earlier try of this call created it.
             else:
                 return self._use_existing(existing, f"The id {existing.id!r}", options.id_reuse)
