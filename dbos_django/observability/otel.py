@@ -93,6 +93,12 @@ class Tracing:
             yield
 
 
+def flush() -> None:
+    """Exports the spans that are waiting. An executor may end without running exit handlers."""
+    if force_flush := getattr(trace.get_tracer_provider(), "force_flush", None):
+        force_flush()
+
+
 def _describe(run: WorkflowRun) -> dict[str, Any]:
     return {"dbos.workflow.id": run.id, "dbos.workflow.name": run.claim.name}
 

@@ -7,12 +7,13 @@ from functools import partial
 from typing import Any
 
 from django.db import Error as DatabaseError
-from django.db import connections
-from prometheus_client import REGISTRY, CollectorRegistry, Counter, Histogram, start_http_server
+from django.db import connections, transaction
+from prometheus_client import REGISTRY, CollectorRegistry, Counter, Histogram
 from prometheus_client.core import GaugeMetricFamily, Metric
 from prometheus_client.registry import Collector
 
 from .. import signals
+from ..conf import config
 from ..engine import definitions
 from ..errors import SetupError
 from ..inspection import clock, labels, queue_stats, workers
@@ -39,29 +40,17 @@ _STATES = {
 _BUCKETS = (0.001, 0.005, 0.025, 0.1, 0.25, 1, 2.5, 10, 30, 120, 600, 3600)
 
 
-def serve(host: str, port: int) -> int:
-    """Serves the metrics for ``runworkflows --metrics``.
-
-    Returns the port, which 0 leaves to the system.
-    """
-    count_events()
-    REGISTRY.register(QueueCollector())
-    server, _ = start_http_server(port, host)
-    logger.info("Metrics are on %s, port %d", host, server.server_port)
-    return server.server_port
-
-
 def count_events(registry: CollectorRegistry = REGISTRY) -> None:
     """From now on, counts this process's workflow events and times its steps."""
     events = Counter(
         "dbos_workflow_events",
-        "What has happened to workflows in this process.",
+        "What has happened to workflows.",
         ["workflow", "event"],
         registry=registry,
     )
     steps = Histogram(
         "dbos_step_duration_seconds",
-        "How long attempts of steps took in this process.",
+        "How long attempts of steps took.",
         ["step", "outcome"],
         buckets=_BUCKETS,
         registry=registry,
@@ -91,11 +80,15 @@ class QueueCollector(Collector):
     def collect(self) -> list[Metric]:
         # Use a new thread, so that closing its connection cannot affect the caller's connection.
         with ThreadPoolExecutor(1, "dbos-metrics") as thread:
-            return thread.submit(self._collect).result()
+            return thread.submit(self.read).result()
 
-    def _collect(self) -> list[Metric]:
+    def read(self) -> list[Metric]:
+        """Queries the database on this thread's connection, and closes it."""
+        alias = config().database
         try:
-            gauges = list(_gauges())
+            with transaction.atomic(alias), connections[alias].cursor() as cursor:
+                cursor.execute("SET LOCAL statement_timeout = '5s'")
+                gauges = list(_gauges())
         except (DatabaseError, SetupError) as error:
             logger.warning("The queues' metrics cannot be read: %s", error)
             gauges = []

@@ -10,6 +10,7 @@ from collections.abc import Callable
 from typing import NoReturn
 
 from .. import forks, processes
+from ..background import start_thread
 from ..conf import config
 from ..db import borrowing, worker_connection
 from ..db.notifications import Notice, notifier
@@ -33,6 +34,7 @@ _TICK_SECONDS = 0.05
 #: An abandoned attempt gets this long to return, before its process is replaced to be rid of it.
 _ABANDONED_SECONDS = 3
 _SOLO_IDLE_SECONDS = 1
+_EXIT_HOOK_SECONDS = 3
 
 
 class Executor:
@@ -71,6 +73,7 @@ class Executor:
             elif self._options.burst and self._is_drained():
                 self._board.stop(self._options.grace)
         self._wind_down()
+        self._run_exit_hooks()
         if self._pool.runs or self._pool.abandoned:
             # Those steps belong to others now, and an ordinary exit would wait for their threads.
             processes.kill_descendants(os.getpid())
@@ -213,6 +216,13 @@ class Executor:
         for service in self._services:
             service.finish()
         notifier.relay = notifier.on_notice = None
+
+    def _run_exit_hooks(self) -> None:
+        """They send data elsewhere, so they get threads and only a little time."""
+        threads = [start_thread("exit", hook) for hook in self._options.on_executor_exit]
+        deadline = time.monotonic() + _EXIT_HOOK_SECONDS
+        for thread in threads:
+            thread.join(max(deadline - time.monotonic(), 0))
 
     def _is_done(self) -> bool:
         pool = self._pool

@@ -1,6 +1,7 @@
 """The options of ``runworkflows``, as the worker uses them."""
 
-from collections.abc import Callable, Sequence
+import threading
+from collections.abc import Callable
 from dataclasses import dataclass, field
 
 from . import machine
@@ -22,8 +23,11 @@ class WorkerOptions:
     #: How many seconds running steps get to finish at a stop.
     grace: float = 25
     burst: bool = False
-    #: Called in each executor as it starts.
-    on_executor_start: Sequence[Callable[[], object]] = ()
+    #: Called in each executor as it starts, and as it ends unless it is killed.
+    on_executor_start: list[Callable[[], object]] = field(default_factory=list)
+    on_executor_exit: list[Callable[[], object]] = field(default_factory=list)
+    #: A thread of the supervisor holds this while it does something that a fork must not copy.
+    no_fork: threading.Lock = field(default_factory=threading.Lock)
     #: An executor may end by raising ``SystemExit``, which runs the project's exit handlers. That
     #: is wrong under ``call_command``, where it would go on to run the caller's code.
     owns_process: bool = False

@@ -199,7 +199,10 @@ class Supervisor:
             return False
         # During a beat, that thread may hold a lock inside libpq that the child would inherit. And
         # a beat must know of every executor that can have claimed anything.
+        if not self.options.no_fork.acquire(timeout=0.1):
+            return False
         if not self._heartbeat.beating.acquire(blocking=False):
+            self.options.no_fork.release()
             return False
         self._board.clear(state)
         state.is_solo, tag = is_solo, os.urandom(4).hex()
@@ -213,6 +216,7 @@ class Supervisor:
             return False
         finally:
             self._heartbeat.beating.release()
+            self.options.no_fork.release()
         if child.pid == 0:
             self._become_executor(child)
         return True

@@ -45,10 +45,10 @@ def parse(text):
     }
 
 
-def scrape(worker):
+def scrape(worker, query=""):
     port = re.search(r"Metrics are on 127.0.0.1, port (\d+)", worker.log)[1]
     with closing(HTTPConnection("127.0.0.1", int(port), timeout=30)) as http:
-        http.request("GET", "/metrics")
+        http.request("GET", "/metrics" + query)
         return parse(http.getresponse().read())
 
 

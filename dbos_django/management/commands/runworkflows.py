@@ -7,7 +7,6 @@ import re
 import signal
 import sys
 import time
-from collections.abc import Callable
 from typing import Any
 
 from django.core.management.base import BaseCommand, CommandError, CommandParser
@@ -56,6 +55,13 @@ def _address(text: str) -> tuple[str, int]:
 
 def _unusable(error: Exception) -> CommandError:
     return CommandError(f"The database cannot be used: {error}")
+
+
+def _flush_spans() -> None:
+    if "opentelemetry.trace" in sys.modules:
+        from ...observability import otel
+
+        otel.flush()
 
 
 class Command(BaseCommand):
@@ -117,16 +123,16 @@ class Command(BaseCommand):
         logs.set_up_worker(options["verbosity"])
         if options["reload"] and options["burst"]:
             raise CommandError("--reload runs until it is stopped, so it cannot go with --burst.")
-        on_executor_start: list[Callable[[], object]] = []
-        worker = Supervisor(self._worker_options(options, on_executor_start))
+        worker = Supervisor(self._worker_options(options))
         if options["reload"] and not reloading.is_launched():
             connections.close_all()
             sys.exit(reloading.Launcher().run())
         watcher = reloading.Watcher(worker.stop)
         if options["reload"]:
-            on_executor_start.append(watcher.start)
+            worker.options.on_executor_start.append(watcher.start)
         if options["metrics"]:
-            self._serve_metrics(*options["metrics"])
+            self._serve_metrics(worker.options, *options["metrics"])
+        worker.options.on_executor_exit.append(_flush_spans)
         signals: list[float] = []
 
         def on_signal(number: int, frame: object) -> None:
@@ -147,9 +153,7 @@ class Command(BaseCommand):
             logging.shutdown()
             forks.exit_now(reloading.RESTART if healthy else 1)
 
-    def _worker_options(
-        self, options: dict[str, Any], on_executor_start: list[Callable[[], object]]
-    ) -> WorkerOptions:
+    def _worker_options(self, options: dict[str, Any]) -> WorkerOptions:
         given = options["queues"] or []
         names = given.split(",") if isinstance(given, str) else given
         served = [name.strip() for name in names if name.strip()]
@@ -180,7 +184,6 @@ class Command(BaseCommand):
             max_memory=max_memory,
             grace=options["grace"],
             burst=options["burst"],
-            on_executor_start=on_executor_start,
             owns_process=self._owns_process,
         )
 
@@ -191,12 +194,14 @@ class Command(BaseCommand):
                 f"The workflow tables are missing or out of date. Run `{migrate_command()}`."
             )
 
-    def _serve_metrics(self, host: str, port: int) -> None:
+    def _serve_metrics(self, options: WorkerOptions, host: str, port: int) -> None:
         try:
-            from ...observability import prometheus
+            from ...observability.endpoint import Endpoint
         except ImportError as error:
             raise CommandError("--metrics needs `pip install dbos-django[prometheus]`.") from error
         try:
-            prometheus.serve(host, port)
+            endpoint = Endpoint(host, port, options.no_fork)
         except OSError as error:
             raise CommandError(f"Metrics cannot be served on {host}:{port}: {error}") from error
+        options.on_executor_start.append(endpoint.start_reporting)
+        options.on_executor_exit.append(endpoint.report)
