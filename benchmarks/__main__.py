@@ -41,7 +41,7 @@ def arguments() -> argparse.Namespace:
     add("--only", choices=["ours"], help="leaves out the other contenders")
     add("--json", type=Path, metavar="FILE", help="saves every trial's figures")
     add("--chart", type=Path, metavar="FILE.svg", help="draws the table's ratios")
-    add("--wrap", metavar="COMMAND", help="prefixes our worker: 'py-spy record -o flames.svg --'")
+    add("--wrap", metavar="COMMAND", help="prefixes our worker: 'py-spy record -s -o out.svg --'")
     options = parser.parse_args()
     known = {*listing, *(row.name for group in GROUPS for row in group.rows)}
     if unknown := set(options.names) - known:

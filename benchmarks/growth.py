@@ -16,7 +16,7 @@ def _tables() -> Iterator[Row]:
         Trial(OURS, backlogs.drain, 15_000, after=Trial(OURS, conditions.load_history, ended))
         for ended in (10_000, 1_000_000)
     )
-    title = "Drain beside 1,000,000 ended and 100,000 parked workflows / a hundredth of those"
+    title = "Drain beside 1,000,000 ended and 100,000 suspended workflows / a hundredth of those"
     yield Row("history", title, _WITHIN_A_FIFTH, many["rate"], few["rate"])
     new = Trial(OURS, conditions.without_statistics, 15_000)
     title = "Drain on a new database with no statistics / on the small, analyzed one"
@@ -53,7 +53,7 @@ def _management() -> Iterator[Row]:
 def _workers() -> Iterator[Row]:
     trials = {n: Trial(OURS, partial(workers.side_by_side, count=n), 480) for n in (1, 2, 4)}
     for count in (2, 4):
-        title = f"Steps that wait 50 ms: {count} workers / 1"
+        title = f"Steps that wait 50 ms: {count} workers of 32 threads / 1"
         yield Row(
             "workers", title, at_least(0.85 * count), trials[count]["rate"], trials[1]["rate"]
         )

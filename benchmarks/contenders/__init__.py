@@ -16,6 +16,8 @@ class Entrant(NamedTuple):
 
 OURS = Entrant("dbos_django", f"{__name__}.ours:Ours", is_ours=True)
 DBOS = Entrant("DBOS", f"{__name__}.stock:Stock")
+UNTUNED_DBOS = Entrant("DBOS", f"{__name__}.stock:Untuned")
 OUR_TASKS = Entrant("dbos_django", f"{__name__}.task_backends:OurTasks", is_ours=True)
 TASKS_DB = Entrant("django-tasks-db", f"{__name__}.task_backends:TasksDb")
+CELERY = Entrant("Celery", f"{__name__}.prefork:Prefork")
 PROCRASTINATE = Entrant("Procrastinate", f"{__name__}.procrastinating:Procrastinate")

@@ -2,12 +2,13 @@
 
 import os
 import subprocess
+import sys
 import tempfile
 import time
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, suppress
-from typing import Any
+from typing import Any, NamedTuple
 
 import psutil
 import psycopg
@@ -24,6 +25,11 @@ class WrongResult(Exception):
 def expect(what: str, found: object, wanted: object) -> None:
     if found != wanted:
         raise WrongResult(f"{what}: wanted {wanted!r:.200}, found {found!r:.200}")
+
+
+class Usage(NamedTuple):
+    megabytes: float
+    threads: int
 
 
 class Contender(ABC):
@@ -64,9 +70,16 @@ class Contender(ABC):
                 while self._workers:
                     _stop(self._workers.pop())
 
-    @property
-    def worker(self) -> psutil.Process:
-        return _unwrapped(self._workers[0])
+    def usage(self) -> Usage:
+        """What the first worker uses now, in all its processes together."""
+        memory = threads = 0
+        for process in _tree(_unwrapped(self._workers[0])):
+            with suppress(psutil.NoSuchProcess):
+                # Where the system can, it divides a shared page among the processes that have it.
+                sizes = process.memory_full_info()
+                memory += getattr(sizes, "pss", sizes.rss)
+                threads += process.num_threads()
+        return Usage(memory / 1e6, threads)
 
     def wait_until(self, condition: Callable[[], object]) -> None:
         deadline = time.monotonic() + _PATIENCE_SECONDS
@@ -78,10 +91,15 @@ class Contender(ABC):
             time.sleep(0.1)
 
 
+def _tree(process: psutil.Process) -> list[psutil.Process]:
+    """The process and its descendants, each after its parent."""
+    return [process, *process.children(recursive=True)]
+
+
 def _unwrapped(worker: subprocess.Popen[bytes]) -> psutil.Process:
-    """The worker itself, under a profiler if there is one."""
-    process = psutil.Process(worker.pid)
-    return [process, *process.children(recursive=True)][-1]
+    """The worker's first process, under a profiler if there is one."""
+    tree = _tree(psutil.Process(worker.pid))
+    return next((found for found in tree if found.cmdline()[:1] == [sys.executable]), tree[0])
 
 
 def _stop(worker: subprocess.Popen[bytes]) -> None:
@@ -92,7 +110,9 @@ def _stop(worker: subprocess.Popen[bytes]) -> None:
             try:
                 worker.wait(30)
             except subprocess.TimeoutExpired:
-                process.kill()
+                for survivor in _tree(process):
+                    with suppress(psutil.NoSuchProcess):
+                        survivor.kill()
     worker.wait()
 
 

@@ -93,3 +93,10 @@ class Stock(Engine):
             "steps": lambda id: len(client.list_workflow_steps(id)),
             "list": lambda id: len(listing(status="SUCCESS", limit=50)),
         }
+
+
+class Untuned(Stock):
+    """Its queue has DBOS's default settings, which put no bound on how many workflows run."""
+
+    def worker_command(self, queue: str) -> list[str]:
+        return [*super().worker_command(queue), "--untuned"]

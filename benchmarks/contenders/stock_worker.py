@@ -1,13 +1,18 @@
-"""A DBOS worker for one queue, with the same workflows as the site's, tuned in its favour."""
+"""A DBOS worker for one queue, with the same workflows as the site's.
+
+It is tuned in DBOS's favour for short steps, unless it is given ``--untuned``.
+"""
 
 import random
 import signal
 import sys
+import time
 from typing import Any
 
 import sqlalchemy
 from dbos import DBOS, SQLAlchemyDatasource
 
+from ..computation import compute
 from .stock import POLL_SECONDS, database_url
 
 _CONCURRENCY = 32
@@ -38,6 +43,17 @@ def draw() -> int:
     return random.getrandbits(30)
 
 
+@DBOS.step()
+def request(number: int) -> int:
+    time.sleep(0.1)
+    return number + 1
+
+
+@DBOS.step()
+def calculate(number: int) -> int:
+    return compute(number)
+
+
 # Its default, SERIALIZABLE, is slower and more than ours gives.
 @source.transaction(isolation_level="READ COMMITTED")
 def insert(number: int) -> int:
@@ -63,6 +79,16 @@ async def three_async_steps(number: int) -> int:
 @DBOS.workflow()
 def three_transactions(number: int) -> int:
     return insert(insert(insert(number)))
+
+
+@DBOS.workflow()
+def three_requests(number: int) -> int:
+    return request(request(request(number)))
+
+
+@DBOS.workflow()
+def one_computation(number: int) -> int:
+    return calculate(number)
 
 
 @DBOS.workflow()
@@ -127,5 +153,8 @@ def call_children(count: int) -> int:
 if __name__ == "__main__":
     queue = sys.argv[1]
     DBOS.launch()
-    DBOS.register_queue(queue, polling_interval_sec=POLL_SECONDS, **_LIMITS[queue])
+    if "--untuned" in sys.argv:
+        DBOS.register_queue(queue)
+    else:
+        DBOS.register_queue(queue, polling_interval_sec=POLL_SECONDS, **_LIMITS[queue])
     signal.pause()

@@ -30,6 +30,7 @@ def start_many(engine: Engine, size: int) -> Figures:
 
 
 def read(engine: Engine, size: int, call: str, answer: object) -> Figures:
+    size = max(size, 50)  # The list must be full at any scale.
     figures, answers = _time(engine, call, _ended(engine, size))
     expect("the answers", answers, [answer] * size)
     return figures

@@ -12,16 +12,18 @@ _TABLES = ("workflow_status", "workflow_input", "workflow_output", "operation_ou
 
 
 def load_history(ours: Ours, size: int) -> Figures:
-    """Leaves ``size`` ended workflows and a tenth as many parked: copies of two real ones."""
-    parked = max(size // 10, 1)
+    """Leaves ``size`` ended workflows and a tenth as many suspended: copies of two real ones."""
+    suspended = max(size // 10, 1)
     with ours.workers():
-        ended_id, parked_id = ours.start("three_steps", 0), ours.start("sleeper", 0)
+        ended_id, suspended_id = ours.start("three_steps", 0), ours.start("sleeper", 0)
         ours.wait_until(ours.is_idle)
     for table in _TABLES:
         _copy(ours, ours.prefix + table, ended_id, size - 1)
-        _copy(ours, ours.prefix + table, parked_id, parked - 1)
+        _copy(ours, ours.prefix + table, suspended_id, suspended - 1)
     ours.db.execute("VACUUM ANALYZE")
-    expect("ended and parked", (ours.count("SUCCESS"), ours.count("SUSPENDED")), (size, parked))
+    expect(
+        "ended and suspended", (ours.count("SUCCESS"), ours.count("SUSPENDED")), (size, suspended)
+    )
     return {}
 
 

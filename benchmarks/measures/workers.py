@@ -17,14 +17,20 @@ from ..rows import Figures
 from . import numbers, pace
 
 _WARM_UP = 2_000
+#: By then a worker with nothing to do has let its spare threads and processes go.
+_SETTLE_SECONDS = 15
 
 
 def side_by_side(ours: Ours, size: int, count: int) -> Figures:
-    """``size`` workflows for each worker, held back until all the workers are up."""
+    """``size`` workflows for each worker, held back until all the workers are up.
+
+    Each worker has a cap, or the first one would use the whole machine and leave nothing to add.
+    """
+    serving = "SELECT count(*) FROM dbos_workers WHERE processes > 0"
     dbos.queues.pause("default")
     ids = ours.start_many("three_waits", numbers(size * count))
-    with ours.workers(count):
-        ours.wait_until(lambda: ours.value("SELECT count(*) FROM dbos_workers") == count)
+    with ours.workers(count, options=["--concurrency=32"]):
+        ours.wait_until(lambda: ours.value(serving) == count)
         dbos.queues.resume("default")
         ours.wait_until(ours.is_idle)
     expect("results", ours.results(ids), [number + 3 for number in range(len(ids))])
@@ -35,14 +41,11 @@ def sleepers(ours: Ours, size: int) -> Figures:
     def put_to_sleep(count: int, label: str) -> Figures:
         ours.start_many("sleeper", [(0,)] * count)
         ours.wait_until(ours.is_idle)
-        return {
-            f"{label} thread count": ours.worker.num_threads(),
-            f"{label} megabytes": ours.worker.memory_info().rss / 1e6,
-        }
+        time.sleep(_SETTLE_SECONDS)
+        usage = ours.usage()
+        return {f"{label} thread count": usage.threads, f"{label} megabytes": usage.megabytes}
 
     with ours.workers():
-        # Threads are made on demand, and steps that wait call for all of them.
-        ours.results(ours.start_many("three_waits", numbers(100)))
         figures = put_to_sleep(_WARM_UP, "warm") | put_to_sleep(size, "loaded")
     expect("sleepers", ours.count("SUSPENDED"), _WARM_UP + size)
     return figures
@@ -86,6 +89,7 @@ def waiters(ours: Ours, size: int, count: int) -> Figures:
 
 def neighbour(ours: Ours, size: int) -> Figures:
     """Start to result for a quiet tenant, while a busy one has ``size`` workflows waiting."""
+    size = max(size, 1_000)  # The backlog must outlast the start of the worker at any scale.
     last = dbos.handle(ours.start_many("three_waits", numbers(size), "tenants", "busy")[-1])
     waits: list[float] = []
     with ours.workers():

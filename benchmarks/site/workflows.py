@@ -6,6 +6,7 @@ from datetime import datetime, timedelta
 
 import dbos_django as dbos
 
+from ..computation import compute
 from .models import Entry
 
 # The rate is never reached: what is measured is the cost of keeping count.
@@ -27,6 +28,17 @@ async def aincrement(number: int) -> int:
 @dbos.step
 def draw() -> int:
     return random.getrandbits(30)
+
+
+@dbos.step
+def request(number: int) -> int:
+    time.sleep(0.1)
+    return number + 1
+
+
+@dbos.step
+def calculate(number: int) -> int:
+    return compute(number)
 
 
 @dbos.transaction
@@ -53,6 +65,16 @@ async def three_async_steps(number: int) -> int:
 @dbos.workflow
 def three_transactions(number: int) -> int:
     return insert(insert(insert(number)))
+
+
+@dbos.workflow
+def three_requests(number: int) -> int:
+    return request(request(request(number)))
+
+
+@dbos.workflow
+def one_computation(number: int) -> int:
+    return calculate(number)
 
 
 @dbos.workflow
