@@ -7,7 +7,7 @@ built from its ``read``, ``write`` and ``wait``.
 - What a run starts from: ``definitions``, ``claim``, ``host`` and ``code_digest``.
 - Durable calls: ``durable_call``, ``scope``, ``run_transactions`` and ``outcomes``.
 - Steps: ``step_runner``, ``attempts`` and ``idempotency``.
-- History and replay: ``checkpoints``, ``fingerprints`` and ``dry_run``.
+- History and replay: ``checkpoints``, ``large_reads``, ``fingerprints`` and ``dry_run``.
 - Waits: ``waiting``, ``suspending``, ``shared_poller`` and ``wakeups``.
 - Async workflows: ``concurrent_calls`` and ``event_loop``.
 - Refusing code that would not replay the same way: ``guards`` and ``thread_origins``.

@@ -8,6 +8,7 @@ the subquery stays one index lookup for each outer row, whatever the statistics 
 """
 
 from collections import defaultdict
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple, TypedDict
 
@@ -24,6 +25,7 @@ from ..db.statements import (
     keyed,
 )
 from ..status import StepName
+from .claim import SMALL_BYTES
 from .outcomes import Outcome
 
 
@@ -52,6 +54,21 @@ class History:
     #: The names of the checkpoints that a retry has superseded, which a replay skips. They are not
     #: in ``steps``.
     superseded: dict[int, str] = field(default_factory=dict)
+    #: If it was too large to come with the claim, and so is still empty: its size, or for one with
+    #: very many steps, the size of a part. See ``large_reads``.
+    left_out_bytes: int = 0
+
+    def add(self, row: Sequence[Any]) -> None:
+        """Adds a checkpoint or an unfinished step, as the statements below return them."""
+        position, name, fingerprint, is_superseded = row[0], row[1], row[9], row[10]
+        if row[6] is not None:
+            self.unfinished[position] = UnfinishedStep(name, *row[6:9])
+        elif is_superseded:
+            self.superseded[position] = name
+        else:
+            self.steps[position] = name, Outcome(*row[2:6])
+            if fingerprint is not None:
+                self.fingerprints[position] = fingerprint
 
 
 def checkpoint(
@@ -259,40 +276,65 @@ def write_attempts(db: Database, rows: list[Write]) -> dict[int, NotWritten]:
     return not_written(db.run(_WRITE_ATTEMPTS, rows=rows))
 
 
-_READ = Statement(
-    "read_history",
+#: The size of a checkpoint's texts. Postgres knows it without reading them.
+OUTCOME_BYTES = "(coalesce(octet_length(output), 0) + coalesce(octet_length(error), 0))"
+#: About how much memory a checkpoint takes beside those.
+_ROW_BYTES = 100
+_MAX_MEASURED_ROWS = 2000
+
+
+def unfinished_of(id: str) -> str:
+    """Returns SQL for a workflow's unfinished steps, as rows for ``History.add``."""
+    return f"""
+        SELECT DISTINCT ON (function_id) function_id, function_name, NULL, NULL, NULL, NULL,
+            attempt, started_at_epoch_ms, due_at_epoch_ms, NULL::bigint, NULL::bool
+        FROM dbos_step_attempts WHERE workflow_uuid = {id}
+        ORDER BY function_id DESC, attempt DESC
+    """
+
+
+_HISTORY = f"""
+    SELECT function_id, function_name, output, error, serialization, child_workflow_id,
+        NULL::int, NULL::bigint, NULL::bigint, fingerprint, superseded
+    FROM dbos_operation_outputs WHERE workflow_uuid = id
+    UNION ALL ({unfinished_of("id")})
+    OFFSET 0
+"""
+
+_READ = Statement("read_history", f"SELECT id, h.* FROM {each('ids')} id, LATERAL ({_HISTORY}) h")
+
+
+def read(db: Database, ids: list[str]) -> defaultdict[str, History]:
+    """Returns the whole history of each of these workflows."""
+    histories: defaultdict[str, History] = defaultdict(History)
+    for row in db.run(_READ, ids=ids):
+        histories[row[0]].add(row[1:])
+    return histories
+
+
+_READ_SMALL = Statement(
+    "read_small_histories",
     f"""
-    SELECT id, h.* FROM {each("ids")} id, LATERAL (
-        SELECT function_id, function_name, output, error, serialization, child_workflow_id,
-            NULL::int, NULL::bigint, NULL::bigint, fingerprint, superseded
-        FROM dbos_operation_outputs WHERE workflow_uuid = id
-        UNION ALL (
-            SELECT DISTINCT ON (function_id) function_id, function_name, NULL, NULL, NULL, NULL,
-                attempt, started_at_epoch_ms, due_at_epoch_ms, NULL::bigint, NULL::bool
-            FROM dbos_step_attempts WHERE workflow_uuid = id
-            ORDER BY function_id DESC, attempt DESC
-        )
-        OFFSET 0
-    ) h
+    SELECT id, size, h.* FROM {each("ids")} id, LATERAL (
+        SELECT coalesce(sum(bytes + {_ROW_BYTES}), 0) AS size FROM (
+            SELECT {OUTCOME_BYTES} AS bytes FROM dbos_operation_outputs WHERE workflow_uuid = id
+            LIMIT {_MAX_MEASURED_ROWS}
+        ) first_rows
+    ) measured
+    -- With OFFSET 0, the size is checked once, before anything of the history is read.
+    LEFT JOIN LATERAL (SELECT * FROM ({_HISTORY}) h WHERE size <= {SMALL_BYTES} OFFSET 0) h ON true
     """,
 )
 
 
-def read(db: Database, ids: list[str]) -> defaultdict[str, History]:
-    """Returns the history of each of these workflows."""
+def read_small(db: Database, ids: list[str]) -> defaultdict[str, History]:
+    """Returns the histories that are small. Of the others, it sets only ``left_out_bytes``."""
     histories: defaultdict[str, History] = defaultdict(History)
-    for row in db.run(_READ, ids=ids):
-        history, position, name, (fingerprint, superseded) = histories[row[0]], *row[1:3], row[10:]
-        if row[7] is not None:
-            history.unfinished[position] = UnfinishedStep(name, *row[7:10])
-        elif superseded:
-            history.superseded[position] = name
-        else:
-            history.steps[position] = name, Outcome(*row[3:7])
-            if fingerprint is not None:
-                history.fingerprints[position] = fingerprint
-    for history in histories.values():
-        history.superseded = dict(sorted(history.superseded.items()))
+    for row in db.run(_READ_SMALL, ids=ids):
+        if row[2] is not None:
+            histories[row[0]].add(row[2:])
+        elif row[1] > SMALL_BYTES:
+            histories[row[0]].left_out_bytes = row[1]
     return histories
 
 

@@ -3,6 +3,9 @@
 from dataclasses import dataclass
 from typing import NamedTuple
 
+#: A claim brings a workflow's arguments, and its history, only up to this size each.
+SMALL_BYTES = 64 * 1024
+
 
 class Claimant(NamedTuple):
     """The facts about a worker that decide which workflows it may claim."""
@@ -51,6 +54,8 @@ class Claim:
     has_parent: bool = False
     #: How many runs in a row an outage has ended.
     outages: int = 0
+    #: The size of ``inputs``, if they were too large to come with the claim. See ``large_reads``.
+    left_out_bytes: int = 0
 
     @property
     def has_history(self) -> bool:

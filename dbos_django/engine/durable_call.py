@@ -131,11 +131,18 @@ class DurableCall(TrackedCall):
     def fingerprint(self, offset: int = 0) -> int | None:
         return self.fingerprints[offset] if offset < len(self.fingerprints) else None
 
-    def replay(self, name: str) -> Outcomes:
+    async def replay(self, name: str) -> Outcomes:
         """Returns the outcomes that earlier runs recorded at this call's step ids.
 
         If they were recorded by a different call, this ends the run, usually as ``Blocked``.
         """
+        outcomes = self._recorded(name)
+        if outcomes and (fill := self.body.fill_outcomes) is not None:
+            await fill(self, outcomes)
+        return outcomes
+
+    def _recorded(self, name: str) -> Outcomes:
+        """Does the same as ``replay``, except that the text of a large outcome may be missing."""
         if (run := self.run) is None or not run.furthest_recorded:
             return {}
         if self._replayed is None:
@@ -151,7 +158,7 @@ class DurableCall(TrackedCall):
 
         A recorded error counts for the whole call, so after one nothing is left to do.
         """
-        if not (recorded := self.replay(name)):
+        if not (recorded := self._recorded(name)):
             return range(self.count)
         if any(outcome.error is not None for outcome in recorded.values()):
             return ()

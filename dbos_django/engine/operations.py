@@ -78,7 +78,7 @@ async def write_outcomes(
         return await commit_unrecorded(
             call, work, writes=True, single=single, repeatable=repeatable
         )
-    recorded = call.replay(name)
+    recorded = await call.replay(name)
     if not call.unrecorded(name):
         return recorded
     if shortcut is not None and (outcome := await try_shortcut(call, name, shortcut)) is not None:
@@ -91,7 +91,7 @@ async def wait(call: DurableCall, watched: Wait, timeout: When | None) -> Outcom
 
     CONTRIBUTING.md has the checklist for adding a kind of wait.
     """
-    recorded = call.replay(watched.name)
+    recorded = await call.replay(watched.name)
     if watched.is_answered(recorded):
         return recorded
     return recorded | await waiting.watch(call, watched, timeout)
@@ -103,7 +103,7 @@ async def remember(call: DurableCall, name: str, choose: Callable[[], T], ends_a
     ``ends_at`` is stored as the checkpoint's completion time, if it lies in the future.
     """
     run = call.body
-    if (outcome := call.replay(name).get(0)) is None:
+    if (outcome := (await call.replay(name)).get(0)) is None:
         outcome = Outcome.of(choose())
         await suspending.until_allowed(call)
         now = run.now()

@@ -2,8 +2,8 @@
 
 import threading
 import time
-from collections.abc import Callable
-from typing import Protocol
+from collections.abc import Awaitable, Callable
+from typing import Any, Protocol
 
 from .. import causes
 from ..db.ownership import LatestCheckpoints, Write
@@ -17,7 +17,7 @@ from .definitions import WorkflowDefinition
 from .failure_log import FailureLog
 from .fingerprints import SwapDetector
 from .host import RunHost
-from .outcomes import Outcome
+from .outcomes import Outcome, Outcomes
 from .run_results import Blocked, Interrupt, Released, RunResult, Stopped, WaitCondition
 
 #: The limit on the length of a history. All of it is replayed each time that the workflow is woken.
@@ -39,6 +39,10 @@ class WorkflowRun:
 
     #: The step id that the next durable call will get.
     next_id = 1
+    #: The highest step id that an earlier run reached.
+    furthest_recorded = 0
+    #: If the history is large, this completes the outcomes that a call has taken from it.
+    fill_outcomes: Callable[[Any, Outcomes], Awaitable[None]] | None = None
     #: Once this is set, the run has ended, whatever the body does afterwards.
     result: RunResult | None = None
     #: How many durable calls the body has tried to make since the run ended.
@@ -77,11 +81,7 @@ class WorkflowRun:
         self.claim = claim
         self.id = claim.id
         self.definition = definition
-        self.history = history = history or History()
-        #: The highest step id that an earlier run reached.
-        self.furthest_recorded = (
-            max([0, *history.steps, *history.unfinished]) if claim.has_history else 0
-        )
+        self.use_history(history or History())
         #: Protects ``attempts``, and is held while one of them is aborted.
         self.lock = threading.RLock()
         self.attempts: set[Abortable] = set()
@@ -93,6 +93,13 @@ class WorkflowRun:
         #: The step ids of the errors that this run has replayed from the history.
         self.replayed_failures: set[int] = set()
         self._skew = claim.now - time.monotonic() * 1000
+
+    def use_history(self, history: History) -> None:
+        if history.superseded:
+            history.superseded = dict(sorted(history.superseded.items()))
+        if self.claim.has_history:
+            self.furthest_recorded = max([0, *history.steps, *history.unfinished])
+        self.history = history
 
     def now(self) -> int:
         """Returns the database's time, estimated from the time of the claim. It is never ahead."""

@@ -1,14 +1,14 @@
 """Runs a workflow's body, and decides how the run has ended."""
 
 import threading
-from contextlib import nullcontext
+from contextlib import nullcontext, suppress
 from dataclasses import dataclass
 from functools import partial
 from typing import Any
 
 from .. import causes, context, failures, forks, serialization
 from ..errors import SerializationError, UsageError
-from . import checkpoints, error_results, forced_unwind, releases, reporting
+from . import checkpoints, error_results, forced_unwind, large_reads, releases, reporting
 from .concurrent_calls import ConcurrentCalls
 from .definitions import WorkflowDefinition
 from .durable_call import DurableCall
@@ -33,6 +33,7 @@ async def execute(run: WorkflowRun) -> RunResult:
     """
     result = await _execute(run)
     run.forget_failures()
+    run.fill_outcomes = None
     if isinstance(result, Failed) and result.is_bug:
         return await _block_or_fail(run, result)
     return result
@@ -50,6 +51,9 @@ async def _execute(run: WorkflowRun) -> RunResult:
             else host.save(releases.write_trials, row)
         ):
             run.lose()
+    if run.result is None and (claim.left_out_bytes or run.history.left_out_bytes):
+        with suppress(Interrupt):
+            await large_reads.read_left_out(run)
     if run.result is not None:
         return run.result
     try:

@@ -20,7 +20,7 @@ async def run_step(
     run, name = call.body, step.name
     number, due = 1, None
     if run.furthest_recorded:
-        if (recorded := call.replay(name).get(0)) is not None:
+        if (recorded := (await call.replay(name)).get(0)) is not None:
             return call.deliver(name, recorded)
         earlier = run.history.unfinished.get(call.id)
         if earlier is not None and earlier.name == name:

@@ -106,7 +106,7 @@ async def _race(
 
     try:
         # Once a winner is saved, a replay must not start the losing steps again.
-        if not call.replay(race.name):
+        if call.unrecorded(race.name):
             for index, step in steps.items():
                 tasks[index] = asyncio.ensure_future(step.coroutines[0])
                 tasks[index].add_done_callback(lambda _, index=index: finish(index))  # type: ignore[misc]

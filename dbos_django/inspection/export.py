@@ -64,7 +64,7 @@ def export(id: str) -> dict[str, Any]:
             | {"fingerprint": history.fingerprints.get(position)}
             for position, (name, outcome) in sorted(history.steps.items())
         ],
-        "superseded": [{"id": at, "name": name} for at, name in history.superseded.items()],
+        "superseded": [{"id": at, "name": name} for at, name in sorted(history.superseded.items())],
         "unfinished": [
             {"id": position, **attempt._asdict()}
             for position, attempt in sorted(history.unfinished.items())

@@ -56,7 +56,9 @@ class InlineHost(RunHost):
 
     def run(self, claim: Claim) -> None:
         """Runs a claimed workflow and saves the run's result."""
-        history = checkpoints.read(self.db, [claim.id])[claim.id] if claim.has_history else None
+        history = (
+            checkpoints.read_small(self.db, [claim.id])[claim.id] if claim.has_history else None
+        )
         run = WorkflowRun(self, claim, definitions.workflows[claim.name], history)
         if claim.crashes:
             run.result = check_recovery_limit(run, is_alone=True)

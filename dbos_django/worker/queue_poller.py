@@ -108,6 +108,7 @@ class QueuePoller(Service):
                 compensation.delay_undo(self._db, pool.id, stopped, 0)
                 self._db.effects.new_work = True
             pool.release_unstarted()
+            pool.start_large()
             pool.share_async_cap()
             if pool.stopping or now >= pool.lease_until:
                 return 0.05
@@ -202,7 +203,7 @@ class QueuePoller(Service):
             name = self._hot[0]
             self._hot.rotate(-1)
             queue, began = self._queues[name], time.monotonic()
-            if began < queue.cold_until.get(capacity.kinds, 0):
+            if began < queue.cold_until.get(capacity.kinds, 0) or pool.budget.is_crowded_by(name):
                 continue
             limits = queue.backlog.limits
             here = pool.running_on(name) if limits.get("worker_concurrency") else 0
@@ -210,7 +211,7 @@ class QueuePoller(Service):
             try:
                 result = queue.claimer.claim(self._db, queue.backlog, capacity.names, room, here)
                 replayed = [claim.id for claim in result.claims if claim.has_history]
-                histories = checkpoints.read(self._db, replayed) if replayed else {}
+                histories = checkpoints.read_small(self._db, replayed) if replayed else {}
             except BaseException:
                 self._audit_at = 0  # The claim may have committed.
                 raise

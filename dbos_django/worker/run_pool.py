@@ -25,6 +25,7 @@ from ..engine.run_results import Released, RunResult, Suspended
 from ..engine.runner import execute
 from . import leases, saving
 from .board import Board, ExecutorState
+from .byte_budget import ByteBudget
 from .capacity import Capacity, Places
 from .checkpoint_writer import CheckpointWriter
 from .crash_limit import check_other_solos, check_recovery_limit
@@ -67,6 +68,7 @@ class RunPool(RunHost):
         self.outcomes = OutcomeWriter(lambda: self.is_busy)
         self.reporter = Reporter()
         self.loop = LoopThread()
+        self.budget = ByteBudget()
         self.threads = ThreadPool("workflow", 0)
         self.threads.after_job = self._thread_freed
         self.governor = Governor(self.threads, options.max_memory)
@@ -128,7 +130,7 @@ class RunPool(RunHost):
         self, claims: list[Claim], histories: Mapping[str, History], *, limited: bool
     ) -> None:
         """Starts claimed workflows. ``limited`` says that their queue has limits."""
-        coroutines = []
+        ready = []
         now = time.monotonic()
         self._state.running = len(self.runs) + len(claims)  # Before one of them can hold the GIL.
         for claim in claims:
@@ -147,8 +149,26 @@ class RunPool(RunHost):
                     self.avoids_crashed_until = now + _SOLO_HEAD_START_SECONDS
                     self._state.suspects += 1
                 self._conclude(run, run.result)
-            elif run.definition.is_async:
+                continue
+            if run.definition.is_async:
                 self._places.async_runs.add(run)
+            if self.budget.applies_to(run):
+                self.budget.add(run)
+            else:
+                ready.append(run)
+        self._start(ready + self.budget.take_ready())
+
+    def start_large(self) -> None:
+        """Starts the runs with large values for which there is memory now."""
+        for run in self.budget.take_ended(is_stopping=self.stopping):
+            self._places.async_runs.discard(run)
+            self._conclude(run, Released(unclaim=run.claim.fresh))
+        self._start(self.budget.take_ready())
+
+    def _start(self, runs: list[WorkflowRun]) -> None:
+        coroutines, now = [], time.monotonic()
+        for run in runs:
+            if run.definition.is_async:
                 coroutines.append(self._run_on_loop(run))
             else:
                 self._unstarted[run] = now
@@ -158,7 +178,7 @@ class RunPool(RunHost):
 
     @property
     def has_unstarted(self) -> bool:
-        return bool(self._unstarted)
+        return bool(self._unstarted) or self.budget.has_waiting
 
     def release_unstarted(self) -> None:
         stale = time.monotonic() - (0 if self.stopping else _UNSTARTED_SECONDS)

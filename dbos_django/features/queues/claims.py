@@ -17,7 +17,7 @@ from typing import Any, NamedTuple, TypedDict
 
 from ...conf import config
 from ...db.statements import LIVE, Database, Statement, among, each, keyed
-from ...engine.claim import Claim, Claimant
+from ...engine.claim import SMALL_BYTES, Claim, Claimant
 from ...status import Reason
 
 # Postgres uses an index only if a query spells these exactly as the index does (see the models).
@@ -347,13 +347,18 @@ def _claim_statement(by_name: bool) -> Statement:
                 AND (NOT picked.fresh OR picked.place <= picked.starts)
             RETURNING w.*, picked.fresh
         )
-        SELECT workflow_uuid, name,
-            (SELECT inputs FROM dbos_workflow_input i WHERE i.workflow_uuid = w.workflow_uuid),
+        SELECT workflow_uuid, name, CASE WHEN size <= {SMALL_BYTES} THEN inputs END,
             serialization, run_key::text, owner_xid, queue_name, queue_partition_key, updated_at,
             workflow_deadline_epoch_ms, fresh, claims, forked_from IS NOT NULL,
             coalesce(recovery_attempts, 0), on_trial, context, subjects::text, created_at,
-            priority, attributes::text, parent_workflow_id IS NOT NULL, coalesce(outages, 0)
-        FROM claimed w ORDER BY fresh, priority, position
+            priority, attributes::text, parent_workflow_id IS NOT NULL, coalesce(outages, 0),
+            CASE WHEN size > {SMALL_BYTES} THEN size ELSE 0 END
+        FROM claimed w LEFT JOIN LATERAL (
+            -- Postgres knows the length of a long text without reading it.
+            SELECT inputs, octet_length(inputs) AS size FROM dbos_workflow_input i
+            WHERE i.workflow_uuid = w.workflow_uuid LIMIT 1
+        ) input ON true
+        ORDER BY fresh, priority, position
         """,
     )
 
