@@ -5,7 +5,8 @@ row, and the hooks restore them on the worker.
 """
 
 from collections.abc import Iterator, Sequence
-from contextlib import AbstractContextManager, ExitStack, contextmanager
+from contextlib import AbstractContextManager, ExitStack, contextmanager, suppress
+from contextvars import ContextVar
 from functools import cache
 from typing import Any, Protocol
 
@@ -67,9 +68,36 @@ def hooks() -> dict[str, Hook]:
     return _load(tuple(config().context))
 
 
+#: The values that ``captured_here`` has taken, by the key of their hook.
+_taken: ContextVar[dict[str, Any] | None] = ContextVar("dbos_context", default=None)
+
+
+@contextmanager
+def captured_here() -> Iterator[None]:
+    """Takes the configured hooks' values now, for a ``capture`` that runs on another thread.
+
+    An async body's calls are made on a thread, where a hook that keeps its value on Django's
+    connection is not in force.
+    """
+    taken = {}
+    for key in config().context:
+        with suppress(Exception):  # It may need a query. ``capture`` then asks it on the thread.
+            taken[key] = hooks()[key].capture()
+    token = _taken.set(taken)
+    try:
+        yield
+    finally:
+        _taken.reset(token)
+
+
 def capture() -> str | None:
     """Returns the hooks' values as JSON. Usually there are none, and it returns None."""
-    values = {key: value for key, hook in hooks().items() if (value := hook.capture()) is not None}
+    taken = _taken.get() or {}
+    values = {
+        key: value
+        for key, hook in hooks().items()
+        if (value := taken[key] if key in taken else hook.capture()) is not None
+    }
     if not values:
         return None
     text = plain_json(values, "the captured context")

@@ -58,6 +58,8 @@ _CLIENT_MISTAKES = ("number of parameters must be", "another command is already 
 
 #: The psycopg connections to the engine's database, in a process that runs workflows.
 engine_connections: WeakSet[object] = WeakSet()
+#: Errors that look like an outage, but that a step has caused by making its transaction read-only.
+steps_own_errors: WeakSet[psycopg.Error] = WeakSet()
 
 
 def is_code_error(error: BaseException, pause_on: tuple[type[BaseException], ...]) -> bool:
@@ -74,9 +76,9 @@ def is_outage(error: BaseException, *, engine_sql: bool = False) -> bool:
     timeout or a missing privilege is not the workflow's fault there, as it would be in the
     workflow's own query.
     """
-    if engine_sql:
-        cause = driver_error(error)
-        if cause is not None and cause.sqlstate and not cause.sqlstate.startswith(_CALLERS_FAULT):
+    if engine_sql and (cause := driver_error(error)) is not None:
+        is_callers = cause in steps_own_errors or (cause.sqlstate or "").startswith(_CALLERS_FAULT)
+        if cause.sqlstate and not is_callers:
             return True
     return any(
         is_bad_session(cause) or (cause.sqlstate or "").startswith(_BAD_SERVER)
@@ -98,7 +100,7 @@ def is_from_users_trigger(error: BaseException) -> bool:
 def is_bad_session(error: psycopg.Error) -> bool:
     """Returns whether the connection must be replaced after this error."""
     if error.sqlstate is not None:
-        return error.sqlstate.startswith(_BAD_SESSION)
+        return error.sqlstate.startswith(_BAD_SESSION) and error not in steps_own_errors
     if isinstance(error, psycopg.InterfaceError):
         return "connection" in str(error)
     # A refused or broken connection, a failed login, or the timeout of Django's pool.

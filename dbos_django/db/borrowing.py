@@ -18,15 +18,19 @@ import time
 from collections.abc import Callable
 from contextlib import suppress
 from functools import cache, partial
+from types import FrameType
 from typing import Any
 
+import psycopg
 from django.db import Error as DjangoError
 from django.db import connections
 from django.db.backends.base.base import BaseDatabaseWrapper
 from django.db.backends.postgresql.base import DatabaseWrapper as PostgresWrapper
 from django.db.utils import load_backend
 from psycopg import IsolationLevel
+from psycopg.errors import ReadOnlySqlTransaction
 
+from .. import failures
 from .step_sessions import StepSession, pools
 
 #: The SQL that these modules write leaves nothing behind in a session.
@@ -44,6 +48,8 @@ class ThreadState(threading.local):
         self.stateful: list[BaseDatabaseWrapper] = []
         #: The engine cleans up after this thread's work. Other threads keep what they have dirtied.
         self.is_managed = False
+        #: On a thread that a step has started: returns the connections of all the step's threads.
+        self.steps_connections: Callable[[], list[BaseDatabaseWrapper]] | None = None
 
 
 this_thread = ThreadState()
@@ -74,6 +80,11 @@ class Borrower(BaseDatabaseWrapper):
     is_urgent = False
     #: While this is above zero, the session is not given back.
     holds = 0
+    #: The step's SQL has mentioned read-only transactions.
+    may_be_read_only = False
+    #: It has given its session back, which Django's own connection would have kept.
+    _is_released = False
+    _raw: Any = None
 
     def __init__(self, *args: Any, **kwargs: Any) -> None:
         super().__init__(*args, **kwargs)
@@ -95,9 +106,8 @@ class Borrower(BaseDatabaseWrapper):
             this_thread.connections.append(self)
         if pools.before_connecting is not None:
             pools.before_connecting(self.alias)
-        self.is_waiting, self.holds = True, self.holds + 1
-        session = pools[self.alias].take(urgent=self.is_urgent)
-        self.is_waiting, self._has_place = False, True
+        self.holds += 1
+        session = self._take_place()
         try:
             if session is not None and not self._passes_health_check(session):
                 session.close()
@@ -116,6 +126,19 @@ class Borrower(BaseDatabaseWrapper):
         finally:
             self.holds -= 1
 
+    def _take_place(self) -> StepSession | None:
+        of_step = this_thread.steps_connections
+        related = this_thread.connections + (of_step() if of_step else [])
+        is_holder = any(isinstance(other, Borrower) and other._has_place for other in related)
+        self.is_waiting = True
+        # A step's thread goes first. If the step were served before it, the step could then wait
+        # for the thread while keeping the only session.
+        session = pools[self.alias].take(
+            urgent=self.is_urgent or of_step is not None, holder=self if is_holder else None
+        )
+        self.is_waiting, self._has_place = False, True
+        return session
+
     def _passes_health_check(self, session: StepSession) -> bool:
         if not self.settings_dict["CONN_HEALTH_CHECKS"]:
             return True
@@ -127,6 +150,7 @@ class Borrower(BaseDatabaseWrapper):
         """Connects as Django does, with the project's receivers, but may reuse a reset session."""
         self._recycled, before = recycled, list(self.execute_wrappers)
         super().connect()
+        self.open_cursors.clear()  # One that a receiver has left open is no reason to keep it.
         max_age = self.settings_dict["CONN_MAX_AGE"]
         session = recycled or StepSession(self.connection, self.alias, max_age)
         session.needs_setup = self.is_dirty = False
@@ -172,15 +196,28 @@ class Borrower(BaseDatabaseWrapper):
         if not _caller().startswith(_TRUSTED_MODULES):
             self._hand_over_driver()
 
-    def __getattr__(self, name: str) -> Any:
-        """Gives ``connection.connection`` to a step that has made a query and so expects one."""
-        if name != "connection":
-            raise AttributeError(f"{type(self).__name__!r} object has no attribute {name!r}")
-        if _caller().startswith(_TRUSTED_MODULES):
-            return None
-        super().ensure_connection()
-        self._hand_over_driver()
-        return self.connection
+    @property
+    def connection(self) -> Any:
+        """The driver's connection. A step that has made a query expects to find one here."""
+        if (self._is_released or self.session is not None) and self._is_foreign(sys._getframe(1)):
+            if self._is_released:
+                self.ensure_connection()
+            self._hand_over_driver()
+        return self._raw
+
+    @connection.setter
+    def connection(self, raw: Any) -> None:
+        self._raw, self._is_released = raw, False
+
+    def _is_foreign(self, frame: FrameType) -> bool:
+        """Whether the code that asks for the driver's connection may leave something in it."""
+        module = frame.f_globals.get("__name__", "")
+        if module == "django.utils.connection" and frame.f_back:  # django.db.connection is a proxy.
+            return self._is_foreign(frame.f_back)
+        if module.startswith(_TRUSTED_MODULES) or frame.f_locals.get("self") is self:
+            return False
+        # During a query it is a monitoring tool that asks. Only an iterator's cursor has a name.
+        return all(getattr(cursor, "name", None) for cursor in self.open_cursors)
 
     def _hand_over_driver(self) -> None:
         if self.session is not None:
@@ -221,7 +258,7 @@ class Borrower(BaseDatabaseWrapper):
             return
         if self.autocommit and not self.in_atomic_block:
             self.close()
-            del self.connection  # See __getattr__.
+            self._is_released = True
 
     def _close(self) -> None:
         with self.session_lock:
@@ -236,7 +273,7 @@ class Borrower(BaseDatabaseWrapper):
         if not is_reusable:
             session.close()
         self.open_cursors.clear()
-        self.is_dirty = False
+        self.is_dirty = self.may_be_read_only = False
         self._give_up_place(session if is_reusable else None)
 
     def _clean(self, session: StepSession) -> bool:
@@ -249,13 +286,13 @@ class Borrower(BaseDatabaseWrapper):
             for cursor in list(self.open_cursors):
                 cursor.close()
             return not self.is_dirty or (not self.has_own_setup and session.reset())
-        except self.Database.Error:
+        except psycopg.Error:
             return False
 
     def _give_up_place(self, session: StepSession | None) -> None:
         if self._has_place:
             self._has_place = False
-            pools[self.alias].give_back(session)
+            pools[self.alias].give_back(session, taker=self)
 
     def end_work(self) -> bool:
         """Gives the session back, whatever its state. True if a transaction was left open."""
@@ -273,18 +310,34 @@ class Borrower(BaseDatabaseWrapper):
         """Leaves the wrapper as if it had never connected."""
         self.connection = self.session = None
         self.in_atomic_block = self.closed_in_transaction = self.needs_rollback = False
-        self.is_dirty = self._has_place = False
+        self.is_dirty = self.may_be_read_only = self._has_place = False
         self.savepoint_ids, self.atomic_blocks, self.run_on_commit = [], [], []
         self.open_cursors.clear()
         self.queries_log.clear()
 
 
-def _notice_state(execute: Callable[..., Any], sql: str, *rest: Any) -> Any:
-    """The ORM can take a lock or change a setting too, through ``Func`` or ``RawSQL``."""
-    is_users = isinstance(sql, str) and not sql.startswith("/* dbos")
-    if is_users and ("advisory_lock" in sql or "set_config" in sql):
-        rest[-1]["connection"].mark_dirty()
-    return execute(sql, *rest)
+def _notice_state(execute: Callable[..., Any], sql: Any, *rest: Any) -> Any:
+    """Notices what a query does to its session, and whose fault it is if a write is refused."""
+    wrapper: Borrower = rest[-1]["connection"]
+    if isinstance(sql, str) and not sql.startswith("/* dbos"):
+        text = sql.lower()
+        # The ORM can take a lock or change a setting too, through Func or RawSQL.
+        if "advisory_lock" in text or "set_config" in text:
+            wrapper.mark_dirty()
+        if wrapper.is_dirty and ("read only" in text or "transaction_read_only" in text):
+            wrapper.may_be_read_only = True
+    try:
+        return execute(sql, *rest)
+    except DjangoError as error:
+        cause, session = failures.driver_error(error), wrapper.session
+        if (
+            isinstance(cause, ReadOnlySqlTransaction)
+            and session is not None
+            and wrapper.is_dirty
+            and session.is_read_only_by_choice(has_asked=wrapper.may_be_read_only)
+        ):
+            failures.steps_own_errors.add(cause)
+        raise
 
 
 @cache

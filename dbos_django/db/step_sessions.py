@@ -6,7 +6,7 @@ import socket
 import time
 from collections.abc import Callable
 from contextlib import suppress
-from typing import Any
+from typing import Any, NamedTuple
 
 import psycopg
 from django.db import connections
@@ -22,7 +22,18 @@ _RESET = b"""
     SELECT pg_advisory_unlock_all(); DISCARD TEMP; DISCARD SEQUENCES;
     SELECT FROM pg_prepared_statements WHERE from_sql
 """
-_DESCRIBE = b"SELECT pg_backend_pid(), current_setting('search_path'), current_setting('role')"
+_DESCRIBE = b"""
+    SELECT pg_backend_pid(), current_setting('search_path'), current_setting('role'),
+        current_setting('default_transaction_read_only')
+"""
+
+
+class Settings(NamedTuple):
+    """These are the settings of a session that could keep the engine's SQL from working."""
+
+    search_path: str = ""
+    role: str = ""
+    default_transaction_read_only: str = ""
 
 
 class StepSession(Session):
@@ -34,8 +45,8 @@ class StepSession(Session):
     needs_setup = False
     #: It must be closed instead of being lent again.
     is_spoiled = False
-    #: The settings under which the engine's tables are found.
-    search_path = role = ""
+    #: What it had before any step used it.
+    settings = Settings()
 
     def __init__(self, raw: Any, alias: str, max_age: float | None) -> None:
         super().__init__(raw)
@@ -51,9 +62,8 @@ class StepSession(Session):
                 failures.engine_connections.add(raw)
             found = raw.pgconn.exec_(_DESCRIBE)
             if found.ntuples:
-                pid, self.search_path, self.role = (
-                    found.get_value(0, column).decode() for column in range(3)
-                )
+                pid, *values = (found.get_value(0, n).decode() for n in range(found.nfields))
+                self.settings = Settings(*values)
                 self.is_direct = int(pid) == raw.info.backend_pid
 
     @property
@@ -74,6 +84,18 @@ class StepSession(Session):
     def is_idle(self) -> bool:
         idle = psycopg.pq.TransactionStatus.IDLE
         return self.is_postgres and self.raw.pgconn.transaction_status == idle
+
+    def is_read_only_by_choice(self, *, has_asked: bool) -> bool:
+        """After a refused write, whether the step is the cause, and not the server.
+
+        The broken transaction allows no query, but the server announces these two settings.
+        """
+        announced = self.raw.info.parameter_status
+        if announced("in_hot_standby") == "on":
+            return False
+        if announced("default_transaction_read_only") == "off":
+            return True
+        return has_asked and self.settings.default_transaction_read_only == "off"
 
     def is_usable(self) -> bool:
         """Notices a session that died while it was idle, so that a restart fails no step."""

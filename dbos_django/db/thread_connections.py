@@ -18,7 +18,7 @@ from django.db.backends.base.base import BaseDatabaseWrapper
 from .. import failures
 from ..conf import config
 from .borrowing import Borrower, this_thread
-from .step_sessions import pools
+from .step_sessions import Settings, pools
 
 _READ_SETTINGS = """
     /* dbos:read_settings */
@@ -29,9 +29,13 @@ _READ_SETTINGS = """
 _SWITCH_SETTINGS = """
     /* dbos:switch_settings */
     WITH found AS MATERIALIZED (
-        SELECT current_setting('search_path') AS path, current_setting('role') AS role
+        SELECT current_setting('search_path'), current_setting('role') AS role,
+            current_setting('default_transaction_read_only') AS read_only
     )
-    SELECT path, role, set_config('search_path', %s, %s), set_config('role', %s, %s) FROM found
+    SELECT found.*, set_config('search_path', %(search_path)s, %(is_local)s),
+        set_config('role', %(role)s, %(is_local)s),
+        set_config('default_transaction_read_only', %(default_transaction_read_only)s, %(is_local)s)
+    FROM found
 """
 
 
@@ -48,11 +52,14 @@ def same_session(connection: BaseDatabaseWrapper, *, urgent: bool) -> Iterator[N
     if not isinstance(connection, Borrower):
         yield
         return
+    was_unused = connection.session is None
     connection.holds, connection.is_urgent = connection.holds + 1, urgent
     try:
         yield
     finally:
         connection.holds, connection.is_urgent = connection.holds - 1, False
+        if urgent and was_unused and connection.is_dirty and not connection.in_atomic_block:
+            connection.close()  # Only the backend's own SQL has touched it, so nobody will miss it.
         connection.release_if_unused()
 
 
@@ -64,21 +71,25 @@ def changed_settings(connection: BaseDatabaseWrapper) -> set[str]:
     with connection.wrap_database_errors:
         path, role, read_only = session.raw.execute(_READ_SETTINGS).fetchone()
     changed = {
-        "search_path": path != session.search_path,
-        "role": role != session.role,
+        "search_path": path != session.settings.search_path,
+        "role": role != session.settings.role,
         "read_only": read_only,
     }
     return {name for name, is_changed in changed.items() if is_changed}
 
 
-def use_engine_settings(connection: BaseDatabaseWrapper) -> tuple[str, str] | None:
+def use_engine_settings(connection: BaseDatabaseWrapper) -> Settings | None:
     """Undoes a step's ``SET search_path`` or ``SET ROLE``, and returns what it had set, if any."""
     if not isinstance(connection, Borrower) or not connection.is_dirty or not connection.session:
         return None
     if connection.session.is_failed:  # The engine's statement will report why.
         return None
-    original = connection.session.search_path, connection.session.role
-    found = _switch(connection, *original)
+    original = connection.session.settings
+    if connection.has_own_cursors:
+        # The backend may have a change of tenant pending. If it made that after the switch, then
+        # switching back would bring the previous tenant's search_path back without its knowing.
+        connection.cursor().close()
+    found = _switch(connection, original)
     return None if found == original else found
 
 
@@ -91,18 +102,22 @@ def engine_settings(connection: BaseDatabaseWrapper) -> Iterator[None]:
     finally:
         if steps_own is not None:
             with suppress(DjangoError):  # A broken transaction undoes the switch by rolling back.
-                _switch(connection, *steps_own)
+                # After an outage this is a new session, which must have the step's settings too.
+                connection.ensure_connection()
+                assert isinstance(connection, Borrower)
+                connection.mark_dirty()
+                _switch(connection, steps_own)
 
 
-def _switch(connection: BaseDatabaseWrapper, search_path: str, role: str) -> tuple[str, str]:
+def _switch(connection: BaseDatabaseWrapper, settings: Settings) -> Settings:
     # This goes past the backend's cursor, which may set a search_path of its own each time.
     raw: Any = connection.connection
     is_local = (
         not raw.autocommit or raw.info.transaction_status != psycopg.pq.TransactionStatus.IDLE
     )
     with connection.wrap_database_errors:
-        row = raw.execute(_SWITCH_SETTINGS, [search_path, is_local, role, is_local]).fetchone()
-    return row[0], row[1]
+        row = raw.execute(_SWITCH_SETTINGS, settings._asdict() | {"is_local": is_local}).fetchone()
+    return Settings(*row[:3])
 
 
 def end_step() -> str | None:
@@ -139,12 +154,45 @@ def _drop(wrapper: BaseDatabaseWrapper) -> None:
         this_thread.connections.remove(wrapper)
 
 
-def is_in_use() -> bool:
-    """Whether this thread is in the middle of a transaction or an ``iterator()``."""
-    return any(
-        wrapper.in_atomic_block or (isinstance(wrapper, Borrower) and wrapper.open_cursors)
+def set_aside(*, if_dirty: bool) -> list[Borrower]:
+    """Takes from this thread the connections that are in a transaction or an ``iterator()``.
+
+    With ``if_dirty`` it also takes those that may hold a lock or a setting. The thread can then
+    serve other steps. ``take_back`` or ``end_set_aside`` must follow.
+    """
+    in_use = [
+        wrapper
         for wrapper in this_thread.connections
-    )
+        if isinstance(wrapper, Borrower)
+        and wrapper.session is not None
+        and (
+            wrapper.in_atomic_block
+            or wrapper.open_cursors
+            or wrapper.session.in_transaction
+            or (if_dirty and wrapper.is_dirty)
+        )
+    ]
+    for wrapper in in_use:
+        _drop(wrapper)
+    return in_use
+
+
+def take_back(wrappers: list[Borrower]) -> None:
+    for wrapper in wrappers:
+        for other in [other for other in this_thread.connections if other.alias == wrapper.alias]:
+            other.close()
+            _drop(other)
+        connections[wrapper.alias] = wrapper
+        this_thread.connections.append(wrapper)
+
+
+def end_set_aside(wrappers: list[Borrower]) -> str | None:
+    """Does what ``end_step`` does, from any thread."""
+    left_open = None
+    for wrapper in wrappers:
+        wrapper.inc_thread_sharing()
+        left_open = wrapper.alias if wrapper.end_work() else left_open
+    return left_open
 
 
 def is_waiting(wrappers: list[BaseDatabaseWrapper]) -> bool:
@@ -189,6 +237,8 @@ def _forget_parents_sessions() -> None:
         if isinstance(wrapper, Borrower):
             wrapper.session_lock = threading.Lock()
             wrapper.forget_session()
+            with suppress(Exception):
+                wrapper.close()  # So that a backend forgets which search_path it has set.
 
 
 os.register_at_fork(after_in_child=_forget_parents_sessions)

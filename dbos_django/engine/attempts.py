@@ -142,6 +142,8 @@ class Attempt(RunningStep):
         with run.lock:
             self.over, self.connections = True, None
             run.attempts.discard(self)
+        if self.own_threads is not None:
+            self._check_closed(self.own_threads.end())
         current.reset(token)
         if step.timeout is not None:
             alarms.clear(self)
@@ -210,6 +212,10 @@ class Attempt(RunningStep):
         result = self._step.fn(*self._args, **self._kwargs)
         self._keep(WorkflowLoop.run(result) if self._step.is_async else result)
         self._check_closed(thread_connections.end_step())
+        if self.orm_thread is not None:
+            self._check_closed(self.orm_thread.finish().result())
+        if self.own_threads is not None:
+            self._check_closed(self.own_threads.end())
         if self.error is not None:
             raise self.error
         return self.outcome
@@ -259,6 +265,8 @@ class Attempt(RunningStep):
     def is_held_up(self) -> bool:
         """Whether the worker is keeping the attempt from running, so its clock stands still."""
         if self.is_waiting_for_session or thread_connections.is_waiting(self.connections or []):
+            return True
+        if self.own_threads is not None and self.own_threads.are_waiting:
             return True
         return self._task is not None and self.run.host.loop_is_blocked and not self.blocks_loop
 

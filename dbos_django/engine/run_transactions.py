@@ -11,7 +11,7 @@ from typing import TypeVar
 
 from django.db.backends.base.base import BaseDatabaseWrapper
 
-from .. import causes, failures
+from .. import causes, context, failures
 from ..conf import config
 from ..db import ownership, thread_connections, transactions
 from ..db.django_connection import DjangoConnection
@@ -348,4 +348,7 @@ async def outside_body(call: DurableCall, fn: Callable[[], T]) -> T:
         finally:
             current.reset(token)
 
+    if call.is_async and config().context:
+        with context.captured_here():
+            return await call.offload(unguarded)
     return await call.offload(unguarded)

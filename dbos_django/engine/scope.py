@@ -45,6 +45,8 @@ class RunningStep:
     orm_thread: Any = None
     #: The connections of the thread that runs the step's code, or its ORM calls.
     connections: list[BaseDatabaseWrapper] | None = None
+    #: Its ``StepThreads``, once it has started a thread or given a job to a pool.
+    own_threads: Any = None
     #: The calls that an async step has running on threads.
     threads: "set[asyncio.Future[Any]] | None" = None
     #: Its ``KeySource``, once something has asked for an idempotency key.

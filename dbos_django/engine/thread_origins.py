@@ -16,13 +16,14 @@ from contextvars import Context, ContextVar
 from functools import partial, wraps
 from typing import Any, TypeVar
 
-from ..db import thread_connections
-from ..db.borrowing import this_thread
+from asgiref.sync import SyncToAsync
+
 from ..errors import UsageError
 from . import idempotency
 from .concurrent_calls import timing_error
 from .run import WorkflowRun
 from .scope import RunningStep, current
+from .step_threads import StepThreads
 
 T = TypeVar("T")
 
@@ -104,20 +105,19 @@ def step_or_refuse(what: str) -> RunningStep | None:
     return None if starter is None or starter.over else starter
 
 
-def _for_step(
-    source: idempotency.KeySource, fn: Callable[..., T], /, *args: Any, **kwargs: Any
-) -> T:
-    """Runs a step's thread or job. One that outlives the step is then outside the workflow."""
-    token = _starter.set(source.attempt)
-    this_thread.is_managed = True
-    try:
-        with source.attempt.context_hooks():
-            return source.call(fn, *args, **kwargs)
-    finally:
-        _starter.reset(token)
-        # One iterator() or atomic() may span several jobs, as it does under sync_to_async.
-        if not thread_connections.is_in_use():
-            thread_connections.end_job()
+def _for_step(step: RunningStep, pool: ThreadPoolExecutor | None) -> Callable[..., Any]:
+    """Returns what runs a step's thread or job. One that outlives the step is then outside it."""
+    source, threads = idempotency.source(step), StepThreads.of(step)
+
+    def run(fn: Callable[..., T], /, *args: Any, **kwargs: Any) -> T:
+        token = _starter.set(source.attempt)
+        try:
+            with threads.serving(pool), source.attempt.context_hooks():
+                return source.call(fn, *args, **kwargs)
+        finally:
+            _starter.reset(token)
+
+    return run
 
 
 def install() -> None:
@@ -131,7 +131,7 @@ def install() -> None:
             self.run = partial(started.run_thread, self.run)
             self.join = partial(started.wait, self.join)
         elif scope is not None:
-            self.run = partial(_for_step, idempotency.source(scope), self.run)
+            self.run = partial(_for_step(scope, None), self.run)
         start(self)
 
     @wraps(submit)
@@ -141,11 +141,13 @@ def install() -> None:
         if (scope := where()) is None:
             return submit(self, fn, *args, **kwargs)
         # The job is tied to the caller, and not the pool's thread, which may serve others later.
-        submit_untied = partial(Context().run, submit, self)
+        submit_untied = partial(Context().run, submit)
         if isinstance(scope, RunningStep):
-            return submit_untied(_for_step, idempotency.source(scope), fn, *args, **kwargs)
+            is_asgirefs = self is SyncToAsync.single_thread_executor
+            pool = StepThreads.of(scope).sync_thread() if is_asgirefs else self
+            return submit_untied(pool, _for_step(scope, pool), fn, *args, **kwargs)
         started = _BodyThread(scope)
-        future: Any = submit_untied(started.run, fn, *args, **kwargs)
+        future: Any = submit_untied(self, started.run, fn, *args, **kwargs)
         future.result = partial(started.wait, future.result)
         return future  # type: ignore[no-any-return]
 

@@ -5,6 +5,7 @@ of the process to one thread. Here each async step gets a thread of its own, whi
 step's connection, cursors and ``CONTEXT``, just as a sync step's thread has.
 """
 
+import os
 import queue
 from collections.abc import Callable
 from concurrent.futures import Executor, Future
@@ -68,6 +69,11 @@ class OrmThreads(Executor):
     """This is the executor to which asgiref sends the calls."""
 
     def __init__(self) -> None:
+        self._start_afresh()
+        # An isolated step's process inherits the pools, but not their threads.
+        os.register_at_fork(after_in_child=self._start_afresh)
+
+    def _start_afresh(self) -> None:
         self._for_engine = ThreadPool("engine-orm", _ENGINE_THREADS)
         self._for_steps = ThreadPool("step-orm", MAX_THREADS)
 

@@ -1,0 +1,1 @@
+"""Integrations with other packages. Each module needs its package to be installed."""
