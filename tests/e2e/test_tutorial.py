@@ -57,7 +57,7 @@ class Reader:
         )
         print(f"$ {script}\n{done.stdout}")
         self.transcript += done.stdout
-        return done.returncode, re.sub(r"(?m)^bash: .* Killed .*", "Killed", done.stdout)
+        return done.returncode, re.sub(r"(?m)^\S*bash: .* Killed .*", "Killed", done.stdout)
 
     def install(self, script):
         if "DBOS_DJANGO" in self.env:
@@ -118,7 +118,7 @@ def visit_the_admin(url):
     token = re.search(r'name="csrfmiddlewaretoken" value="(\w+)"', page)[1]
     form = {"username": "admin", "password": "tutorial", "csrfmiddlewaretoken": token}
     _, page = fetch(login, form)
-    _, page = fetch(re.search(r'href="([^"]*/workflowstatus/ann/[^"]*)"', page)[1])
+    _, page = fetch(re.search(r'href="([^"]*/workflowstatus/signup-1/[^"]*)"', page)[1])
     for text in ("create_user", "send_welcome", "activate", "active"):
         assert text in page
     for asset in re.findall(r'"(/static/[^"]+)"', page):
