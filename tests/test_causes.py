@@ -37,6 +37,7 @@ EXAMPLES = {
     causes.Outage("DiskFull"): "met trouble with the database (DiskFull)",
     causes.RowLocked(): "needs a row that a transaction holds",
     causes.MissingStep("refund"): "needs the step refund",
+    causes.AttemptStillRunning(): "waits for a timed-out step that is still running",
     causes.NeedsIsolation(): "has crashed, and must run apart from others that have",
     causes.EngineError(): "met an internal error in dbos_django",
 }

@@ -1,6 +1,8 @@
-from typing import Any
+"""Adds the triggers that keep workers of the first release from misreading an encoded context."""
 
 from django.db import migrations
+
+from ._postgres import PostgresMigration, lock_tables
 
 # A worker from before contexts were encoded would find none of its hooks in one, and run the
 # workflow without them: for the wrong tenant, say. But it blocks a workflow whose arguments have a
@@ -9,23 +11,6 @@ from django.db import migrations
 _UNMARKED = """
     starts_with(NEW.context, '{"__dbos__":"encoded"')
     AND NOT starts_with(coalesce(NEW.serialization, ''), 'encoded_context:')
-"""
-
-# As in 0002, a request for a lock gives way after a moment, so that queries do not pile up.
-LOCK_TABLES = """
-    SET LOCAL statement_timeout = 0;
-    SET LOCAL lock_timeout = '100ms';
-    DO $$ BEGIN
-        LOOP
-            BEGIN
-                LOCK TABLE dbos_workflow_status, dbos_schedules IN SHARE ROW EXCLUSIVE MODE;
-                EXIT;
-            EXCEPTION WHEN lock_not_available OR deadlock_detected THEN
-                PERFORM pg_sleep(0.2);
-            END;
-        END LOOP;
-    END $$;
-    SET LOCAL lock_timeout = DEFAULT
 """
 
 CREATE = f"""
@@ -53,21 +38,10 @@ CREATE = f"""
 """
 
 
-class Migration(migrations.Migration):
+class Migration(PostgresMigration):
     dependencies = [("dbos_django", "0002_failures")]
 
     operations = [
-        migrations.RunSQL([LOCK_TABLES, CREATE], ["DROP FUNCTION dbos_mark_context CASCADE"])
+        lock_tables("dbos_workflow_status", "dbos_schedules", mode="SHARE ROW EXCLUSIVE"),
+        migrations.RunSQL([CREATE], ["DROP FUNCTION dbos_mark_context CASCADE"]),
     ]
-
-    # A project's other databases need not be Postgres, and have none of these tables.
-
-    def apply(self, project_state: Any, schema_editor: Any, collect_sql: bool = False) -> Any:
-        if schema_editor.connection.vendor != "postgresql":
-            return project_state
-        return super().apply(project_state, schema_editor, collect_sql)
-
-    def unapply(self, project_state: Any, schema_editor: Any, collect_sql: bool = False) -> Any:
-        if schema_editor.connection.vendor != "postgresql":
-            return project_state
-        return super().unapply(project_state, schema_editor, collect_sql)

@@ -1,9 +1,11 @@
-from typing import Any
+"""Adds the index with which a claim skips the workflows whose code a worker lacks."""
 
 from django.contrib.postgres.operations import AddIndexConcurrently
 from django.db import migrations, models
 from django.db.models.functions import Coalesce, Collate, Left, Lower
 from django.db.models.lookups import Exact
+
+from ._postgres import PostgresMigration
 
 # A concurrent build holds up no reads or writes, but it waits for older transactions and reads the
 # whole table, so the project's timeouts must not apply to it.
@@ -14,7 +16,7 @@ RESTORE_TIMEOUTS = "RESET statement_timeout; RESET lock_timeout"
 DROP_UNFINISHED = "DROP INDEX CONCURRENTLY IF EXISTS dbos_ready_by_name"
 
 
-class Migration(migrations.Migration):
+class Migration(PostgresMigration):
     atomic = False
 
     dependencies = [("dbos_django", "0003_encoded_context")]
@@ -38,15 +40,3 @@ class Migration(migrations.Migration):
         ),
         migrations.RunSQL([RESTORE_TIMEOUTS], [LIFT_TIMEOUTS]),
     ]
-
-    # A project's other databases need not be Postgres, and have none of these tables.
-
-    def apply(self, project_state: Any, schema_editor: Any, collect_sql: bool = False) -> Any:
-        if schema_editor.connection.vendor != "postgresql":
-            return self.mutate_state(project_state, preserve=False)
-        return super().apply(project_state, schema_editor, collect_sql)
-
-    def unapply(self, project_state: Any, schema_editor: Any, collect_sql: bool = False) -> Any:
-        if schema_editor.connection.vendor != "postgresql":
-            return project_state
-        return super().unapply(project_state, schema_editor, collect_sql)

@@ -1,16 +1,11 @@
 """Adds the record of abandoned attempts, and what each worker reports about its processes."""
 
-from importlib import import_module
-
 from django.db import migrations, models
 
-# Heartbeats must not queue behind a request for the lock, so it is taken as in migration 0002.
-LOCK_WORKERS = import_module(f"{__package__}.0002_failures").LOCK_TABLES.replace(
-    "dbos_workflow_status, dbos_operation_outputs", "dbos_workers"
-)
+from ._postgres import PostgresMigration, lock_tables
 
 
-class Migration(migrations.Migration):
+class Migration(PostgresMigration):
     dependencies = [
         ("dbos_django", "0005_functions"),
     ]
@@ -30,7 +25,7 @@ class Migration(migrations.Migration):
                 "default_permissions": (),
             },
         ),
-        migrations.RunSQL([LOCK_WORKERS], migrations.RunSQL.noop),
+        lock_tables("dbos_workers"),
         migrations.AddField(
             model_name="worker",
             name="connections",

@@ -72,12 +72,11 @@ def test_a_restart_behind_pgbouncer(shop, cluster):
 
 
 @pytest.mark.parametrize("health_checks", [False, True])
-def test_a_restart_leaves_djangos_pool_full_of_dead_connections(shop, cluster, health_checks):
+def test_a_restart_leaves_a_worker_with_dead_idle_connections(shop, cluster, health_checks):
     # The timeout outlasts the test's patience, so the worker cannot rely on waiting it out.
     options = {"pool": {"min_size": 40, "timeout": 600}}
     shop.use(default=database(**shop.alias, OPTIONS=options, CONN_HEALTH_CHECKS=health_checks))
     shop.begin(["transaction write", "step write", "set_event"])
-    wait_until(lambda: shop.sessions() >= 40, "the pool to fill")
     with stopped(cluster):
         pass
     shop.open("outage")

@@ -55,7 +55,9 @@ def step_names(handle):
 
 def worker_pid():
     """The id of the worker's first process, in any of its processes."""
-    return int(os.environ.get("TEST_WORKER_PID", os.getpid()))
+    forks = sys.modules.get("dbos_django.forks")  # The first release has no executors.
+    own = os.getppid() if forks and forks.is_executor else os.getpid()
+    return int(os.environ.get("TEST_WORKER_PID", own))
 
 
 def mark(key, value=None):

@@ -1,5 +1,4 @@
 import asyncio
-import os
 import time
 
 from django.db import connection, connections
@@ -11,7 +10,7 @@ import dbos_django as dbos
 from dbos_django import signals
 from dbos_django.conf import config
 from tests.app.models import Account, Effect
-from tests.support.common import gate
+from tests.support.common import gate, worker_pid
 
 narrow = dbos.Queue("deployed", concurrency=4, rate_limit=(1000, 1), partition_concurrency=2)
 
@@ -22,7 +21,7 @@ def effects():
 
 @dbos.transaction(name="deployed.pay")
 def pay(key):
-    effects().create(key=key, pid=os.getpid())
+    effects().create(key=key, pid=worker_pid())
     Account.objects.using(config().database).filter(name="till").update(balance=F("balance") + 1)
     with connections[config().database].cursor() as cursor:
         cursor.execute("SHOW transaction_isolation")
@@ -58,7 +57,7 @@ def everything(key):
 def held(key):
     pay(key)
     gate(key)
-    return os.getpid()
+    return worker_pid()
 
 
 @dbos.workflow

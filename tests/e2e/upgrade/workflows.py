@@ -11,6 +11,7 @@ from django.utils import timezone, translation
 import dbos_django as dbos
 from tests.app.models import Effect
 from tests.e2e.upgrade.values import ERRORS, VALUES, describe, tenant
+from tests.support.common import worker_pid
 
 #: Long enough for the release to be stopped first, and short enough to wait for.
 SOON = 6
@@ -30,7 +31,8 @@ def wait_for_the_upgrade():
 
 def record(label):
     now = dbos.current()
-    Effect.objects.create(key=now.workflow_id, value=[label, now.idempotency_key], pid=os.getpid())
+    value = [label, now.idempotency_key]
+    Effect.objects.create(key=now.workflow_id, value=value, pid=worker_pid())
 
 
 @dbos.transaction
