@@ -366,8 +366,10 @@ _CONSUME = Statement(
 
 def _consume(db: Database, id: str, topic: str, step: int) -> Outcome | None:
     """Marks the oldest unread message as consumed by a step, and returns it."""
-    rows = db.run(_CONSUME, id=id, topic=topic, step=step)
-    return Outcome(rows[0][0], None, rows[0][1]) if rows else None
+    if not (rows := db.run(_CONSUME, id=id, topic=topic, step=step)):
+        return None
+    [(text, format)] = rows
+    return Outcome(output=text, format=format)
 
 
 _PEEK = Statement("peek", f"SELECT created_at_epoch_ms {_OLDEST}")

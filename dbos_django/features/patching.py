@@ -36,7 +36,10 @@ def _marker(call: DurableCall, name: str) -> tuple[str, bool]:
     """Returns the patch's step name, and whether the history has it at this call's position."""
     marker = StepName.PATCH + arguments.name(name, "patch name")
     found = call.body.history.steps.get(call.id)
-    return marker, found is not None and found[0] == marker
+    if found is None:
+        return marker, False
+    recorded_name, *_ = found
+    return marker, recorded_name == marker
 
 
 async def _constant(value: bool) -> bool:

@@ -249,7 +249,8 @@ def read_page(db: Database, id: str, key: str, offset: int, limit: int) -> Page:
     if not rows:
         return Page(None, [], False)
     values = [Outcome(text, None, format) for _, _, text, format in rows if text is not None]
-    return Page(rows[0][0], values, bool(rows[0][1]))
+    status, closed, *_ = rows[0]  # Every row repeats these two.
+    return Page(status, values, bool(closed))
 
 
 write_stream, awrite_stream = sync_form(_write_stream), async_form(_write_stream)

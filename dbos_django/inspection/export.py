@@ -96,7 +96,7 @@ def replay_exported(document: Mapping[str, Any]) -> RunResult:
             },
             dict(sorted((s["id"], s["name"]) for s in document.get("superseded", ()))),
         )
-        names = [entry[0] for entry in (*history.steps.values(), *history.unfinished.values())]
+        names = [name for name, *_ in (*history.steps.values(), *history.unfinished.values())]
         if {*map(type, [*history.steps, *history.unfinished, *history.superseded])} - {int} or {
             *map(type, names)
         } - {str}:

@@ -78,9 +78,10 @@ resume_many, aresume_many = sync_form(_resume_many), async_form(_resume_many)
 
 def _handle_result(db: Database, rows: list[Row]) -> None:
     """Raises the refusal that ``RESUME`` returned, or else arranges the notifications."""
-    if rows and (refusal := rows[0][0]):
-        raise WrongState(refusal)
-    notify_after_commit(db, [Target(*row[1:]) for row in rows])
+    for refusal, *_ in rows:
+        if refusal:
+            raise WrongState(refusal)
+    notify_after_commit(db, [Target(*columns) for _, *columns in rows])
 
 
 def requeue(db: Database, targets: list[Target], queue: str | None, partition: str | None) -> None:

@@ -73,19 +73,19 @@ class Claimer:
                 room = min(room, worker_concurrency - usage.running_here)
             if room <= 0:
                 return ClaimResult([], at_limit=True)
-            rate = limits.get("rate_limit")
-            starts = min(room, max(rate[0] - usage.starts, 0)) if rate else room
+            rate = _rate(limits, "rate_limit")
+            starts = min(room, max(rate.starts - usage.starts, 0)) if rate else room
             result = self._take(db, search, room, starts)
             _record_starts(db, backlog, result.claims)
-        if rate and sum(claim.fresh for claim in result.claims) + usage.starts >= rate[0]:
-            retry_at = usage.next_start or result.claims[0].now + rate[1]
+        if rate and sum(claim.fresh for claim in result.claims) + usage.starts >= rate.starts:
+            retry_at = usage.next_start or result.claims[0].now + rate.period_ms
             return result._replace(retry_at=min(retry_at, result.retry_at or retry_at))
         return result
 
     def _lock_and_count(self, db: Database, backlog: Backlog) -> Usage:
         usage = claims.lock_and_count(db, backlog.queue, self.worker.id)
-        rates = map(backlog.limits.get, ("rate_limit", "partition_rate_limit"))
-        if (periods := [rate[1] if rate else None for rate in rates]) != self._periods:
+        rates = [_rate(backlog.limits, name) for name in ("rate_limit", "partition_rate_limit")]
+        if (periods := [rate.period_ms if rate else None for rate in rates]) != self._periods:
             # Otherwise a change from one a day to one a second would take a day to have effect.
             queue_rows.shorten_rate_uses(db, backlog.queue, *periods)
             usage, self._periods = claims.lock_and_count(db, backlog.queue, self.worker.id), periods
@@ -132,6 +132,17 @@ class Claimer:
         return page
 
 
+class _Rate(NamedTuple):
+    """A rate limit allows this many starts in any period of this length."""
+
+    starts: int
+    period_ms: int
+
+
+def _rate(limits: dict[str, Any], name: str) -> _Rate | None:
+    return _Rate(*stored) if (stored := limits.get(name)) else None
+
+
 def _share_out(
     page: list[Partition], room: int, starts: int, limits: dict[str, Any]
 ) -> tuple[list[Quota], str]:
@@ -162,8 +173,8 @@ def _allowed_starts(partition: Partition, limits: dict[str, Any]) -> int:
     allowed = partition.fresh
     if partition.key and (concurrency := limits.get("partition_concurrency")):
         allowed = min(allowed, concurrency - partition.in_progress)
-    if partition.key and (rate := limits.get("partition_rate_limit")):
-        allowed = min(allowed, rate[0] - partition.starts)
+    if partition.key and (rate := _rate(limits, "partition_rate_limit")):
+        allowed = min(allowed, rate.starts - partition.starts)
     return allowed
 
 
@@ -171,14 +182,14 @@ def _next_partition_start(
     page: list[Partition], taken: list[Claim], limits: dict[str, Any]
 ) -> int | None:
     """Returns the earliest time at which a partition that is at its rate limit can start again."""
-    if not (rate := limits.get("partition_rate_limit")):
+    if not (rate := _rate(limits, "partition_rate_limit")):
         return None
     started = Counter(claim.partition for claim in taken if claim.fresh)
     return min(
         (
-            each.next_start or taken[0].now + rate[1]
+            each.next_start or taken[0].now + rate.period_ms
             for each in page
-            if each.key and each.fresh and each.starts + started[each.key] >= rate[0]
+            if each.key and each.fresh and each.starts + started[each.key] >= rate.starts
         ),
         default=None,
     )
@@ -188,9 +199,11 @@ def _record_starts(db: Database, backlog: Backlog, taken: list[Claim]) -> None:
     """Counts the fresh workflows against the queue's and the partitions' rate limits."""
     started = Counter(claim.partition for claim in taken if claim.fresh)
     uses: list[dict[str, object]] = []
-    if started and (rate := backlog.limits.get("rate_limit")):
-        uses.append({"key": "", "starts": started.total(), "period": rate[1]})
-    if rate := backlog.limits.get("partition_rate_limit"):
-        uses += [{"key": key, "starts": n, "period": rate[1]} for key, n in started.items() if key]
+    if started and (rate := _rate(backlog.limits, "rate_limit")):
+        uses.append({"key": "", "starts": started.total(), "period": rate.period_ms})
+    if rate := _rate(backlog.limits, "partition_rate_limit"):
+        uses += [
+            {"key": key, "starts": n, "period": rate.period_ms} for key, n in started.items() if key
+        ]
     if uses:
         claims.record_rate_uses(db, backlog.queue, uses)

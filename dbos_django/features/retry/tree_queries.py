@@ -111,7 +111,7 @@ _DESCENDANTS = Statement(
 def descendants_among(db: Database, pairs: list[tuple[str, str]]) -> set[tuple[str, str]]:
     """Returns the pairs in which the second workflow is a descendant of the first."""
     given = [{"waiter": waiter, "awaited": awaited} for waiter, awaited in pairs]
-    return {(row[0], row[1]) for row in db.run(_DESCENDANTS, pairs=given)} if given else set()
+    return {(waiter, id) for waiter, id in db.run(_DESCENDANTS, pairs=given)} if given else set()
 
 
 _FAILED_POSITIONS = Statement(

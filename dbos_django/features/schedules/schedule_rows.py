@@ -124,4 +124,4 @@ _LIVE_WORKERS = Statement(
 
 def live_workers(db: Database, workers: list[str]) -> list[str]:
     """Returns those of the workers that are still registered and are not stopping."""
-    return [row[0] for row in db.run(_LIVE_WORKERS, ids=workers)] if workers else []
+    return [id for (id,) in db.run(_LIVE_WORKERS, ids=workers)] if workers else []
