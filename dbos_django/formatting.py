@@ -29,6 +29,11 @@ def duration(ms: int) -> str:
     return f"{ms // 100 / 10:g} s" if ms >= SECOND else f"{max(ms, 0)} ms"
 
 
+def megabytes(size: int) -> str:
+    """Returns a number of bytes as text, such as "1,200 MB"."""
+    return f"{round(size / 2**20):,} MB"
+
+
 def local_time(epoch_ms: int) -> datetime:
     """Converts milliseconds since the epoch to a datetime in the active time zone."""
     return timezone.localtime(from_epoch_ms(epoch_ms))

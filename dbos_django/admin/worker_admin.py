@@ -6,6 +6,7 @@ from django.contrib import admin
 from django.http import HttpRequest
 from django.utils.html import format_html
 
+from ..formatting import counted, megabytes
 from ..status import Status
 from . import display
 from .base import ConsoleAdmin, Summary
@@ -14,6 +15,8 @@ from .workflow_list import visible_workflows
 
 # A worker sends a heartbeat every second. After this long without one, it is shown as silent.
 _LATE_MS = 5000
+# A worker of an earlier release does not say what it uses.
+_NOT_REPORTED = "Not reported"
 
 
 def _badge(worker: Any) -> Badge:
@@ -23,16 +26,26 @@ def _badge(worker: Any) -> Badge:
     if silence >= _LATE_MS:
         return Badge("Silent", "warn", "Its heartbeat is late.")
     if worker.stalled_ms >= worker.lease_ms:
-        return Badge(
-            "Stalled", "warn", f"A loop is stuck for {display.format_duration(worker.stalled_ms)}."
-        )
+        stalled = display.format_duration(worker.stalled_ms)
+        return Badge("Stalled", "warn", f"It has been unable to make progress for {stalled}.")
     return Badge("Stopping", "wait") if worker.stopping else Badge("Alive", "good")
+
+
+def _usage_facts(worker: Any) -> list[tuple[str, str]]:
+    if worker.processes is None:
+        return [("Uses", _NOT_REPORTED)]
+    return [
+        ("Processes", f"{worker.processes}, and their supervisor"),
+        ("Threads", f"{worker.threads:,}"),
+        ("Memory", megabytes(worker.memory)),
+        ("Connections", f"{worker.connections:,}"),
+    ]
 
 
 class WorkerAdmin(ConsoleAdmin):
     """This model admin lists the workers. It cannot start or stop them."""
 
-    list_display = ["worker", "state", "load", "serves", "version", "heartbeat", "started"]
+    list_display = ["worker", "state", "load", "uses", "serves", "version", "heartbeat", "started"]
     ordering = ["host", "started_at"]
     search_fields = ["id", "host", "application_version"]
     actions = []
@@ -47,8 +60,9 @@ class WorkerAdmin(ConsoleAdmin):
             "is_live": True,
             "facts": [
                 ("Host", obj.host),
-                ("Process", str(obj.pid)),
-                ("Load", self.load(obj)),
+                ("Process id", str(obj.pid)),
+                ("Running", self.load(obj)),
+                *_usage_facts(obj),
                 ("Heartbeat", self.heartbeat(obj)),
                 ("Started", self.started(obj)),
                 ("Lease", display.format_duration(obj.lease_ms)),
@@ -71,12 +85,21 @@ class WorkerAdmin(ConsoleAdmin):
     def state(self, worker: Any) -> str:
         return _badge(worker).html()
 
-    @admin.display(description="Load")
+    @admin.display(description="Running")
     def load(self, worker: Any) -> str:
-        markup = (
-            '<span class="dbos-time"><progress value="{0}" max="{1}"></progress> {0} of {1}</span>'
+        return counted(worker.running, "workflow")
+
+    @admin.display(description="Uses")
+    def uses(self, worker: Any) -> str:
+        if worker.processes is None:
+            return _NOT_REPORTED
+        return format_html(
+            '<span class="dbos-time">{}, {}</span><small>{}, {}</small>',
+            megabytes(worker.memory),
+            counted(worker.connections, "connection"),
+            "1 process" if worker.processes == 1 else f"{worker.processes} processes",
+            counted(worker.threads, "thread"),
         )
-        return format_html(markup, worker.running, worker.concurrency)
 
     @admin.display(description="Queues")
     def serves(self, worker: Any) -> str:

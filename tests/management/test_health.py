@@ -23,8 +23,25 @@ def test_health_needs_a_live_worker_whose_loops_turn():
     assert run("health").code == 0
     assert run("health --local")[::2] == (1, "No worker is alive on this host.")
     add_worker("stuck", stalled_ms=45_000)
-    assert run("health").error == "A loop of the worker stuck has stalled for 45 s."
+    assert run("health").error == "The worker stuck has been unable to make progress for 45 s."
     assert run("health --local --max-stall 1min").code == 0
+
+
+def test_health_shows_what_each_worker_uses():
+    add_worker("new", running=7, processes=2, threads=40, memory=130 * 2**20, connections=9)
+    add_worker("old", running=3)
+    heading, new, old = (line.split() for line in run("health").out.splitlines()[1:4])
+    assert heading[2:7] == ["RUNNING", "PROCESSES", "THREADS", "MEMORY", "CONNECTIONS"]
+    assert (new[2:8], old[2:7]) == (["7", "2", "40", "130", "MB", "9"], ["3", *"----"])
+    assert [w["memory"] for w in run("health --json").data["workers"]] == [130 * 2**20, None]
+
+
+def test_a_real_worker_reports_what_it_uses(worker):
+    def reported():
+        return run("health --json").data["workers"][0]
+
+    wait_until(lambda: reported()["processes"] == 1 and reported()["connections"] > 1)
+    assert reported()["memory"] > 2**20
 
 
 def test_health_reports_the_oldest_wait():

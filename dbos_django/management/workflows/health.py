@@ -7,7 +7,7 @@ from datetime import timedelta
 from typing import Any
 
 from ...conf import config
-from ...formatting import counted, duration
+from ...formatting import counted, duration, megabytes
 from ...inspection import health, stuck
 from ...inspection.why import why_suspended
 from ...models import Worker
@@ -21,14 +21,18 @@ _OLD_TRANSACTION_MS = 10 * 60_000
 
 
 class Health(Subcommand):
-    """Exits with 1 unless a worker is alive and no worker's loops have stalled."""
+    """Exits with 1 unless a worker is alive and every worker can make progress."""
 
     name = "health"
 
     def add_arguments(self, parser: ArgumentParser) -> None:
         add = parser.add_argument
         add("--local", action="store_true", help="Count only this host's workers.")
-        add("--max-stall", metavar="DURATION", help="For a worker's loops. Default: the lease.")
+        add(
+            "--max-stall",
+            metavar="DURATION",
+            help="Fail if a worker cannot make progress for longer. Default: the lease.",
+        )
         add("--max-wait", metavar="DURATION", help="Fail if a due workflow has waited longer.")
         add("--max-transaction", metavar="DURATION", help="Fail if a transaction is older.")
         add(
@@ -52,7 +56,7 @@ class Health(Subcommand):
         for worker in workers:
             if worker.stalled_ms > (config().lease_ms if max_stall is None else max_stall):
                 report.problems.append(
-                    f"A loop of the worker {worker.id} has stalled for "
+                    f"The worker {worker.id} has been unable to make progress for "
                     f"{duration(worker.stalled_ms)}."
                 )
 
@@ -121,10 +125,17 @@ def _stuck_json(found: stuck.StuckWorkflows | None, how: str) -> dict[str, Any] 
 
 def _worker_json(worker: Worker, now: int) -> dict[str, Any]:
     columns = ("id", "host", "pid", "queues", "running", "concurrency", "stopping", "stalled_ms")
-    return {column: getattr(worker, column) for column in columns} | {
+    usage = ("processes", "threads", "memory", "connections")
+    return {column: getattr(worker, column) for column in (*columns, *usage)} | {
         "version": worker.application_version,
         "heartbeat_age_ms": now - worker.heartbeat_at,
     }
+
+
+def _usage_cells(worker: Worker) -> tuple[object, ...]:
+    if worker.memory is None:  # A worker of an earlier release does not say what it uses.
+        return ("-",) * 4
+    return worker.processes, worker.threads, megabytes(worker.memory), worker.connections
 
 
 def _worker_table(workers: list[Worker], now: int) -> list[str]:
@@ -133,10 +144,12 @@ def _worker_table(workers: list[Worker], now: int) -> list[str]:
             worker.id + " (stopping)" * worker.stopping,
             ",".join(worker.queues or ["all"]),
             worker.running,
+            *_usage_cells(worker),
             f"{duration(now - worker.heartbeat_at)} ago",
             duration(worker.stalled_ms),
         )
         for worker in workers
     ]
-    heading = ("WORKER", "QUEUES", "RUNNING", "HEARTBEAT", "SLOWEST LOOP")
+    usage = ("PROCESSES", "THREADS", "MEMORY", "CONNECTIONS")
+    heading = ("WORKER", "QUEUES", "RUNNING", *usage, "HEARTBEAT", "NO PROGRESS")
     return table([heading, *rows], "  ") if rows else []
