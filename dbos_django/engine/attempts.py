@@ -2,6 +2,7 @@
 
 import asyncio
 import os
+import sys
 import threading
 import time
 import types
@@ -16,7 +17,7 @@ from .. import failures, forks, serialization, signals
 from ..db import thread_connections
 from ..db.borrowing import this_thread
 from ..errors import StepTimeout, UsageError
-from . import abandoned, isolation, reporting
+from . import abandoned, frames, isolation, reporting
 from .alarms import alarms
 from .definitions import StepDefinition
 from .durable_call import DurableCall, drive
@@ -322,6 +323,13 @@ class Attempt(RunningStep):
                 exception=self.error or (self.timeout_error() if self.timed_out else None),
             )
         )
+
+    def let_go(self) -> None:
+        """Frees the function's local variables, once receivers and log handlers have seen them."""
+        if (error := self.error) is not None:
+            self.error = None
+            # The body may have called the step while it handles an exception of its own.
+            self.run.host.report(partial(frames.let_go, error, keep=sys.exception()))
 
     def timeout_error(self) -> StepTimeout:
         timeout = self._step.timeout

@@ -8,7 +8,7 @@ from typing import Any
 
 from .. import causes, context, failures, forks, serialization
 from ..errors import SerializationError, UsageError
-from . import checkpoints, error_results, forced_unwind, large_reads, releases, reporting
+from . import checkpoints, error_results, forced_unwind, frames, large_reads, releases, reporting
 from .concurrent_calls import ConcurrentCalls
 from .definitions import WorkflowDefinition
 from .durable_call import DurableCall
@@ -103,7 +103,20 @@ async def _run_body(run: WorkflowRun, args: Any, kwargs: dict[str, Any]) -> RunR
             f"{claim.name} called {forgotten.what} as step {forgotten.id} and never awaited it. "
             "In an async workflow every durable call needs an await, sync steps too."
         )
-    return run.result or ending(run, value, run.deferred_error if error is None else error)
+    result = run.result or ending(run, value, run.deferred_error if error is None else error)
+    let_go_of(run, error, result)
+    return result
+
+
+def let_go_of(run: WorkflowRun, error: BaseException | None, result: RunResult) -> None:
+    """Frees the frames of the exception that ended a run, unless it is yet to be logged.
+
+    A run that is suspended ends with an exception too.
+    """
+    failed = result.bug if isinstance(result, Blocked) else result
+    if error is not None and not (isinstance(failed, Failed) and failed.error is error):
+        # An earlier report about this run may still need them.
+        run.host.report(partial(frames.let_go, error))
 
 
 def ending(run: WorkflowRun, value: Any, error: BaseException | None) -> RunResult:

@@ -79,9 +79,8 @@ def _failed_attempt(call: DurableCall, step: StepDefinition, attempt: Attempt) -
         retry = {"attempt": attempt.attempt, "due": due}
         return _FailedAttempt(outcome, checkpoints.write_attempts, row(None) | retry, due)
     finally:
-        # The traceback holds the step's local variables, and it refers back to the attempt. Left
-        # like that, they would stay in memory until the next full garbage collection.
-        attempt.error = error = None
+        attempt.let_go()
+        error = None
 
 
 def _save_timeout(call: DurableCall, step: StepDefinition, attempt: Attempt) -> None:

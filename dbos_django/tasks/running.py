@@ -56,9 +56,11 @@ class TaskDefinition(runner.BodilessDefinition):
             return runner.ending(run, None, not_json)
         attempt = Attempt(call, self._step, (result,), {}, run.claim.number)
         await attempt.make()
+        ending = run.result or runner.ending(run, attempt.value, attempt.error)
+        runner.let_go_of(run, attempt.error, ending)
+        attempt.error = None
         if run.result is not None:
             return run.result
-        ending = runner.ending(run, attempt.value, attempt.error)
         if isinstance(ending, Succeeded | Failed):
             run.after_saving = partial(self._finished, result, ending, run.now())
         return ending

@@ -248,9 +248,8 @@ class RunPool(RunHost):
     def _concluded(self, answers: list[tuple[tuple[WorkflowRun, RunResult], bool]]) -> None:
         changed = freed = False
         for (run, result), written in answers:
-            if written:
-                self.reporter.add(partial(saving.announce_and_let_go, run, result))
-            else:
+            self.reporter.add(partial(saving.announce_and_let_go, run, result, was_saved=written))
+            if not written:
                 self._stopped.append(run.id)
             del self.runs[run.id, run.claim.owner]
             # A suspension or a release may have set a timer.

@@ -5,7 +5,7 @@ from typing import Any, assert_never
 
 from .. import causes
 from ..db.ownership import BatchWriter, Write
-from ..engine import endings, releases, reporting
+from ..engine import endings, frames, releases, reporting
 from ..engine.run import WorkflowRun
 from ..engine.run_results import (
     Blocked,
@@ -117,15 +117,12 @@ def announce(run: WorkflowRun, result: RunResult) -> None:
         run.after_saving()
 
 
-def announce_and_let_go(run: WorkflowRun, result: RunResult) -> None:
-    """Announces the result, and then frees the frames that its traceback holds.
-
-    They refer back to the exception, so a step's large local variables would otherwise stay in
-    memory until the next full garbage collection.
-    """
+def announce_and_let_go(run: WorkflowRun, result: RunResult, *, was_saved: bool) -> None:
+    """Announces the result if it was saved, and then frees the frames that its traceback holds."""
     try:
-        announce(run, result)
+        if was_saved:
+            announce(run, result)
     finally:
         failed = result.bug if isinstance(result, Blocked) else result
         if isinstance(failed, Failed):
-            failed.error.__traceback__ = None
+            frames.let_go(failed.error)
