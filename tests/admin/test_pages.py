@@ -326,7 +326,7 @@ def test_workers_show_their_heartbeats_versions_and_load(admin_client):
     add_worker("late", heartbeat_at=clock.now() - 10_000)
     add_worker("lost", heartbeat_at=clock.now() - 2 * HOUR)
     page = text(admin_client.get("/admin/dbos_django/worker/"))
-    assert "well box, process 7 Alive 3 of 8 All v2" in page
+    assert "well box, process 7 Alive 3 workflows Not reported All v2" in page
     assert "late box, process 7 Silent" in page
     assert "lost box, process 7 Gone" in page
 

@@ -105,6 +105,7 @@ def life_cycle(db):
         checkpoints.write_steps(db, [first | step, second | step])
         checkpoints.commit_with_checkpoints(db, id, first["owner"], [1], [step | {"step": 2}])
         checkpoints.read(db, [id])
+        checkpoints.read_small(db, [id])
         checkpoints.steps(db, id, slice(0, None))
         events._save_event(db, publishing.Publisher(id, 3), "k", dump(1))
         events._read_event(db, id, "k")

@@ -24,7 +24,8 @@ def test_health_needs_a_live_worker_whose_loops_turn():
     assert run("health --local")[::2] == (1, "No worker is alive on this host.")
     add_worker("stuck", stalled_ms=45_000)
     assert run("health").error == "The worker stuck has been unable to make progress for 45 s."
-    assert run("health --local --max-stall 1min").code == 0
+    ran = run("health --local --max-stall 1min")
+    assert (ran.code, "none for 45 s" in ran.out) == (0, True)
 
 
 def test_health_shows_what_each_worker_uses():

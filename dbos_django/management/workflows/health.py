@@ -18,6 +18,8 @@ from .terminal import table
 #: Unless the user sets a limit, these only give warnings: restarting a worker fixes neither.
 _LONG_WAIT_MS = 5 * 60_000
 _OLD_TRANSACTION_MS = 10 * 60_000
+#: An idle worker's loops rest for up to a second, which is no stall.
+_STALL_MS = 2000
 
 
 class Health(Subcommand):
@@ -146,10 +148,12 @@ def _worker_table(workers: list[Worker], now: int) -> list[str]:
             worker.running,
             *_usage_cells(worker),
             f"{duration(now - worker.heartbeat_at)} ago",
-            duration(worker.stalled_ms),
+            "normal"
+            if worker.stalled_ms < _STALL_MS
+            else f"none for {duration(worker.stalled_ms)}",
         )
         for worker in workers
     ]
     usage = ("PROCESSES", "THREADS", "MEMORY", "CONNECTIONS")
-    heading = ("WORKER", "QUEUES", "RUNNING", *usage, "HEARTBEAT", "NO PROGRESS")
+    heading = ("WORKER", "QUEUES", "RUNNING", *usage, "HEARTBEAT", "PROGRESS")
     return table([heading, *rows], "  ") if rows else []
