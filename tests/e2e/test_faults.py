@@ -1,11 +1,19 @@
 """The fault suite's short form. It has its own Postgres, and so its own process."""
 
+import gc
 import re
 import shutil
 import subprocess
 import sys
+from importlib import import_module
 from pathlib import Path
 
+import pytest
+
+from dbos_django.db.functions import FUNCTIONS
+from dbos_django.db.statements import Statement
+from dbos_django.features.start import inserts
+from tests.faults.aims import AIMED_AT
 from tests.support.programs import find, need
 
 
@@ -26,7 +34,7 @@ def violations_without(safeguard, *args):
     code, output = run_suite(f"--without={safeguard}", *args)
     assert code == 1
     shutil.rmtree(re.search(r"the database are in (.*/faults-\w+)", output)[1])
-    return "\n".join(re.findall("^VIOLATION: (.*)", output, re.MULTILINE))
+    return output[output.index("VIOLATION: ") :]
 
 
 def test_every_guarantee_holds_under_every_fault():
@@ -34,10 +42,10 @@ def test_every_guarantee_holds_under_every_fault():
     assert code == 0
     assert output.endswith("No violations.\n")
     if not find("pgbouncer"):
-        assert "Faults (18)" in output
+        assert "Faults (21)" in output
         assert "restart_behind_pgbouncer is left out" in output
         need("pgbouncer")  # All else has passed. This reports what was left out.
-    assert "Faults (19)" in output
+    assert "Faults (22)" in output
 
 
 def test_the_suite_fails_without_the_fence():
@@ -61,3 +69,35 @@ def test_the_suite_fails_without_the_checkpoint_proof():
         "checkpoint-proof", "--only=fail_over", "--faults=3", "--workflows=90"
     )
     assert "a credit has no debit" in found
+
+
+def test_every_statement_whose_answer_is_lost_exists():
+    import_module("dbos_django.worker.supervisor")
+    inserts._start_child(())  # It is made on demand.
+    names = {found.name for found in gc.get_objects() if type(found) is Statement}
+    names |= {function.name for function in FUNCTIONS}
+    assert AIMED_AT
+    assert [aim for aim in AIMED_AT if not any(name.startswith(aim) for name in names)] == []
+
+
+def test_unruly_steps_harm_no_healthy_workflow():
+    """With no other fault to explain a repeated step, the audit is at its strictest."""
+    only = "--only=hang,crash,keep_gil,leak,fork,dirty_sessions"
+    code, output = run_suite(only, "--workflows=300")
+    assert code == 0
+    assert output.endswith("No violations.\n")
+
+
+@pytest.mark.parametrize(
+    ("safeguard", "args", "violation"),
+    [
+        ("late-check", "--only=hang", "a late (result was recorded|transaction committed)"),
+        ("undo-wait", "--only=hang", "an undo overtook an attempt"),
+        ("session-reset", "--only=dirty_sessions --faults=8", "session state reached another step"),
+        ("solo-processes", "--only=crash --faults=3", "repeated more than twice"),
+        ("replacement", "--only=leak --patience=4", "stuck for 4 s.*leaker"),
+    ],
+)
+def test_the_suite_fails_without_a_safeguard_against_unruly_steps(safeguard, args, violation):
+    found = violations_without(safeguard, *args.split(), "--workflows=30")
+    assert re.search(violation, found, re.DOTALL)

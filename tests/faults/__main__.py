@@ -14,11 +14,14 @@ from tests.support.programs import find
 from .servers import Servers
 from .worker import REMOVALS
 
-#: Each round of faults is a shuffle of these. ``Mischief`` or ``Incidents`` has a method for each.
+#: Each round of faults is a shuffle of these. ``Mischief`` or ``Incidents`` has a method for each,
+#: except for those of the last line, which are in ``unruly``.
 ROUND = (
-    *("kill", "freeze", "terminate", "drop_connections", "lose_answers") * 2,
+    *("kill", "kill_executor", "terminate", "freeze", "freeze_supervisor", "freeze_executor"),
+    *("drop_connections", "lose_answers") * 2,
     *("cut_off", "crash_postgres", "crash_backend", "restart_behind_pgbouncer"),
     *("read_only", "fill_disk", "fail_over", "rolling_deploy", "bad_deploy"),
+    *("hang", "crash", "keep_gil", "leak", "fork", "dirty_sessions"),
 )
 
 
@@ -38,6 +41,9 @@ def parse():
     parser.add_argument("--only", type=kinds, metavar="KIND,...", help="Inject only these faults.")
     parser.add_argument(
         "--without", choices=REMOVALS, help="Take this out of the workers. The run must then fail."
+    )
+    parser.add_argument(
+        "--patience", type=float, default=60, help="Seconds without progress that count as stuck."
     )
     options = parser.parse_args()
     options.round = list(options.only or ROUND)

@@ -4,6 +4,7 @@ import time
 
 from django.db import OperationalError, connections
 
+from . import unruly
 from .workflows import LETTERS, RATE
 
 LIVE = "('ENQUEUED', 'DELAYED', 'PENDING', 'SUSPENDED')"
@@ -34,7 +35,27 @@ _VIEWS = """
         FROM dbos_workflow_status w LEFT JOIN dbos_workflow_output o USING (workflow_uuid);
     CREATE TEMP VIEW booked AS
         SELECT workflow, string_agg(label, ',' ORDER BY label) AS labels
-        FROM faults_entry WHERE exactly_once GROUP BY workflow
+        FROM faults_entry WHERE exactly_once GROUP BY workflow;
+    CREATE TEMP VIEW removals AS
+        SELECT workflow AS worker, number AS at FROM faults_sighting WHERE what = 'worker removed'
+"""
+
+# The attempts of plain steps that were made again, although the operator had done nothing and no
+# fault but an unruly step was at work. A fault can still be felt some seconds after its end. A
+# machine that is overloaded can cost a worker its lease, which counts as a fault too.
+_REPEATS = """
+    SELECT workflow, step, split_part(token, '.', 1) = ANY(%(doomed)s::text[]) AS by_crash
+    FROM (
+        SELECT *, lead(at) OVER (PARTITION BY workflow, run_key, step ORDER BY at) AS again_at
+        FROM faults_entry WHERE NOT exactly_once
+    ) attempts
+    WHERE again_at IS NOT NULL AND left(workflow, 8) NOT IN (SELECT family FROM faults_touch)
+        AND NOT EXISTS (
+            SELECT FROM (
+                SELECT unnest(%(disturbed_at)s::float[]) UNION ALL SELECT at FROM removals
+            ) faults(moment)
+            WHERE moment BETWEEN extract(epoch FROM at) - 6 AND extract(epoch FROM again_at) + 1
+        )
 """
 
 _ORPHANS = " UNION ALL ".join(
@@ -106,6 +127,22 @@ INVARIANTS = {
         JOIN faults_entry again
             ON (again.workflow, again.run_key, again.step) = (e.workflow, e.run_key, e.step)
         WHERE again.claim > e.claim
+    """,
+    "a healthy step was repeated for no reason": f"""
+        SELECT workflow, step FROM ({_REPEATS}) repeats WHERE NOT by_crash
+    """,
+    "a healthy step was repeated more than twice for its neighbours' crashes": f"""
+        SELECT workflow, step, count(*) FROM ({_REPEATS}) repeats
+        GROUP BY workflow, step HAVING count(*) > 2
+    """,
+    # Nothing can wait for a worker that was declared dead, or for a record that a failover lost.
+    "an undo overtook an attempt that was still running": """
+        SELECT workflow, worker FROM faults_overtaking o
+        WHERE NOT EXISTS (
+                SELECT FROM removals r WHERE r.worker = o.worker
+                    AND r.at BETWEEN o.began - 1 AND extract(epoch FROM o.at) + 1
+            )
+            AND NOT EXISTS (SELECT FROM lags WHERE lag && tstzrange(to_timestamp(began), at))
     """,
     "compensations did not each run once": """
         SELECT w.id, w.status, w.undo_id, planned.n, b.labels FROM workflows w
@@ -186,10 +223,12 @@ def prepare():
     query(_VIEWS)
 
 
-def violations(acknowledged):
+def violations(acknowledged, disturbed_at):
     found = sighted()
+    doomed = [process for (process,) in unruly.notes("doomed")]
+    parameters = {"acknowledged": acknowledged, "disturbed_at": disturbed_at, "doomed": doomed}
     for what, sql in INVARIANTS.items():
-        if rows := query(sql, {"acknowledged": acknowledged}):
+        if rows := query(sql, parameters):
             found.append(what + _listed(rows))
     return found
 
@@ -208,9 +247,11 @@ def totals():
         "retried failures": "SELECT count(*) FROM dbos_operation_outputs WHERE superseded",
         "hand-backs": "SELECT count(*) FROM faults_sighting WHERE what = 'handed back'",
         "blocks": "SELECT count(*) FROM faults_sighting WHERE what = 'blocked'",
+        "abandoned attempts": "SELECT count(*) FROM faults_sighting WHERE what = 'abandoned'",
         "interrupted steps": """
             SELECT count(*) FROM faults_entry e
             WHERE NOT EXISTS (SELECT FROM checkpoints WHERE token = e.token)
         """,
     }
-    return {what: query(sql)[0][0] for what, sql in counts.items()}
+    found = {what: query(sql)[0][0] for what, sql in counts.items()}
+    return found | {"crashing steps": len(unruly.notes("doomed"))}

@@ -6,13 +6,14 @@ import time
 import traceback
 from collections import Counter, deque
 from contextlib import contextmanager, suppress
+from itertools import chain
 
 from django.db import Error, connection, transaction
 
 import dbos_django as dbos
 from dbos_django.models import Notification, WorkflowStatus
 
-from . import releases, workflows
+from . import releases, unruly, workflows
 from .models import Order, Touch
 from .workflows import LETTERS
 
@@ -20,7 +21,7 @@ KINDS = [*workflows.KINDS, *releases.CHANGED, *releases.MISSPELT]
 #: The client waits while this many are queued, so that it measures the workers' progress.
 _BACKLOG = 600
 _UNSURE = (Error, dbos.OutcomeUnknown)
-_KIND_NAMED = {kind.workflow.name: kind for kind in KINDS}
+_KIND_NAMED = {kind.workflow.name: kind for kind in chain(KINDS, *unruly.BY_FAULT.values())}
 
 
 @contextmanager
@@ -94,6 +95,10 @@ class Client(Actor):
         """A fault wants a burst of each of these next."""
         self._asked_for += kinds
 
+    @property
+    def has_requests(self):
+        return bool(self._asked_for)
+
     def doubt_from_now(self):
         self._doubting = True
 
@@ -138,7 +143,7 @@ class Client(Actor):
             was_owed = bool(owed)
             # Only a burst reaches a queue's limit.
             count = (
-                8
+                kind.burst
                 if kind.workflow.definition.queue or owed is self._asked_for
                 else self.random.randint(1, 8)
             )
@@ -250,7 +255,8 @@ class Operator(Actor):
         found = [
             id
             for id, name, status in rows.values_list("pk", "name", "status")
-            if len(id) == 8 and id not in self._aborted and allows(_KIND_NAMED[name], status)
+            if len(id) == 8 and id not in self._aborted
+            if not _KIND_NAMED[name].spared and allows(_KIND_NAMED[name], status)
         ]
         if not found:
             return None

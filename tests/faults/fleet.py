@@ -1,4 +1,4 @@
-"""The worker processes, under a supervisor that notes how they exit and what they use."""
+"""The workers. Each is restarted when it exits, and watched for how it exits and what it uses."""
 
 import os
 import signal
@@ -12,14 +12,24 @@ from typing import NamedTuple
 
 import psutil
 
+from .unruly import MAX_MEGABYTES, is_running
+
 THREADS = 12
 GRACE = 1
-#: Besides its pool a worker has its own loops, and the threads of async code's ORM calls.
+#: Besides its pool an executor has its own loops, and the threads of async code's ORM calls.
 MOST_THREADS = MOST_CONNECTIONS = THREADS + 24
-_ALARMS = ("The engine failed", "failed and will try again", "A job failed", "has hung")
+_ALARMS = (
+    "The engine failed",
+    "failed and will try again",
+    "A job failed",
+    "has hung",
+    "An executor failed",
+)
 
 
 class Usage(NamedTuple):
+    """What a supervisor and its largest executor use. Further executors come and go."""
+
     megabytes: int
     threads: int
     #: Its sockets, so with the two by which an event loop wakes itself.
@@ -40,6 +50,7 @@ class Fleet:
     """The first worker lives through the whole run, so that a leak would show.
 
     No deploy replaces it, so it has no release, and lacks the workflows that deploys change.
+    It lacks the unruly ones too.
     """
 
     def __init__(self, directory, hosts, without):
@@ -73,6 +84,8 @@ class Member:
         self.log, self._env, self.host = log, env, env["FAULTS_HOST"]
         self.complaints = []
         self.retired = self.gone = False
+        #: The process group of each earlier worker, its executors, and when they must be gone.
+        self._remains = []
         self._spawn()
 
     def _spawn(self):
@@ -85,13 +98,16 @@ class Member:
                     f"--concurrency={THREADS}",
                     "--async-concurrency=50",
                     f"--grace={GRACE}",
+                    "--processes=2",
+                    f"--max-memory={MAX_MEGABYTES}M",
                 ],
                 env={**os.environ, **self._env},
                 stdout=log,
                 stderr=log,
+                process_group=0,
             )
         self.frozen, self._serving = False, False
-        self._exit_code, self._exit_by = None, None
+        self._exit_code, self._exit_by, self._last_executors = None, None, []
 
     def _own_log(self, size=-1):
         with self.log.open(errors="replace") as log:
@@ -103,7 +119,14 @@ class Member:
         self._serving = self._serving or " serves " in self._own_log(4000)
         return self._serving and not self.frozen and self._exit_code is None
 
+    def executors(self):
+        with suppress(psutil.NoSuchProcess):
+            return psutil.Process(self.process.pid).children()
+        return []
+
     def end(self, number):
+        """Signals the supervisor alone. Its executors must go with it."""
+        self._last_executors = self.executors()
         self._exit_code = 0 if number == signal.SIGTERM else -number
         self._exit_by = time.monotonic() + GRACE + 30
         self.process.send_signal(number)
@@ -112,15 +135,31 @@ class Member:
         self.retired = True
         self.end(signal.SIGTERM)
 
-    def freeze(self):
+    def freeze(self, process=None):
+        """Stops one of the worker's processes, or all of them."""
         self.frozen = True
-        self.process.send_signal(signal.SIGSTOP)
+        if process is None:
+            _signal_group(self.process.pid, signal.SIGSTOP)
+        else:
+            with suppress(psutil.NoSuchProcess):
+                process.send_signal(signal.SIGSTOP)
 
     def thaw(self):
-        self.process.send_signal(signal.SIGCONT)
+        _signal_group(self.process.pid, signal.SIGCONT)
         self.frozen = False
 
+    def _clear_remains(self):
+        for remains in list(self._remains):
+            group, executors, deadline = remains
+            if any(is_running(executor.pid) for executor in executors):
+                if time.monotonic() < deadline:
+                    continue
+                self.complaints.append(f"an executor outlived its supervisor: see {self.log}")
+            _signal_group(group, signal.SIGKILL)  # A step's own children may be left.
+            self._remains.remove(remains)
+
     def supervise(self):
+        self._clear_remains()
         if self.gone:
             return
         if (code := self.process.poll()) is None:
@@ -128,29 +167,45 @@ class Member:
                 self.complaints.append(f"a worker ignored SIGTERM: see {self.log}")
                 self.end(signal.SIGKILL)
             return
-        # One that starts during an outage says so and exits, for its supervisor to try again.
+        # One that starts during an outage says so and exits, to be started again.
         if code != self._exit_code and "The database cannot be used" not in self._own_log(4000):
             self.complaints.append(f"a worker exited with {code}:\n{self._own_log()[-1500:]}")
+        self._remains.append((self.process.pid, self._last_executors, time.monotonic() + 10))
         self.gone = self.retired
         if not self.gone:
             self._spawn()
 
     def usage(self):
-        sockets = 0
-        for descriptor in Path(f"/proc/{self.process.pid}/fd").iterdir():
-            with suppress(FileNotFoundError):
-                sockets += descriptor.readlink().name.startswith("socket:")
-        process = psutil.Process(self.process.pid)
-        return Usage(process.memory_info().rss >> 20, process.num_threads(), sockets)
+        largest = max((_usage(child.pid) for child in self.executors()), default=Usage(0, 0, 0))
+        return Usage(*map(sum, zip(_usage(self.process.pid), largest, strict=True)))
 
     def close(self):
-        self.process.kill()
+        for group, *_ in self._remains:
+            _signal_group(group, signal.SIGKILL)
+        if not self.gone:
+            _signal_group(self.process.pid, signal.SIGKILL)
         self.process.wait()
 
     def alarms(self):
         with self.log.open(errors="replace") as log:
             lines = [line for line in log if any(alarm in line for alarm in _ALARMS)]
         return [f"{self.log} says: {line.strip()}" for line in lines[:3]]
+
+
+def _signal_group(group, number):
+    with suppress(ProcessLookupError):
+        os.killpg(group, number)
+
+
+def _usage(pid):
+    with suppress(psutil.NoSuchProcess, OSError):
+        sockets = 0
+        for descriptor in Path(f"/proc/{pid}/fd").iterdir():
+            with suppress(FileNotFoundError):
+                sockets += descriptor.readlink().name.startswith("socket:")
+        process = psutil.Process(pid)
+        return Usage(process.memory_info().rss >> 20, process.num_threads(), sockets)
+    return Usage(0, 0, 0)
 
 
 def by_quarter(samples):

@@ -1,4 +1,4 @@
-"""The faults that take a while: trouble with the database, and deploys.
+"""The faults that take a while: trouble with the database, deploys, and unruly steps.
 
 Each is a generator. The trial advances it on every tick, so that other faults can overlap it.
 """
@@ -10,7 +10,7 @@ from itertools import cycle
 
 from django.apps import apps
 
-from . import releases, workflows
+from . import releases, unruly, workflows
 from .audit import ask
 
 #: How long an incident waits for the work that it aims at, before it goes ahead without.
@@ -47,6 +47,10 @@ class Incidents:
         self._new_worker_first = cycle([True, False])
         #: What the failovers lost.
         self.lost = Counter()
+
+    def misbehave(self, fault):
+        self._client.ask_for(*unruly.BY_FAULT[fault])
+        yield from wait_until(lambda: not self._client.has_requests)
 
     def read_only(self):
         ask("ALTER SYSTEM SET default_transaction_read_only = on")

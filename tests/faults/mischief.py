@@ -5,32 +5,15 @@ import random
 import signal
 import time
 from collections import Counter
+from contextlib import suppress
 
+import psutil
 from django.conf import settings
 
+from . import aims, unruly
 from .audit import query
 from .incidents import Incidents
 
-#: Requests whose answers are worth losing: each commits something that must not happen twice.
-_WORKERS_COMMITS = [
-    (b"COMMIT", b"dbos_commit_with_checkpoints"),
-    (b"COMMIT", b"faults_entry"),
-    (b"COMMIT", b"dbos_send"),
-    (b"COMMIT", b"dbos_start_"),
-    (b"COMMIT", b"dbos_claim"),
-    (b"COMMIT", b"dbos_take_wakeups"),
-    (b"dbos_claim", b""),
-    (b"dbos_start_child", b""),
-    (b"dbos_write_steps", b""),
-    (b"dbos_write_endings", b""),
-    (b"dbos_write_suspensions", b""),
-    (b"dbos_write_restarts", b""),
-]
-# A client's connection names its statements as a worker's does, once it has made enough calls.
-_CLIENTS_COMMITS = [
-    (b"COMMIT", b"dbos"),
-    *((b"dbos" + mark + name, b"") for mark in (b":", b"_") for name in (b"start_", b"send")),
-]
 _SECONDS_TO_AIM = 3
 #: Faults of one group do not overlap each other.
 _GROUPS = [
@@ -56,6 +39,9 @@ class Mischief:
         self._worker_proxy, self._client_proxy = worker_proxy, client_proxy
         self._round, self._healing, self._losses = [], [], []
         self._struck_at = time.monotonic()
+        #: The moments at which a fault other than an unruly step was at work, in Unix seconds.
+        self.disturbed_at = []
+        self._answers_seen_lost = 0
 
     @property
     def answers_lost(self):
@@ -68,17 +54,26 @@ class Mischief:
     def strike(self):
         self._round = self._round or self._random.sample(self._kinds, len(self._kinds))
         busy = {kind for group in _GROUPS if group & self._under_way.keys() for kind in group}
+        busy |= self._under_way.keys()
         if (kind := next((kind for kind in self._round if kind not in busy), None)) is None:
             return
-        if hasattr(self.incidents, kind):
+        if kind in unruly.BY_FAULT:
+            self._under_way[kind] = self.incidents.misbehave(kind)
+        elif hasattr(self.incidents, kind):
             self._under_way[kind] = getattr(self.incidents, kind)()
         elif not getattr(self, kind)():
             return
+        if kind not in unruly.BY_FAULT:
+            self.disturbed_at.append(time.time())
         self._round.remove(kind)
         self.struck[kind] += 1
         self._struck_at = time.monotonic()
 
     def heal(self):
+        seen, self._answers_seen_lost = self._answers_seen_lost, self.answers_lost
+        is_under_way = self._healing or self._under_way.keys() - unruly.BY_FAULT.keys()
+        if is_under_way or seen < self._answers_seen_lost:
+            self.disturbed_at.append(time.time())
         for kind, incident in list(self._under_way.items()):
             if next(incident, "over") == "over":
                 del self._under_way[kind]
@@ -114,11 +109,38 @@ class Mischief:
     def terminate(self):
         return self._end(signal.SIGTERM)
 
+    def kill_executor(self):
+        if executor := self._executor_of(self._victim(self._fleet.deployed())):
+            with suppress(psutil.NoSuchProcess):
+                executor.kill()
+        return executor
+
+    def _executor_of(self, member):
+        executors = member.executors() if member else []
+        return self._random.choice(executors) if executors else None
+
+    def _freeze(self, member, process=None):
+        member.freeze(process)
+        self._after_the_lease(member.thaw)
+
     def freeze(self):
+        """Stops every process of a worker, as pausing its machine would."""
         if member := self._victim(self._fleet.members):
-            member.freeze()
-            self._after_the_lease(member.thaw)
+            self._freeze(member)
         return member
+
+    def freeze_supervisor(self):
+        """The worker loses its lease while its executors run on."""
+        if member := self._victim(self._fleet.members):
+            self._freeze(member, member.process)
+        return member
+
+    def freeze_executor(self):
+        """The worker keeps its lease while one of its executors stands still."""
+        member = self._victim(self._fleet.deployed())
+        if executor := self._executor_of(member):
+            self._freeze(member, executor)
+        return executor
 
     def drop_connections(self):
         pids = self._backends()
@@ -127,8 +149,8 @@ class Mischief:
 
     def lose_answers(self):
         for proxy, commits in [
-            (self._worker_proxy, _WORKERS_COMMITS),
-            (self._client_proxy, _CLIENTS_COMMITS),
+            (self._worker_proxy, aims.WORKERS_COMMITS),
+            (self._client_proxy, aims.CLIENTS_COMMITS),
         ]:
             self._losses += [
                 proxy.lose_answer(request, after=after, delivered=self._random.random() < 0.8)

@@ -40,6 +40,17 @@ class Account(models.Model):
     balance = models.IntegerField(default=0)
 
 
+class Overtaking(models.Model):
+    """A compensation found an attempt of its workflow still running. Times are Unix seconds."""
+
+    workflow = models.TextField()
+    worker = models.TextField()
+    began = models.FloatField()
+    at = models.DateTimeField(
+        db_default=models.Func(function="clock_timestamp", output_field=models.DateTimeField())
+    )
+
+
 class Sighting(models.Model):
     """Something that a trigger or a step noticed as it happened."""
 

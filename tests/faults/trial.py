@@ -9,7 +9,7 @@ from django.db import Error, connections
 import dbos_django as dbos
 from tests.support.proxy import Proxy
 
-from . import audit, fleet, witness
+from . import audit, fleet, unruly, witness
 from .client import Client, Operator, insist
 from .mischief import Mischief
 from .models import Account
@@ -17,9 +17,7 @@ from .servers import pgbouncer
 from .workflows import ACCOUNTS
 
 #: Workers need about this long to feel one fault before the next comes.
-SECONDS_PER_FAULT = 1.2
-#: With nothing moving for this long, what is left is stuck.
-PATIENCE = 60
+SECONDS_PER_FAULT = 1
 
 
 class Trial:
@@ -47,7 +45,9 @@ class Trial:
         self.totals = {**audit.totals(), "answers lost": self.mischief.answers_lost}
         self.totals |= self.mischief.incidents.lost
         # A run that was cut short would fail most of the audit, for no better reason than that.
-        self.violations = self.violations or audit.violations(self.client.acknowledged)
+        self.violations = self.violations or audit.violations(
+            self.client.acknowledged, self.mischief.disturbed_at
+        )
         self.violations += [line for member in self._members for line in member.alarms()]
         self.violations = self.violations or [*fleet.leaks(self.samples), *self._shortfalls()]
 
@@ -137,9 +137,9 @@ class Trial:
             progress = self._progress
         if progress != self._progress:
             self._progress, self._moved_at = progress, time.monotonic()
-        elif time.monotonic() > self._moved_at + PATIENCE:
+        elif time.monotonic() > self._moved_at + (patience := self.options.patience):
             self.violations.append(
-                f"workflows were left blocked or stuck for {PATIENCE} s{audit.stuck()}"
+                f"workflows were left blocked or stuck for {patience:g} s{audit.stuck()}"
             )
 
     def _shortfalls(self):
@@ -152,7 +152,10 @@ class Trial:
             "retried failures": 1,
             "ticks": options.faults // 2,
             "recoveries": struck["kill"] // 2,
-            "interrupted steps": struck.total() // 4,
+            "interrupted steps": (struck.total() - sum(struck[kind] for kind in unruly.BY_FAULT))
+            // 4,
+            "abandoned attempts": struck["hang"],
+            "crashing steps": struck["crash"] + struck["keep_gil"],
             "answers lost": struck["lose_answers"],
             "hand-backs": struck["read_only"] + struck["fill_disk"],
             "blocks": struck["bad_deploy"],

@@ -1,6 +1,6 @@
 """Triggers that watch the engine's tables, and so catch what the final state would hide."""
 
-from .workflows import CONCURRENCY
+from .workflows import CONCURRENCY, WORKER_CONCURRENCY
 
 #: Matches the names of the workflows that deploys change.
 _CHANGES = "^tests.faults.releases"
@@ -28,6 +28,23 @@ CREATE FUNCTION tally() RETURNS trigger LANGUAGE plpgsql AS $$ BEGIN
     RETURN NULL;
 END $$;
 
+CREATE FUNCTION worker_removed() RETURNS trigger LANGUAGE plpgsql AS $$ BEGIN
+    PERFORM sight(false, 'worker removed', old.id, extract(epoch FROM clock_timestamp())::bigint);
+    RETURN NULL;
+END $$;
+
+CREATE FUNCTION abandoned() RETURNS trigger LANGUAGE plpgsql AS $$ BEGIN
+    PERFORM sight(false, 'abandoned', new.workflow_uuid);
+    RETURN NULL;
+END $$;
+
+-- The sighting is part of the entry's transaction, so it is seen only if that commits.
+CREATE FUNCTION forbidden_entry() RETURNS trigger LANGUAGE plpgsql SET search_path = public
+AS $$ BEGIN
+    PERFORM sight(true, TG_ARGV[0], new.workflow);
+    RETURN NULL;
+END $$;
+
 CREATE FUNCTION step_written() RETURNS trigger LANGUAGE plpgsql SET enable_seqscan = off AS $$
 DECLARE w record;
 BEGIN
@@ -38,6 +55,8 @@ BEGIN
     ELSIF w.status IS DISTINCT FROM 'PENDING' THEN
         PERFORM sight(true, 'two owners: a checkpoint for a workflow that is not running',
             new.workflow_uuid, new.function_id);
+    ELSIF new.function_name ~ '^hang' AND new.output IS NOT NULL THEN
+        PERFORM sight(true, 'a late result was recorded', new.workflow_uuid, new.function_id);
     ELSIF new.function_name ~ '^(attempt|book)' AND new.output NOT LIKE '"' || w.owner_xid || '/%'
     THEN
         PERFORM sight(true, 'two owners: a checkpoint by a former owner',
@@ -66,6 +85,10 @@ BEGIN
     IF new.queue_name = 'limited' THEN
         SELECT count(*), {CONCURRENCY} INTO used, most FROM dbos_workflow_status
         WHERE status = 'PENDING' AND queue_name = 'limited';
+        IF used <= most THEN
+            SELECT count(*), {WORKER_CONCURRENCY} INTO used, most FROM dbos_workflow_status
+            WHERE status = 'PENDING' AND queue_name = 'limited' AND executor_id = new.executor_id;
+        END IF;
     ELSE
         SELECT count(*), 1 INTO used, most FROM dbos_workflow_status
         WHERE queue_name = 'locked' AND queue_partition_key = new.queue_partition_key
@@ -89,7 +112,7 @@ $$;
 CREATE FUNCTION explained(w dbos_workflow_status) RETURNS bool LANGUAGE sql AS $$
     SELECT CASE
         WHEN w.status = 'CANCELLED' THEN w.name ~ 'overdue$' OR aborted(w.workflow_uuid)
-        WHEN w.status <> 'ERROR' THEN false
+        WHEN w.status <> 'ERROR' THEN w.name ~ 'unruly.crasher$'
         WHEN w.error_type = 'LookupError' THEN w.name ~ 'saga$'
         WHEN w.error_type = 'ConnectionRefusedError' THEN w.name ~ '{_RETRIED}'
         WHEN w.error_type IN ('WorkflowCancelled', 'WorkflowNotFound', 'StreamAborted')
@@ -134,11 +157,29 @@ CREATE TRIGGER blocked AFTER UPDATE ON dbos_workflow_status FOR EACH ROW
 WHEN (old.status = 'PENDING' AND new.reason = 'blocked') EXECUTE FUNCTION blocked();
 
 CREATE TRIGGER handed_back AFTER UPDATE ON dbos_workflow_status FOR EACH ROW
-WHEN (old.status = 'PENDING' AND new.reason = 'passed_on' AND new.name !~ '{_CHANGES}')
+WHEN (old.status = 'PENDING' AND new.reason = 'passed_on' AND new.name !~ '{_CHANGES}'
+    AND new.name <> 'dbos.undo')
 EXECUTE FUNCTION tally('handed back');
 
 CREATE TRIGGER credited AFTER INSERT ON faults_entry FOR EACH ROW
 WHEN (new.label = 'credit') EXECUTE FUNCTION credited();
+
+CREATE TRIGGER late AFTER INSERT ON faults_entry FOR EACH ROW
+WHEN (new.label = 'late') EXECUTE FUNCTION forbidden_entry('a late transaction committed');
+
+CREATE TRIGGER left_open AFTER INSERT ON faults_entry FOR EACH ROW
+WHEN (new.label = 'left open')
+EXECUTE FUNCTION forbidden_entry('a transaction that a step left open committed');
+
+CREATE TRIGGER soiled AFTER INSERT ON faults_entry FOR EACH ROW
+WHEN (current_setting('faults.dirt', true) <> '')
+EXECUTE FUNCTION forbidden_entry('session state reached another step');
+
+CREATE TRIGGER abandoned AFTER INSERT ON dbos_abandoned_attempts
+FOR EACH ROW EXECUTE FUNCTION abandoned();
+
+CREATE TRIGGER removed AFTER DELETE ON dbos_workers
+FOR EACH ROW EXECUTE FUNCTION worker_removed();
 
 CREATE TRIGGER written AFTER INSERT ON dbos_operation_outputs
 FOR EACH ROW EXECUTE FUNCTION step_written();
@@ -156,7 +197,7 @@ EXECUTE FUNCTION violation('two owners: a running workflow was claimed');
 
 CREATE TRIGGER unowned AFTER UPDATE ON dbos_workflow_status FOR EACH ROW
 WHEN (old.status NOT IN ('PENDING', new.status) AND new.status IN ('SUCCESS', 'ERROR', 'SUSPENDED'))
-EXECUTE FUNCTION violation('two owners: a workflow that was not running ended or parked');
+EXECUTE FUNCTION violation('two owners: a workflow that was not running ended or was suspended');
 
 CREATE TRIGGER limited AFTER UPDATE ON dbos_workflow_status FOR EACH ROW
 WHEN (old.status <> 'PENDING' AND new.status = 'PENDING' AND new.queue_name IN ('limited','locked'))

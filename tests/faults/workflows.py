@@ -92,7 +92,7 @@ def add(a, b):
 
 @dbos.step(retries=2, retry_delay=0.01, backoff=30)
 def third_time():
-    """Its second back-off is long enough to park."""
+    """Its second back-off is long enough to suspend it."""
     if (number := dbos.current().attempt) < 3:
         raise ConnectionError(number)
     return number
@@ -383,6 +383,10 @@ class Kind(NamedTuple):
     talks: bool = False
     #: A fork or a rewind of it would meet what the first run has left behind.
     once: bool = False
+    #: The operator leaves it alone, because a fault counts on it.
+    spared: bool = False
+    #: How many are started when a fault asks for it.
+    burst: int = 8
 
 
 MAILBOX = Kind(mailbox, 3, "read", talks=True)
