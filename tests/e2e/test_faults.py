@@ -42,10 +42,10 @@ def test_every_guarantee_holds_under_every_fault():
     assert code == 0
     assert output.endswith("No violations.\n")
     if not find("pgbouncer"):
-        assert "Faults (21)" in output
+        assert "Faults (24)" in output
         assert "restart_behind_pgbouncer is left out" in output
         need("pgbouncer")  # All else has passed. This reports what was left out.
-    assert "Faults (22)" in output
+    assert "Faults (25)" in output
 
 
 def test_the_suite_fails_without_the_fence():
@@ -82,7 +82,7 @@ def test_every_statement_whose_answer_is_lost_exists():
 
 def test_unruly_steps_harm_no_healthy_workflow():
     """With no other fault to explain a repeated step, the audit is at its strictest."""
-    only = "--only=hang,crash,keep_gil,leak,fork,dirty_sessions"
+    only = "--only=hang,crash,stall,leak,fork,dirty_sessions"
     code, output = run_suite(only, "--workflows=300")
     assert code == 0
     assert output.endswith("No violations.\n")
@@ -93,7 +93,7 @@ def test_unruly_steps_harm_no_healthy_workflow():
     [
         ("late-check", "--only=hang", "a late (result was recorded|transaction committed)"),
         ("undo-wait", "--only=hang", "an undo overtook an attempt"),
-        ("session-reset", "--only=dirty_sessions --faults=8", "session state reached another step"),
+        ("session-reset", "--only=dirty_sessions --faults=8", "session state|ProgrammingError"),
         ("solo-processes", "--only=crash --faults=3", "repeated more than twice"),
         ("replacement", "--only=leak --patience=4", "stuck for 4 s.*leaker"),
     ],

@@ -21,7 +21,7 @@ ROUND = (
     *("drop_connections", "lose_answers") * 2,
     *("cut_off", "crash_postgres", "crash_backend", "restart_behind_pgbouncer"),
     *("read_only", "fill_disk", "fail_over", "rolling_deploy", "bad_deploy"),
-    *("hang", "crash", "keep_gil", "leak", "fork", "dirty_sessions"),
+    *("hang", "crash", "stall", "leak", "fork", "dirty_sessions"),
 )
 
 
@@ -43,7 +43,7 @@ def parse():
         "--without", choices=REMOVALS, help="Take this out of the workers. The run must then fail."
     )
     parser.add_argument(
-        "--patience", type=float, default=60, help="Seconds without progress that count as stuck."
+        "--patience", type=float, help="Seconds without progress, at the end, that mean stuck."
     )
     options = parser.parse_args()
     options.round = list(options.only or ROUND)

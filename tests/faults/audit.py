@@ -216,7 +216,8 @@ def _listed(rows):
 
 def stuck():
     columns = "workflow_uuid, name, status, reason, detail, executor_id"
-    return _listed(query(f"SELECT {columns} FROM dbos_workflow_status WHERE status IN {LIVE}"))
+    live = f"SELECT {columns} FROM dbos_workflow_status WHERE status IN {LIVE}"
+    return _listed(query(f"{live} ORDER BY created_at"))
 
 
 def prepare():

@@ -14,10 +14,11 @@ import psutil
 
 from .unruly import MAX_MEGABYTES, is_running
 
-THREADS = 12
+THREADS, ASYNC_RUNS = 12, 20
 GRACE = 1
-#: Besides its pool an executor has its own loops, and the threads of async code's ORM calls.
-MOST_THREADS = MOST_CONNECTIONS = THREADS + 24
+#: Besides its pool an executor has its own loops, and a thread for each async step's ORM calls.
+MOST_THREADS = THREADS + 16 + 2 * ASYNC_RUNS
+MOST_CONNECTIONS = THREADS + 24
 _ALARMS = (
     "The engine failed",
     "failed and will try again",
@@ -96,7 +97,7 @@ class Member:
                 [
                     *command,
                     f"--concurrency={THREADS}",
-                    "--async-concurrency=50",
+                    f"--async-concurrency={ASYNC_RUNS}",
                     f"--grace={GRACE}",
                     "--processes=2",
                     f"--max-memory={MAX_MEGABYTES}M",

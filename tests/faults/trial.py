@@ -18,6 +18,8 @@ from .workflows import ACCOUNTS
 
 #: Workers need about this long to feel one fault before the next comes.
 SECONDS_PER_FAULT = 1
+#: With nothing moving for this long, what is left is stuck.
+PATIENCE = 60
 
 
 class Trial:
@@ -29,7 +31,7 @@ class Trial:
         self.operator = Operator(options.seed, self.client)
         self.samples, self.violations, self.totals = [], [], {}
         self._looked_at = self._moved_at = time.monotonic()
-        self._progress = None
+        self._progress, self._patience = None, PATIENCE
 
     def run(self):
         call_command("migrate", run_syncdb=True, verbosity=0)
@@ -91,6 +93,7 @@ class Trial:
 
     def _calm_down(self):
         self.client.stopping = self.operator.stopping = True
+        self._moved_at, self._patience = time.monotonic(), self.options.patience or PATIENCE
         if not self.violations:
             insist(dbos.schedules.pause, "beat")
         while self._tick():
@@ -137,9 +140,9 @@ class Trial:
             progress = self._progress
         if progress != self._progress:
             self._progress, self._moved_at = progress, time.monotonic()
-        elif time.monotonic() > self._moved_at + (patience := self.options.patience):
+        elif time.monotonic() > self._moved_at + self._patience:
             self.violations.append(
-                f"workflows were left blocked or stuck for {patience:g} s{audit.stuck()}"
+                f"workflows were left blocked or stuck for {self._patience:g} s{audit.stuck()}"
             )
 
     def _shortfalls(self):
@@ -155,7 +158,7 @@ class Trial:
             "interrupted steps": (struck.total() - sum(struck[kind] for kind in unruly.BY_FAULT))
             // 4,
             "abandoned attempts": struck["hang"],
-            "crashing steps": struck["crash"] + struck["keep_gil"],
+            "crashing steps": struck["crash"] + struck["stall"],
             "answers lost": struck["lose_answers"],
             "hand-backs": struck["read_only"] + struck["fill_disk"],
             "blocks": struck["bad_deploy"],

@@ -9,6 +9,7 @@ import multiprocessing
 import os
 import resource
 import signal
+import threading
 import time
 from contextlib import suppress
 from pathlib import Path
@@ -21,7 +22,7 @@ import dbos_django as dbos
 from dbos_django.engine.scope import current
 
 from .models import Overtaking
-from .workflows import Kind, attempt, book, entry, write
+from .workflows import Kind, attempt, attempt_async, book, entry, write
 
 #: The workers' ``--max-memory``.
 MAX_MEGABYTES = 200
@@ -116,7 +117,7 @@ async def hung_async_saga(n):
     raise LookupError(n)
 
 
-# Crashing
+# Crashing, and stalling a whole process or its event loop
 
 
 def _doom_process():
@@ -127,7 +128,7 @@ def _doom_process():
 
 def _segfault():
     resource.setrlimit(resource.RLIMIT_CORE, (0, 0))
-    os.kill(os.getpid(), signal.SIGSEGV)
+    signal.raise_signal(signal.SIGSEGV)
 
 
 @dbos.step
@@ -145,6 +146,12 @@ def crash_alone():
 def hang_with_gil():
     _doom_process()
     ctypes.PyDLL(None).sleep(_FOR_EVER)
+
+
+@dbos.step(name="hang_on_loop", timeout=0.5)
+async def hang_on_loop():
+    _doom_process()
+    threading.Event().wait()
 
 
 @dbos.workflow(max_recoveries=5)
@@ -167,6 +174,21 @@ def hog(n):
         hang_with_gil()
     except dbos.StepTimeout:
         book("timed out")
+    return n
+
+
+@dbos.workflow
+async def loop_hog(n):
+    try:
+        await hang_on_loop()
+    except dbos.StepTimeout:
+        await book("timed out")
+    return n
+
+
+@dbos.workflow
+async def async_bystander(n):
+    await book("paid", await attempt_async("charge", 1.5))
     return n
 
 
@@ -288,7 +310,12 @@ BY_FAULT = {
         BYSTANDER,
         Kind(isolated_crasher, 0, "crashed", burst=2),
     ],
-    "keep_gil": [Kind(hog, 0, "timed out", spared=True, burst=1), BYSTANDER],
+    "stall": [
+        Kind(async_bystander, 0, "paid"),
+        Kind(loop_hog, 0, "timed out", spared=True, burst=1),
+        Kind(hog, 0, "timed out", spared=True, burst=1),
+        BYSTANDER,
+    ],
     "leak": [Kind(leaker, 0, spared=True, burst=1), BYSTANDER],
     "fork": [Kind(forker, 0, "paid", burst=4)],
     "dirty_sessions": [Kind(sloven, 0, "paid,refused", burst=2 * len(_DIRT))],
