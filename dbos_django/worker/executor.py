@@ -229,7 +229,7 @@ class Executor:
         if pool.loop.blocked_seconds > _ABANDONED_SECONDS and any(
             attempt.blocks_loop for attempt in pool.abandoned.copy()
         ):
-            pool.release_async_runs()
+            pool.release_runs_on_loop()
         is_overdue = time.monotonic() >= self._board.worker.stop_by
         return is_overdue or (not pool.runs and self._has_sent_all())
 

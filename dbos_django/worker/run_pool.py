@@ -81,6 +81,8 @@ class RunPool(RunHost):
         self._places = Places(self.threads)
         self._unstarted: dict[WorkflowRun, float] = {}
         self._lingering: set[Claim] = set()
+        #: The threads of sync bodies that are in an async step.
+        self._waiting_for_loop: set[int] = set()
         self._limited: set[WorkflowRun] = set()
         self._stopped: deque[str] = deque()
 
@@ -276,7 +278,12 @@ class RunPool(RunHost):
         return future
 
     def on_loop(self, coroutine: Coroutine[Any, Any, T]) -> T:
-        return self.loop.run(coroutine)
+        thread = threading.get_ident()
+        self._waiting_for_loop.add(thread)
+        try:
+            return self.loop.run(coroutine)
+        finally:
+            self._waiting_for_loop.discard(thread)
 
     def report(self, report: Callable[[], None]) -> None:
         self.reporter.add(report)
@@ -346,10 +353,12 @@ class RunPool(RunHost):
         self._conclude(run, Released())
         self.outcomes.hurry()
 
-    def release_async_runs(self) -> None:
-        """Releases the workflows on an event loop that is blocked for good."""
-        for run in self._places.async_runs.copy():
-            self.release_stuck(run)
+    def release_runs_on_loop(self) -> None:
+        """Releases the workflows that need an event loop which is blocked for good."""
+        for run in self.runs.copy().values():
+            needs_loop = run.definition.is_async or run.thread in self._waiting_for_loop
+            if needs_loop and not run.is_saving_result:
+                self.release_stuck(run)
 
     def attempt_returned(self, attempt: Attempt, record: Write) -> None:
         self.outcomes.submit((abandoned.forget, _ignore), record, None)
