@@ -184,7 +184,8 @@ class Executor:
     def _is_drained(self) -> bool:
         """Nothing runs, and a look at the queues that began after the last run found nothing."""
         pool, worker, now = self._pool, self._board.worker, time.monotonic()
-        self._busy_at = max(self._busy_at, worker.busy_at)
+        # The board says infinity for as long as the heartbeat cannot tell. That must not stick.
+        self._busy_at = max(self._busy_at, min(worker.busy_at, now))
         if pool.runs or not pool.outcomes.is_empty or worker.executors > 1:
             self._busy_at = now
         if self._busy_at >= now or pool.avoids_crashed_until > now:
