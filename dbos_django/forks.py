@@ -5,6 +5,8 @@ loading the project. The child gets copies of its parent's database sockets and 
 only the thread that forked. This module has the child let go of what belongs to its parent.
 """
 
+import io
+import logging
 import os
 import signal
 import sys
@@ -74,9 +76,24 @@ def _in_child() -> None:
     pools.clear()
     if handles_signals:
         handles_signals = False
+        _unlock_streams()
         signal.signal(signal.SIGTERM, signal.SIG_DFL)
         signal.signal(signal.SIGINT, signal.default_int_handler)
     _unblock_signals()
+
+
+def _unlock_streams() -> None:
+    """Another thread may have been writing a line, and the child would wait for it for ever.
+
+    Python renews the locks of log handlers after a fork, but not those of the files beneath them.
+    """
+    loggers = [logging.root, *logging.root.manager.loggerDict.values()]
+    handlers = [handler for logger in loggers for handler in getattr(logger, "handlers", ())]
+    for stream in (sys.stdout, sys.stderr, *(vars(h).get("stream") for h in handlers)):
+        with suppress(AttributeError, ValueError, OSError):
+            if type(buffer := stream.buffer) is io.BufferedWriter:
+                # This gives it a new lock, and drops what the parent is going to write.
+                io.BufferedWriter.__init__(buffer, buffer.raw)
 
 
 def _detach_sockets() -> None:

@@ -4,8 +4,10 @@ import ctypes
 import os
 import signal
 import sys
+import time
 import warnings
-from contextlib import suppress
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
 
 import psutil
 
@@ -14,19 +16,48 @@ from . import forks
 _PR_SET_PDEATHSIG = 1
 _prctl = ctypes.CDLL(None).prctl if sys.platform == "linux" else None
 
+# Python warns of every fork in a process with threads. ``forks`` deals with what that endangers.
+warnings.filterwarnings("ignore", category=DeprecationWarning, module=__name__)
+
 
 def fork() -> int:
     """Forks a child that Linux kills if the calling thread ends, even by ``kill -9``."""
     parent = os.getpid()
     forks.flush_output()  # Otherwise both processes would write what is in the buffers.
-    with warnings.catch_warnings(action="ignore", category=DeprecationWarning):  # About threads.
-        pid = os.fork()
-    if pid == 0:
+    if (pid := os.fork()) == 0:
         if _prctl is not None:
             _prctl(_PR_SET_PDEATHSIG, signal.SIGKILL)
         if os.getppid() != parent:
             os._exit(1)
     return pid
+
+
+@contextmanager
+def guarded_group(leader: int) -> Iterator[None]:
+    """Kills a process group at the end of the block, or as soon as this process has died.
+
+    No system kills a whole group with its parent, so a small process stands guard.
+    """
+    parent = os.getpid()
+    if (guard := os.fork()) == 0:
+        try:
+            os.setsid()  # So that it outlives a signal to its parent's group.
+            os.closerange(0, 4096)  # Whoever waits for a pipe to close must not wait for it.
+            while os.getppid() == parent:
+                time.sleep(0.1)
+            os.killpg(leader, signal.SIGKILL)
+        finally:
+            os._exit(0)
+    try:
+        yield
+    finally:
+        with suppress(ProcessLookupError, PermissionError):
+            os.killpg(leader, signal.SIGSTOP)  # So that it starts no more.
+        kill_descendants(leader)
+        with suppress(ProcessLookupError, PermissionError):
+            os.killpg(leader, signal.SIGKILL)
+        os.kill(guard, signal.SIGKILL)
+        os.waitpid(guard, 0)
 
 
 def poll(pid: int) -> int | None:

@@ -40,6 +40,8 @@ class Alarms:
         self._changed = threading.Condition()
         self._timeouts: dict[TimedAttempt, float] = {}
         self._graces: dict[TimedAttempt, float] = {}
+        #: How much of an attempt's time has been given back to it because the process was frozen.
+        self._frozen: dict[TimedAttempt, float] = {}
         self._wakes_at: float | None = None
         self._earliest = math.inf
         #: Called with the earliest timeout. The supervisor watches it, in case the GIL is held.
@@ -59,8 +61,15 @@ class Alarms:
         with self._changed:
             self._timeouts.pop(attempt, None)
             self._graces.pop(attempt, None)
+            self._frozen.pop(attempt, None)
             if not (self._timeouts or self._graces):
                 self._set_earliest(math.inf)
+
+    def has_passed(self, attempt: TimedAttempt) -> bool:
+        """Whether the attempt's time is up, if a freeze of the process counts against it."""
+        with self._changed:
+            due = self._timeouts.get(attempt, math.inf) - self._frozen.get(attempt, 0)
+        return time.monotonic() > due
 
     def _set_earliest(self, moment: float) -> None:
         self._earliest = moment
@@ -83,6 +92,7 @@ class Alarms:
                 lost = max(now - self._wakes_at - _FREEZE_SECONDS, 0)
                 for attempt in self._timeouts:
                     self._timeouts[attempt] += now - began if attempt.is_held_up else lost
+                    self._frozen[attempt] = self._frozen.get(attempt, 0) + lost
                 overdue = [attempt for attempt, due in self._timeouts.items() if due <= now]
                 stuck = [attempt for attempt, due in self._graces.items() if due <= now]
                 for attempt in stuck:

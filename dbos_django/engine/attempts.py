@@ -12,6 +12,9 @@ from contextvars import Context, copy_context
 from datetime import datetime
 from functools import partial
 from typing import Any
+from weakref import WeakSet
+
+from asgiref.sync import async_to_sync
 
 from .. import failures, forks, serialization, signals
 from ..db import thread_connections
@@ -21,7 +24,6 @@ from . import abandoned, frames, isolation, reporting
 from .alarms import alarms
 from .definitions import StepDefinition
 from .durable_call import DurableCall, drive
-from .event_loop import WorkflowLoop
 from .outcomes import Outcome, Outcomes
 from .run_results import Interrupt
 from .run_transactions import StepTransaction
@@ -135,6 +137,8 @@ class Attempt(RunningStep):
             self.error = error
         if forks.is_child_of_executor:
             forks.exit_child(self.error)
+        if step.timeout is not None:
+            self._check_time()
         lost_race = False
         if not self._on_loop:
             self._check_closed(thread_connections.end_step() if self.connections else None)
@@ -168,6 +172,9 @@ class Attempt(RunningStep):
         if isinstance(timeout := self._step.timeout, datetime):
             timeout = timeout.timestamp() - run.now() / 1000
         if timeout is not None:
+            self.tasks = WeakSet() if self._on_loop else None
+            self._seconds, self._processor_began = timeout, time.thread_time()
+            self._solitude = None if self._call.is_async else run.host.solitude
             alarms.set(self, timeout)
 
     # Calling the function
@@ -196,6 +203,8 @@ class Attempt(RunningStep):
         self._keep(copy_context().run(self._step.fn, *self._args, **self._kwargs))
         if forks.is_child_of_executor:
             forks.exit_child(None)
+        if self._step.timeout is not None:
+            self._check_time()
         with self.run.lock:
             if self.is_aborted:
                 raise StepTimeout("It returned too late.") if self.timed_out else Interrupt
@@ -204,14 +213,15 @@ class Attempt(RunningStep):
 
     def _invoke_isolated(self) -> None:
         reply = isolation.run(self, self._call_in_child, self._step.max_memory)
-        if reply is None:
+        if reply is None or reply.outcome is None:
             raise StepTimeout("Its process was killed.") if self.timed_out else Interrupt
-        self.outcome, self._is_outage = reply
+        self.outcome, self._is_outage = reply.outcome, reply.is_outage
         self.value = self.outcome.unwrap()
 
     def _call_in_child(self) -> Outcome:
-        result = self._step.fn(*self._args, **self._kwargs)
-        self._keep(WorkflowLoop.run(result) if self._step.is_async else result)
+        # An async step's ORM calls come back to this thread, where the CONTEXT is in force.
+        fn = async_to_sync(self._step.fn) if self._step.is_async else self._step.fn
+        self._keep(fn(*self._args, **self._kwargs))
         self._check_closed(thread_connections.end_step())
         if self.orm_thread is not None:
             self._check_closed(self.orm_thread.finish().result())
@@ -273,12 +283,25 @@ class Attempt(RunningStep):
 
     @property
     def blocks_loop(self) -> bool:
-        task = self._task
-        return (
-            task is not None
-            and self.run.host.loop_is_blocked
-            and asyncio.current_task(task.get_loop()) is task
-        )
+        if (task := self._task) is None or not self.run.host.loop_is_blocked:
+            return False
+        running = asyncio.current_task(task.get_loop())
+        return running is task or running in (self.tasks or ())
+
+    @property
+    def is_on_thread(self) -> bool:
+        return bool(self.thread) and not (self.over or self.is_abandoned)
+
+    def _check_time(self) -> None:
+        """Times out a step that kept the GIL, since the alarm could not go off meanwhile.
+
+        The alarm cannot tell who kept it. But a step is late in any case if it has computed for
+        longer than its timeout, or if the time has passed and no other workflow was there.
+        """
+        computed = 0 if self._on_loop else time.thread_time() - self._processor_began
+        was_alone = self._solitude is not None and self._solitude == self.run.host.solitude
+        if computed > self._seconds or (was_alone and alarms.has_passed(self)):
+            self.abort(timed_out=True)
 
     def abandon(self) -> None:
         """Lets the workflow go on without this attempt. It runs on a thread of its own."""

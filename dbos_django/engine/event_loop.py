@@ -25,7 +25,10 @@ class WorkflowLoop(asyncio.SelectorEventLoop):
     def create_task(self, coro: Any, **options: Any) -> Any:
         if isinstance(run := current.get(), WorkflowRun) and run.concurrent is not None:
             return BodyTask(run.concurrent, coro, loop=self, **options)
-        return super().create_task(coro, **options)
+        task = super().create_task(coro, **options)
+        if isinstance(run, RunningStep) and run.tasks is not None:
+            run.tasks.add(task)
+        return task
 
     def call_at(self, when: float, callback: Any, *args: Any, **kw: Any) -> Any:  # type: ignore[override]
         if (

@@ -81,6 +81,11 @@ class RunHost(ABC):
     def loop_is_blocked(self) -> bool:
         return False
 
+    @property
+    def solitude(self) -> int | None:
+        """A number that stays the same for as long as one workflow has the process to itself."""
+        return None
+
     def isolates(self, step: StepDefinition) -> bool:
         """Whether the step's attempts each get a process of their own."""
         return False

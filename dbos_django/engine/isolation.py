@@ -7,8 +7,9 @@ through a pipe, and the thread that forked it waits, watching for an abort and f
 import os
 import signal
 import threading
+import time
 from collections.abc import Callable
-from contextlib import ExitStack, suppress
+from contextlib import ExitStack
 from multiprocessing import Pipe
 from multiprocessing.connection import Connection
 from typing import NamedTuple, NoReturn
@@ -19,6 +20,7 @@ from .. import failures, forks, processes
 from ..db.step_sessions import pools
 from ..errors import StepCrashed
 from .outcomes import Outcome
+from .run_results import Interrupt
 from .scope import RunningStep
 
 _WATCH_SECONDS = 0.02
@@ -27,7 +29,8 @@ _WATCH_SECONDS = 0.02
 class Reply(NamedTuple):
     """A reply is the last thing that the process sends."""
 
-    outcome: Outcome
+    #: None if the step found that its run has ended.
+    outcome: Outcome | None
     #: The error came from an outage, which only its original traceback could tell.
     is_outage: bool = False
 
@@ -43,10 +46,11 @@ def run(step: RunningStep, work: Callable[[], Outcome], max_memory: int | None) 
     child = _Child(step, pid, ours, limit)
     with ours, child.borrowed:
         try:
-            return child.wait()
+            with processes.guarded_group(pid):
+                return child.wait()
         finally:
             if child.exit_code is None:
-                processes.kill_tree(pid)
+                os.kill(pid, signal.SIGKILL)  # It may not have had the time to form its group.
                 os.waitpid(pid, 0)
 
 
@@ -61,11 +65,14 @@ class _Child:
         while not self._step.is_aborted:
             # The pipe alone cannot tell: another step's fork may hold its other end open.
             exit_code = self.exit_code = processes.poll(self._pid)
-            with suppress(EOFError, OSError):
+            try:
                 while self._pipe.poll(_WATCH_SECONDS if exit_code is None else 0):
                     if isinstance(message := self._pipe.recv(), Reply):
                         return message
                     self._lend_place(message)
+            except (EOFError, OSError):
+                # A closed pipe is always ready, and its process may take long to exit.
+                time.sleep(_WATCH_SECONDS)
             if exit_code is not None:
                 raise self._crash(processes.describe_exit(exit_code))
             if self._limit is not None and processes.memory_of(self._pid) > self._limit:
@@ -95,6 +102,7 @@ def _serve(step: RunningStep, work: Callable[[], Outcome], pipe: Connection) -> 
                 allowed.add(alias)
 
     try:
+        os.setsid()  # Its subprocesses join its group, and can be found even after it has crashed.
         # A stop signal that is sent to the whole worker leaves the step its grace period.
         for number in forks.STOP_SIGNALS:
             signal.signal(number, lambda number, frame: None)
@@ -103,8 +111,10 @@ def _serve(step: RunningStep, work: Callable[[], Outcome], pipe: Connection) -> 
         pools.before_connecting = ask_for_place
         try:
             reply = Reply(work())
+        except Interrupt:
+            reply = Reply(None)
         except BaseException as error:
-            reply = Reply(Outcome.raising(error), failures.is_outage(error))
+            reply = Reply(Outcome.raising(error, builtin=False), failures.is_outage(error))
         if os.getpid() == pid:  # The step may have forked again.
             with lock:
                 forks.flush_output()

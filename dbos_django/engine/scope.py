@@ -8,6 +8,7 @@ from collections.abc import Callable
 from contextlib import AbstractContextManager, nullcontext
 from contextvars import ContextVar
 from typing import Any
+from weakref import WeakSet
 
 from django.db.backends.base.base import BaseDatabaseWrapper
 
@@ -49,6 +50,8 @@ class RunningStep:
     own_threads: Any = None
     #: The calls that an async step has running on threads.
     threads: "set[asyncio.Future[Any]] | None" = None
+    #: The tasks that an async step has started.
+    tasks: "WeakSet[asyncio.Task[Any]] | None" = None
     #: Its ``KeySource``, once something has asked for an idempotency key.
     keys: Any = None
     _event: threading.Event | None = None

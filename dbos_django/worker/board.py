@@ -50,7 +50,7 @@ class ExecutorState(ctypes.Structure):
 
     #: It runs one workflow at a time, and only those that have crashed.
     is_solo: bool
-    #: It is to claim no more, finish its running steps and exit.
+    #: It is to claim no more, finish its running steps and exit. It may set this itself too.
     must_retire: bool
     connection_limit: int
 
@@ -67,6 +67,8 @@ class ExecutorState(ctypes.Structure):
     is_saturated: bool
     #: Something has been blocking its event loop.
     is_blocked: bool
+    #: How many of its attempts have been abandoned, and still run.
+    abandoned: int
     #: It has threads that will not return.
     wants_replacing: bool
     #: How many workflows it has released because they need a solo executor.

@@ -8,7 +8,7 @@ from .board import ExecutorState
 
 #: An executor whose main thread has not run for this long is stalled: something holds its GIL.
 _STALL_SECONDS = 1
-#: A stalled executor with several workflows is killed after this many leases.
+#: A stalled executor with several workflows, or with none, is killed after this many leases.
 _MAX_STALLED_LEASES = 10
 
 
@@ -39,6 +39,10 @@ class Child:
         return self._silent_seconds > _STALL_SECONDS
 
     @property
+    def silent_ms(self) -> int:
+        return round(self._silent_seconds * 1000)
+
+    @property
     def is_serving(self) -> bool:
         """Whether it can be counted on for new work, now or soon."""
         is_out = max(self._silent_seconds, self._blocked_seconds) > config().lease_seconds
@@ -59,8 +63,11 @@ class Child:
         is_overdue = time.monotonic() > self.state.next_timeout + _STALL_SECONDS
         if is_overdue and (is_alone or self._silent_seconds > lease):
             return "has kept the GIL past the timeout of a step"
-        if not is_alone and self._silent_seconds > _MAX_STALLED_LEASES * lease:
-            return f"has kept the GIL for {self._silent_seconds:.0f} s from other workflows"
+        if self.state.abandoned and (not self.state.running or self._silent_seconds > lease):
+            return "has stalled with a step that is past its timeout"
+        # A workflow that has the process to itself may keep the GIL for as long as it likes.
+        if self.state.running != 1 and self._silent_seconds > _MAX_STALLED_LEASES * lease:
+            return f"has been stalled for {self._silent_seconds:.0f} s"
         return None
 
     def kill(self) -> None:

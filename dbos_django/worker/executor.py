@@ -73,11 +73,13 @@ class Executor:
             elif self._options.burst and self._is_drained():
                 self._board.stop(self._options.grace)
         self._wind_down()
+        # An ordinary exit would wait for a log handler that hangs.
+        is_logged = logger.flush()
         self._run_exit_hooks()
         if self._pool.runs or self._pool.abandoned:
             # Those steps belong to others now, and an ordinary exit would wait for their threads.
             processes.kill_descendants(os.getpid())
-        elif self._options.owns_process:
+        elif self._options.owns_process and is_logged and not self._pool.reporter.backlog:
             raise SystemExit(0)
         forks.exit_now(0)
 
@@ -116,6 +118,7 @@ class Executor:
         # Workflows are not released here. One of them may be the cause, and only what counts as a
         # crash can ever stop that one.
         if not self._watchdog.check() or os.getppid() != self._supervisor:
+            logger.flush()
             forks.exit_now(1)
         self._publish()
         size = pool.threads.size
@@ -141,6 +144,8 @@ class Executor:
         if self._reconnects != (reconnects := worker.reconnects):
             self._reconnects = reconnects
             pools[config().database].distrust()
+        if pool.stopping and not self._board.is_stopping:
+            state.must_retire = True  # It alone was signalled, so another must take its place.
         for_engine, for_steps = connection_budget.split(state.connection_limit)
         self._engine_sessions.resize(for_engine)
         pools.resize(for_steps, may_overdraw=worker.has_spare_connections)
@@ -158,6 +163,7 @@ class Executor:
         state.stalled_ms = max(self._watchdog.stalled_ms, round(self._stuck_seconds() * 1000))
         state.is_saturated = pool.governor.saturated_seconds > 0.1
         state.is_blocked = pool.loop.blocked_seconds > 1
+        state.abandoned = len(pool.abandoned)
         state.wants_replacing = pool.reporter.is_exhausted or any(
             attempt.blocks_loop or now > since + _ABANDONED_SECONDS
             for attempt, since in pool.abandoned.copy().items()
@@ -230,6 +236,7 @@ class Executor:
         if pool.loop.blocked_seconds > _ABANDONED_SECONDS and any(
             attempt.blocks_loop for attempt in pool.abandoned.copy()
         ):
+            pool.loop.vital = False  # The steps on threads may take as long as they need.
             pool.release_runs_on_loop()
         is_overdue = time.monotonic() >= self._board.worker.stop_by
         return is_overdue or (not pool.runs and self._has_sent_all())

@@ -1,7 +1,6 @@
 """The event loop on which an executor runs async workflows and async steps."""
 
 import asyncio
-import logging
 import threading
 import time
 from collections.abc import Coroutine
@@ -14,10 +13,9 @@ from asgiref.sync import ThreadSensitiveContext
 from ..background import start_thread
 from ..engine.durable_call import drive
 from ..engine.event_loop import WorkflowLoop
+from .background_log import logger
 from .governor import MAX_THREADS
 from .orm_threads import OrmThreads
-
-logger = logging.getLogger("dbos_django")
 
 T = TypeVar("T")
 

@@ -61,8 +61,7 @@ class Reporter(Service):
             self._moved_at = time.monotonic()
             for _ in range(min(len(self._busy), len(self._reports))):
                 start_thread("reporter", self._drain)
-            # The handler that hangs may be the one that this line goes to.
-            start_thread("reporter", self._warn)
+            self._warn()
 
     def _warn(self) -> None:
         if time.monotonic() > self._complained_at + 60:

@@ -85,6 +85,7 @@ class RunPool(RunHost):
         self._waiting_for_loop: set[int] = set()
         self._limited: set[WorkflowRun] = set()
         self._stopped: deque[str] = deque()
+        self._accepted = 0
 
     @property
     def stopping(self) -> bool:
@@ -133,6 +134,7 @@ class RunPool(RunHost):
     ) -> None:
         """Starts claimed workflows. ``limited`` says that their queue has limits."""
         ready = []
+        self._accepted += len(claims)
         now = time.monotonic()
         self._state.running = len(self.runs) + len(claims)  # Before one of them can hold the GIL.
         for claim in claims:
@@ -334,6 +336,10 @@ class RunPool(RunHost):
     def loop_is_blocked(self) -> bool:
         return self.loop.blocked_seconds > 0.3
 
+    @property
+    def solitude(self) -> int | None:
+        return self._accepted if len(self.runs) == 1 and not self.abandoned else None
+
     def isolates(self, step: StepDefinition) -> bool:
         # A workflow may be here because its step kept the GIL past its timeout.
         return step.isolate or self._state.is_solo
@@ -356,8 +362,11 @@ class RunPool(RunHost):
     def release_runs_on_loop(self) -> None:
         """Releases the workflows that need an event loop which is blocked for good."""
         for run in self.runs.copy().values():
+            with run.lock:
+                # A step on a thread must not go on beside its own repetition.
+                is_working = any(isinstance(a, Attempt) and a.is_on_thread for a in run.attempts)
             needs_loop = run.definition.is_async or run.thread in self._waiting_for_loop
-            if needs_loop and not run.is_saving_result:
+            if needs_loop and not is_working and not run.is_saving_result:
                 self.release_stuck(run)
 
     def attempt_returned(self, attempt: Attempt, record: Write) -> None:

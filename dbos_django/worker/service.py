@@ -1,6 +1,5 @@
 """The base class of a worker's background loops."""
 
-import logging
 import threading
 import time
 from abc import ABC, abstractmethod
@@ -11,8 +10,7 @@ from django.db import OperationalError
 from .. import failures
 from ..background import start_thread
 from ..errors import OutcomeUnknown
-
-logger = logging.getLogger("dbos_django")
+from .background_log import logger as logger
 
 
 def _is_outage(error: BaseException) -> bool:

@@ -8,6 +8,7 @@ import time
 from django.db import connections
 
 from .. import forks, processes
+from ..conf import config
 from ..db.django_connection import DjangoConnection
 from ..engine import definitions
 from ..engine.claim import Claimant
@@ -51,6 +52,7 @@ class Supervisor:
         self._heartbeat = Heartbeat(self.id, self._board.worker, self._describe(), self._usage)
         self._watchdog = Watchdog([self._heartbeat])
         self._solos_wanted = 0
+        self._is_at_standstill = False
         self._started_at = self._served_at = self._needed_at = time.monotonic()
         self._measured_at = self._next_fork_at = 0.0
 
@@ -67,6 +69,7 @@ class Supervisor:
             if not self._watchdog.check():
                 for child in self._children:
                     child.kill()
+                logger.flush()
                 return False
             self._watch(stopwatch.lap())
             if not board.is_stopping:
@@ -75,9 +78,12 @@ class Supervisor:
                 has_announced_stop = True
                 self._announce_stop()
             self._publish()
+            self._report_standstill()
             time.sleep(_TICK_SECONDS)
         self._heartbeat.finish()
         logger.info("Worker %s has stopped", self.id)
+        if not logger.flush() and self.options.owns_process:
+            forks.exit_now(0)  # An ordinary exit would wait for the log handler that hangs.
         return True
 
     def _begin(self) -> None:
@@ -122,6 +128,24 @@ class Supervisor:
             suspects = child.state.suspects
             self._solos_wanted += suspects - child.suspects_seen
             child.suspects_seen = suspects
+
+    def _report_standstill(self) -> None:
+        was, stalled_ms = self._is_at_standstill, self._stalled_ms()
+        self._is_at_standstill = stalled_ms > config().lease_ms
+        if self._is_at_standstill and not was:
+            hint = " Its steps may need a higher --concurrency." if self.options.concurrency else ""
+            logger.error("The worker has made no progress for %d s.%s", stalled_ms // 1000, hint)
+
+    def _stalled_ms(self) -> int:
+        """For how long the worker has been unable to do its work. ``health`` judges this."""
+        children = self._children
+        serving = [child.state for child in children if child.is_serving]
+        stalls = [round((time.monotonic() - self._served_at) * 1000)]
+        stalls += [state.stalled_ms for state in serving]
+        if self.options.concurrency and not any(state.thread_places for state in serving):
+            # A stalled executor cannot give up its share of the cap.
+            stalls += [child.silent_ms for child in children]
+        return max(stalls)
 
     def _ended(self, child: Child, code: int) -> None:
         if code != 0 and not child.was_killed:
@@ -229,6 +253,7 @@ class Supervisor:
             if isinstance(error, SystemExit) and self.options.owns_process:
                 raise
             logger.exception("An executor failed")
+            logger.flush()
             forks.exit_now(1)
 
     # Telling the executors and the database
@@ -264,12 +289,11 @@ class Supervisor:
     def _usage(self) -> Usage:
         children = self._children
         states = [child.state for child in children]
-        unserved_ms = round((time.monotonic() - self._served_at) * 1000)
         return Usage(
             tags=[child.tag for child in children],
             has_stalled_process=any(child.is_stalled for child in children),
             running=sum(state.running for state in states),
-            stalled_ms=max([unserved_ms, *(c.state.stalled_ms for c in children if c.is_serving)]),
+            stalled_ms=self._stalled_ms(),
             threads=sum(state.threads for state in states),
             memory=processes.memory_of(os.getpid()) + sum(child.memory for child in children),
             connections=1 + sum(state.connections for state in states),
