@@ -8,9 +8,11 @@ import pytest
 
 import dbos_django as dbos
 from dbos_django import signals
-from tests.support import hanging
+from tests.support import commands, hanging
 from tests.support.common import result, wait_until
 from tests.support.hanging import held, hold_gil, open_file_gate, trace, traces, wait_for_traces
+
+other_queue = dbos.Queue("hangs-other")
 
 
 @pytest.fixture
@@ -83,6 +85,22 @@ def test_steps_that_wait_for_workflows_leave_threads_for_them(start_worker):
     handles = [asking.start(number) for number in range(40)]
     start_worker("--processes", "1")
     assert [result(handle) for handle in handles] == list(range(0, 80, 2))
+
+
+def test_a_cap_that_allows_no_progress_is_logged_and_fails_health(start_worker, short_lease):
+    asking.start(1)
+    worker = start_worker("--concurrency", "1")
+    wait_until(lambda: "higher --concurrency" in worker.log)
+    wait_until(lambda: "stalled" in commands.run("health").error)
+
+
+def test_a_queue_whose_steps_hang_does_not_starve_another(start_worker, tmp_path, monkeypatch):
+    monkeypatch.setattr("dbos_django.worker.governor.MAX_THREADS", 4)
+    for _ in range(8):
+        held.start(f"{tmp_path}/gate")
+    start_worker("--processes", "1")
+    wait_for_traces(tmp_path / "gate", 4)
+    assert result(double.using(queue=other_queue).start(2)) == 4
 
 
 @dbos.step
