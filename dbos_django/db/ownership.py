@@ -71,11 +71,17 @@ def owned_by(id: str, owner: str) -> str:
 
 
 def checkpoints_exist(id: str, after: str) -> str:
-    """Returns the SQL condition that every step id in the array ``after`` has a checkpoint."""
-    return f"""(cardinality({after}) = 0 OR cardinality({after}) = (
-        SELECT count(*) FROM dbos_operation_outputs
-        WHERE workflow_uuid = {id} AND function_id = ANY({after})
-    ))"""
+    """Returns the SQL condition that every step id in the array ``after`` has a checkpoint.
+
+    Each id is looked up by itself, and ``OFFSET 0`` keeps it so. With ``= ANY(...)`` or a join, a
+    plan made for short histories reads the workflow's whole history at every checkpoint.
+    """
+    return f"""NOT EXISTS (
+        SELECT FROM unnest({after}) AS latest(step_id) WHERE NOT EXISTS (
+            SELECT FROM dbos_operation_outputs
+            WHERE workflow_uuid = {id} AND function_id = latest.step_id OFFSET 0
+        ) OFFSET 0
+    )"""
 
 
 def may_write(id: str) -> str:

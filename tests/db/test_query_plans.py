@@ -1,5 +1,6 @@
 """Hot statements read a few rows, however large the tables and whatever the statistics say."""
 
+from contextlib import closing
 from unittest.mock import Mock
 
 import pytest
@@ -186,3 +187,17 @@ def test_hot_statements_read_few_rows(transactional_db, statistics):
     finally:
         own.close()
     assert not any(heavy.values()), str(heavy)
+
+
+def test_a_checkpoint_does_not_read_the_history_before_it(transactional_db):
+    """The session plans while the history is short, and keeps that plan."""
+    planned.start()
+    with closing(WorkerConnection("test")) as db, db.transaction():
+        backlog = claims.Backlog("default", False, {})
+        [claim] = Claimer(Claimant("w", "code")).claim(db, backlog, ["planned"], 1, 0).claims
+        run = {"id": claim.id, "owner": claim.owner, "after": LatestCheckpoints()}
+        for position in range(1, 300):
+            before = db.run(READ)[0][0]
+            step = checkpoints.checkpoint(position, "step", Outcome.of(1), 0, 0, None)
+            assert not checkpoints.write_steps(db, [run | step])
+        assert db.run(READ)[0][0] - before < 10
