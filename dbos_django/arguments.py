@@ -91,6 +91,12 @@ def integer(value: object, what: str, least: int = 0, most: int = 2**31 - 1) -> 
     return int(value)
 
 
+def flag(value: object, what: str) -> bool:
+    if not isinstance(value, bool):
+        raise InvalidArgument(f"{what} must be True or False, not {shown(value)}.")
+    return value
+
+
 def page(limit: object, offset: object) -> slice:
     """Validates ``limit`` and ``offset``, and returns them as a slice."""
     first = integer(offset, "offset")

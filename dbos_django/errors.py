@@ -3,6 +3,8 @@
 Exceptions are stored under their module and class name, so these must not be moved or renamed.
 """
 
+from datetime import datetime, timedelta
+
 from django.db import OperationalError
 
 
@@ -80,6 +82,27 @@ class StepTimeout(WorkflowError, TimeoutError):
 
 class StepCrashed(WorkflowError):
     """The process of an isolated step died, or was killed for using too much memory."""
+
+
+class Retry(WorkflowError):
+    """A step raises this to be tried again, after a duration or at a time.
+
+    It uses one of the step's ``retries``, whatever ``retry_on`` says. With none left, it is the
+    step's error. Without ``after``, the step's usual delay applies.
+    """
+
+    after: float | timedelta | datetime | None = None
+
+    def __init__(self, after: float | timedelta | datetime | None = None) -> None:
+        super().__init__(after)
+        self.after = after
+
+    def __str__(self) -> str:
+        if self.after is None:
+            return "The step asked to be tried again."
+        when = "at" if isinstance(self.after, datetime) else "after"
+        unit = " s" if isinstance(self.after, int | float) else ""
+        return f"The step asked to be tried again {when} {self.after}{unit}."
 
 
 class StreamClosed(WorkflowError):

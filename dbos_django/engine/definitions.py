@@ -70,6 +70,7 @@ class StepDefinition(Function):
     retry_delay: float = 1
     backoff: float = 2
     max_retry_delay: float = 3600
+    jitter: bool = True
     retry_on: RetryOn = Exception
     timeout: float | datetime | None = None
     #: The isolation level of a ``@transaction`` step. None for any other step.

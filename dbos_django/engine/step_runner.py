@@ -5,8 +5,8 @@ from typing import Any, NamedTuple
 
 from .. import causes
 from ..db.ownership import BatchWriter, Write
-from ..errors import SerializationError, TransactionConflict, UsageError
-from . import checkpoints, error_results, reporting, suspending
+from ..errors import TransactionConflict
+from . import backoff, checkpoints, error_results, reporting, suspending
 from .attempts import Attempt
 from .definitions import StepDefinition
 from .durable_call import DurableCall
@@ -65,10 +65,10 @@ def _failed_attempt(call: DurableCall, step: StepDefinition, attempt: Attempt) -
             raise run.lose() if run.result is None else Interrupt
         if attempt.error is not None and not attempt.is_abandoned and attempt.is_outage:
             raise run.halt(error_results.for_outage(run, attempt.error))
-        error, delay = _next_delay(step, attempt.attempt, error)
+        now = run.now()
+        error, delay = backoff.next_delay(step, attempt.attempt, error, now)
         # Under a custom serializer too, the engine's own errors keep their types.
         outcome = Outcome.raising(error, builtin=isinstance(error, TransactionConflict))
-        now = run.now()
         row = partial(checkpoints.checkpoint, call.id, step.name, outcome, attempt.started, now)
         if delay is None:
             return _FailedAttempt(outcome, checkpoints.write_steps, row(call.fingerprint()))
@@ -91,28 +91,3 @@ def _save_timeout(call: DurableCall, step: StepDefinition, attempt: Attempt) -> 
     except Interrupt:
         return
     run.host.save(failed.writer, run.with_owner(failed.row))
-
-
-def _next_delay(
-    step: StepDefinition, attempt: int, error: BaseException
-) -> tuple[BaseException, float | None]:
-    """Returns the error to save, and the seconds until the next attempt if there is to be one."""
-    # Another attempt would repeat the step's effects only to be refused in the same way.
-    hopeless = not isinstance(error, Exception) or isinstance(
-        error, SerializationError | UsageError
-    )
-    if hopeless or attempt > step.retries:
-        return error, None
-    assert isinstance(error, Exception)
-    rule = step.retry_on
-    try:
-        if not (isinstance(error, rule) if isinstance(rule, type | tuple) else rule(error)):
-            return error, None
-    except Exception as broken_rule:
-        return broken_rule, None
-    try:
-        return error, min(
-            step.retry_delay * float(step.backoff) ** (attempt - 1), step.max_retry_delay
-        )
-    except OverflowError:
-        return error, step.max_retry_delay if step.retry_delay else 0

@@ -46,6 +46,8 @@ class StepOptions(TypedDict, total=False):
     #: Multiplies the delay after each attempt.
     backoff: float
     max_retry_delay: Duration
+    #: Shortens each delay by a random amount, of up to half.
+    jitter: bool
     #: Which errors are retried: exception types, or a function that is given the exception.
     retry_on: RetryOn | list[type[BaseException]] | None
     #: The time limit for each attempt.
@@ -189,6 +191,7 @@ def _define(
     retry_delay: Duration = 1,
     backoff: float = 2,
     max_retry_delay: Duration = 3600,
+    jitter: bool = True,
     retry_on: RetryOn | list[type[BaseException]] | None = None,
     timeout: When | None = None,
     isolate: bool = False,
@@ -221,6 +224,7 @@ def _define(
         retry_delay=arguments.seconds(retry_delay, "retry_delay"),
         backoff=backoff,
         max_retry_delay=arguments.seconds(max_retry_delay, "max_retry_delay"),
+        jitter=arguments.flag(jitter, "jitter"),
         retry_on=Exception if rule is None else rule,
         timeout=_checked_timeout(timeout),
         isolation=isolation,
@@ -250,9 +254,7 @@ def check_function(fn: object, decorator: str) -> None:
 
 
 def _check_isolate(isolate: object, max_memory: object, *, is_transaction: bool) -> None:
-    if not isinstance(isolate, bool):
-        raise InvalidArgument(f"isolate must be True or False, not {arguments.shown(isolate)}.")
-    if isolate and is_transaction:
+    if arguments.flag(isolate, "isolate") and is_transaction:
         raise InvalidArgument(
             "A @transaction commits together with its checkpoint, so it cannot run in another "
             "process. Do the risky work in a @step(isolate=True), and pass its result on."

@@ -83,7 +83,7 @@ def test_a_value_that_cannot_be_stored_fails_once():
 def test_retries_back_off_and_keep_the_key_and_count_across_suspensions():
     attempts = []
 
-    @dbos.step(retries=4, retry_delay=100, backoff=3, max_retry_delay=500, retry_on=OSError)
+    @dbos.step(retries=4, retry_delay=100, backoff=3, max_retry_delay=500, jitter=False)
     def flaky():
         here = dbos.current()
         attempts.append((here.attempt, here.idempotency_key, testing.now()))
