@@ -139,7 +139,9 @@ class Governor:
                 self._set(now, self._wanted * (2 if is_proven else 1.25))
 
     def _set(self, now: float, wanted: float) -> None:
-        self._grown_at, self._wanted = now, min(wanted, MAX_THREADS + self._extra)
+        # Growth that the ceiling refuses must not hide a standstill.
+        if self._pool.size < self._ceiling:
+            self._grown_at, self._wanted = now, min(wanted, MAX_THREADS + self._extra)
 
     def _machine_has_room(self) -> bool:
         """Whether twice as many steps would fit, and would not just wait for something else."""

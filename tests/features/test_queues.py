@@ -101,13 +101,14 @@ def test_concurrency_counts_every_workers_runs_and_no_parked_one():
     ]
 
 
-def test_worker_concurrency_counts_this_workers_runs():
+def test_worker_concurrency_counts_the_runs_of_all_of_a_workers_processes():
     on(worker_concurrency=3).start_many([()] * 9)
     taken = [
-        len(claim(Claimer(Claimant("w", "code")), 5, running_here=here).claims)
-        for here in (0, 2, 3)
+        len(claim(Claimer(Claimant(worker, "code")), room, running_here=here).claims)
+        for worker, room, here in [("w", 2, 0), ("w", 5, 0), ("w", 5, 0), ("other", 5, 2)]
     ]
-    assert taken == [3, 1, 0]
+    # The last still runs two that were taken from it, such as cancelled ones.
+    assert taken == [2, 1, 0, 1]
 
 
 def test_a_rate_limit_is_a_sliding_window():

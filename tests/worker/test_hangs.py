@@ -91,7 +91,7 @@ def test_a_cap_that_allows_no_progress_is_logged_and_fails_health(start_worker, 
     asking.start(1)
     worker = start_worker("--concurrency", "1")
     wait_until(lambda: "higher --concurrency" in worker.log)
-    wait_until(lambda: "stalled" in commands.run("health").error)
+    wait_until(lambda: "unable to make progress" in commands.run("health").error)
 
 
 def test_a_queue_whose_steps_hang_does_not_starve_another(start_worker, tmp_path, monkeypatch):
