@@ -13,6 +13,7 @@ from django.http import HttpRequest, HttpResponse, HttpResponseRedirect
 from django.urls import URLPattern
 
 from ..conf import config
+from . import once
 from .actions import Action
 from .base import ConsoleAdmin
 
@@ -51,6 +52,8 @@ class ActionAdmin(ConsoleAdmin):
     def action_view(
         self, action: type[Action[Any]], request: HttpRequest, object_id: str
     ) -> HttpResponse:
+        if answer := once.earlier_answer(self, request):
+            return answer
         if (obj := self.find(request, object_id)) is None:
             return HttpResponseRedirect(self.url("changelist"))
         return self.perform(request, action, [obj], self.url("change", obj.pk))
@@ -76,6 +79,8 @@ def bulk_action(action: type[Action[Any]]) -> Callable[..., HttpResponse]:
         description=f"{action.label} selected %(verbose_name_plural)s", permissions=[action.name]
     )
     def run(self: ActionAdmin, request: HttpRequest, queryset: QuerySet[Any]) -> HttpResponse:
+        if answer := once.earlier_answer(self, request):
+            return answer
         back = request.get_full_path()
         if queryset.order_by()[: self.max_selection + 1].count() > self.max_selection:
             messages.error(

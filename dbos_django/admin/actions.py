@@ -13,12 +13,12 @@ from django.contrib import messages
 from django.contrib.admin import helpers
 from django.contrib.admin.models import CHANGE, LogEntry
 from django.db.models import Model
-from django.http import HttpRequest, HttpResponse, HttpResponseRedirect
+from django.http import HttpRequest, HttpResponse
 
 from ..errors import WorkflowError
-from ..features.atomic import run_atomically
 from ..formatting import counted
 from ..inspection import clock
+from . import once
 from .base import ConsoleAdmin
 
 M = TypeVar("M", bound=Model)
@@ -139,16 +139,15 @@ class Action(Generic[M]):
             form.add_error(None, "More match now than you were shown. Look again, then confirm.")
             return self._confirmation_page(form, back)
         try:
-            result = run_atomically(lambda: self._commit(form.cleaned_data))
+            response = once.commit(self.request, lambda: self._commit(form.cleaned_data, back))
         except WorkflowError as error:
             form.add_error(None, str(error))
             return self._confirmation_page(form, back)
-        messages.success(self.request, result.message)
         if left_out := self._left_out():
             messages.warning(self.request, left_out)
-        return HttpResponseRedirect(result.url or back)
+        return response
 
-    def _commit(self, data: dict[str, Any]) -> ActionResult:
+    def _commit(self, data: dict[str, Any], back: str) -> once.Answer:
         result = self.apply(data)
         reason = f" Reason: {data['reason']}" if data["reason"] else ""
         content_type = self.admin.content_type()
@@ -164,7 +163,7 @@ class Action(Generic[M]):
             for id, text in result.log_entries.items()
         ]
         LogEntry.objects.bulk_create(log_entries, batch_size=2000)
-        return result
+        return once.Answer(result.message, result.url or back)
 
     def _left_out(self) -> str:
         ids = [str(obj.pk) for obj in self.chosen if not self.applies(obj)]
@@ -187,6 +186,7 @@ class Action(Generic[M]):
         ]
         hidden_values += [("as_of", str(data.get("as_of") or clock.now()))]
         hidden_values += [("shown", str(len(self.targets))), ("post", "yes")]
+        hidden_values += [(once.FIELD, once.token(self.request))]
         hidden_values += preview.get("hidden_values", [])
         fields = sorted(form.visible_fields(), key=_field_order)
         context = {

@@ -13,17 +13,25 @@ class StoredQueue(NamedTuple):
     declared: dict[str, Any] | None
     overrides: dict[str, Any]
     paused: bool
+    keys_optional: bool = False
 
     @property
     def limits(self) -> dict[str, Any]:
         """The limits that are in force."""
         return (self.declared or {}) | self.overrides
 
+    @property
+    def original_limits(self) -> dict[str, Any]:
+        """The limits that decide whether a start needs a partition key. Later ones do not."""
+        if self.declared is not None:
+            return self.declared
+        return {} if self.keys_optional else self.overrides
+
 
 _READ = Statement(
     "read_queues",
     """
-    SELECT name, declared::json, overrides::json, paused FROM dbos_queues
+    SELECT name, declared::json, overrides::json, paused, keys_optional FROM dbos_queues
     WHERE name = coalesce(%(name)s::text, name) ORDER BY name
     """,
 )

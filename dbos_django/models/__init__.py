@@ -18,6 +18,7 @@ from .engine import AbandonedAttempt, Waiter, WakeUp, Worker
 from .history import OperationOutput, StepAttempt
 from .messaging import Notification, StreamValue, WorkflowEvent, WorkflowEventHistory
 from .queues import QueueState, RateUse
+from .receipts import Receipt
 from .schedules import Schedule, ScheduleQuerySet
 
 __all__ = [
@@ -26,6 +27,7 @@ __all__ = [
     "OperationOutput",
     "QueueState",
     "RateUse",
+    "Receipt",
     "Schedule",
     "ScheduleQuerySet",
     "StepAttempt",

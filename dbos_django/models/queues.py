@@ -15,6 +15,9 @@ class QueueState(models.Model):
     # The limits that were set at run time. They survive restarts and deploys.
     overrides = models.JSONField(db_default={})
     paused = models.BooleanField(db_default=False)
+    # True once a queue that had no limit for each partition has been changed. The code that starts
+    # its workflows passes no partition keys, so a limit that is added later must not demand them.
+    keys_optional = models.BooleanField(db_default=False)
 
     objects = EngineManager["QueueState"]()
 

@@ -77,7 +77,7 @@ class Schedule(models.Model):
     class Meta:
         db_table = "dbos_schedules"
         base_manager_name = "objects"
-        default_permissions = ("view",)
+        default_permissions = ("view", "delete")
         permissions = [
             ("pause_schedule", "Can pause and resume schedules"),
             ("trigger_schedule", "Can run schedules now"),

@@ -26,10 +26,6 @@ QUIET = [
     "--disable-quic",
     "--no-first-run",
 ]
-SUBMITS_AGAIN = """button => {
-    button.click();
-    return button.form.dispatchEvent(new Event("submit", {cancelable: true}));
-}"""
 
 
 def strict_policy(get_response):
@@ -116,7 +112,7 @@ def test_from_order_123_is_stuck_to_shipped(page):
     expect(page.locator("#dbos-again")).to_contain_text("from step 1")
     page.wait_for_load_state()
     page.get_by_label("Reason").fill("The customer has a new card.")
-    assert not page.get_by_role("button", name="Yes, fork").evaluate(SUBMITS_AGAIN)
+    click(page, "Yes, fork", "button")
     expect(why).to_contain_text("Waiting for a message on the topic 'confirmation'")
     assert WorkflowStatus.objects.filter(forked_from="order-123").count() == 1
 

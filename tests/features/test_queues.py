@@ -288,6 +288,17 @@ def test_a_mistyped_queue_or_a_missing_key_is_refused_at_the_start():
         assert not WorkflowStatus.objects.exists()
 
 
+def test_a_partition_limit_that_is_added_later_demands_no_key():
+    dbos.queues.create("plain"), dbos.queues.create("keyed", partition_concurrency=1)
+    for name in ("plain", "keyed", "default"):
+        for limit in (2, 3):
+            dbos.queues.update(name, partition_concurrency=limit)
+    assert job.using(queue="plain").start().created
+    assert job.using(queue="default").start().created
+    with pytest.raises(dbos.InvalidArgument, match="need a key"):
+        job.using(queue="keyed").start()
+
+
 @pytest.mark.parametrize(
     "limits",
     [

@@ -90,7 +90,8 @@ def check_destination(db: Database, queue: str, partition: str | None) -> None:
     none.
 
     Either mistake would let a workflow escape the limits. A declared queue is checked without a
-    query.
+    query. A partition limit that was added to an existing queue demands no key, because the code
+    that starts its workflows would then fail.
     """
     limits = definitions.queues.get(queue)
     if limits is None:
@@ -98,7 +99,7 @@ def check_destination(db: Database, queue: str, partition: str | None) -> None:
             return
         if not (rows := queue_limits.stored_queues(db, queue)):
             raise unknown_queue(db, queue)
-        limits = rows[0].limits
+        limits = rows[0].original_limits
     if partition is None and (
         limits.get("partition_concurrency") or limits.get("partition_rate_limit")
     ):

@@ -47,7 +47,10 @@ _CHANGE = Statement(
     "change_queue",
     """
     UPDATE dbos_queues SET paused = coalesce(%(paused)s::bool, paused),
-        overrides = CASE WHEN %(reset)s::bool THEN '{}' ELSE overrides || %(limits)s::jsonb END
+        overrides = CASE WHEN %(reset)s::bool THEN '{}' ELSE overrides || %(limits)s::jsonb END,
+        keys_optional = keys_optional OR coalesce(
+            overrides ->> 'partition_concurrency', overrides ->> 'partition_rate_limit'
+        ) IS NULL
     WHERE name = %(name)s::text
     """,
 )

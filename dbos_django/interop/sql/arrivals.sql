@@ -14,7 +14,8 @@ BEGIN
     END IF;
 END $$;
 
--- On a queue with limits for each partition, a workflow with no key would escape them.
+-- On a queue with limits for each partition, a workflow with no key would escape them. As in
+-- check_destination(), a limit that was added to an existing queue demands no key.
 CREATE FUNCTION dbos._check_destination(queue text, partition_key text) RETURNS void
 LANGUAGE plpgsql AS $$
 BEGIN
@@ -23,7 +24,7 @@ BEGIN
     ))
     FROM dbos_queues q
     WHERE q.name = queue AND partition_key IS NULL
-        AND jsonb_strip_nulls(coalesce(q.declared, '{}') || q.overrides)
+        AND jsonb_strip_nulls(coalesce(q.declared, CASE WHEN NOT q.keys_optional THEN q.overrides END))
             ?| '{partition_concurrency,partition_rate_limit}';
 END $$;
 

@@ -1,6 +1,21 @@
 "use strict";
 {
+  // A page is live if this element has data-refresh, the pause between refreshes in milliseconds.
   const page = document.getElementById("dbos-page");
+  const notices = document.querySelectorAll("#dbos-stale [data-reason]");
+  const ANSWER_WITHIN_MS = 10_000;
+  const OLD_AFTER_MS = 60_000;
+  let shownAt = new Date();
+
+  // Shows the notice with this reason, or with null none.
+  function sayStale(reason) {
+    for (const notice of notices) {
+      notice.querySelector("time").textContent = shownAt.toLocaleString(
+        document.documentElement.lang || undefined,
+      );
+      notice.hidden = notice.dataset.reason !== reason;
+    }
+  }
 
   // Changes only what differs, so that focus, selection, scrolling and open steps all stay.
   function merge(old, fresh) {
@@ -25,50 +40,64 @@
     }
   }
 
+  // Returns why the page could not be refreshed, or null.
   async function refresh() {
-    const response = await fetch(location.href);
-    if (response.redirected) {
-      // The object is gone or the session has ended. Asking again would only repeat that.
-      delete page.dataset.refresh;
-      return;
+    const signal = AbortSignal.timeout(ANSWER_WITHIN_MS);
+    const response = await fetch(location.href, { redirect: "manual", signal });
+    if (response.type === "opaqueredirect" || [401, 403, 404].includes(response.status)) {
+      return "refused";
     }
     const html = new DOMParser().parseFromString(await response.text(), "text/html");
     const fresh = html.getElementById("dbos-page");
     if (!response.ok || !fresh) {
-      throw new Error(`The server answered ${response.status}`);
+      return "unreachable";
     }
     // A part that has moved is replaced, not merged.
     for (const details of page.querySelectorAll("details[open]")) {
       html.getElementById(details.id)?.setAttribute("open", "");
     }
     merge(page, fresh);
+    shownAt = new Date();
+    return null;
   }
 
-  async function keepFresh() {
-    while (page.dataset.refresh) {
-      await new Promise((resolve) => setTimeout(resolve, page.dataset.refresh));
+  // Waits for the time to pass, or for the user to return to the tab.
+  function pause(ms) {
+    return new Promise((resolve) => {
+      const wake = () => {
+        document.removeEventListener("visibilitychange", wake);
+        resolve();
+      };
+      document.addEventListener("visibilitychange", wake);
+      setTimeout(wake, ms);
+    });
+  }
+
+  async function keepTrue() {
+    while (page?.dataset.refresh) {
+      await pause(page.dataset.refresh);
       if (!document.hidden) {
-        const failed = await refresh().then(() => false, () => true);
-        page.toggleAttribute("data-stale", failed);
+        const problem = await refresh().catch(() => "unreachable");
+        sayStale(problem);
+        if (problem === "refused") {
+          return; // Asking again would only pile up warnings for the user's next page.
+        }
       }
+    }
+    // A form needs no notice, because the server checks it again when it is submitted.
+    if (!document.querySelector("input[name=once]")) {
+      setTimeout(sayStale, OLD_AFTER_MS, "old");
     }
   }
 
-  if (page) {
-    keepFresh();
-  }
+  keepTrue();
 
-  // A double click must not make two forks.
-  for (const form of document.querySelectorAll("form[data-once]")) {
-    let sent = false;
-    form.addEventListener("submit", (event) => {
-      if (sent) {
-        event.preventDefault();
-      }
-      sent = true;
-    });
-    addEventListener("pageshow", () => {
-      sent = false;
-    });
+  // The Back button loads a form anew. With the form's token in the address, the server can tell
+  // that it is one which has been submitted already (see admin/once.py).
+  const token = document.querySelector("form[data-once] input[name=once]");
+  if (token) {
+    const address = new URL(location.href);
+    address.searchParams.set(token.name, token.value);
+    history.replaceState(null, "", address);
   }
 }
