@@ -8,12 +8,13 @@ from django.db import connection
 LONG = "import-1"
 
 # A quarter are checkouts, each with a child. About 3% fail, 1% are cancelled, and 1% still wait,
-# at all ages. The newest 2% are a backlog. The version changes every three days.
+# at all ages. In a million, 4,000 checkouts wait. The newest 2% are a backlog. The version changes
+# every three days.
 _WORKFLOWS = """
     INSERT INTO dbos_workflow_status (
         workflow_uuid, status, name, queue_name, application_version, serialization, attributes,
         subjects, parent_workflow_id, created_at, updated_at, started_at_epoch_ms, completed_at,
-        delay_until_epoch_ms, executor_id, recovery_attempts, reason, detail, error_type,
+        delay_until_epoch_ms, executor_id, recovery_attempts, reason, detail, cause, error_type,
         failed_step
     )
     SELECT
@@ -35,7 +36,8 @@ _WORKFLOWS = """
         CASE WHEN mod(n, 4) < 3 THEN jsonb_build_array('shop.order:' || n / 4 * 4) END,
         CASE WHEN mod(n, 4) = 1 THEN 'order-' || n - 1 END,
         at, at, CASE WHEN status NOT IN ('ENQUEUED', 'DELAYED') THEN at + 5 END,
-        CASE WHEN status NOT IN ('ENQUEUED', 'DELAYED', 'PENDING', 'SUSPENDED') THEN at + 900 END,
+        CASE WHEN status NOT IN ('ENQUEUED', 'DELAYED', 'PENDING', 'SUSPENDED')
+            THEN at + 800 + 20000 / (1 + mod(luck, 100)) END,
         CASE WHEN status IN ('DELAYED', 'SUSPENDED') AND luck >= 5 THEN dbos_now() + 86400000 END,
         CASE WHEN status NOT IN ('ENQUEUED', 'DELAYED') THEN 'worker-' || mod(n, 20) END,
         CASE WHEN status = 'PENDING' AND mod(n, 10) = 0 THEN 3 ELSE 0 END,
@@ -43,20 +45,25 @@ _WORKFLOWS = """
             WHEN luck < 5 THEN 'blocked' ELSE 'waiting'
         END END,
         CASE WHEN status = 'SUSPENDED' THEN CASE
-            WHEN luck < 5 THEN 'diverges at step 2: recorded a, now b' ELSE 'a message'
+            WHEN luck < 5 THEN 'diverges at step 2: recorded a, now b'
+            ELSE 'a message on the topic ' || quote_literal(topic)
         END END,
+        CASE WHEN status = 'SUSPENDED' AND luck >= 5
+            THEN jsonb_build_object('code', 'message', 'topic', topic) END,
         CASE WHEN status = 'ERROR'
             THEN (ARRAY['CardDeclined', 'GatewayTimeout', 'KeyError'])[mod(n, 3) + 1] END,
         CASE WHEN status = 'ERROR' THEN (ARRAY['charge', 'deliver'])[mod(luck, 2) + 1] END
     FROM generate_series(1, %(size)s::bigint) n,
     LATERAL (
         SELECT mod(hashint8(n) & 2147483647, 10000) AS luck,
+            (ARRAY['approval', 'confirmation', 'confirmation'])[mod(n, 3) + 1] AS topic,
             (SELECT dbos_now()) - 1000 - (%(size)s - n) * 2592000000 / %(size)s AS at
     ) drawn,
     LATERAL (
         SELECT CASE
             WHEN n > %(size)s * 0.98 THEN CASE WHEN luck < 250 THEN 'PENDING' ELSE 'ENQUEUED' END
-            WHEN luck < 100 THEN 'SUSPENDED' WHEN luck < 120 THEN 'DELAYED'
+            WHEN luck < 100 OR mod(n, 4) = 0 AND luck >= 9930 THEN 'SUSPENDED'
+            WHEN luck < 120 THEN 'DELAYED'
             WHEN luck < 420 THEN 'ERROR' WHEN luck < 520 THEN 'CANCELLED'
             WHEN luck < 522 THEN 'MAX_RECOVERY_ATTEMPTS_EXCEEDED' ELSE 'SUCCESS'
         END AS status OFFSET 0

@@ -4,6 +4,7 @@ from collections.abc import Callable
 from functools import partial, update_wrapper
 from typing import TYPE_CHECKING, Any, ClassVar, NamedTuple
 
+from django import forms
 from django.contrib import admin, messages
 from django.contrib.admin.models import LogEntry
 from django.contrib.admin.options import IncorrectLookupParameters
@@ -14,6 +15,7 @@ from django.db.models import Max
 from django.http import HttpRequest, HttpResponse, HttpResponseRedirect
 from django.template.response import TemplateResponse
 from django.urls import URLPattern, path
+from django.utils.translation import gettext as _
 
 from ..inspection import clock
 from ..serialization.text import is_clean
@@ -75,6 +77,11 @@ class ConsoleAdmin(ModelAdmin):
     show_full_result_count = False
     sortable_by = ()
 
+    @property
+    def media(self) -> forms.Media:
+        """Leaves out Django's scripts, which no page needs. A subclass's ``Media`` still counts."""
+        return forms.Media()
+
     def has_add_permission(self, request: HttpRequest) -> bool:
         return False
 
@@ -133,7 +140,8 @@ class ConsoleAdmin(ModelAdmin):
         if not self.has_view_permission(request, obj):
             raise PermissionDenied
         if obj is None:
-            messages.warning(request, f"There is no {self.opts.verbose_name} “{id}”.")
+            names = {"name": self.opts.verbose_name, "id": id}
+            messages.warning(request, _("There is no %(name)s “%(id)s”.") % names)
         return obj
 
     def change_view(

@@ -3,7 +3,9 @@
 from typing import Any
 
 from django import template
+from django.template.loader import render_to_string
 from django.urls import reverse
+from django.utils.translation import gettext as _
 
 from ..formatting import counted
 from ..models import WorkflowStatus
@@ -51,5 +53,23 @@ def console_tabs(context: Any, current: str = "") -> dict[str, Any]:
     models = {m["object_name"]: m for app in apps for m in app["models"] if m["admin_url"]}
     tabs = [(key, models[key]["name"], models[key]["admin_url"]) for key in _TABS if key in models]
     if "WorkflowStatus" in models:
-        tabs.insert(0, ("Overview", "Overview", _reverse(context, "overview")))
+        tabs.insert(0, ("Overview", _("Overview"), _reverse(context, "overview")))
     return {"tabs": tabs, "current": current}
+
+
+@register.simple_tag
+def console_filter(changelist: Any, spec: Any) -> str:
+    """Renders one of a list's filters. A theme's own template would need the theme's scripts."""
+    name = spec.template
+    if name == "admin/filter.html":
+        name = "admin/dbos_django/parts/filter.html"
+    values = {"title": spec.title, "choices": list(spec.choices(changelist)), "spec": spec}
+    return render_to_string(name, values)
+
+
+@register.simple_tag
+def page_links(changelist: Any) -> list[tuple[object, str | None]]:
+    """Returns a list's page numbers. The current page and the gaps have no URL."""
+    numbers = changelist.paginator.get_elided_page_range(changelist.page_num)
+    unlinked = (changelist.page_num, changelist.paginator.ELLIPSIS)
+    return [(n, None if n in unlinked else changelist.get_query_string({"p": n})) for n in numbers]
