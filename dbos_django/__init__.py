@@ -33,6 +33,7 @@ from .errors import (
     UsageError,
     WaitTimeout,
     WorkflowCancelled,
+    WorkflowEnded,
     WorkflowError,
     WorkflowExists,
     WorkflowNotFound,
@@ -56,6 +57,7 @@ from .features.messages import Message, Topic, arecv, asend, asend_many, recv, s
 from .features.patching import adeprecate_patch, apatch, deprecate_patch, patch
 from .features.queues import run_time as queues
 from .features.queues.limits import Queue
+from .features.requests import ReceivedRequest, Request, aask, ask
 from .features.retry.retrying import aretry, aretry_many, retry, retry_many
 from .features.schedules import editing as schedules
 from .features.schedules.declaring import schedule
@@ -103,7 +105,9 @@ __all__ = [
     "OutcomeUnknown",
     "Progress",
     "Queue",
+    "ReceivedRequest",
     "RemoteError",
+    "Request",
     "Retry",
     "SelfTarget",
     "SerializationError",
@@ -124,11 +128,13 @@ __all__ = [
     "WaitTimeout",
     "Workflow",
     "WorkflowCancelled",
+    "WorkflowEnded",
     "WorkflowError",
     "WorkflowExists",
     "WorkflowInfo",
     "WorkflowNotFound",
     "WrongState",
+    "aask",
     "acancel",
     "acancel_many",
     "aclose_stream",
@@ -160,6 +166,7 @@ __all__ = [
     "aset_attributes",
     "aset_delay",
     "aset_event",
+    "ask",
     "asleep",
     "asleep_until",
     "auuid",

@@ -1,5 +1,9 @@
 """Configures the Django app, and imports each installed app's ``workflows`` module at start-up."""
 
+import sys
+from collections.abc import Callable
+from typing import Any
+
 from django.apps import AppConfig
 from django.conf import settings
 from django.db.models.signals import post_migrate, pre_migrate
@@ -15,10 +19,12 @@ class DbosConfig(AppConfig):
     def ready(self) -> None:
         from . import checks, forks  # noqa: F401
         from .db import functions
+        from .features import requests
         from .features.lifecycle.erasure import delete_queryset
         from .models import WorkflowQuerySet
 
         WorkflowQuerySet.delete_through_engine = delete_queryset
+        requests.run_in_test = _run_in_test
         pre_migrate.connect(functions.install, self)
         post_migrate.connect(functions.install, self)
 
@@ -29,3 +35,14 @@ class DbosConfig(AppConfig):
             backend = import_string(params["BACKEND"])
             if any(base.__module__.startswith("dbos_django.") for base in backend.__mro__):
                 backend.discover()
+
+
+def _run_in_test(id: str, is_over: Callable[[Any], bool], timeout_ms: int | None) -> bool:
+    """Hands an ``ask`` to the test helpers, without importing them outside a test."""
+    from .db.django_connection import engine_connection, in_test_case
+
+    if f"{__package__}.testing" not in sys.modules and not in_test_case(engine_connection()):
+        return False
+    from .testing.asking import run_until
+
+    return run_until(id, is_over, timeout_ms)

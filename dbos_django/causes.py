@@ -104,6 +104,15 @@ class Message(Cause):
 
 
 @dataclass(frozen=True)
+class Answer(Cause):
+    """The workflow has asked another, and is waiting for the answer."""
+
+    code, words = "answer", "the answer of {workflow!r} to the request {topic!r}"
+    workflow: str
+    topic: str
+
+
+@dataclass(frozen=True)
 class Event(Cause):
     """The workflow is waiting for a workflow to set an event."""
 

@@ -76,6 +76,10 @@ class WaitTimeout(WorkflowError, TimeoutError):
     """A wait for a result, a message, an event or a stream value ran out of time."""
 
 
+class WorkflowEnded(WaitTimeout, WrongState):
+    """The workflow ended without taking a request, so waiting for its answer is no use."""
+
+
 class StepTimeout(WorkflowError, TimeoutError):
     """One attempt of a step ran longer than the step's timeout."""
 
@@ -122,7 +126,7 @@ class TransactionConflict(WorkflowError, OperationalError):
 
 
 class OutcomeUnknown(WorkflowError):
-    """The connection broke during a commit, so the call may or may not have happened."""
+    """A call may or may not have had its effect: a commit or a request went unanswered."""
 
 
 class RemoteError(WorkflowError):

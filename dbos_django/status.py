@@ -46,6 +46,20 @@ class Reason(StrEnum):
     DEADLINE = "deadline"
 
 
+class RequestState(StrEnum):
+    """How far a request has got, kept in the ``request_state`` of its message."""
+
+    #: Its caller is waiting, and the workflow may take it.
+    OPEN = "open"
+    #: The workflow did not take it in time, and never will.
+    WITHDRAWN = "withdrawn"
+    TAKEN = "taken"
+    REPLIED = "replied"
+    REJECTED = "rejected"
+    #: Its answer has been dropped, and only its idempotency key is left.
+    FORGOTTEN = "forgotten"
+
+
 DEFAULT_QUEUE = "default"
 #: DBOS's own clients put workflows here when they name no queue. Workers that serve the default
 #: queue serve this one too.
@@ -63,6 +77,9 @@ class StepName(StrEnum):
     SEND = "DBOS.send"
     SEND_MANY = "DBOS.send_bulk"
     RECV = "DBOS.recv"
+    ASK = "DBOS.ask"
+    REPLY = "DBOS.reply"
+    REJECT = "DBOS.reject"
     SET_EVENT = "DBOS.setEvent"
     GET_EVENT = "DBOS.getEvent"
     WRITE_STREAM = "DBOS.writeStream"

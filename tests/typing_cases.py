@@ -175,6 +175,24 @@ async def wrong_uses_of_results() -> None:
     dbos.gather([bare(1)])  # type: ignore[arg-type]
 
 
+UPGRADE = dbos.Request[str, float]("upgrade")
+
+
+async def requests() -> None:
+    assert_type(dbos.ask("id", "gold", UPGRADE, timeout=3), float)
+    assert_type(await dbos.aask("id", "gold", UPGRADE, idempotency_key="click"), float)
+    request = dbos.recv(UPGRADE)
+    assert_type(request, dbos.ReceivedRequest[str, float])
+    assert_type(request.value, str)
+    assert_type(request.reply(1.5), bool)
+    assert_type(await request.areject(ValueError()), bool)
+    dbos.select(UPGRADE, dbos.message(UPGRADE), dbos.timer(1))
+    dbos.ask("id", 1, UPGRADE)  # type: ignore[misc]
+    dbos.ask("id", Address("High St"), ADDRESS)  # type: ignore[arg-type]
+    request.reply("free")  # type: ignore[arg-type]
+    request.reject("no")  # type: ignore[arg-type]
+
+
 async def wrong_messages() -> None:
     dbos.send("id", "High St", ADDRESS)  # type: ignore[misc]
     await dbos.asend("id", 1, topic=ADDRESS)  # type: ignore[misc]

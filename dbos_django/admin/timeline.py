@@ -17,7 +17,7 @@ PAGE_SIZE = 100
 _ATTEMPTS_SHOWN = 5
 _WAITS = {
     StepName.SLEEP, StepName.RECV, StepName.RESULT, StepName.SELECT, StepName.GET_EVENT,
-    StepName.READ_STREAM,
+    StepName.READ_STREAM, StepName.ASK,
 }  # fmt: skip
 # The width of the SVG drawing, and the least width that keeps a very short bar visible.
 _WIDTH, _MIN_BAR_WIDTH = 1000, 7

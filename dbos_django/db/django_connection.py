@@ -36,6 +36,22 @@ def in_transaction(connection: BaseDatabaseWrapper) -> bool:
     return connection.in_atomic_block or manual
 
 
+def in_test_case(connection: BaseDatabaseWrapper) -> bool:
+    """Returns whether the innermost ``atomic()`` is the one that a test is wrapped in.
+
+    Django uses the same flag to allow ``atomic(durable=True)`` in a ``TestCase``.
+    """
+    return any(getattr(block, "_from_testcase", False) for block in connection.atomic_blocks[-1:])
+
+
+@contextmanager
+def atomic_like_test_case(connection: BaseDatabaseWrapper) -> Iterator[None]:
+    """Opens an ``atomic()`` block that the code inside it need not know of."""
+    with transaction.atomic(connection.alias):
+        connection.atomic_blocks[-1]._from_testcase = True  # type: ignore[attr-defined]
+        yield
+
+
 class DjangoConnection(Database):
     """A ``Database`` that uses Django's cursor, so query logs and wrappers see every statement."""
 

@@ -24,6 +24,10 @@ READY = """
     deduplication_id = CASE WHEN is_debounced THEN NULL ELSE deduplication_id END
 """
 
+#: The condition that ``recv`` can take a row of ``dbos_notifications``. A request cannot be taken
+#: after its timeout.
+RECEIVABLE = "NOT consumed AND (request_state = 'open' AND expires_at <= dbos_now()) IS NOT TRUE"
+
 
 def _wake_statement(name: str, selection: str) -> Statement:
     """Builds a statement that wakes the workflows whose ids the query ``selection`` returns."""
@@ -100,7 +104,11 @@ _IS_OVER = f"""
     coalesce(t.status NOT IN {LIVE}, true) OR CASE t.kind
         WHEN 'message' THEN EXISTS (
             SELECT FROM dbos_notifications
-            WHERE destination_uuid = t.target_uuid AND topic = t.key AND NOT consumed OFFSET 0
+            WHERE destination_uuid = t.target_uuid AND topic = t.key AND {RECEIVABLE} OFFSET 0
+        )
+        WHEN 'answer' THEN NOT EXISTS (
+            SELECT FROM dbos_notifications
+            WHERE message_uuid = t.key AND request_state IN ('open', 'taken') OFFSET 0
         )
         WHEN 'event' THEN EXISTS (
             SELECT FROM dbos_workflow_events

@@ -2,7 +2,7 @@
 
 A workflow that loops for ever uses it to keep its history short. The call ends the run, and the
 worker then saves that result with ``write_continuations``. Unread messages, events and streams are
-kept.
+kept, and so are the answers to requests for as long as their callers may read them.
 """
 
 from typing import Any, NoReturn
@@ -30,6 +30,18 @@ def acontinue_as_new(*args: Any, **kwargs: Any) -> Work[NoReturn]:
     continue_as_new(*args, **kwargs)
 
 
+# See ``request_rows`` for when a request expires. One that a rewind has made unread is kept.
+_EXPIRED_REQUEST = """coalesce(
+    expires_at <= (SELECT dbos_now()) AND (consumed OR request_state = 'open'), false
+)"""
+# Of a message that was read, only its idempotency key is still needed.
+_IS_UNNEEDED = f"""CASE
+    WHEN request_state IS NULL
+    THEN consumed_by_function_id IS NOT NULL AND strpos(message_uuid, '::') = 0
+    ELSE {_EXPIRED_REQUEST}
+        AND (strpos(message_uuid, '::') = 0 OR request_state IN ('open', 'withdrawn'))
+END"""
+
 _WRITE_CONTINUATIONS = owned_batch(
     "write_continuations",
     "inputs text, format text",
@@ -52,17 +64,17 @@ _WRITE_CONTINUATIONS = owned_batch(
     ),
     steps AS (DELETE FROM dbos_operation_outputs WHERE workflow_uuid = {ANY_OWNED}),
     attempts AS (DELETE FROM dbos_step_attempts WHERE workflow_uuid = {ANY_OWNED}),
-    -- Of a message that was read, only its idempotency key is still needed.
-    keyless AS (
-        DELETE FROM dbos_notifications
-        WHERE destination_uuid = {ANY_OWNED} AND consumed_by_function_id IS NOT NULL
-            AND strpos(message_uuid, '::') = 0
+    unneeded AS (
+        DELETE FROM dbos_notifications WHERE destination_uuid = {ANY_OWNED} AND {_IS_UNNEEDED}
     ),
-    keyed AS (
-        UPDATE dbos_notifications
-        SET consumed_by_function_id = NULL, message = 'null', serialization = 'portable_json'
-        WHERE destination_uuid = {ANY_OWNED} AND consumed_by_function_id IS NOT NULL
-            AND strpos(message_uuid, '::') > 0
+    emptied AS (
+        UPDATE dbos_notifications SET
+            consumed_by_function_id = NULL, message = 'null', serialization = 'portable_json',
+            request_state = CASE WHEN {_EXPIRED_REQUEST} THEN 'forgotten' ELSE request_state END,
+            answer = CASE WHEN NOT {_EXPIRED_REQUEST} THEN answer END,
+            expires_at = CASE WHEN NOT {_EXPIRED_REQUEST} THEN expires_at END
+        WHERE destination_uuid = {ANY_OWNED} AND NOT {_IS_UNNEEDED}
+            AND (consumed_by_function_id IS NOT NULL OR {_EXPIRED_REQUEST})
     ),
     -- Events and stream values move to step 0, so that no later fork or rewind removes them.
     old_values AS (

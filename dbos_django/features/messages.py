@@ -28,9 +28,11 @@ from ..engine.outcomes import Outcome, Outcomes
 from ..engine.releases import WaitTarget
 from ..engine.run_results import WaitCondition
 from ..engine.waiting import Wait
+from ..engine.wakeups import RECEIVABLE
 from ..errors import InvalidArgument
 from ..serialization.classes import stored_in
 from ..status import NO_TOPIC, StepName
+from .request_rows import Question
 
 if TYPE_CHECKING:
     import typing_extensions
@@ -51,6 +53,14 @@ class Topic(Generic[M]):
 
     def __post_init__(self) -> None:
         arguments.name(self.name, "topic")
+
+    def unpack(self, message: Any, workflow_id: str) -> Any:
+        """Returns what ``recv`` gives a workflow for a stored message on this topic."""
+        return message.value if isinstance(message, Question) else message
+
+
+def as_topic(topic: Topic[M] | str | None) -> Topic[M]:
+    return topic if isinstance(topic, Topic) else Topic(topic_name(topic))
 
 
 def topic_name(topic: Topic[Any] | str | None) -> str:
@@ -143,11 +153,17 @@ def _as_message(entry: object) -> Message:
     return entry
 
 
-def _stored(entry: Message) -> StoredMessage:
-    key = arguments.optional_name(entry.idempotency_key, "idempotency key")
+def stored_key(idempotency_key: Key | None) -> str | None:
+    """Returns the text that stands for an idempotency key in a message's id."""
+    key = arguments.optional_name(idempotency_key, "idempotency key")
     if key is not None and "::" in f"{key}:":
         # The stored id is "<key>::<destination>". A key that would make it ambiguous is hashed.
         key = hashlib.sha256(key.encode()).hexdigest()
+    return key
+
+
+def _stored(entry: Message) -> StoredMessage:
+    key = stored_key(entry.idempotency_key)
     (text, format), _ = serialization.round_trip(entry.message)
     return {
         "to": arguments.workflow_id(entry.id),
@@ -269,6 +285,8 @@ async def _recv(
     with inbox.in_line():
         outcome = (await operations.wait(call, _MessageWait(call, inbox), timeout))[0]
     message: M | D = or_default(call, StepName.RECV, outcome, default)
+    if outcome.error is None:
+        message = as_topic(topic).unpack(message, call.body.id)
     return message
 
 
@@ -339,9 +357,9 @@ class Inbox:
         return _consume(db, self._run.id, self.topic, self._step)
 
 
-_OLDEST = """
+_OLDEST = f"""
     FROM dbos_notifications
-    WHERE destination_uuid = %(id)s::text AND topic = %(topic)s::text AND NOT consumed
+    WHERE destination_uuid = %(id)s::text AND topic = %(topic)s::text AND {RECEIVABLE}
     ORDER BY position LIMIT 1
 """
 
@@ -356,20 +374,26 @@ _CONSUME = Statement(
             FOR NO KEY UPDATE
         )
         FROM (SELECT message_uuid, destination_uuid {_OLDEST}) oldest
+    ),
+    taken AS (
+        UPDATE dbos_notifications SET consumed = true, consumed_by_function_id = %(step)s::int,
+            request_state = CASE request_state WHEN 'open' THEN 'taken' ELSE request_state END,
+            expires_at = CASE request_state WHEN 'open' THEN NULL ELSE expires_at END
+        WHERE message_uuid = (SELECT message_uuid FROM oldest) AND consumed IS NOT TRUE
+        RETURNING message, serialization
     )
-    UPDATE dbos_notifications SET consumed = true, consumed_by_function_id = %(step)s::int
-    WHERE message_uuid = (SELECT message_uuid FROM oldest) AND consumed IS NOT TRUE
-    RETURNING message, serialization
+    SELECT message, serialization FROM oldest LEFT JOIN taken ON true
     """,
 )
 
 
 def _consume(db: Database, id: str, topic: str, step: int) -> Outcome | None:
     """Marks the oldest unread message as consumed by a step, and returns it."""
-    if not (rows := db.run(_CONSUME, id=id, topic=topic, step=step)):
-        return None
-    [(text, format)] = rows
-    return Outcome(output=text, format=format)
+    while rows := db.run(_CONSUME, id=id, topic=topic, step=step):
+        [(text, format)] = rows
+        if text is not None:  # Otherwise it was a request, and has just been withdrawn.
+            return Outcome(output=text, format=format)
+    return None
 
 
 _PEEK = Statement("peek", f"SELECT created_at_epoch_ms {_OLDEST}")

@@ -26,6 +26,7 @@ from ..status import StepName
 from . import results
 from .handles import Handle
 from .messages import Inbox, Topic, topic_name
+from .requests import Request
 from .results import check_awaitable
 
 
@@ -35,6 +36,18 @@ class MessageArrival:
     """A message arrival, made by ``message()``, tells ``select`` to wait on a topic."""
 
     topic: str
+
+    def unpack(self, message: Any, workflow_id: str) -> Any:
+        return Topic(self.topic).unpack(message, workflow_id)
+
+
+@stored_in("dbos_django.calls.races")
+@dataclass(frozen=True)
+class RequestArrival(MessageArrival):
+    """A request arrival is what ``message()`` makes for a ``Request``."""
+
+    def unpack(self, message: Any, workflow_id: str) -> Any:
+        return Request(self.topic).unpack(message, workflow_id)
 
 
 @stored_in("dbos_django.calls.races")
@@ -47,12 +60,12 @@ class Timer:
     moment: int | None
 
 
-Waitable: TypeAlias = Handle[Any] | MessageArrival | Timer | Coroutine[Any, Any, Any]
+Waitable: TypeAlias = Handle[Any] | Topic[Any] | MessageArrival | Timer | Coroutine[Any, Any, Any]
 
 
 def message(topic: Topic[Any] | str | None = None) -> MessageArrival:
     """Makes ``select`` wait for a message on a topic. The message is consumed only if it wins."""
-    return MessageArrival(topic_name(topic))
+    return (RequestArrival if isinstance(topic, Request) else MessageArrival)(topic_name(topic))
 
 
 def timer(duration: When) -> Timer:
@@ -67,8 +80,9 @@ def _select(call: DurableCall, *waitables: Waitable) -> Work[tuple[int, Any]]:
 
     It takes handles, ``message()`` and ``timer()`` and, in an async workflow, calls of steps. If
     the winner failed, its error is raised. Steps that lose are cancelled, while workflows that lose
-    keep running.
+    keep running. A ``Topic`` or a ``Request`` is short for ``message()`` of it.
     """
+    waitables = tuple(message(w) if isinstance(w, Topic) else w for w in waitables)
     concurrent = call.body.concurrent
     unstarted = (
         {id(c.coroutines[0]): c for c in concurrent.unstarted.values()} if concurrent else {}
@@ -128,6 +142,8 @@ async def _race(
     if winner in steps:
         # The checkpoint of select holds only a winning step's index. The step saves its own value.
         value = await (tasks[winner] if tasks else steps[winner].coroutines[0])
+    elif isinstance(arrival := waitables[winner], MessageArrival):
+        value = arrival.unpack(value, run.id)
     return winner, value
 
 

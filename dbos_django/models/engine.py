@@ -74,9 +74,9 @@ class Waiter(models.Model):
 
     id = models.BigAutoField(primary_key=True)
     workflow_uuid = id_field()
-    # "message", "result", "event" or "stream".
+    # "message", "answer", "result", "event" or "stream".
     kind = models.TextField()
-    # The workflow that is watched, and the topic or the key of the event or stream.
+    # The workflow that is watched, and the topic, the request's id or the event's or stream's key.
     target_uuid = id_field()
     key = models.TextField(null=True)
     stream_offset = models.IntegerField(null=True)

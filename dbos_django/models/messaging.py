@@ -37,6 +37,11 @@ class Notification(models.Model):
     consumed = models.BooleanField(db_default=False)
     consumed_by_function_id = models.IntegerField(null=True)
     position = models.BigIntegerField(db_default=NEXT_POSITION)
+    # Only a request has these. ``features.request_rows`` explains them.
+    request_state = models.TextField(null=True)
+    expires_at = models.BigIntegerField(null=True)
+    answer = models.TextField(null=True)
+    answer_serialization = models.TextField(null=True)
 
     objects = EngineManager["Notification"]()
 

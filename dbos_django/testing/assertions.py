@@ -13,6 +13,7 @@ from django.db.models import Model, QuerySet
 
 from .. import serialization
 from ..conf import config
+from ..db.django_connection import atomic_like_test_case, engine_connection
 from ..db.ownership import BatchWriter, Write
 from ..engine.run import WorkflowRun
 from ..engine.run_results import Blocked, Failed, Released, RunResult, Succeeded
@@ -22,6 +23,7 @@ from ..features.handles import Handle
 from ..features.workflows import Workflow
 from ..inspection import export
 from ..status import Status
+from . import asking
 from .driving import Driver, check_workflow
 from .host import InlineHost
 
@@ -70,18 +72,19 @@ def assert_crash_safe(
     """Fails if a crash at any point would change what a workflow does.
 
     It runs the workflow once for each point where it could crash, and compares that with a run that
-    has no crash. Each run is rolled back. ``after_start`` can send the messages that the workflow
-    needs. ``observe`` is called after each run, and what it returns is compared too, such as a
-    count of the rows written.
+    has no crash. Each run is rolled back. ``after_start`` can send the messages and requests that
+    the workflow needs. ``observe`` is called after each run, and what it returns is compared too,
+    such as a count of the rows written.
     """
     check_workflow(workflow, "assert_crash_safe")
 
     def trial(crash_at: int) -> tuple[dict[str, object], _CrashingHost]:
-        with transaction.atomic(config().database):
+        with atomic_like_test_case(engine_connection()):
             host = _CrashingHost(crash_at)
             handle = workflow.start(*args, **kwargs)
             if after_start is not None:
-                after_start(handle)
+                with asking.on_host(host):
+                    after_start(handle)
             try:
                 Driver(host).finish(handle)
             except AssertionError as stuck:

@@ -15,7 +15,7 @@ from asgiref.sync import ThreadSensitiveContext
 from django.db import connections, transaction
 
 from ..background import start_thread
-from ..db.django_connection import DjangoConnection, in_transaction
+from ..db.django_connection import DjangoConnection, atomic_like_test_case, in_transaction
 from ..db.ownership import BatchWriter, NotWritten, Write
 from ..db.transactions import is_broken, run_hooks, take_hooks
 from ..engine import checkpoints, definitions, guards
@@ -134,8 +134,7 @@ class InlineHost(RunHost):
         connection = self.db.connection
         hooks_before = len(connection.run_on_commit)
         failure = None
-        with transaction.atomic(connection.alias):
-            connection.atomic_blocks[-1]._from_testcase = True  # type: ignore[attr-defined]
+        with atomic_like_test_case(connection):
             try:
                 yield
             except BaseException as error:

@@ -21,6 +21,7 @@ from django.db import connection, connections, models, transaction
 
 import dbos_django as dbos
 from dbos_django import conf, signals, testing
+from dbos_django.db.django_connection import atomic_like_test_case
 from dbos_django.engine import definitions
 from dbos_django.features import steps, workflows
 from dbos_django.features.fork import restart_points
@@ -66,7 +67,7 @@ def forget_the_shop_and_the_tests():
 def run_examples(page):
     forget_the_shop_and_the_tests()
     module = sys.modules["example"] = ModuleType("example")
-    with transaction.atomic():
+    with atomic_like_test_case(connection):
         vars(module).update(stand_ins())
         for block in blocks(page):
             if block.language != "python":
@@ -79,7 +80,7 @@ def run_examples(page):
                 exec(compile("\n" * block.offset + block.text, page, "exec"), vars(module))
         for name, test in list(vars(module).items()):
             if name.startswith("test_"):
-                with transaction.atomic():
+                with atomic_like_test_case(connection):
                     test()
                     transaction.set_rollback(True)
         transaction.set_rollback(True)

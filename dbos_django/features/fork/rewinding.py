@@ -135,7 +135,10 @@ _REWIND = Statement(
     outputs AS (DELETE FROM dbos_workflow_output WHERE {_IS_REWOUND}),
     events AS (DELETE FROM dbos_workflow_events WHERE {_IS_REWOUND}),
     unread AS (
-        UPDATE dbos_notifications SET consumed = false, consumed_by_function_id = NULL
+        UPDATE dbos_notifications SET consumed = false, consumed_by_function_id = NULL,
+            -- A request is answered anew. It stays taken, since it has been acted on once.
+            request_state = CASE WHEN request_state IS NOT NULL THEN 'taken' END,
+            answer = NULL, expires_at = NULL
         WHERE message_uuid = ANY(ARRAY(
             SELECT message_uuid FROM {source_rows("dbos_notifications", "destination_uuid")}
             WHERE consumed_by_function_id >= point.step
