@@ -8,6 +8,7 @@ import os
 import time
 from collections.abc import Iterable
 from datetime import UTC, date, datetime, timedelta
+from hashlib import blake2b
 from typing import Any, TypeAlias
 from uuid import UUID
 
@@ -178,7 +179,17 @@ def subject_key(instance: object) -> str:
     # With multi-table inheritance, a child's row and its parent's row are the same subject.
     while (link := meta.pk.remote_field) and getattr(link, "parent_link", False):
         meta = (link.model._meta.concrete_model or link.model)._meta
-    return name(f"{meta.label_lower}:{meta.pk.to_python(instance.pk)}", "subject's key")
+    key = f"{meta.label_lower}:{meta.pk.to_python(instance.pk)}"
+    return name(shortened(key, MAX_NAME_LENGTH), "subject's key")
+
+
+def shortened(key: str, limit: int) -> str:
+    """Returns a key of at most ``limit`` characters. A longer one ends in a hash of the whole."""
+    if len(key) <= limit:
+        return key
+    return (
+        key[: limit - 32] + blake2b(key.encode(errors="surrogatepass"), digest_size=16).hexdigest()
+    )
 
 
 def subject_keys(subject: object) -> tuple[str, ...]:

@@ -10,6 +10,8 @@ from decimal import Decimal
 from typing import Any, assert_type
 from uuid import UUID
 
+from django.contrib.auth.models import Group
+
 import dbos_django as dbos
 from dbos_django import Handle, testing
 
@@ -56,6 +58,43 @@ class Gateway:
     @dbos.step
     def charge(self, cents: int) -> str:
         return str(cents)
+
+
+class Team(Group):
+    class Meta:
+        proxy = True
+
+    @dbos.workflow
+    def rename(self, name: str) -> int:
+        return self.store(name)
+
+    @dbos.workflow(timeout=1)
+    async def notify(self, *, loudly: bool) -> str:
+        return await self.mail(1)
+
+    @dbos.transaction
+    def store(self, name: str) -> int:
+        return len(name)
+
+    @dbos.step
+    async def mail(self, n: int) -> str:
+        return str(n)
+
+
+async def model_methods(team: Team) -> None:
+    assert_type(team.rename.start("a"), Handle[int])
+    assert_type(team.rename.using(id="a").debounce("key", 1).start(name="a"), Handle[int])
+    assert_type(team.rename("a"), int)
+    assert_type(Team.rename.start(team, "a"), Handle[int])
+    assert_type(await team.notify(loudly=True), str)
+    assert_type(await team.notify.astart(loudly=True), Handle[str])
+    assert_type(await team.store.acall("a"), int)
+    assert_type(testing.run(team.rename, "a"), int)
+    dbos.compensate(team.store, "a")
+    team.rename.start(1)  # type: ignore[arg-type]
+    team.rename.start(team, "a")  # type: ignore[call-arg,arg-type]
+    Team.rename.start("a", "a")  # type: ignore[arg-type]
+    team.notify(loudly=True)  # type: ignore[unused-coroutine]
 
 
 @dbos.workflow

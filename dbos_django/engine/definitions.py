@@ -31,6 +31,14 @@ class Function:
         """The function's dotted path, which can differ from the ``name`` that is stored."""
         return f"{getattr(self.fn, '__module__', '')}.{getattr(self.fn, '__qualname__', self.name)}"
 
+    @cached_property
+    def first_parameter(self) -> str | None:
+        return next(iter(inspect.signature(self.fn).parameters), None)
+
+    def first_argument(self, args: tuple[object, ...], kwargs: dict[str, Any]) -> object:
+        """Returns the value of the function's first parameter in a call, or None."""
+        return args[0] if args else kwargs.get(self.first_parameter or "")
+
     def check_arguments(self, args: tuple[object, ...], kwargs: dict[str, Any]) -> None:
         """Raises ``BadSignature`` if the function cannot be called with these arguments."""
         shape = (len(args), *kwargs)
@@ -58,6 +66,8 @@ class WorkflowDefinition(Function):
     max_recoveries: int = 10
     #: The exception types that indicate a bug in the code.
     pause_on: tuple[type[BaseException], ...] = ()
+    #: True if it is defined in a class and takes ``self``.
+    is_method: bool = False
     #: True if the workflows that it starts become its children.
     has_children: bool = True
 

@@ -21,7 +21,7 @@ from ..db.ownership import BatchWriter, Write
 from ..db.wake_events import LoopWakeEvent, ThreadWakeEvent, WakeEvent
 from ..errors import LimitExceeded, SerializationError, UsageError
 from ..serialization.formats import unwrap
-from . import checkpoints, error_results, fingerprints, forced_unwind, thread_origins
+from . import checkpoints, error_results, fingerprints, forced_unwind, references, thread_origins
 from .concurrent_calls import TrackedCall, timing_error
 from .failure_log import Failure
 from .outcomes import Outcome, Outcomes
@@ -233,8 +233,10 @@ class DurableCall(TrackedCall):
         return error
 
     def result(self, work: Work[T]) -> Work[T]:
-        """Returns the coroutine that an async call hands to its caller."""
-        concurrent = self.run and self.run.concurrent
+        """Returns the coroutine that an async call hands to its caller, and a sync one drives."""
+        if self.run is None:
+            return references.with_instances(work, self.offload)
+        concurrent = self.run.concurrent
         # A call that uses no step id cannot wait and has no place in the order, so it is not
         # tracked.
         return concurrent.track(self, work) if concurrent and self.id < self.body.next_id else work
@@ -284,7 +286,7 @@ def sync_form(fn: Callable[Concatenate[DurableCall, P], Work[T]]) -> Callable[P,
 
     def wrapper(*args: P.args, **kwargs: P.kwargs) -> T:
         call = DurableCall(name, is_async=False, arguments=pick_arguments(args, kwargs))
-        return drive(fn(call, *args, **kwargs))
+        return drive(call.result(fn(call, *args, **kwargs)))
 
     return _copy_metadata(wrapper, fn, name, 0)
 
@@ -312,7 +314,7 @@ def sync_method(
 
     def wrapper(self: S, /, *args: P.args, **kwargs: P.kwargs) -> T:
         call = DurableCall(name, is_async=False, arguments=pick_arguments((self, *args), kwargs))
-        return drive(fn(self, call, *args, **kwargs))
+        return drive(call.result(fn(self, call, *args, **kwargs)))
 
     return _copy_metadata(wrapper, fn, name, 1)
 

@@ -22,6 +22,7 @@ from django.db.models import Model
 
 from ..conf import config
 from ..serialization.classes import is_pydantic_model
+from ..serialization.references import ModelReference
 
 #: Roughly how many values a sketch looks at, however large the arguments are.
 _BUDGET = 512
@@ -89,8 +90,8 @@ def _sketch_object(value: Any, budget: int) -> str:
         return ascii(str(value))
     if issubclass(kind, date | time | timedelta):
         return str(value)
-    if issubclass(kind, Model):
-        return kind.__name__ + sketch(value.pk, budget)
+    if issubclass(kind, Model | ModelReference):
+        return str(value.__class__.__name__) + sketch(value.pk, budget)
     if dataclasses.is_dataclass(kind):
         fields = [getattr(value, field.name, None) for field in dataclasses.fields(kind)]
         return f"{kind.__name__}({','.join(_sketches(fields, budget))})"

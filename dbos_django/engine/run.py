@@ -58,6 +58,11 @@ class WorkflowRun:
     on_trial = False
     #: True if the body has registered a compensation during this run.
     compensates = False
+    #: True once it has read a reference to a model instance. Until then, the arguments of its steps
+    #: are not searched for any.
+    has_references = False
+    #: The reference that is the workflow's first argument, which is ``self`` in a method.
+    instance: Any = None
     #: The id of the thread that runs the body.
     thread = 0
     #: The calls in progress, if the workflow is async.

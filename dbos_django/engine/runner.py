@@ -8,7 +8,18 @@ from typing import Any
 
 from .. import causes, context, failures, forks, serialization
 from ..errors import SerializationError, UsageError
-from . import checkpoints, error_results, forced_unwind, frames, large_reads, releases, reporting
+from ..serialization import instances
+from ..serialization.references import ModelReference
+from . import (
+    checkpoints,
+    error_results,
+    forced_unwind,
+    frames,
+    large_reads,
+    references,
+    releases,
+    reporting,
+)
 from .concurrent_calls import ConcurrentCalls
 from .definitions import WorkflowDefinition
 from .durable_call import DurableCall
@@ -56,11 +67,16 @@ async def _execute(run: WorkflowRun) -> RunResult:
             await large_reads.read_left_out(run)
     if run.result is not None:
         return run.result
+    before = references.latest_read
     try:
         args, kwargs = serialization.load_arguments(claim.inputs, claim.format)
     except SerializationError as error:
         return error_results.for_unreadable(run, "its arguments", error)
     claim.inputs = None
+    if references.latest_read is not before and instances.rows_in((args, kwargs)):
+        run.has_references = True
+        first = run.definition.first_argument(args, kwargs)
+        run.instance = first if type(first) is ModelReference else None
     try:
         if claim.context:
             context.decode(claim.context)

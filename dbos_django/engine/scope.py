@@ -11,10 +11,12 @@ from typing import Any
 from weakref import WeakSet
 
 from django.db.backends.base.base import BaseDatabaseWrapper
+from django.db.models import Model
 
 from .. import context
 from ..background import start_thread
 from ..db import thread_connections
+from ..serialization.references import Row
 from .run import WorkflowRun
 
 logger = logging.getLogger("dbos_django")
@@ -54,6 +56,8 @@ class RunningStep:
     tasks: "WeakSet[asyncio.Task[Any]] | None" = None
     #: Its ``KeySource``, once something has asked for an idempotency key.
     keys: Any = None
+    #: The model instances that have been loaded for it, by row.
+    instances: dict[Row, Model] | None = None
     _event: threading.Event | None = None
     _callbacks: tuple[Callable[[], object], ...] = ()
 

@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 from .. import causes
 from ..db.ownership import BatchWriter, Write
 from ..errors import TransactionConflict
-from . import backoff, checkpoints, error_results, reporting, suspending
+from . import backoff, checkpoints, error_results, references, reporting, suspending
 from .attempts import Attempt
 from .definitions import StepDefinition
 from .durable_call import DurableCall
@@ -25,6 +25,8 @@ async def run_step(
         earlier = run.history.unfinished.get(call.id)
         if earlier is not None and earlier.name == name:
             number, due = earlier.number + 1, earlier.due
+    if run.has_references:
+        step = references.loading(step)
     while True:
         if due is not None:
             await suspending.until(call, due, causes.NextAttempt(name, number))

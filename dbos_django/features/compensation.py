@@ -36,14 +36,17 @@ async def _compensate(
     call: DurableCall, step: object, args: tuple[Any, ...], kwargs: dict[str, Any]
 ) -> None:
     run = call.body
-    definition = step.definition if isinstance(step, Step) else None
+    definition = None
+    if isinstance(step, Step):
+        step, bound = step.unbound()
+        definition, args = step.definition, bound + args
     if (
         not definition
         or definitions.find_step(definition.name, definition.origin) is not definition
     ):
         raise InvalidArgument(
             f"compensate() needs a @step or @transaction function that is defined at the top of a "
-            f"module, where another process can find it, not {step!r}."
+            f"module or in a model, where another process can find it, not {step!r}."
         )
     definition.check_arguments(args, kwargs)
     entry = {

@@ -7,12 +7,16 @@ kept, and so are the answers to requests for as long as their callers may read t
 
 from typing import Any, NoReturn
 
+from django.db.models import Model
+
 from .. import serialization
 from ..db.ownership import ANY_OWNED, EACH_OWNED, NotWritten, Write, not_written, owned_batch
 from ..db.statements import Database
 from ..engine.durable_call import DurableCall, Work
+from ..engine.run import WorkflowRun
 from ..engine.run_results import ContinuedAsNew
 from ..engine.scope import current
+from ..errors import BadSignature
 
 
 def continue_as_new(*args: Any, **kwargs: Any) -> NoReturn:
@@ -20,9 +24,20 @@ def continue_as_new(*args: Any, **kwargs: Any) -> NoReturn:
     where = current.get()
     call = DurableCall("continue_as_new", is_async=getattr(where, "concurrent", None) is not None)
     run = call.body
+    if run.definition.is_method and not _starts_with_self(run, args, kwargs):
+        args = (run.instance, *args)
     run.definition.check_arguments(args, kwargs)
     inputs = serialization.dump_arguments(args, kwargs)
     raise run.halt(run.check_unread_history(call.id) or ContinuedAsNew(inputs))
+
+
+def _starts_with_self(run: WorkflowRun, args: tuple[Any, ...], kwargs: dict[str, Any]) -> bool:
+    """Returns whether a method has passed ``self`` itself, which it need not do."""
+    try:
+        run.definition.check_arguments(args, kwargs)
+    except BadSignature:
+        return False
+    return bool(args) and isinstance(args[0], Model) and args[0] == run.instance
 
 
 def acontinue_as_new(*args: Any, **kwargs: Any) -> Work[NoReturn]:

@@ -69,7 +69,8 @@ class Handle(arguments.Reference, Generic[R_co]):
     def result(self, timeout: When | None = None, wait_for_start: bool = False) -> R_co:
         """Waits for the workflow's value, or raises its exception."""
         call = DurableCall("result", is_async=False)
-        result: R_co = drive(result_of(call, self.id, timeout, wait_for_start=wait_for_start))
+        work = result_of(call, self.id, timeout, wait_for_start=wait_for_start)
+        result: R_co = drive(call.result(work))
         return result
 
     @markcoroutinefunction

@@ -70,6 +70,8 @@ class Step(Generic[P, R]):
     inside another step, it is an ordinary function call.
     """
 
+    _method: "tuple[Step[..., Any], tuple[Any, ...]] | None" = None
+
     def __init__(self, definition: StepDefinition) -> None:
         update_wrapper(self, definition.fn, updated=())
         self.definition = definition
@@ -143,14 +145,17 @@ class Step(Generic[P, R]):
         self: "Step[Concatenate[Any, Q], R]", instance: object, owner: type
     ) -> "Step[Q, R]": ...
     def __get__(self, instance: object, owner: type) -> Any:
-        """Binds ``self`` when the step is a method. A step's arguments are never stored."""
+        """Binds ``self`` when the step is a method."""
         if instance is None:
             return self
-        return Step(
-            replace(
-                self.definition, fn=MethodType(self.definition.fn, instance), _valid_shapes=set()
-            )
-        )
+        method = MethodType(self.definition.fn, instance)
+        bound: Step[..., Any] = Step(replace(self.definition, fn=method, _valid_shapes=set()))
+        bound._method = self, (instance,)
+        return bound
+
+    def unbound(self) -> "tuple[Step[..., Any], tuple[Any, ...]]":
+        """Returns the step as it was defined, and the instance that it is bound to, if any."""
+        return self._method or (self, ())
 
 
 @overload

@@ -130,15 +130,10 @@ def read_stream(id: Id, key: str, offset: int = 0, timeout: When | None = None) 
     If the workflow ends in any other way, this raises ``StreamAborted`` after the last value. The
     timeout applies to the wait for each value.
     """
-    while values := drive(
-        _next_values(
-            DurableCall("read_stream", is_async=False, arguments=((id, key, offset), {})),
-            id,
-            key,
-            offset,
-            timeout,
-        )
-    ):
+    while True:
+        call = DurableCall("read_stream", is_async=False, arguments=((id, key, offset), {}))
+        if not (values := drive(call.result(_next_values(call, id, key, offset, timeout)))):
+            return
         offset += len(values)
         yield from values
 

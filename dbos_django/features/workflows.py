@@ -11,6 +11,7 @@ from dataclasses import replace
 from functools import partial, update_wrapper
 from typing import (
     Any,
+    Concatenate,
     Generic,
     Literal,
     ParamSpec,
@@ -43,6 +44,7 @@ from .start.starter import Options, Starter
 from .steps import check_function
 
 P = ParamSpec("P")
+Q = ParamSpec("Q")
 R = TypeVar("R")
 ExceptionTypes: TypeAlias = type[BaseException] | Iterable[type[BaseException]]
 
@@ -100,6 +102,23 @@ class Workflow(Generic[P, R]):
 
     def __repr__(self) -> str:
         return f"<workflow {self.name}>"
+
+    @overload
+    def __get__(
+        self: "Workflow[Concatenate[Any, Q], R]", instance: Model, owner: type
+    ) -> "Workflow[Q, R]": ...
+    @overload
+    def __get__(self, instance: object, owner: type) -> Self: ...
+    def __get__(self, instance: object, owner: type) -> Any:
+        """Binds ``self`` when the workflow is a method, as the first of the stored arguments."""
+        if instance is None or not (self.definition and self.definition.is_method):
+            return self
+        if not isinstance(instance, Model):
+            raise InvalidArgument(
+                f"{self.name} is a method of a class that is not a model, so a worker would have "
+                "no self to call it on. Make the workflow a function or a @staticmethod."
+            )
+        return self.with_options(bound=(instance,))
 
     def using(self, **options: Unpack[StartOptions]) -> Self:
         """Returns a copy that starts with these options.
@@ -196,6 +215,15 @@ class AsyncWorkflow(Workflow[P, R]):
     def __call__(self, /, *args: P.args, **kwargs: P.kwargs) -> Work[R]:  # type: ignore[override]
         return super().__call__(*args, **kwargs)  # type: ignore[return-value]
 
+    @overload
+    def __get__(
+        self: "AsyncWorkflow[Concatenate[Any, Q], R]", instance: Model, owner: type
+    ) -> "AsyncWorkflow[Q, R]": ...
+    @overload
+    def __get__(self, instance: object, owner: type) -> Self: ...
+    def __get__(self, instance: object, owner: type) -> Any:
+        return super().__get__(instance, owner)
+
 
 class WorkflowOptions(TypedDict, total=False):
     """These are the keyword arguments of ``@workflow``."""
@@ -245,13 +273,13 @@ def _define(
     pause_on: ExceptionTypes = CODE_ERRORS,
 ) -> Workflow[..., Any]:
     check_function(fn, "workflow")
-    _refuse_method(fn)
     name = f"{fn.__module__}.{fn.__qualname__}" if name is None else name
     former = [aliases] if isinstance(aliases, str) else aliases
     definition = WorkflowDefinition(
         fn=fn,
         name=arguments.name(name, "workflow name"),
         is_async=iscoroutinefunction(fn),
+        is_method=_is_method(fn),
         aliases=tuple(arguments.name(alias, "alias") for alias in former),
         queue=optional_queue_name(queue),
         timeout=arguments.span_or_moment(timeout, "timeout"),
@@ -272,14 +300,17 @@ def _exception_types(given: object) -> tuple[type[BaseException], ...]:
     return types
 
 
-def _refuse_method(fn: Callable[..., Any]) -> None:
+def _is_method(fn: Callable[..., Any]) -> bool:
+    """The class does not exist yet, so ``Workflow.__get__`` checks that it is a model."""
     owner = getattr(fn, "__qualname__", "").rpartition(".")[0]
     first = next(iter(inspect.signature(fn).parameters), None)
-    if owner and not owner.endswith("<locals>") and first in ("self", "cls"):
+    in_class = bool(owner) and not owner.endswith("<locals>")
+    if in_class and first == "cls":
         raise InvalidArgument(
-            f"{fn.__qualname__} is a method, and a worker would have no {first} to call it on. "
-            "Make the workflow a function or a @staticmethod."
+            f"{fn.__qualname__} is a class method, and a worker would have no cls to call it on. "
+            "Make the workflow a function, a @staticmethod or a method of a model."
         )
+    return in_class and first == "self"
 
 
 def named(name: str) -> Workflow[..., Any]:

@@ -19,7 +19,11 @@ class ScheduleQuerySet(models.QuerySet["Schedule"]):
 
     def about(self, subject: models.Model | Iterable[models.Model]) -> Self:
         """Returns the schedules that start workflows with this subject, or any of these."""
-        matches = [Q(options__contains={"subject": [key]}) for key in subject_keys(subject)]
+        matches = [
+            Q(options__contains={option: [key]})
+            for key in subject_keys(subject)
+            for option in ("subject", "argument_subjects")
+        ]
         return self.filter(Q(*matches, _connector=Q.OR)) if matches else self.none()
 
     def of_this_app(self) -> Self:

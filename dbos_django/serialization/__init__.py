@@ -5,6 +5,7 @@ stored text can cause an import only if this project has signed the module's nam
 
 - For values, start with ``values``. It uses ``plain`` for ordinary JSON, and otherwise ``encoder``
   and ``decoder``, with ``scalars``, ``sets`` and ``classes``.
+- For model instances, ``references`` stores a reference, and ``instances`` loads its row.
 - For exceptions, ``capture`` stores and ``rebuild`` loads, with ``tracebacks`` and ``http``.
 - ``formats`` names the formats and applies a project's custom serializer.
 - ``refusal`` explains why a value cannot be stored, ``rendering`` displays stored text, and

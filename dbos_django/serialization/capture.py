@@ -231,6 +231,14 @@ class _ErrorEncoder(Encoder):
             raise too_deep()
         return self.tagged("exception", self.exception(value, depth))
 
+    def reference(self, value: Any, depth: int) -> Any:
+        # A message may be formatted from it later, as ValidationError's are, in a body.
+        count, node = len(self.instances), super().reference(value, depth)
+        if len(self.instances) > count:
+            node["text"] = clean_text(shorten(printed(value), 200))
+            self.spend(len(node["text"]))
+        return node
+
     def unknown(self, value: Any, depth: int) -> Any:
         if issubclass(type(value), dict):
             return self.dictionary(value, depth)

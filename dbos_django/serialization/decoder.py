@@ -10,7 +10,7 @@ from zoneinfo import ZoneInfo
 from django.utils.safestring import SafeString
 
 from ..errors import CodeChanged
-from . import classes
+from . import classes, references
 from .encoder import Node
 from .formats import TAG
 from .scalars import DEFAULT_FACTORIES, SCALARS
@@ -58,6 +58,9 @@ class Decoder:
                 return _in_zone(time.fromisoformat(value), node)
             case "dict":
                 return self.pairs(value)
+            case "model":
+                key = self.decode(value)
+                return references.read(node["class"], key, node["database"], node.get("text"))
             case "dataclass":
                 cls = classes.require(node, tag, dataclasses.is_dataclass)
                 others = self.fields(node.get("attributes", {}))

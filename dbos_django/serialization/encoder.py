@@ -12,10 +12,14 @@ from typing import Any
 from zoneinfo import ZoneInfo
 
 import orjson
+from django.core.exceptions import SynchronousOnlyOperation
+from django.db.models import Model
+from django.utils.functional import LazyObject
 from django.utils.safestring import SafeString
 
-from . import classes, imports
+from . import classes, imports, references
 from .formats import MAX_DEPTH, TAG
+from .references import ModelReference
 from .refusal import Refusal, too_deep, too_large, unsupported
 from .scalars import DEFAULT_FACTORIES, SCALARS
 from .sets import StableFrozenSet, StableSet
@@ -51,6 +55,8 @@ class Encoder:
         self.signed = signed
         self.used_tags = False
         self.used_classes = False
+        #: The model instances and the references that it has met.
+        self.instances: list[Model] = []
         # The cache of large parts, by id() and depth. Each entry keeps its value alive, so the id
         # cannot be reused.
         self.large: dict[tuple[int, int], tuple[object, Any, int]] = {}
@@ -196,6 +202,8 @@ class Encoder:
             return self.tagged(_MAPPINGS[kind], self.pairs(value, depth))
         if codec := classes.CODECS_BY_TYPE.get(kind):
             return self.instance("registered", codec.tag, self.encode(codec.write(value), depth))
+        if issubclass(kind, Model | ModelReference | LazyObject):
+            return self.reference(value, depth)
         if issubclass(kind, Enum):
             member = self.encode(value.value if issubclass(kind, Flag) else value.name)
             return self.instance("enum", classes.findable_name(kind), member)
@@ -219,7 +227,24 @@ class Encoder:
 
     def unknown(self, value: Any, depth: int) -> Any:
         """Handles a value of an unsupported type. The encoder for exceptions overrides this."""
-        raise unsupported(type(value))
+        raise unsupported(value.__class__ if issubclass(type(value), LazyObject) else type(value))
+
+    def reference(self, value: Any, depth: int) -> Any:
+        """Encodes a model instance, which may be inside a lazy object such as ``request.user``."""
+        try:
+            is_instance = isinstance(value, Model)
+        except SynchronousOnlyOperation:
+            raise Refusal(
+                "it is a lazy object that async code cannot evaluate. For request.user, pass "
+                "`await request.auser()`."
+            ) from None
+        if not is_instance or not references.is_saved(value):
+            return self.unknown(value, depth)
+        label, key, database = references.write(value)
+        self.instances.append(value)
+        self.spend(len(label) + len(database) + 25)
+        node = self.tagged("model", self.encode(key, depth - 1))
+        return {TAG: "model", "class": label, "value": node["value"], "database": database}
 
     def dataclass(self, value: Any, depth: int) -> Node:
         kind: type = type(value)

@@ -13,6 +13,7 @@ from ..errors import InvalidArgument
 from .classes import is_lazy_text
 from .encoder import WORTH_REMEMBERING, Encoder, Node
 from .formats import MAX_DEPTH, TAG
+from .references import ModelReference
 from .refusal import QUERIES, Refusal, too_large, unsupported
 from .text import is_clean
 
@@ -104,7 +105,9 @@ class _JsonbEncoder(Encoder):
             return self.encode(value.value, depth)
         if issubclass(kind, str) or is_lazy_text(kind):
             return self.encode(str.__str__(str(value)))
-        if issubclass(kind, (Model, *QUERIES)):
+        if issubclass(kind, Model | ModelReference):
+            raise Refusal("a model instance is not plain JSON. Use its primary key, or subject=.")
+        if issubclass(kind, QUERIES):
             raise unsupported(kind)
         raise Refusal(
             f"a {kind.__name__} is not plain JSON. Use strings, numbers, booleans, lists and dicts."

@@ -5,7 +5,6 @@ from types import CoroutineType
 
 from django.db.models import Manager, Model, QuerySet
 from django.db.models.query import RawQuerySet
-from django.utils.functional import LazyObject
 
 from .. import conf
 from ..errors import SerializationError
@@ -69,16 +68,13 @@ def unsupported(kind: type) -> Refusal:
     name = kind.__name__
     if issubclass(kind, Model):
         return Refusal(
-            f"it is a model instance ({name}), which would go stale. "
-            "Pass its primary key, and fetch it in a step."
+            f"it is a model instance ({name}) that is unsaved or deleted. Only a reference to its "
+            "row is stored, so save it first, or pass its values."
         )
     if issubclass(kind, QUERIES):
-        return Refusal(
-            "it is a queryset or a manager. Pass the primary keys: "
-            "list(queryset.values_list('pk', flat=True))."
-        )
-    if issubclass(kind, LazyObject):
-        return Refusal("it is a lazy object. Pass a plain value or a key, such as request.user.pk.")
+        return Refusal("it is a queryset or a manager. Pass its instances: list(queryset).")
+    if name == "AnonymousUser":
+        return Refusal("it is an anonymous user, who has no row. Pass None in that case.")
     if issubclass(kind, CoroutineType):
         return Refusal("it is a coroutine. Await it, and make any wrapper around it an async def.")
     if issubclass(kind, BaseException):

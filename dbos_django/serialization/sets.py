@@ -39,7 +39,7 @@ def sort_key(value: Any) -> tuple[Any, ...]:
     elif dataclasses.is_dataclass(kind):
         state = [getattr(value, name, None) for name in classes.fields_of(kind)]
     elif isinstance(value, Model):
-        state = value.pk
+        state, kind = value.pk, value.__class__  # It may be a reference.
     elif classes.is_pydantic_model(kind) or repr(value) == object.__repr__(value):
         state = list(getattr(value, "__dict__", {}).values())
     else:

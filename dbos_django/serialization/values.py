@@ -4,6 +4,7 @@ from collections.abc import Mapping, Sequence
 from typing import Any
 
 import orjson
+from django.db.models import Model
 
 from .. import conf
 from ..errors import SerializationError
@@ -53,11 +54,16 @@ def load(text: str | None, format: str | None) -> Any:
         ) from exc
 
 
-def dump_arguments(args: Sequence[Any], kwargs: Mapping[str, Any]) -> Payload:
-    """Serializes a call's arguments, in the envelope that DBOS uses for them."""
+def dump_arguments(
+    args: Sequence[Any], kwargs: Mapping[str, Any], instances: list[Model] | None = None
+) -> Payload:
+    """Serializes a call's arguments, in the envelope that DBOS uses for them.
+
+    The model instances among them are appended to ``instances``.
+    """
     envelope = {"positionalArgs": list(args), "namedArgs": dict(kwargs)}
     # The envelope's two levels do not count as the arguments' nesting.
-    return _dump(envelope, "arguments", -2)
+    return _dump(envelope, "arguments", -2, instances)
 
 
 def load_arguments(text: str | None, format: str | None) -> tuple[tuple[Any, ...], dict[str, Any]]:
@@ -78,14 +84,16 @@ def load_arguments(text: str | None, format: str | None) -> tuple[tuple[Any, ...
     )
 
 
-def _dump(value: object, what: str, depth: int) -> Payload:
-    payload, may_not_load = _write(value, what, depth)
+def _dump(value: object, what: str, depth: int, instances: list[Model] | None = None) -> Payload:
+    payload, may_not_load = _write(value, what, depth, instances)
     if may_not_load:
         _read_back(payload, what)
     return payload
 
 
-def _write(value: object, what: str, depth: int) -> tuple[Payload, bool]:
+def _write(
+    value: object, what: str, depth: int, instances: list[Model] | None = None
+) -> tuple[Payload, bool]:
     """Returns the payload, and whether it might fail to load.
 
     It might if loading involves the project's classes or serializer, and only trying can tell.
@@ -99,6 +107,8 @@ def _write(value: object, what: str, depth: int) -> tuple[Payload, bool]:
             encoder = Encoder(limit, signed=True)
             data = orjson.dumps(encoder.encode(value, depth))
             format, may_not_load = TAGGED if encoder.used_tags else PORTABLE, encoder.used_classes
+            if instances is not None:
+                instances += encoder.instances
         if data == _STREAM_CLOSED:
             data, format = _STREAM_CLOSED_AS_DATA, TAGGED
         if len(data) > limit:

@@ -82,8 +82,9 @@ def test_a_queue_made_at_run_time_serves_as_its_name():
     assert dbos.queues.pause(queue).paused
 
 
-def test_a_method_is_no_workflow_but_a_static_one_is():
+def test_a_plain_classs_method_is_no_workflow_but_a_static_one_is():
     class Billing:
+        @dbos.workflow
         def renew(self, days=1):
             pass
 
@@ -93,7 +94,7 @@ def test_a_method_is_no_workflow_but_a_static_one_is():
             return days
 
     with pytest.raises(dbos.InvalidArgument, match="function or a @staticmethod"):
-        dbos.workflow(Billing.renew)
+        Billing().renew.start()
     assert testing.run(Billing().close, 3) == 3
 
 

@@ -6,7 +6,7 @@ from collections import defaultdict
 from decimal import Decimal
 
 import pytest
-from django.contrib.auth.models import User
+from django.contrib.auth.models import AnonymousUser, User
 from django.db.models.utils import create_namedtuple_class
 from django.utils.functional import SimpleLazyObject
 from django.utils.safestring import SafeString
@@ -44,9 +44,9 @@ def cycle():
 
 REFUSED = {
     r"value\['a'\]\[1\].sku: the type lock": lambda: {"a": [0, Line(threading.Lock())]},
-    r"model instance \(User\).*primary key": User,
+    r"model instance \(User\) that is unsaved": User,
     "queryset": User.objects.all,
-    "lazy object": lambda: SimpleLazyObject(pytest.fail),
+    "anonymous user": lambda: SimpleLazyObject(AnonymousUser),
     r"exception \(KeyError\)": KeyError,
     "leave out named": lambda: create_namedtuple_class("id")(1),
     "subclass of str": lambda: Name("x"),

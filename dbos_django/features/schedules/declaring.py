@@ -6,12 +6,13 @@ stores them when it starts. ``dbos.schedules`` stores its plans at once.
 
 import hashlib
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import asdict
+from dataclasses import asdict, replace
 from datetime import tzinfo
 from typing import TYPE_CHECKING, Any, Literal, TypeAlias, TypedDict, TypeVar, Unpack
 
 import orjson
 from django.conf import settings
+from django.db.models import Model
 from django.utils import timezone
 
 from ... import arguments
@@ -19,6 +20,7 @@ from ...conf import config
 from ...cron import Cron, zone_name
 from ...engine import definitions
 from ...errors import BadSignature, InvalidArgument
+from ...serialization import references
 from ..queues.limits import Queue
 from ..start.starter import Options
 from ..workflows import Workflow, named
@@ -68,7 +70,7 @@ def schedule(
             raise InvalidArgument(f"Put @dbos.schedule above @dbos.workflow on {what}.")
         key = schedule_name(workflow.name if name is None else name)
         plan = make_plan(key, workflow, cron, policies)
-        check_signature(key, workflow.name, (), {})
+        check_signature(key, plan, (), {})
         if declared.setdefault(key, plan) != plan:
             raise InvalidArgument(
                 f"The schedule {key!r} is declared twice. Give each @dbos.schedule its own name=."
@@ -133,20 +135,25 @@ def _stored_options(options: Options) -> dict[str, Any]:
             "out of using(). For one run at a time, pass overlap='skip'."
         )
     defaults = asdict(Options())
+    if not all(isinstance(v, Model) and references.is_saved(v) for v in options.bound):
+        raise InvalidArgument("A method can be scheduled only on a saved model instance.")
+    options = replace(options, bound=tuple(map(references.write, options.bound)))
     return {key: value for key, value in asdict(options).items() if value != defaults[key]}
 
 
 def workflow_of(row: "Schedule") -> Workflow[..., Any]:
     """Returns a schedule's workflow, with the start options that the schedule stores."""
     options = {k: tuple(v) if isinstance(v, list) else v for k, v in row.options.items()}
+    options.pop("argument_subjects", None)
+    options["bound"] = tuple(references.read(*stored) for stored in options.get("bound", ()))
     return named(row.workflow_name).with_options(**options)
 
 
-def check_signature(name: str, workflow: str, args: Sequence[Any], kwargs: dict[str, Any]) -> None:
+def check_signature(name: str, plan: Plan, args: Sequence[Any], kwargs: dict[str, Any]) -> None:
     """Raises ``BadSignature`` if the workflow cannot take a tick and these arguments."""
-    if definition := definitions.workflows.get(workflow):
+    if definition := definitions.workflows.get(plan["workflow_name"]):
         try:
-            definition.check_arguments((None, *args), kwargs)
+            definition.check_arguments((*plan["options"].get("bound", ()), None, *args), kwargs)
         except BadSignature as error:
             raise BadSignature(
                 f"The schedule {name!r} passes the tick as the first argument. {error}"

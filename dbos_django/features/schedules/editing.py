@@ -19,10 +19,12 @@ from ...engine import definitions, operations
 from ...engine.durable_call import DurableCall, async_form, sync_form
 from ...errors import InvalidArgument, UnknownSchedule
 from ...formatting import did_you_mean
+from ...serialization import references
 from ...serialization.classes import stored_in
 from ...status import DEFAULT_QUEUE, StepName
 from ..handles import Handle
 from ..queues.limits import check_destination
+from ..start.starter import subjects_among
 from ..workflows import Workflow
 from . import backfill_ticks, declaring, schedule_rows, ticks
 from .declaring import Plan, Policies, schedule_name
@@ -289,12 +291,18 @@ def _with_arguments(db: Database, name: str, plan: Plan, args: object, kwargs: o
     """Adds the workflow's arguments to a plan, and checks that its ticks could start."""
     if not isinstance(args, tuple | builtins.list) or not isinstance(kwargs, Mapping):
         raise InvalidArgument("args must be a tuple, as in args=(1,), and kwargs a dict.")
-    declaring.check_signature(name, plan["workflow_name"], args, dict(kwargs))
+    declaring.check_signature(name, plan, args, dict(kwargs))
     definition, options = definitions.workflows.get(plan["workflow_name"]), plan["options"]
     queue = options.get("queue") or (definition and definition.queue) or DEFAULT_QUEUE
     check_destination(db, queue, options.get("partition"))
-    inputs, format = serialization.dump_arguments(tuple(args), dict(kwargs))
+    instances: builtins.list[Any] = [references.read(*bound) for bound in options.get("bound", ())]
+    given = (*instances, *args)
+    inputs, format = serialization.dump_arguments(tuple(args), dict(kwargs), instances)
+    # These are kept apart from ``subject``, which an update of the arguments does not change.
+    if instances and "subject" not in options:
+        options = options | {"argument_subjects": sorted(subjects_among(instances, given, kwargs))}
     return plan | {
+        "options": options,
         "inputs": inputs,
         "serialization": format,
         # If this project lacks the workflow's code, let any project that has it fire the schedule.

@@ -6,7 +6,7 @@ A workflow cannot be created if another has its id, or has its deduplication key
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from functools import cache
-from typing import NamedTuple, TypedDict
+from typing import NamedTuple, NotRequired, TypedDict
 
 from ...db.functions import Function
 from ...db.statements import STATUS_NO_INDEX, Database, Statement
@@ -23,6 +23,9 @@ class NewWorkflow(TypedDict):
     id: str
     inputs: str
     format: str
+    #: These depend on its arguments, and take the place of the shared fields of the same names.
+    subjects: NotRequired[str]
+    partition: NotRequired[str]
 
 
 @dataclass(slots=True, kw_only=True)
@@ -73,13 +76,20 @@ _OPTIONAL = {
     "subjects": ("subjects", "%(subjects)s::jsonb"),
     "context": ("context", "%(context)s::text"),
 }
+_OWN = ("subjects", "partition")
 
 
-def _insert_workflows(fields: Iterable[str], id: str, format: str, source: str = "") -> str:
-    """Returns the INSERT into ``dbos_workflow_status``, which sets these optional fields."""
+def _insert_workflows(
+    fields: Iterable[str], id: str, format: str, source: str = "", **own: str
+) -> str:
+    """Returns the INSERT into ``dbos_workflow_status``, which sets these optional fields.
+
+    ``own`` has the expressions for the fields that a workflow may have its own value for.
+    """
     values: dict[str, str] = {}
     for field in fields:
         column, value = _OPTIONAL[field]
+        value = f"coalesce({own[field]}, {value})" if field in own else value
         values[column] = f"coalesce({values[column]}, {value})" if column in values else value
     delay = values.get("delay_until_epoch_ms", "NULL")
     values |= {
@@ -112,6 +122,15 @@ _START_ONE = Function(
     """,
 )
 
+_INSERT_GIVEN = _insert_workflows(
+    _OPTIONAL,
+    "id",
+    "format",
+    "FROM given",
+    subjects="given.subjects::jsonb",
+    partition="given.partition",
+)
+
 _START_MANY = Function(
     "start_many",
     "TABLE (created_id text)",
@@ -119,10 +138,11 @@ _START_MANY = Function(
     BEGIN
         RETURN QUERY
         WITH given AS (
-            SELECT * FROM json_to_recordset(%(rows)s::json) AS r(id text, inputs text, format text)
+            SELECT * FROM json_to_recordset(%(rows)s::json)
+                AS r(id text, inputs text, format text, subjects text, partition text)
         ),
         created AS (
-            {_insert_workflows(_OPTIONAL, "id", "format", "FROM given")} RETURNING workflow_uuid
+            {_INSERT_GIVEN} RETURNING workflow_uuid
         )
         INSERT INTO dbos_workflow_input (workflow_uuid, inputs)
         -- IS TRUE makes the IN one hashed lookup, not a join that could be a nested loop.
@@ -175,10 +195,11 @@ def insert(
     db.effects.new_work = True
     if call_checkpoint:
         (child,) = rows
-        created = db.run(_start_child(tuple(optional)), **child, **(given | {**call_checkpoint}))
+        fields = (*optional, *(f for f in _OWN if f in child and f not in optional))
+        created = db.run(_start_child(fields), **(given | {**child, **call_checkpoint}))
     elif len(rows) == 1:
         (row,) = rows
-        [(was_created,)] = _START_ONE.run(db, **row, **given)
+        [(was_created,)] = _START_ONE.run(db, **(given | {**row}))
         return {row["id"]} if was_created else set()
     else:
         created = [r for batch in _batches(rows) for r in _START_MANY.run(db, rows=batch, **given)]
@@ -265,6 +286,6 @@ def extend_debounce(db: Database, id: str, shared: SharedFields, new: NewWorkflo
             format=new["format"],
             period=shared.delay_ms,
             context=shared.context,
-            subjects=shared.subjects,
+            subjects=new.get("subjects", shared.subjects),
         )
     )

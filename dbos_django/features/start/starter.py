@@ -5,11 +5,13 @@ key is already taken.
 """
 
 import os
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 from typing import Any
 
 import orjson
+from django.db.models import Model
+from django.utils.functional import LazyObject
 
 from ... import arguments, context, serialization
 from ...conf import config
@@ -26,6 +28,10 @@ from ..handles import Handle
 from ..queues.limits import check_destination
 from . import inserts
 from .inserts import NewWorkflow, SharedFields
+
+#: If a workflow's arguments hold more instances than this, those inside lists and the like are not
+#: its subjects. Each child inherits all of them, so a fan-out would take quadratic time and space.
+_MAX_SUBJECTS = 100
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -45,10 +51,13 @@ class Options:
     #: child from its parent's deadline.
     timeout: tuple[int | None, int | None] | None = None
     attributes: str | None = None
-    subject: tuple[str, ...] = ()
+    #: None if none was given. The model instances among the arguments are then the subjects.
+    subject: tuple[str, ...] | None = None
     #: The key, the period and the longest wait.
     debounce: tuple[str, int, int | None] | None = None
     schedule: str | None = None
+    #: The arguments that come before the caller's. For a method, that is its instance.
+    bound: tuple[Any, ...] = ()
 
 
 class Starter:
@@ -66,9 +75,11 @@ class Starter:
 
     async def one(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Handle[Any]:
         """Starts one workflow."""
-        call = self.call
+        call, args = self.call, self.options.bound + args
         if call.run is not None:
             call.fingerprints = [self._fingerprint(args, kwargs)]
+        elif call.is_async:
+            await self._evaluate_lazy([*args, *kwargs.values()])
         # A replay neither checks nor serializes the arguments again.
         rows = [self._new_workflow(0, args, kwargs) for _ in call.unrecorded(self.name)]
         shared = self._shared_fields()
@@ -101,6 +112,8 @@ class Starter:
                 "start_many() cannot give one id, dedup_key or debounce key to many workflows. "
                 "Call start() for each."
             )
+        if options.bound:
+            batch = [options.bound + _as_tuple(args) for args in batch]
         if call.run is not None:
             call.fingerprints = [self._fingerprint(args, {}) for args in batch]
         rows = {
@@ -119,6 +132,11 @@ class Starter:
             call, self.name, work, single=single, repeatable=True
         )
         return [self._handle(outcomes[index]) for index in sorted(outcomes)]
+
+    async def _evaluate_lazy(self, values: list[Any]) -> None:
+        """Evaluates arguments such as ``request.user`` on a thread, where they may query."""
+        if lazy := [value for value in values if issubclass(type(value), LazyObject)]:
+            await self.call.offload(lambda: [value.__class__ for value in lazy])
 
     def _fingerprint(self, args: object, kwargs: dict[str, Any]) -> int:
         options = self.options
@@ -140,14 +158,23 @@ class Starter:
     ) -> NewWorkflow:
         if self.definition is not None:
             self.definition.check_arguments(args, kwargs)
-        text, format = serialization.dump_arguments(args, kwargs)
+        instances: list[Model] = []
+        text, format = serialization.dump_arguments(args, kwargs, instances)
         id = self.options.id
         if id is None and (run := self.call.run) is not None:
             id = f"{run.id}-{self.call.id + index}"
             # In a deep tree this id would grow too long, so a random one is used instead. That is
             # safe, because a replay reads the id from the checkpoint.
             id = id if len(id) <= arguments.MAX_NAME_LENGTH - 10 else None
-        return {"id": id or arguments.new_id(), "inputs": text, "format": format}
+        new: NewWorkflow = {"id": id or arguments.new_id(), "inputs": text, "format": format}
+        if instances and self.options.subject is None:
+            own = subjects_among(instances, args, kwargs)
+            new["subjects"] = as_json(sorted({*self._parents_subjects(), *own}))
+        return new
+
+    def _parents_subjects(self) -> Iterable[str]:
+        parent = self.call.caller
+        return orjson.loads(parent.claim.subjects) if parent and parent.claim.subjects else ()
 
     def _shared_fields(self) -> SharedFields:
         options, definition, parent = self.options, self.definition, self.call.caller
@@ -170,12 +197,16 @@ class Starter:
         run = self.call.run
         if run and run.claim.deadline is not None and options.timeout != (None, None):
             shared.deadline = min(run.claim.deadline, shared.deadline or run.claim.deadline)
-        inherited = orjson.loads(parent.claim.subjects) if parent and parent.claim.subjects else ()
-        if subjects := {*inherited, *options.subject}:
+        if subjects := {*self._parents_subjects(), *(options.subject or ())}:
             shared.subjects = as_json(sorted(subjects))
         if options.debounce is not None:
             key, period, shared.max_wait_ms = options.debounce
-            shared.dedup_key, shared.debounced = f"debounce:{self.name}:{key}", True
+            # The starts for one instance must not replace those for another.
+            owners = (arguments.subject_key(v) for v in options.bound if isinstance(v, Model))
+            shared.dedup_key, shared.debounced = (
+                ":".join(["debounce", self.name, *owners, key]),
+                True,
+            )
             shared.delay_ms = (
                 period if shared.max_wait_ms is None else min(period, shared.max_wait_ms)
             )
@@ -236,6 +267,15 @@ class Starter:
                 'another, or leave out "reject" to get a handle to that one.'
             )
         return Handle(existing.id, created=False)
+
+
+def subjects_among(
+    instances: list[Model], args: Iterable[Any], kwargs: Mapping[str, Any]
+) -> set[str]:
+    """Returns the subjects' keys for these arguments, in which ``instances`` have been found."""
+    if len(instances) > _MAX_SUBJECTS:
+        instances = [value for value in (*args, *kwargs.values()) if isinstance(value, Model)]
+    return set(arguments.subject_keys(instances))
 
 
 def _outcome(handle: Handle[Any]) -> Outcome:

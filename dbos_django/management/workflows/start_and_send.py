@@ -99,8 +99,9 @@ class Start(Subcommand):
             priority=options.priority,
             dedup_key=options.dedup_key,
             attributes=parse.attributes(options.attribute),
-            subject=[parse.subject(text) for text in options.about or ()],
         )
+        if options.about:
+            workflow = workflow.using(subject=[parse.subject(text) for text in options.about])
         if options.delay is not None:
             workflow = workflow.using(delay=parse_time.future(options.delay, "--delay"))
         if options.timeout is not None:
