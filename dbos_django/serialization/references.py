@@ -115,7 +115,7 @@ class ModelReference:
 
 
 class Engine:
-    """These functions tell references where the calling code is. ``engine/references`` sets them."""
+    """The functions that tell references where the calling code is, set by the engine."""
 
     #: Returns the instance that a reference stands for here, or None in a body.
     instance_for: ClassVar[Callable[[ModelReference], Model | None]]

@@ -41,7 +41,11 @@ def about(instance):
 
 
 def in_body(fn, *args):
-    return testing.run(dbos.workflow(lambda *given: fn(*given), name="in body"), *args)
+    @dbos.workflow(name="in body")
+    def body(*given):
+        return fn(*given)
+
+    return testing.run(body, *args)
 
 
 @dbos.step
