@@ -89,7 +89,7 @@ def test_start_many_keeps_order_across_batches():
         (add.start, "missing a required argument: 'a'"),
         (lambda: add.start(1, c=2), "unexpected keyword argument 'c'"),
         (lambda: add.start(object()), "object"),
-        (lambda: add.start(User(pk=1)), "key"),
+        (lambda: add.start(User(pk=1)), "unsaved"),
         (lambda: add.using(id=""), "workflow id is empty"),
         (lambda: add.using(id="x" * 256), "limit is 255"),
         (lambda: add.using(id="a\0b"), "NUL"),
