@@ -148,7 +148,8 @@ def _check_queues() -> Iterator[CheckMessage]:
         near = difflib.get_close_matches(queue or "", definitions.queues, n=1, cutoff=0.8)
         if near and queue not in definitions.queues:
             yield checks.Warning(
-                f"The workflow {name} names the queue {queue!r}, which the code does not declare.",
+                f"The {'step' if definition.step else 'workflow'} {name} names the queue "
+                f"{queue!r}, which the code does not declare.",
                 hint=f"Did you mean {near[0]!r}? If not, declare it with dbos.Queue({queue!r}).",
                 id="dbos_django.W002",
             )

@@ -138,6 +138,30 @@ def right_starts() -> None:
     assert_type(testing.run(bare_async.using(id="a"), 1), str)
 
 
+@dbos.schedule("@hourly")
+@dbos.step(retries=3)
+def hourly(tick: datetime) -> int:
+    return tick.hour
+
+
+async def right_jobs() -> None:
+    assert_type(tuned_step.start(1, unit="kg"), Handle[Decimal])
+    assert_type(async_step.using(delay=5).start(1), Handle[str])
+    assert_type(bare_transaction.debounce("key", 5).start(1), Handle[bool])
+    assert_type(async_step.start_many([(1,)]), list[Handle[str]])
+    assert_type(await bare_step.astart(1), Handle[str])
+    assert_type(await async_step.astart(1), Handle[str])
+    assert_type(await bare_step.astart_many([(1,)]), list[Handle[str]])
+    assert_type(hourly.start(dbos.now()), Handle[int])
+    assert_type(testing.run(async_step, 1), str)
+    assert_type(testing.run(bare_step, 1), str)
+    assert_type(bare_step.using(queue="q", partition=7)(1), str)
+    assert_type(await async_step.using(queue="q")(1), str)
+    bare_step.start("1")  # type: ignore[arg-type]
+    async_step.using(queue="q").start()  # type: ignore[call-overload]
+    bare_step.using(retries=3)  # type: ignore[call-arg]
+
+
 def right_sync_body() -> None:
     assert_type(bare_step(1), str)
     assert_type(tuned_step(1, unit="kg"), Decimal)
@@ -192,7 +216,7 @@ async def wrong_arguments() -> None:
     await async_step("1")  # type: ignore[arg-type]
     await bare_step.acall("1")  # type: ignore[arg-type]
     dbos.compensate(bare_step, "1")  # type: ignore[arg-type]
-    testing.run(bare, "1")  # type: ignore[arg-type]
+    testing.run(bare, "1")  # type: ignore[call-overload]
 
 
 def wrong_options() -> None:

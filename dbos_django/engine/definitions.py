@@ -5,14 +5,11 @@ from collections.abc import Callable
 from dataclasses import dataclass, field
 from datetime import datetime
 from functools import cached_property
-from typing import Any, TypeAlias
+from typing import Any
 
 from ..errors import BadSignature, InvalidArgument
 from ..status import DEFAULT_QUEUE
-
-RetryOn: TypeAlias = (
-    type[BaseException] | tuple[type[BaseException], ...] | Callable[[Exception], bool]
-)
+from .backoff import RetryPolicy
 
 
 @dataclass(kw_only=True, eq=False)
@@ -70,18 +67,16 @@ class WorkflowDefinition(Function):
     is_method: bool = False
     #: True if the workflows that it starts become its children.
     has_children: bool = True
+    #: Set if it is a job, whose whole body is this step.
+    step: "StepDefinition | None" = None
 
 
 @dataclass(kw_only=True, eq=False)
 class StepDefinition(Function):
     """A function with the options of its ``@step`` or ``@transaction`` decorator."""
 
-    retries: int = 0
-    retry_delay: float = 1
-    backoff: float = 2
-    max_retry_delay: float = 3600
-    jitter: bool = True
-    retry_on: RetryOn = Exception
+    retry: RetryPolicy = field(default_factory=RetryPolicy)
+    queue: str | None = None
     timeout: float | datetime | None = None
     #: The isolation level of a ``@transaction`` step. None for any other step.
     isolation: str | None = None
@@ -94,8 +89,10 @@ class StepDefinition(Function):
         return self.isolate or (self.timeout is not None and self.isolation is None)
 
 
-#: Every workflow, under its name and under each of its aliases.
+#: Every workflow and job, under its name and under each of its aliases.
 workflows: dict[str, WorkflowDefinition] = {}
+#: The names that several steps share, which therefore stand for no job.
+_ambiguous: set[str] = set()
 #: Every step, by name and then by origin. Compensations are looked up here.
 steps: dict[str, dict[str, StepDefinition]] = {}
 #: Each declared queue's limits, as they are stored.
@@ -106,12 +103,31 @@ def add_workflow(definition: WorkflowDefinition) -> None:
     names = (definition.name, *definition.aliases)
     for name in names:
         # A second definition with the same origin only means that its module was reloaded.
-        if (other := workflows.get(name)) and other.origin != definition.origin:
+        other = workflows.get(name)
+        if other and other.step is None and other.origin != definition.origin:
             raise InvalidArgument(
                 f"{other.origin} and {definition.origin} both use the workflow name {name!r}. "
                 "Give one of them another name=."
             )
     workflows.update(dict.fromkeys(names, definition))
+
+
+def add_job(job: WorkflowDefinition) -> None:
+    """Registers a step's job under each of its names that is free.
+
+    Steps that are never started may share a name with each other or with a workflow, so a clash is
+    reported only by a start. Whatever the order of imports, a workflow keeps its name, and a name
+    that two steps have belongs to neither.
+    """
+    for name in (job.name, *job.aliases):
+        other = workflows.get(name)
+        if name in _ambiguous or (other and other.step is None):
+            continue
+        if other and other.origin != job.origin:
+            _ambiguous.add(name)
+            del workflows[name]
+        else:
+            workflows[name] = job
 
 
 def add_step(definition: StepDefinition) -> None:

@@ -39,7 +39,7 @@ class UnfinishedWait(TypedDict):
 _WRITE_SUSPENSIONS = owned_batch(
     "write_suspensions",
     """wake_at bigint, reason text, detail text, topic text, waits json, unfinished json,
-    outages int, cause jsonb""",
+    outages int, cause jsonb, leaves_queue bool""",
     f"""
     waits AS MATERIALIZED (
         SELECT owned.id, wait.* FROM owned, json_to_recordset(owned.waits) AS wait(
@@ -68,6 +68,9 @@ _WRITE_SUSPENSIONS = owned_batch(
             status = 'SUSPENDED', owner_xid = NULL, updated_at = (SELECT dbos_now()),
             reason = owned.reason, detail = owned.detail, cause = owned.cause,
             suspend_key = owned.topic,
+            -- Without a start time it holds no place, and its next claim counts as a start.
+            started_at_epoch_ms =
+                CASE WHEN owned.leaves_queue THEN NULL ELSE w.started_at_epoch_ms END,
             -- One statement cannot update a row twice, so a target that is being suspended in this
             -- same batch is flagged here.
             awaited = w.awaited OR owned.id IN (SELECT target FROM unflagged),

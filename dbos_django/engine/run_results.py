@@ -64,6 +64,13 @@ class Suspended:
     """Every call in progress is waiting, so the workflow leaves the worker until it is woken."""
 
     conditions: Sequence[WaitCondition]
+    #: It gives up its place in its partition, and counts against the rate limits when it wakes.
+    leaves_queue: bool = False
+
+    @classmethod
+    def outside_queue(cls, cause: Cause, until: int) -> "Suspended":
+        """Returns the result for a job or a task that waits for its next attempt."""
+        return cls([WaitCondition(cause=cause, wake_at=until)], leaves_queue=True)
 
     @property
     def cause(self) -> Cause:

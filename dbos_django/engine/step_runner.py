@@ -6,19 +6,19 @@ from typing import Any, NamedTuple
 from .. import causes
 from ..db.ownership import BatchWriter, Write
 from ..errors import TransactionConflict
-from . import backoff, checkpoints, error_results, references, reporting, suspending
+from . import checkpoints, error_results, references, reporting, suspending
 from .attempts import Attempt
 from .definitions import StepDefinition
 from .durable_call import DurableCall
 from .outcomes import Outcome
-from .run_results import Interrupt
+from .run_results import Interrupt, Suspended
 
 
 async def run_step(
     call: DurableCall, step: StepDefinition, args: tuple[Any, ...], kwargs: dict[str, Any]
 ) -> Any:
     run, name = call.body, step.name
-    number, due = 1, None
+    number, due, has_tried = 1, None, False
     if run.furthest_recorded:
         if (recorded := (await call.replay(name)).get(0)) is not None:
             return call.deliver(name, recorded)
@@ -29,7 +29,7 @@ async def run_step(
         step = references.loading(step)
     while True:
         if due is not None:
-            await suspending.until(call, due, causes.NextAttempt(name, number))
+            await _back_off(call, causes.NextAttempt(name, number), due, has_tried=has_tried)
         if not run.may_work():
             await suspending.until_allowed(call)
         attempt = Attempt(call, step, args, kwargs, number)
@@ -46,7 +46,17 @@ async def run_step(
         await call.save(failed.writer, failed.row)
         if (due := failed.retry_at) is None:
             return call.deliver(name, failed.outcome)
-        number += 1
+        number, has_tried = number + 1, True
+
+
+async def _back_off(call: DurableCall, cause: causes.Cause, due: int, *, has_tried: bool) -> None:
+    """Waits for the next attempt. A job waits outside its queue, and then queues like a new one."""
+    run, claim = call.body, call.body.claim
+    if run.definition.step is None or run.host.dry:
+        await suspending.until(call, due, cause)
+    # After a crash the job keeps its place, because suspending would reset its count of crashes.
+    elif has_tried or due > run.now() or not (claim.fresh or claim.crashes):
+        raise run.halt(Suspended.outside_queue(cause, due))
 
 
 class _FailedAttempt(NamedTuple):
@@ -68,21 +78,29 @@ def _failed_attempt(call: DurableCall, step: StepDefinition, attempt: Attempt) -
         if attempt.error is not None and not attempt.is_abandoned and attempt.is_outage:
             raise run.halt(error_results.for_outage(run, attempt.error))
         now = run.now()
-        error, delay = backoff.next_delay(step, attempt.attempt, error, now)
+        error, delay = step.retry.next_delay(attempt.attempt, error, now)
         # Under a custom serializer too, the engine's own errors keep their types.
         outcome = Outcome.raising(error, builtin=isinstance(error, TransactionConflict))
-        row = partial(checkpoints.checkpoint, call.id, step.name, outcome, attempt.started, now)
         if delay is None:
-            return _FailedAttempt(outcome, checkpoints.write_steps, row(call.fingerprint()))
-        due = now + round(delay * 1000)
-        run.host.report(
-            partial(reporting.retrying, run.claim, step.name, attempt.attempt, error, delay)
-        )
-        retry = {"attempt": attempt.attempt, "due": due}
-        return _FailedAttempt(outcome, checkpoints.write_attempts, row(None) | retry, due)
+            row = checkpoints.checkpoint(
+                call.id, step.name, outcome, attempt.started, now, call.fingerprint()
+            )
+            return _FailedAttempt(outcome, checkpoints.write_steps, row)
+        row = retry_row(attempt, attempt.attempt, error, outcome, delay)
+        return _FailedAttempt(outcome, checkpoints.write_attempts, row, row["due"])
     finally:
         attempt.let_go()
         error = None
+
+
+def retry_row(
+    attempt: Attempt, number: int, error: BaseException, outcome: Outcome, delay: float
+) -> Write:
+    """Logs that another attempt follows, and returns this one's row for ``write_attempts``."""
+    run, now = attempt.run, attempt.run.now()
+    run.host.report(partial(reporting.retrying, run.claim, attempt.name, number, error, delay))
+    row = checkpoints.checkpoint(attempt.step_id, attempt.name, outcome, attempt.started, now, None)
+    return row | {"attempt": number, "due": now + round(delay * 1000)}
 
 
 def _save_timeout(call: DurableCall, step: StepDefinition, attempt: Attempt) -> None:

@@ -5,13 +5,12 @@ returns the saved result and does not call the function again. This module check
 options and decides how each call is made. ``engine/step_runner.py`` runs the attempts.
 """
 
-import inspect
-from collections.abc import Callable, Coroutine
+from collections.abc import Callable, Coroutine, Iterable
 from dataclasses import replace
 from datetime import datetime
 from functools import partial, update_wrapper
 from types import MethodType
-from typing import Any, Concatenate, Generic, ParamSpec, Self, TypedDict, TypeVar, Unpack, overload
+from typing import Any, Concatenate, ParamSpec, Self, TypedDict, TypeVar, Unpack, overload
 
 from asgiref.sync import iscoroutinefunction, markcoroutinefunction, sync_to_async
 from django.db.transaction import atomic
@@ -19,13 +18,17 @@ from django.db.transaction import atomic
 from .. import arguments
 from ..arguments import Duration, When
 from ..conf import config
-from ..engine import definitions, idempotency, thread_origins
-from ..engine.definitions import RetryOn, StepDefinition
+from ..engine import idempotency, thread_origins
+from ..engine.backoff import RetryOn, retry_policy
+from ..engine.definitions import StepDefinition
 from ..engine.durable_call import DurableCall, drive
 from ..engine.run import WorkflowRun
 from ..engine.scope import current
 from ..engine.step_runner import run_step
 from ..errors import InvalidArgument
+from .jobs import Startable
+from .queues.limits import Queue, optional_queue_name
+from .workflows import check_function, checked_aliases
 
 P = ParamSpec("P")
 Q = ParamSpec("Q")
@@ -40,6 +43,10 @@ class StepOptions(TypedDict, total=False):
 
     #: Defaults to the function's ``__qualname__``.
     name: str | None
+    #: Former names of its job, under which jobs may still be stored.
+    aliases: Iterable[str]
+    #: Each attempt waits for a place on this queue, and runs on a worker that serves it.
+    queue: Queue | str | None
     #: How many further attempts follow a failed first one.
     retries: int
     retry_delay: Duration
@@ -63,11 +70,11 @@ class PlainStepOptions(StepOptions, total=False):
     max_memory: int | None
 
 
-class Step(Generic[P, R]):
+class Step(Startable[P, R]):
     """A step wraps a function that is decorated with ``@step`` or ``@transaction``.
 
     When a workflow's body calls it, the result is saved as a checkpoint. Anywhere else, including
-    inside another step, it is an ordinary function call.
+    inside another step, it is an ordinary function call. ``start()`` runs it on a worker by itself.
     """
 
     _method: "tuple[Step[..., Any], tuple[Any, ...]] | None" = None
@@ -151,6 +158,7 @@ class Step(Generic[P, R]):
         method = MethodType(self.definition.fn, instance)
         bound: Step[..., Any] = Step(replace(self.definition, fn=method, _valid_shapes=set()))
         bound._method = self, (instance,)
+        bound._job, bound.options = self._job, replace(self.options, bound=(instance,))
         return bound
 
     def unbound(self) -> "tuple[Step[..., Any], tuple[Any, ...]]":
@@ -192,15 +200,12 @@ def _define(
     fn: Callable[..., Any],
     *,
     name: str | None = None,
-    retries: int = 0,
-    retry_delay: Duration = 1,
-    backoff: float = 2,
-    max_retry_delay: Duration = 3600,
-    jitter: bool = True,
-    retry_on: RetryOn | list[type[BaseException]] | None = None,
+    aliases: Iterable[str] = (),
+    queue: Queue | str | None = None,
     timeout: When | None = None,
     isolate: bool = False,
     max_memory: int | None = None,
+    **retry_options: Any,
 ) -> Step[..., Any]:
     """Checks the options and builds the step. ``isolation`` is None for a plain ``@step``."""
     check_function(fn, "step" if isolation is None else "transaction")
@@ -211,51 +216,23 @@ def _define(
             "An async workflow can still await it."
         )
     _check_isolate(isolate, max_memory, is_transaction=isolation is not None)
-    rule = tuple(retry_on) if isinstance(retry_on, list) else retry_on
-    if not (rule is None or callable(rule) or isinstance(rule, tuple)):
-        raise InvalidArgument(
-            f"retry_on must be exception types or a predicate, not {arguments.shown(rule)}."
-        )
-    if not isinstance(backoff, int | float) or not backoff >= 1:
-        raise InvalidArgument(
-            f"backoff must be a number of at least 1, not {arguments.shown(backoff)}."
-        )
     default_name = getattr(getattr(fn, "func", fn), "__qualname__", type(fn).__qualname__)
     definition = StepDefinition(
         fn=fn,
         name=arguments.name(default_name if name is None else name, "step name"),
         is_async=is_async,
-        retries=arguments.integer(retries, "retries"),
-        retry_delay=arguments.seconds(retry_delay, "retry_delay"),
-        backoff=backoff,
-        max_retry_delay=arguments.seconds(max_retry_delay, "max_retry_delay"),
-        jitter=arguments.flag(jitter, "jitter"),
-        retry_on=Exception if rule is None else rule,
+        queue=optional_queue_name(queue),
+        retry=retry_policy(**retry_options),
         timeout=_checked_timeout(timeout),
         isolation=isolation,
         isolate=isolate,
         max_memory=max_memory,
     )
+    made: Step[..., Any] = Step(definition)
     # A step that is defined inside a running workflow is not registered: it ends with the run.
     if current.get() is None:
-        definitions.add_step(definition)
-    return Step(definition)
-
-
-def check_function(fn: object, decorator: str) -> None:
-    """Raises ``InvalidArgument`` if ``fn`` cannot be made a step or a workflow."""
-    if isinstance(fn, staticmethod | classmethod):
-        raise InvalidArgument(f"Put @{type(fn).__name__} above @{decorator}, not below it.")
-    if not callable(fn):
-        raise InvalidArgument(
-            f"@{decorator} needs a function, not {arguments.shown(fn)}. Options are keywords: "
-            f"@{decorator}(name=...)."
-        )
-    if inspect.isgeneratorfunction(fn) or inspect.isasyncgenfunction(fn):
-        raise InvalidArgument(
-            f"@{decorator} cannot record the generator {fn!r}. Return a list, or "
-            "publish values with dbos.write_stream()."
-        )
+        made.register(made, name, checked_aliases(aliases))
+    return made
 
 
 def _check_isolate(isolate: object, max_memory: object, *, is_transaction: bool) -> None:

@@ -41,7 +41,6 @@ from .handles import Handle
 from .queues.limits import Queue, optional_queue_name
 from .results import result_of
 from .start.starter import Options, Starter
-from .steps import check_function
 
 P = ParamSpec("P")
 Q = ParamSpec("Q")
@@ -274,13 +273,12 @@ def _define(
 ) -> Workflow[..., Any]:
     check_function(fn, "workflow")
     name = f"{fn.__module__}.{fn.__qualname__}" if name is None else name
-    former = [aliases] if isinstance(aliases, str) else aliases
     definition = WorkflowDefinition(
         fn=fn,
         name=arguments.name(name, "workflow name"),
         is_async=iscoroutinefunction(fn),
         is_method=_is_method(fn),
-        aliases=tuple(arguments.name(alias, "alias") for alias in former),
+        aliases=checked_aliases(aliases),
         queue=optional_queue_name(queue),
         timeout=arguments.span_or_moment(timeout, "timeout"),
         max_recoveries=arguments.integer(max_recoveries, "max_recoveries"),
@@ -288,6 +286,27 @@ def _define(
     )
     definitions.add_workflow(definition)
     return (AsyncWorkflow if definition.is_async else Workflow)(definition.name, definition)
+
+
+def check_function(fn: object, decorator: str) -> None:
+    """Raises ``InvalidArgument`` if ``fn`` cannot be made a step or a workflow."""
+    if isinstance(fn, staticmethod | classmethod):
+        raise InvalidArgument(f"Put @{type(fn).__name__} above @{decorator}, not below it.")
+    if not callable(fn):
+        raise InvalidArgument(
+            f"@{decorator} needs a function, not {arguments.shown(fn)}. Options are keywords: "
+            f"@{decorator}(name=...)."
+        )
+    if inspect.isgeneratorfunction(fn) or inspect.isasyncgenfunction(fn):
+        raise InvalidArgument(
+            f"@{decorator} cannot record the generator {fn!r}. Return a list, or "
+            "publish values with dbos.write_stream()."
+        )
+
+
+def checked_aliases(aliases: Iterable[str]) -> tuple[str, ...]:
+    former = [aliases] if isinstance(aliases, str) else aliases
+    return tuple(arguments.name(alias, "alias") for alias in former)
 
 
 def _exception_types(given: object) -> tuple[type[BaseException], ...]:

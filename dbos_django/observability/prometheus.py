@@ -67,7 +67,8 @@ def count_events(registry: CollectorRegistry = REGISTRY) -> None:
         signal.connect(partial(on_event, event), weak=False)
         # Create each series at zero, because rate() misses the first event of a new series.
         for definition in definitions.workflows.values():
-            events.labels(definition.name, event)
+            if definition.step is None:  # Most steps are never started by themselves.
+                events.labels(definition.name, event)
 
 
 class QueueCollector(Collector):

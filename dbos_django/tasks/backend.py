@@ -7,11 +7,13 @@ from functools import partial
 from typing import Any, ParamSpec, TypeVar
 
 from django.apps import apps
+from django.core.exceptions import ImproperlyConfigured
 from django.utils import timezone
 from django.utils.module_loading import autodiscover_modules
 
 from .. import arguments
 from ..engine import definitions, operations
+from ..engine.backoff import retry_policy
 from ..engine.durable_call import DurableCall, drive
 from ..errors import InvalidArgument
 from ..features.queues import limits
@@ -44,6 +46,12 @@ class DurableBackend(BaseTaskBackend):
     def __init__(self, alias: str, params: dict[str, Any]) -> None:
         super().__init__(alias, params)
         definitions.implied_queues.update(map(limits.queue_name, self.queues))
+        try:
+            # The options are those of a step. Settings are often written in capitals.
+            options = {str(key).lower(): value for key, value in self.options.items()}
+            self.retry_policy = retry_policy(**options)
+        except InvalidArgument as error:
+            raise ImproperlyConfigured(f"TASKS[{alias!r}]['OPTIONS']: {error}") from None
 
     @classmethod
     def discover(cls) -> None:

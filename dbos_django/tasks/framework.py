@@ -5,13 +5,13 @@ from typing import TYPE_CHECKING
 import django
 
 if TYPE_CHECKING or django.VERSION >= (6, 0):
-    from django.tasks import signals
+    from django.tasks import signals, task_backends
     from django.tasks.backends.base import BaseTaskBackend
     from django.tasks.base import Task, TaskContext, TaskError, TaskResult, TaskResultStatus
     from django.tasks.exceptions import TaskResultDoesNotExist
     from django.utils.json import normalize_json
 else:
-    from django_tasks import signals
+    from django_tasks import signals, task_backends
     from django_tasks.backends.base import BaseTaskBackend
     from django_tasks.base import Task, TaskContext, TaskError, TaskResult, TaskResultStatus
     from django_tasks.exceptions import TaskResultDoesNotExist
@@ -27,4 +27,5 @@ __all__ = [
     "TaskResultStatus",
     "normalize_json",
     "signals",
+    "task_backends",
 ]

@@ -1,7 +1,7 @@
 """Runs a Django task in a worker.
 
 A task is a workflow with no body and no checkpoints. Its function is called like one attempt of a
-step, and only the workflow's outcome is saved.
+step, and only the workflow's outcome is saved. Each retry is a new run.
 """
 
 from __future__ import annotations
@@ -12,17 +12,26 @@ from typing import Any
 
 from asgiref.sync import iscoroutinefunction
 
-from .. import arguments
-from ..engine import definitions, runner, suspending
+from .. import arguments, causes
+from ..engine import checkpoints, definitions, error_results, runner, step_runner, suspending
 from ..engine.attempts import Attempt
+from ..engine.backoff import RetryPolicy
 from ..engine.definitions import StepDefinition
 from ..engine.durable_call import DurableCall
 from ..engine.outcomes import Outcome
 from ..engine.run import WorkflowRun
-from ..engine.run_results import Failed, Interrupt, RunResult, Succeeded
+from ..engine.run_results import Failed, Interrupt, RunResult, Succeeded, Suspended
 from ..errors import InvalidArgument
 from . import results
-from .framework import Task, TaskContext, TaskResult, TaskResultStatus, normalize_json, signals
+from .framework import (
+    Task,
+    TaskContext,
+    TaskResult,
+    TaskResultStatus,
+    normalize_json,
+    signals,
+    task_backends,
+)
 
 
 @dataclass(kw_only=True, eq=False)
@@ -45,6 +54,7 @@ class TaskDefinition(runner.BodilessDefinition):
 
     async def execute(self, run: WorkflowRun, args: Any, kwargs: dict[str, Any]) -> RunResult:
         call = DurableCall.for_engine(run)
+        run.next_id = call.id + 1  # Its failed attempts are saved as those of the first step.
         try:
             if not run.may_work():
                 await suspending.until_allowed(call)
@@ -57,6 +67,8 @@ class TaskDefinition(runner.BodilessDefinition):
         attempt = Attempt(call, self._step, (result,), {}, run.claim.number)
         await attempt.make()
         ending = run.result or runner.ending(run, attempt.value, attempt.error)
+        if isinstance(ending, Failed) and attempt.error is not None:
+            ending = await self._retry_or_fail(call, attempt, ending, result.backend)
         runner.let_go_of(run, attempt.error, ending)
         attempt.error = None
         if run.result is not None:
@@ -64,6 +76,30 @@ class TaskDefinition(runner.BodilessDefinition):
         if isinstance(ending, Succeeded | Failed):
             run.after_saving = partial(self._finished, result, ending, run.now())
         return ending
+
+    async def _retry_or_fail(
+        self, call: DurableCall, attempt: Attempt, failed: Failed, backend: str
+    ) -> RunResult:
+        """Saves the failed attempt and suspends the task, if its backend allows a retry."""
+        run, policy = attempt.run, _retry_policy(backend)
+        if policy is None or attempt.error is None:
+            return failed
+        earlier = run.history.unfinished.get(call.id)
+        number = earlier.number + 1 if earlier else 1
+        error, delay = policy.next_delay(number, attempt.error, run.now())
+        if delay is None:
+            if error is not attempt.error:
+                failed = error_results.for_exception(run, error)
+            # This makes dbos.retry() delete the attempts, so that the task gets them all again.
+            failed.trace["reactions"] = [call.id]
+            return failed
+        row = step_runner.retry_row(attempt, number, error, failed.stored, delay)
+        try:
+            await call.save(checkpoints.write_attempts, row)
+        except Interrupt:
+            assert run.result is not None
+            return run.result
+        return Suspended.outside_queue(causes.NextAttempt(self.name, number + 1), row["due"])
 
     def _running(self, run: WorkflowRun, args: Any, kwargs: dict[str, Any]) -> TaskResult[..., Any]:
         """Builds the ``TaskResult`` that signals and the task's context see while it runs."""
@@ -122,13 +158,19 @@ class TaskDefinition(runner.BodilessDefinition):
             signals.task_finished.send_robust(self.sender, task_result=result)
 
 
+def _retry_policy(backend: str) -> RetryPolicy | None:
+    """A task that is started by name may belong to a backend of another class, which has none."""
+    policy: RetryPolicy | None = getattr(task_backends[backend], "retry_policy", None)
+    return policy
+
+
 def register(task: Task[..., Any], sender: type) -> TaskDefinition:
     """Registers a task as a workflow. Workers run only tasks that have been registered."""
     known = definitions.workflows.get(name := task.module_path)
     if isinstance(known, TaskDefinition):
         if known.fn is task.func:
             return known
-    elif known is not None:
+    elif known is not None and known.step is None:
         raise InvalidArgument(
             f"The task {name} has the name of a workflow. Give the workflow another name=."
         )

@@ -20,6 +20,7 @@ from ..engine.run_results import Blocked, Failed, Released, RunResult, Succeeded
 from ..errors import InvalidArgument
 from ..features import results
 from ..features.handles import Handle
+from ..features.jobs import Startable
 from ..features.workflows import Workflow
 from ..inspection import export
 from ..status import Status
@@ -62,7 +63,7 @@ class _CrashingHost(InlineHost):
 
 
 def assert_crash_safe(
-    workflow: Workflow[..., Any],
+    workflow: Workflow[..., Any] | Startable[..., Any],
     /,
     *args: Any,
     after_start: Callable[[Handle[Any]], object] | None = None,
@@ -76,7 +77,7 @@ def assert_crash_safe(
     the workflow needs. ``observe`` is called after each run, and what it returns is compared too,
     such as a count of the rows written.
     """
-    check_workflow(workflow, "assert_crash_safe")
+    workflow = check_workflow(workflow, "assert_crash_safe")
 
     def trial(crash_at: int) -> tuple[dict[str, object], _CrashingHost]:
         with atomic_like_test_case(engine_connection()):

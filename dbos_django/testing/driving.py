@@ -3,7 +3,7 @@
 import math
 import time
 from datetime import datetime
-from typing import ParamSpec, TypeVar
+from typing import Any, ParamSpec, TypeVar, overload
 
 from .. import arguments, serialization
 from ..arguments import Duration
@@ -11,10 +11,12 @@ from ..db import clock
 from ..db.django_connection import DjangoConnection
 from ..engine import definitions
 from ..engine.definitions import declared_queues
+from ..engine.durable_call import Work
 from ..errors import InvalidArgument
 from ..features import results
 from ..features.blocking import requeue_blocked
 from ..features.handles import Handle
+from ..features.jobs import Startable, as_workflow
 from ..features.queues import queue_rows
 from ..features.queues.claiming import Claimer
 from ..features.schedules import declaring, schedule_rows
@@ -31,13 +33,16 @@ R = TypeVar("R")
 _MAX_RUNS = 50_000
 
 
-def run(workflow: Workflow[P, R], /, *args: P.args, **kwargs: P.kwargs) -> R:
-    """Starts a workflow, skips time until it has ended, and returns its result.
+@overload
+def run(step: Startable[P, Work[R]], /, *args: P.args, **kwargs: P.kwargs) -> R: ...
+@overload
+def run(workflow: Workflow[P, R] | Startable[P, R], /, *args: P.args, **kwargs: P.kwargs) -> R: ...
+def run(workflow: object, /, *args: Any, **kwargs: Any) -> Any:
+    """Starts a workflow or a step, skips time until it has ended, and returns its result.
 
     It fails if the workflow can never end. Schedules do not fire in the skipped time.
     """
-    check_workflow(workflow, "run")
-    handle = workflow.start(*args, **kwargs)
+    handle = check_workflow(workflow, "run").start(*args, **kwargs)
     Driver().finish(handle)
     return handle.result()
 
@@ -59,12 +64,13 @@ def now() -> datetime:
     return arguments.from_epoch_ms(clock.now(DjangoConnection()))
 
 
-def check_workflow(workflow: object, helper: str) -> None:
-    if not isinstance(workflow, Workflow):
+def check_workflow(workflow: object, helper: str) -> Workflow[..., Any]:
+    if (found := as_workflow(workflow)) is None:
         raise InvalidArgument(
-            f"{helper}() takes a @workflow function and its arguments, not {workflow!r}. To test "
-            "a step, call it. For a task or a started workflow, call drain() or advance()."
+            f"{helper}() takes a @workflow or @step function and its arguments, not {workflow!r}. "
+            "For a task or a started workflow, call drain() or advance()."
         )
+    return found
 
 
 class Driver:

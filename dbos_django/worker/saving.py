@@ -66,6 +66,7 @@ def _suspension(result: Suspended) -> Write:
         "wake_at": min((need.wake_at for need in needs if need.wake_at is not None), default=None),
         "topic": next((wait["key"] for wait in waits if wait["kind"] == "message"), None),
         "waits": waits,
+        "leaves_queue": result.leaves_queue,
         "unfinished": [need.unfinished for need in needs if need.unfinished],
     }
 

@@ -58,7 +58,7 @@ def test_retry_chooses_the_delay_and_uses_the_retries_whatever_retry_on_says(aft
     assert gaps == pytest.approx([seconds] * 2, abs=30)
 
 
-@pytest.mark.parametrize("after", ["6", float("nan"), datetime(2030, 1, 1)])
+@pytest.mark.parametrize("after", ["6", float("nan"), datetime.fromisoformat("2030-01-01")])
 def test_a_retry_with_a_bad_delay_fails_the_step(after):
     assert gaps_of(lambda: dbos.Retry(after=after), dbos.InvalidArgument, retries=2) == []
 

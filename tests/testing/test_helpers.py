@@ -260,7 +260,7 @@ def test_the_helpers_refuse_the_wrong_kind_of_function():
             pass
     for helper in (testing.run, testing.assert_crash_safe):
         with pytest.raises(dbos.InvalidArgument, match="takes a @workflow"):
-            helper(flaky)
+            helper(mark)
 
 
 def test_a_mocked_step_is_still_recorded_and_retried(db):

@@ -196,6 +196,10 @@ _CAN_RUN = f"""
 """
 
 
+#: A claim sends up to this many names, whether or not a workflow is waiting under each.
+_FEW_NAMES = 100
+
+
 class Search(NamedTuple):
     """A search says which of a queue's workflows one worker is looking for."""
 
@@ -211,13 +215,18 @@ class Search(NamedTuple):
         settings = config()
         known = {name[:_INDEXED_NAME_LENGTH] for name in self.names}
         wanted = [name for name in self.backlog.names if name in known]
-        by_name = len(wanted) < len(self.backlog.names)
+        by_name, names = len(wanted) < len(self.backlog.names), self.names
+        if len(names) > _FEW_NAMES:
+            # Every step is a name too. A workflow of another name that has arrived since the
+            # snapshot is found by the next one.
+            waiting = set(wanted)
+            names = [name for name in names if name[:_INDEXED_NAME_LENGTH] in waiting]
         if by_name:
             parameters["wanted"] = wanted
         return db.run(
             forms[by_name],
             queue=self.backlog.queue,
-            names=self.names,
+            names=names,
             code=self.worker.code,
             crashed=self.worker.crashed,
             version=settings.app_version,

@@ -21,6 +21,7 @@ from ...cron import Cron, zone_name
 from ...engine import definitions
 from ...errors import BadSignature, InvalidArgument
 from ...serialization import references
+from ..jobs import Startable, as_workflow
 from ..queues.limits import Queue
 from ..start.starter import Options
 from ..workflows import Workflow, named
@@ -29,7 +30,9 @@ from . import schedule_rows
 if TYPE_CHECKING:
     from ...models import Schedule
 
-W = TypeVar("W", bound=Workflow[..., Any])
+W = TypeVar("W", bound=Workflow[..., Any] | Startable[..., Any])
+#: What a schedule can start: a workflow, a step, or the name of either.
+Scheduled: TypeAlias = Workflow[..., Any] | Startable[..., Any] | str
 #: A plan is a schedule's checked definition, as values for fields of the ``Schedule`` model.
 Plan: TypeAlias = dict[str, Any]
 
@@ -57,17 +60,19 @@ declared: dict[str, Plan] = {}
 def schedule(
     cron: str, *, name: str | None = None, **policies: Unpack[Policies]
 ) -> Callable[[W], W]:
-    """Declares a schedule for a workflow. Put it above ``@workflow``.
+    """Declares a schedule for a workflow or a step. Put it above ``@workflow`` or ``@step``.
 
     At each tick, the workflow is started with the tick's time as an aware datetime.
     """
     if callable(cron):
         raise InvalidArgument('@dbos.schedule needs a cron expression: @dbos.schedule("@daily").')
 
-    def declare(workflow: W) -> W:
-        if not isinstance(workflow, Workflow) or workflow.definition is None:
-            what = getattr(workflow, "__qualname__", workflow)
-            raise InvalidArgument(f"Put @dbos.schedule above @dbos.workflow on {what}.")
+    def declare(decorated: W) -> W:
+        if (workflow := as_workflow(decorated)) is None or workflow.definition is None:
+            what = getattr(decorated, "__qualname__", decorated)
+            raise InvalidArgument(
+                f"Put @dbos.schedule above @dbos.workflow or @dbos.step on {what}."
+            )
         key = schedule_name(workflow.name if name is None else name)
         plan = make_plan(key, workflow, cron, policies)
         check_signature(key, plan, (), {})
@@ -75,7 +80,7 @@ def schedule(
             raise InvalidArgument(
                 f"The schedule {key!r} is declared twice. Give each @dbos.schedule its own name=."
             )
-        return workflow
+        return decorated
 
     return declare
 
@@ -90,9 +95,7 @@ def schedule_name(value: object) -> str:
     return name
 
 
-def make_plan(
-    name: str, workflow: Workflow[..., Any] | str, cron: str, policies: Mapping[str, Any]
-) -> Plan:
+def make_plan(name: str, workflow: Scheduled, cron: str, policies: Mapping[str, Any]) -> Plan:
     """Checks a schedule's workflow, cron expression and options, and returns its plan."""
     try:
         if unknown := policies.keys() - Policies.__annotations__.keys():
@@ -119,11 +122,11 @@ def make_plan(
 
 
 def _target(workflow: object) -> Workflow[..., Any]:
-    if isinstance(workflow, Workflow):
-        return workflow
+    if (found := as_workflow(workflow)) is not None:
+        return found
     if isinstance(workflow, str):
         return named(workflow)
-    raise InvalidArgument(f"{workflow!r} is not a workflow. Decorate it with @dbos.workflow.")
+    raise InvalidArgument(f"{workflow!r} is not a workflow or a step. Decorate it as one.")
 
 
 def _stored_options(options: Options) -> dict[str, Any]:

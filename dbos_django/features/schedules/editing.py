@@ -25,7 +25,6 @@ from ...status import DEFAULT_QUEUE, StepName
 from ..handles import Handle
 from ..queues.limits import check_destination
 from ..start.starter import subjects_among
-from ..workflows import Workflow
 from . import backfill_ticks, declaring, schedule_rows, ticks
 from .declaring import Plan, Policies, schedule_name
 
@@ -95,7 +94,7 @@ async def _list(call: DurableCall) -> builtins.list[ScheduleInfo]:
 async def _create(
     call: DurableCall,
     name: str,
-    workflow: Workflow[..., Any] | str,
+    workflow: declaring.Scheduled,
     cron: str,
     args: Sequence[Any] = (),
     kwargs: Mapping[str, Any] | None = None,
@@ -110,7 +109,7 @@ async def _create(
 async def _apply(
     call: DurableCall,
     name: str,
-    workflow: Workflow[..., Any] | str,
+    workflow: declaring.Scheduled,
     cron: str,
     args: Sequence[Any] = (),
     kwargs: Mapping[str, Any] | None = None,
@@ -126,7 +125,7 @@ async def _update(
     call: DurableCall,
     name: str,
     *,
-    workflow: Workflow[..., Any] | str | None = None,
+    workflow: declaring.Scheduled | None = None,
     cron: str | None = None,
     args: Sequence[Any] | None = None,
     kwargs: Mapping[str, Any] | None = None,

@@ -10,6 +10,7 @@ from django.core.exceptions import ValidationError
 from django.db.models import Model, Q
 
 from ... import arguments
+from ...engine import definitions
 from ...errors import InvalidArgument, WorkflowNotFound
 from ...features.fork.restart_points import LAST_FAILURE, LAST_STEP, FromStep
 from ...features.queues import run_time
@@ -30,6 +31,10 @@ def status(text: str) -> Q:
     return labels.FILTERS[word]
 
 
+def _matches(word: str, known: set[str]) -> list[str]:
+    return sorted(name for name in known if f".{name.lower()}".endswith(f".{word.lower()}"))
+
+
 def _resolve_name(text: str, what: str, known: set[str], column: str | None = None) -> str:
     """Returns the known name that the text means, ignoring case and any dotted prefix left out.
 
@@ -38,7 +43,7 @@ def _resolve_name(text: str, what: str, known: set[str], column: str | None = No
     word = arguments.name(text, what).strip()
     if word in known or (column and WorkflowStatus.objects.filter(**{column: word}).exists()):
         return word
-    matches = sorted(name for name in known if f".{name.lower()}".endswith(f".{word.lower()}"))
+    matches = _matches(word, known)
     if len(matches) > 1:
         raise InvalidArgument(f"The {what} {word!r} could be {' or '.join(matches)}. Say which.")
     if not matches:
@@ -49,7 +54,12 @@ def _resolve_name(text: str, what: str, known: set[str], column: str | None = No
 
 
 def workflow_name(text: str, column: str | None = None) -> str:
-    return _resolve_name(text, "workflow name", known_names(), column)
+    """Every step is a job too, so a shortened name means a step only if it fits no workflow."""
+    known = known_names()
+    jobs = {name for name, definition in definitions.workflows.items() if definition.step}
+    if text.strip() not in jobs and _matches(text.strip(), known - jobs):
+        known -= jobs
+    return _resolve_name(text, "workflow name", known, column)
 
 
 def queue(text: str, column: str | None = None) -> str:

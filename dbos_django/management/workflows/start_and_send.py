@@ -66,13 +66,13 @@ def _arguments(
 
 
 class Start(Subcommand):
-    """Starts a workflow and prints its id."""
+    """Starts a workflow or a step, and prints its id."""
 
     name = "start"
 
     def add_arguments(self, parser: ArgumentParser) -> None:
         add = parser.add_argument
-        add("workflow", metavar="NAME", help="The workflow's name, or the last part of it.")
+        add("workflow", metavar="NAME", help="Its name, or the last part of it.")
         add("values", nargs="*", metavar="ARGUMENT", help="JSON, or else plain text.")
         add("--kwarg", action="append", metavar="KEY=VALUE", help="A keyword argument.")
         add("--id", help="If this workflow exists, nothing new starts.")
