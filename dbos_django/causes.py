@@ -8,6 +8,9 @@ because anyone who may view workflows can see it.
 from dataclasses import dataclass
 from typing import Any, ClassVar
 
+from .wording import gettext as _
+from .wording import gettext_noop, ngettext, translated
+
 
 @dataclass(frozen=True)
 class Cause:
@@ -22,7 +25,7 @@ class Cause:
         cls._by_code[cls.code] = cls
 
     def __str__(self) -> str:
-        return self.words.format_map(vars(self))
+        return _(self.words).format_map(vars(self))
 
     def as_json(self) -> dict[str, Any]:
         return {"code": self.code, **vars(self)}
@@ -48,7 +51,8 @@ class Cause:
             cause = cls.from_json(stored or {})
         except (KeyError, TypeError):
             return Described(detail)
-        return cause if str(cause) == detail else Described(detail)
+        with translated(False):
+            return cause if str(cause) == detail else Described(detail)
 
 
 @dataclass(frozen=True)
@@ -66,14 +70,14 @@ class Described(Cause):
 class Timer(Cause):
     """The workflow is waiting for a sleep or a timer to end."""
 
-    code, words = "timer", "a timer"
+    code, words = "timer", gettext_noop("a timer")
 
 
 @dataclass(frozen=True)
 class NextAttempt(Cause):
     """A step has failed, and the workflow is waiting to try it again."""
 
-    code, words = "next_attempt", "attempt {number} of the step {step}"
+    code, words = "next_attempt", gettext_noop("attempt {number} of the step {step}")
     step: str
     number: int
 
@@ -82,14 +86,14 @@ class NextAttempt(Cause):
 class RunningStep(Cause):
     """A ``select`` is waiting only for steps that are running."""
 
-    code, words = "running_step", "a step"
+    code, words = "running_step", gettext_noop("a step")
 
 
 @dataclass(frozen=True)
 class EndOfHistory(Cause):
     """A dry run has replayed every checkpoint, and may not run anything new."""
 
-    code, words = "end_of_history", "the end of its history"
+    code, words = "end_of_history", gettext_noop("the end of its history")
 
 
 @dataclass(frozen=True)
@@ -100,14 +104,16 @@ class Message(Cause):
     topic: str | None
 
     def __str__(self) -> str:
-        return "a message" if self.topic is None else f"a message on the topic {self.topic!r}"
+        if self.topic is None:
+            return _("a message")
+        return _("a message on the topic {topic!r}").format(topic=self.topic)
 
 
 @dataclass(frozen=True)
 class Answer(Cause):
     """The workflow has asked another, and is waiting for the answer."""
 
-    code, words = "answer", "the answer of {workflow!r} to the request {topic!r}"
+    code, words = "answer", gettext_noop("the answer of {workflow!r} to the request {topic!r}")
     workflow: str
     topic: str
 
@@ -116,7 +122,7 @@ class Answer(Cause):
 class Event(Cause):
     """The workflow is waiting for a workflow to set an event."""
 
-    code, words = "event", "the event {key!r} of {workflow!r}"
+    code, words = "event", gettext_noop("the event {key!r} of {workflow!r}")
     workflow: str
     key: str
 
@@ -125,7 +131,8 @@ class Event(Cause):
 class StreamValue(Cause):
     """The workflow is waiting for a value to be written to a stream."""
 
-    code, words = "stream_value", "value {offset} of the stream {key!r} of {workflow!r}"
+    code = "stream_value"
+    words = gettext_noop("value {offset} of the stream {key!r} of {workflow!r}")
     workflow: str
     key: str
     offset: int
@@ -135,7 +142,7 @@ class StreamValue(Cause):
 class Start(Cause):
     """The caller is waiting for a workflow that does not exist yet."""
 
-    code, words = "start", "the workflow {workflow!r} to be started"
+    code, words = "start", gettext_noop("the workflow {workflow!r} to be started")
     workflow: str
 
 
@@ -152,8 +159,12 @@ class Results(Cause):
 
     def __str__(self) -> str:
         if self.count == 1:
-            return f"the result of {self.workflow!r}"
-        return f"{'' if self.needs_all else 'one of '}{self.count:,} workflows"
+            words = _("the result of {workflow!r}")
+        elif self.needs_all:
+            words = ngettext("{count:,} workflow", "{count:,} workflows", self.count)
+        else:
+            words = ngettext("one of {count:,} workflow", "one of {count:,} workflows", self.count)
+        return words.format_map(vars(self))
 
 
 @dataclass(frozen=True)
@@ -167,8 +178,10 @@ class Several(Cause):
     more: int = 0
 
     def __str__(self) -> str:
-        named = (", and " if self.needs_all else " or ").join(map(str, self.parts))
-        return f"{named}, and {self.more:,} more" if self.more else named
+        # Translators: These go between the things that a workflow is waiting for.
+        named = (_(", and ") if self.needs_all else _(" or ")).join(map(str, self.parts))
+        words = _("{named}, and {more:,} more") if self.more else "{named}"
+        return words.format(named=named, more=self.more)
 
     def as_json(self) -> dict[str, Any]:
         return super().as_json() | {"parts": [part.as_json() for part in self.parts]}
@@ -181,7 +194,8 @@ class Several(Cause):
 class Diverged(Cause):
     """At one step id, the code does something other than what the history records."""
 
-    code, words = "diverged", "diverges at step {position}: recorded {recorded}, now {now}"
+    code = "diverged"
+    words = gettext_noop("diverges at step {position}: recorded {recorded}, now {now}")
     position: int
     recorded: str
     now: str
@@ -192,7 +206,7 @@ class CallMoved(Cause):
     """The code makes a recorded call at a different step id than the history has it."""
 
     code = "call_moved"
-    words = (
+    words = gettext_noop(
         "diverges at step {position}: the call of {name} that was recorded as step {recorded_at} "
         "is now step {made_at}, so a call would get another's result"
     )
@@ -207,7 +221,7 @@ class CallMoved(Cause):
 class Unreadable(Cause):
     """A stored value needs a class or a serializer that the code does not have."""
 
-    code, words = "unreadable", "cannot read {what}: {problem}"
+    code, words = "unreadable", gettext_noop("cannot read {what}: {problem}")
     what: str
     problem: str
 
@@ -221,8 +235,9 @@ class Bug(Cause):
     step: str | None
 
     def __str__(self) -> str:
-        place = f"the step {self.step}" if self.step else "its body"
-        return f"raised {self.error_type} in {place}"
+        if self.step:
+            return _("raised {error_type} in the step {step}").format_map(vars(self))
+        return _("raised {error_type} in its body").format_map(vars(self))
 
 
 # These say why a worker has released a workflow for a short time. Their text completes "it ...".
@@ -232,7 +247,7 @@ class Bug(Cause):
 class Outage(Cause):
     """The engine's database was unreachable or could not do its work."""
 
-    code, words = "outage", "met trouble with the database ({error_type})"
+    code, words = "outage", gettext_noop("met trouble with the database ({error_type})")
     error_type: str
 
 
@@ -240,14 +255,14 @@ class Outage(Cause):
 class RowLocked(Cause):
     """A call waited too long for a row that another transaction has locked."""
 
-    code, words = "row_locked", "needs a row that a transaction holds"
+    code, words = "row_locked", gettext_noop("needs a row that a transaction holds")
 
 
 @dataclass(frozen=True)
 class MissingStep(Cause):
     """The workflow needs a step that this worker's code does not define."""
 
-    code, words = "missing_step", "needs the step {step}"
+    code, words = "missing_step", gettext_noop("needs the step {step}")
     step: str
 
 
@@ -255,18 +270,20 @@ class MissingStep(Cause):
 class NeedsIsolation(Cause):
     """The workflow has crashed, and cannot run on a worker beside another that has."""
 
-    code, words = "needs_isolation", "has crashed, and must run apart from others that have"
+    code = "needs_isolation"
+    words = gettext_noop("has crashed, and must run apart from others that have")
 
 
 @dataclass(frozen=True)
 class AttemptStillRunning(Cause):
     """An undo workflow is waiting for an attempt that has run past its timeout."""
 
-    code, words = "attempt_still_running", "waits for a timed-out step that is still running"
+    code = "attempt_still_running"
+    words = gettext_noop("waits for a timed-out step that is still running")
 
 
 @dataclass(frozen=True)
 class EngineError(Cause):
     """The engine itself raised an unexpected exception while it ran the workflow."""
 
-    code, words = "engine_error", "met an internal error in dbos_django"
+    code, words = "engine_error", gettext_noop("met an internal error in dbos_django")

@@ -2,13 +2,20 @@
 
 from collections import Counter
 from dataclasses import dataclass
-from typing import Any, NamedTuple
+from datetime import timedelta
+from typing import TYPE_CHECKING, Any, NamedTuple
 
-from django.db.models import Count, F, QuerySet
+from django.contrib.postgres.fields import ArrayField
+from django.db.models import BigIntegerField, Count, Func, IntegerField, QuerySet, Value
+from django.utils import dateformat
+from django.utils.translation import gettext_lazy as _
 
+from ..arguments import epoch_ms
 from ..formatting import DAY, HOUR, MINUTE, local_time
 from ..status import Status
-from . import display
+
+if TYPE_CHECKING:
+    from django.utils.functional import _StrOrPromise
 
 FAILED = (Status.ERROR, Status.MAX_RECOVERY_ATTEMPTS_EXCEEDED)
 #: Bars are counted from the newest back. Counting stops once the total has passed this many.
@@ -19,17 +26,37 @@ _HEIGHT = 1000
 class Period(NamedTuple):
     """A period is a time range that the chart can show, with the time that one bar covers."""
 
-    label: str
+    label: "_StrOrPromise"
     length_ms: int
     bar_ms: int
-    label_format: str
+    #: How a bar is labelled, as for Django's ``date`` filter.
+    date_format: str
+
+    def bar_starts(self, now: int) -> list[int]:
+        """Returns when each bar begins, at a round local time. The first may precede the period."""
+        starts = [self._start_of_bar(now)]
+        while starts[-1] > now - self.length_ms:
+            starts.append(self._start_of_bar(starts[-1] - 1))
+        return starts[::-1]
+
+    def _start_of_bar(self, moment: int) -> int:
+        local = local_time(moment)
+        since_midnight = local - local.replace(hour=0, minute=0, second=0, microsecond=0)
+        excess = since_midnight % timedelta(milliseconds=self.bar_ms)
+        if self.bar_ms <= HOUR:  # An hour that a clock change repeats gets bars of its own.
+            return moment - excess // timedelta(milliseconds=1)
+        # This subtracts on the wall clock, so a day with a clock change has 23 or 25 hours.
+        return min(epoch_ms((local - excess).replace(fold=0), "bar"), moment)
+
+    def bar_label(self, start: int) -> str:
+        return dateformat.format(local_time(start), self.date_format)
 
 
 PERIODS = {
-    "1h": Period("hour", HOUR, 2 * MINUTE, "%H:%M"),
-    "24h": Period("24 hours", DAY, HOUR, "%H:%M"),
-    "7d": Period("7 days", 7 * DAY, 6 * HOUR, "%a %H:%M"),
-    "30d": Period("30 days", 30 * DAY, DAY, "%d %b"),
+    "1h": Period(_("Last hour"), HOUR, 2 * MINUTE, "H:i"),
+    "24h": Period(_("Last 24 hours"), DAY, HOUR, "H:i"),
+    "7d": Period(_("Last 7 days"), 7 * DAY, 6 * HOUR, "D H:i"),
+    "30d": Period(_("Last 30 days"), 30 * DAY, DAY, "d M"),
 }
 
 
@@ -54,20 +81,18 @@ class Chart:
     """A chart holds the columns for one period, and their totals."""
 
     def __init__(self, rows: QuerySet[Any], period: Period, now: int) -> None:
-        step, count = period.bar_ms, period.length_ms // period.bar_ms
-        zone = local_time(now).utcoffset()
-        local = now + int(zone.total_seconds() * 1000 if zone else 0)
-        self.since = now - local % step - (count - 1) * step
-        starts = range(self.since, now + 1, step)
-        self.columns = [Column(display.format_time(start, period.label_format)) for start in starts]
-        unsuccessful = self._count_unsuccessful(rows, step)
+        starts = period.bar_starts(now)
+        self.columns = [Column(period.bar_label(start)) for start in starts]
+        # The first and the last bar are partial, so that together they cover exactly the period.
+        self.since = now - period.length_ms
+        edges = [self.since, *starts[1:], now + 1]
+        unsuccessful = self._count_unsuccessful(rows, edges)
         self.total = 0
         for index, column in reversed(list(enumerate(self.columns))):
             if self.total > COUNT_LIMIT:
                 break
             # One count for each bar is faster than a GROUP BY, because it reads only the index.
-            ended = rows.filter(completed_at__range=(starts[index], starts[index] + step - 1))
-            total = ended.count()
+            total = rows.filter(completed_at__range=(edges[index], edges[index + 1] - 1)).count()
             column.counted, self.total = True, self.total + total
             column.failed = sum(unsuccessful[index, status] for status in FAILED)
             column.cancelled = unsuccessful[index, Status.CANCELLED]
@@ -76,13 +101,17 @@ class Chart:
         self.succeeded = sum(column.succeeded for column in self.columns)
         self.cancelled = sum(column.cancelled for column in self.columns)
         self.failed = sum(column.failed for column in self.columns)
-        self.labels = [column.label for column in self.columns[:: count // 4]][:4]
+        self.labels = [self.columns[len(starts) * quarter // 4].label for quarter in range(4)]
         self._lay_out_bars()
 
-    def _count_unsuccessful(self, rows: QuerySet[Any], step: int) -> Counter[tuple[int, str]]:
+    def _count_unsuccessful(
+        self, rows: QuerySet[Any], edges: list[int]
+    ) -> Counter[tuple[int, str]]:
         found = rows.filter(status__in=[*FAILED, Status.CANCELLED], completed_at__gte=self.since)
-        slices = found.values_list((F("completed_at") - self.since) / step, "status")
-        return Counter({(at, status): n for at, status, n in slices.annotate(n=Count("*"))})
+        bounds = Value(edges, ArrayField(BigIntegerField()))
+        bar = Func("completed_at", bounds, function="width_bucket", output_field=IntegerField())
+        counts = found.values_list(bar, "status").annotate(n=Count("*"))
+        return Counter({(number - 1, status): n for number, status, n in counts})
 
     def _lay_out_bars(self) -> None:
         self.peak = max(column.total for column in self.columns)

@@ -1,21 +1,25 @@
 """Formats statuses, times and counts for the admin's pages."""
 
-from typing import NamedTuple
+from collections.abc import Iterable
+from typing import Any, NamedTuple
 
+from django.utils.formats import number_format
 from django.utils.html import format_html
 from django.utils.safestring import SafeString
-from django.utils.text import capfirst
+from django.utils.translation import gettext as _
+from django.utils.translation import ngettext
 
-from ..causes import Timer
-from ..formatting import MINUTE, SECOND, counted, duration, local_time, stamp
+from ..formatting import MINUTE, SECOND, duration, local_time, stamp
 from ..inspection import labels, queue_stats
 from ..inspection.queue_stats import QueueStats
 from ..inspection.stuck import is_blocked
-from ..inspection.why import why_unclaimable
+from ..inspection.why import Explainer, HeldBy
 from ..models import WorkflowStatus
-from ..status import Reason, Status
+from ..status import LIVE, Reason, Status
+from ..wording import translated
 
 EMPTY = "\N{EN DASH}"
+_HOLDS_SHOWN = 5
 
 
 class Badge(NamedTuple):
@@ -43,54 +47,65 @@ _TONES: dict[str | None, str] = {
 
 def badge(row: WorkflowStatus) -> Badge:
     tone = "warn" if is_blocked(row) else _TONES.get(row.status, "quiet")
-    return Badge(labels.label(row.status, row.reason), tone, row.status or "")
+    return Badge(_(labels.label(row.status, row.reason)), tone, row.status or "")
 
 
 def queue_badge(queue: QueueStats) -> Badge:
+    held_by = {hold.by for hold in queue.holds}
     if queue.paused:
-        return Badge("Paused", "warn")
+        return Badge(_("Paused"), "warn")
     if not queue.workers:
-        return Badge("No worker", "bad" if queue.depth else "quiet")
-    if queue.unclaimable and not queue.running:
-        return Badge("Stuck", "bad")
-    if queue.depth and queue.concurrency and queue.running >= queue.concurrency:
-        return Badge("At its limit", "wait")
-    return Badge("Busy", "busy") if queue.running or queue.depth else Badge("Idle", "good")
+        return Badge(_("No worker"), "bad" if queue.depth else "quiet")
+    if HeldBy.LACK_OF_WORKERS in held_by:
+        return Badge(_("Partly stuck") if queue.running else _("Stuck"), "bad")
+    if HeldBy.LIMIT in held_by:
+        return Badge(_("At its limit"), "wait")
+    return Badge(_("Busy"), "busy") if queue.running or queue.depth else Badge(_("Idle"), "good")
 
 
 def queue_problem(queue: QueueStats) -> str:
-    """Says why a queue's workflows will not start without help. It is empty if they will."""
-    if not queue.depth:
-        return ""
-    if queue.paused:
-        return "It is paused."
-    if not queue.workers:
-        return "No worker serves it."
-    reasons = sorted({why_unclaimable(needs, unmet) for needs, unmet in queue.unclaimable.items()})
-    return " ".join(f"{capfirst(reason)}." for reason in reasons[:5])
+    """Says what holds a queue's workflows back. It is empty if nothing does."""
+    sentences = [hold.sentence for hold in queue.holds[:_HOLDS_SHOWN]]
+    if (more := len(queue.holds) - _HOLDS_SHOWN) > 0:
+        words = ngettext("There is %(count)s more cause.", "There are %(count)s more causes.", more)
+        sentences.append(with_count(words, more))
+    return " ".join(sentences)
 
 
 def queue_depth(queue: QueueStats) -> str:
     return capped(queue.depth, queue_stats.DEPTH_CAP)
 
 
-def hint(row: WorkflowStatus) -> str:
-    """Returns a short note to show beside a workflow's status.
+def why(row: WorkflowStatus, explainer: Explainer | None = None) -> str:
+    """Returns the answer of ``Handle.why()`` in the user's language."""
+    with translated():
+        return (explainer or Explainer()).explain(row)
 
-    It makes no query and reveals no payload.
+
+def explained(rows: Iterable[Any]) -> list[Any]:
+    """Sets ``why`` on the live workflows of a list, with one set of queries for them all."""
+    rows, explainer = list(rows), Explainer()
+    for row in rows:
+        if row.status in LIVE:
+            row.why = why(row, explainer)
+    return rows
+
+
+def hint(row: WorkflowStatus) -> str:
+    """Returns the note to show beside a workflow's status. It reveals no payload.
+
+    For a list, call ``explained`` first, which saves queries.
     """
+    if row.status in LIVE:
+        return getattr(row, "why", "") or why(row)
     if row.status == Status.ERROR:
-        place = f" in {row.failed_step}" if row.failed_step else ""
-        return f"{row.error_type or 'An error'}{place}"
+        error = row.error_type or _("An error")
+        if row.failed_step:
+            return _("%(error)s in %(step)s") % {"error": error, "step": row.failed_step}
+        return error
     if row.reason == Reason.DEADLINE:
-        return "Its timeout passed"
-    if row.status == Status.DELAYED or row.current_cause == Timer():
-        return f"Until {format_time(row.delay_until_epoch_ms)}"
-    if row.detail:
-        return f"{'For' if row.reason == Reason.WAITING else 'It'} {row.detail}"
-    if row.recovery_attempts:
-        return f"Its worker died {counted(row.recovery_attempts, 'time')}"
-    return ""
+        return _("Its timeout passed")
+    return why(row) if row.status == Status.MAX_RECOVERY_ATTEMPTS_EXCEEDED else ""
 
 
 def format_time(epoch_ms: int | None, pattern: str = "%Y-%m-%d %H:%M:%S") -> str:
@@ -109,11 +124,22 @@ def relative_time(epoch_ms: int | None, now: int) -> str:
         return EMPTY
     distance = abs(now - epoch_ms)
     rough = format_duration(distance - distance % (MINUTE if distance >= MINUTE else SECOND))
-    text = "now" if distance < SECOND else f"{rough} ago" if epoch_ms < now else f"in {rough}"
+    words = _("%(duration)s ago") if epoch_ms < now else _("in %(duration)s")
+    text = _("now") if distance < SECOND else words % {"duration": rough}
     exact = stamp(local_time(epoch_ms))
     return format_html('<span class="dbos-time" title="{}">{}</span>', exact, text)
 
 
+def number(count: int) -> str:
+    """Formats a count with the thousands separator of the user's language."""
+    return number_format(count, force_grouping=True)
+
+
+def with_count(message: str, count: int, **values: object) -> str:
+    """Fills in a translated message that has the placeholder ``%(count)s``."""
+    return message % {"count": number(count), **values}
+
+
 def capped(count: int, cap: int) -> str:
     """Formats a count that stopped at ``cap``, as in "10,000+"."""
-    return f"{cap:,}+" if count > cap else f"{count:,}"
+    return f"{number(cap)}+" if count > cap else number(count)

@@ -9,38 +9,43 @@ from django.contrib import admin
 from django.contrib.admin.options import IncorrectLookupParameters
 from django.db.models import Q, QuerySet
 from django.http import HttpRequest
+from django.utils.translation import gettext
+from django.utils.translation import gettext_lazy as _
 
 from ..arguments import epoch_ms
 from ..engine.definitions import declared_queues
 from ..formatting import DAY, HOUR, MINUTE
 from ..inspection import clock, labels
 from ..inspection.filters import known_names
-from ..inspection.stuck import CRASH_LOOPING
+from ..inspection.stuck import CRASH_LOOPING, UNDO_FAILED
 from ..models import QueueState, Worker
 from ..serialization.text import is_clean
 
+_QUEUES_OFFERED = 100
+
 PERIODS = {
-    "15m": ("15 minutes", 15 * MINUTE),
-    "1h": ("hour", HOUR),
-    "24h": ("24 hours", DAY),
-    "7d": ("7 days", 7 * DAY),
-    "30d": ("30 days", 30 * DAY),
+    "15m": (_("The last 15 minutes"), 15 * MINUTE),
+    "1h": (_("The last hour"), HOUR),
+    "24h": (_("The last 24 hours"), DAY),
+    "7d": (_("The last 7 days"), 7 * DAY),
+    "30d": (_("The last 30 days"), 30 * DAY),
 }
 
 
 class StatusFilter(admin.SimpleListFilter):
     """This filter offers each status, and a few groups of workflows such as the blocked ones."""
 
-    title = parameter_name = "status"
+    title, parameter_name = _("status"), "status"
     groups = {
-        "live": ("Not ended", labels.FILTERS["live"]),
-        "blocked": (labels.BLOCKED, labels.FILTERS["blocked"]),
-        "crashing": ("Crash-looping", CRASH_LOOPING),
+        "live": (_("Not ended"), labels.FILTERS["live"]),
+        "blocked": (_("Blocked"), labels.FILTERS["blocked"]),
+        "crashing": (_("Crash-looping"), CRASH_LOOPING),
+        "undo_failed": (_("Undo failed"), UNDO_FAILED),
     }
 
     def lookups(self, request: HttpRequest, model_admin: Any) -> list[tuple[str, str]]:
-        live, *troubled = [(key, label) for key, (label, _) in self.groups.items()]
-        plain = [(str(status), label) for status, label in labels.LABELS.items()]
+        live, *troubled = [(key, str(group[0])) for key, group in self.groups.items()]
+        plain = [(str(status), gettext(label)) for status, label in labels.LABELS.items()]
         return [live, *plain, *troubled]
 
     def queryset(self, request: HttpRequest, queryset: QuerySet[Any]) -> QuerySet[Any]:
@@ -69,7 +74,7 @@ class ColumnFilter(admin.SimpleListFilter):
 class NameFilter(ColumnFilter):
     """This filter selects workflows by name."""
 
-    title = parameter_name = "name"
+    title, parameter_name = _("name"), "name"
 
     def known(self) -> Iterable[str | None]:
         return known_names()
@@ -78,16 +83,19 @@ class NameFilter(ColumnFilter):
 class QueueFilter(ColumnFilter):
     """This filter selects workflows by queue."""
 
-    title, parameter_name = "queue", "queue_name"
+    title, parameter_name = _("queue"), "queue_name"
 
     def known(self) -> Iterable[str | None]:
-        return [*declared_queues(), *QueueState.objects.values_list("name", flat=True)[:100]]
+        stored = QueueState.objects.order_by("name").values_list("name", flat=True)
+        if len(names := list(stored[: _QUEUES_OFFERED + 1])) > _QUEUES_OFFERED:
+            self.title = _("queue (the Queues page has more)")
+        return [*declared_queues(), *names[:_QUEUES_OFFERED]]
 
 
 class VersionFilter(ColumnFilter):
     """This filter selects workflows by application version."""
 
-    title, parameter_name = "version", "application_version"
+    title, parameter_name = _("version"), "application_version"
 
     def known(self) -> Iterable[str | None]:
         return Worker.objects.values_list("application_version", flat=True)
@@ -128,7 +136,7 @@ class FormFilter(admin.ListFilter):
         yield {
             "selected": not any(self.form.data.values()),
             "query_string": changelist.get_query_string(dict.fromkeys(own)),
-            "display": "All",
+            "display": _("All"),
         }
 
 
@@ -144,14 +152,14 @@ class TimeForm(forms.Form):
     created = forms.ChoiceField(
         required=False, choices=[(key, key) for key in PERIODS], widget=forms.HiddenInput
     )
-    since = forms.DateTimeField(required=False, label="From", widget=DateTimeLocalInput)
-    until = forms.DateTimeField(required=False, label="To", widget=DateTimeLocalInput)
+    since = forms.DateTimeField(required=False, label=_("From"), widget=DateTimeLocalInput)
+    until = forms.DateTimeField(required=False, label=_("To"), widget=DateTimeLocalInput)
 
 
 class TimeFilter(FormFilter):
     """This filter selects workflows by when they were created."""
 
-    title = "time of creation"
+    title = _("time of creation")
     form_class = TimeForm
 
     def condition(self, data: dict[str, Any]) -> Q:
@@ -166,12 +174,12 @@ class TimeFilter(FormFilter):
 
     def choices(self, changelist: Any) -> Iterator[Any]:
         yield from super().choices(changelist)
-        for key, (label, _) in PERIODS.items():
+        for key, (label, _length) in PERIODS.items():
             parameters = {"created": key, "since": None, "until": None}
             yield {
                 "selected": self.form.data.get("created") == key,
                 "query_string": changelist.get_query_string(parameters),
-                "display": f"The last {label}",
+                "display": label,
             }
 
 
@@ -182,15 +190,15 @@ class AttributeForm(forms.Form):
         r"^[^=]+=",
         required=False,
         label="",
-        widget=forms.TextInput({"placeholder": "key=value", "aria-label": "Attribute"}),
-        error_messages={"invalid": "Write it as key=value."},
+        widget=forms.TextInput({"placeholder": _("key=value"), "aria-label": _("Attribute")}),
+        error_messages={"invalid": _("Write it as key=value.")},
     )
 
 
 class AttributeFilter(FormFilter):
     """This filter selects workflows by one of their attributes."""
 
-    title = "attribute"
+    title = _("attribute")
     form_class = AttributeForm
 
     def condition(self, data: dict[str, Any]) -> Q:
@@ -199,7 +207,7 @@ class AttributeFilter(FormFilter):
 
 def has_attribute(pair: str) -> Q:
     """Returns the condition for "key=value". ``tenant=7`` matches the number and the string."""
-    key, _, text = (part.strip() for part in pair.partition("="))
+    key, _equals, text = (part.strip() for part in pair.partition("="))
     found = Q(attributes__contains={key: text})
     try:
         value = json.loads(text)

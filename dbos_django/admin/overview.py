@@ -5,12 +5,15 @@ from typing import Any, NamedTuple
 
 from django.db.models import Q, QuerySet
 from django.http import HttpRequest
+from django.utils.translation import gettext as _
 
-from ..inspection import clock, labels, queue_stats, stuck, why, workers
+from ..inspection import clock, labels, queue_stats, stuck
 from ..inspection.stuck import BLOCKED, CRASH_LOOPING
 from ..models import QueueState
 from ..status import Status
-from . import display, links
+from ..wording import translated
+from . import alerts, display, links
+from .alerts import Excerpt
 from .base import ConsoleAdmin
 from .chart import PERIODS, Chart
 from .workflow_list import LIST_COLUMNS
@@ -20,6 +23,8 @@ _CRASHED_STATUS = Status.MAX_RECOVERY_ATTEMPTS_EXCEEDED
 _CRASHED = Q(status=_CRASHED_STATUS)
 #: The table of failures by kind covers only this many of the latest.
 _FAILURES_TO_GROUP = 5000
+#: How many rows the tables have, and how many workflows are named for each way of being stuck.
+_ROWS, _EXAMPLES = 20, 5
 
 
 class Tile(NamedTuple):
@@ -54,60 +59,60 @@ def context(admin: ConsoleAdmin, request: HttpRequest) -> dict[str, Any]:
     key = request.GET.get("period", "")
     period = PERIODS[key := key if key in PERIODS else "24h"]
     chart = Chart(rows, period, now)
-    queues = list(queue_stats.read(now).values())
+    with translated():
+        queues = sorted(queue_stats.read(now).values(), key=lambda q: (-q.depth, -q.running))
     failed = rows.filter(status=Status.ERROR, completed_at__gte=chart.since)
+    failed_filter = {"status": Status.ERROR, "completed_at__gte": chart.since}
 
     def tile(label: str, tone: str, found: QuerySet[Any], **filters: object) -> Tile:
         count = stuck.capped_count(found)
         url = links.workflows(site, **filters)
         return Tile(label, display.capped(count, stuck.CAP), tone if count else "quiet", url)
 
-    blocked, in_outage = stuck.blocked(rows, now), stuck.in_outage(rows, now)
-    needing_attention = [
-        row
+    stuck_kinds = [
+        rows.filter(condition).only(*LIST_COLUMNS)[: _EXAMPLES + 1]
         for condition in (BLOCKED, CRASH_LOOPING, _CRASHED)
-        for row in rows.filter(condition).only(*LIST_COLUMNS)[:5]
     ]
+    latest_failures = failed.order_by("-completed_at").values_list(
+        "name", "failed_step", "error_type", "was_forked_from", "completed_at", "pk", named=True
+    )
+    failures = list(latest_failures[: _FAILURES_TO_GROUP + 1])
     return {
-        "title": "Overview",
+        "title": _("Overview"),
         "is_live": True,
         "periods": PERIODS,
         "period_key": key,
         "period": period,
         "tiles": [
-            tile("Failed", "bad", failed, status=Status.ERROR, completed_at__gte=chart.since),
-            tile("Blocked", "warn", rows.filter(BLOCKED), status="blocked"),
-            tile("Crash-looping", "warn", rows.filter(CRASH_LOOPING), status="crashing"),
-            tile("Crashed", "bad", rows.filter(_CRASHED), status=_CRASHED_STATUS),
+            tile(_("Failed"), "bad", failed, **failed_filter),
+            tile(_("Blocked"), "warn", rows.filter(BLOCKED), status="blocked"),
+            tile(_("Crash-looping"), "warn", rows.filter(CRASH_LOOPING), status="crashing"),
+            tile(_("Crashed"), "bad", rows.filter(_CRASHED), status=_CRASHED_STATUS),
             *(
-                tile(labels.LABELS[status], "plain", rows.filter(status=status), status=status)
+                tile(_(labels.LABELS[status]), "plain", rows.filter(status=status), status=status)
                 for status in (Status.ENQUEUED, Status.PENDING, Status.SUSPENDED, Status.DELAYED)
             ),
         ],
         "chart": chart,
-        "failures": _failures(admin, failed, chart.since),
-        "failures_cut_off_at": _FAILURES_TO_GROUP if chart.failed > _FAILURES_TO_GROUP else None,
-        "needing_attention": needing_attention,
-        "blocked": blocked,
-        "blocked_why": blocked and why.why_suspended(blocked.row),
-        "in_outage": in_outage,
-        "in_outage_why": in_outage and why.why_suspended(in_outage.row),
-        "workers": workers.of_this_app(workers.live_workers(now)),
-        "queues": sorted(queues, key=lambda queue: -queue.depth)[:20],
-        "queues_with_problems": [queue for queue in queues if display.queue_problem(queue)],
+        "failures": _group(admin, failures[:_FAILURES_TO_GROUP], chart.since),
+        "failures_cut_off_at": _FAILURES_TO_GROUP if len(failures) > _FAILURES_TO_GROUP else None,
+        "failures_url": links.workflows(site, **failed_filter),
+        "needing_attention": [row for kind in stuck_kinds for row in list(kind)[:_EXAMPLES]],
+        "more_need_attention": any(len(kind) > _EXAMPLES for kind in stuck_kinds),
+        "queues": Excerpt.of(queues, _ROWS),
         "sees_queues": links.may_see(site, request, QueueState),
+        **alerts.context(admin, request, queues, now),
     }
 
 
-def _failures(admin: ConsoleAdmin, failed: QuerySet[Any], since: int) -> list[FailureGroup]:
-    latest = failed.order_by("-completed_at").values_list(
-        "name", "failed_step", "error_type", "was_forked_from", "completed_at", "pk", named=True
-    )
+def _group(admin: ConsoleAdmin, failures: list[Any], since: int) -> Excerpt:
+    """Groups failures, which are given newest first, and returns the largest groups."""
     groups = defaultdict(list)
-    for row in latest[:_FAILURES_TO_GROUP]:
+    for row in failures:
         groups[row.name, row.failed_step, row.error_type].append(row)
+    largest = Excerpt.of(sorted(groups.items(), key=lambda group: -len(group[1])), _ROWS)
     found = []
-    for (name, step, error), members in sorted(groups.items(), key=lambda g: -len(g[1]))[:20]:
+    for (name, step, error), members in largest.shown:
         url = links.workflows(
             admin.admin_site,
             status=Status.ERROR,
@@ -123,4 +128,4 @@ def _failures(admin: ConsoleAdmin, failed: QuerySet[Any], since: int) -> list[Fa
                 name, step, error, len(members), forked, newest.completed_at, newest.pk, url
             )
         )
-    return found
+    return Excerpt(found, largest.more)

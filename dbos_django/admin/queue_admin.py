@@ -15,12 +15,15 @@ from ..features.queues.run_time import QueueInfo
 from ..inspection import clock, queue_stats
 from ..models import QueueState, WorkflowStatus
 from ..status import Status
+from ..wording import translated
 from . import display, links
 from .action_admin import ActionAdmin, bulk_action, permission_check
 from .actions import Action, ActionResult, PauseAction, ReasonForm, ResumeAction
 from .base import Summary
 from .workflow_list import visible_workflows
 
+#: A queue's page names this many running workflows, and as many queued ones.
+_SHOWN = 10
 _LABELS = {
     "concurrency": "Concurrency",
     "worker_concurrency": "Worker concurrency",
@@ -185,7 +188,8 @@ class QueueAdmin(ActionAdmin):
         ]
 
     def prepare(self, objects: list[Any]) -> None:
-        stats = queue_stats.read(clock.now(), [queue.name for queue in objects])
+        with translated():
+            stats = queue_stats.read(clock.now(), [queue.name for queue in objects])
         infos = {info.name: info for info in run_time.list()}
         for queue in objects:
             queue.stats = stats[queue.name]
@@ -217,10 +221,12 @@ class QueueAdmin(ActionAdmin):
         }
 
     def _current_workflows(self, workflows: QuerySet[Any], name: str) -> dict[str, Any]:
-        running = workflows.filter(status=Status.PENDING, queue_name=name)
+        running = list(workflows.filter(status=Status.PENDING, queue_name=name)[: _SHOWN + 1])
+        queued = list(queue_stats.enqueued(workflows, name)[: _SHOWN + 1])
         return {
             "workflows_title": "Running and queued workflows",
-            "workflows": [*running[:10], *queue_stats.enqueued(workflows, name)[:10]],
+            "workflows": [*running[:_SHOWN], *queued[:_SHOWN]],
+            "has_more_workflows": max(len(running), len(queued)) > _SHOWN,
             "workflows_url": links.workflows(self.admin_site, status="live", queue_name=name),
         }
 
@@ -232,12 +238,8 @@ class QueueAdmin(ActionAdmin):
 
     @admin.display(description="Status")
     def state(self, queue: Any) -> str:
-        unknown = (
-            display.queue_problem(queue.stats) if queue.stats.workers and not queue.paused else None
-        )
-        return format_html(
-            "{}<small>{}</small>", display.queue_badge(queue.stats).html(), unknown or ""
-        )
+        badge, problem = display.queue_badge(queue.stats), display.queue_problem(queue.stats)
+        return format_html("{}<small>{}</small>", badge.html(), problem)
 
     @admin.display(description="Queued")
     def waiting(self, queue: Any) -> str:

@@ -6,13 +6,14 @@ from django.apps import apps
 from django.contrib.admin import AdminSite
 from django.core.exceptions import ValidationError
 from django.db.models import Model, Q
+from django.utils.translation import gettext_lazy
 
 from ..arguments import MAX_NAME_LENGTH
 from ..inspection.filters import known_names
 from ..models import WorkflowStatus
 from .filters import has_attribute
 
-HELP = (
+HELP = gettext_lazy(
     "An id or its beginning, a subject such as “order 123”, an attribute as key=value, or a name."
 )
 

@@ -17,6 +17,7 @@ register.filter("span", display.format_duration)
 register.filter("moment", display.format_time)
 register.filter("relative", display.relative_time)
 register.filter("hint", display.hint)
+register.filter("explained", display.explained)
 register.filter("queue_badge", lambda queue: display.queue_badge(queue).html())
 register.filter("queue_depth", display.queue_depth)
 register.filter("queue_problem", display.queue_problem)
@@ -28,7 +29,7 @@ _TABS = ["WorkflowStatus", "QueueState", "Schedule", "Worker"]
 
 @register.filter
 def thousands(count: int) -> str:
-    return f"{count:,}"
+    return display.number(count)
 
 
 @register.filter

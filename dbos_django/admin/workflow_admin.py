@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from django.contrib import admin
+from django.contrib import admin, messages
 from django.core.exceptions import PermissionDenied
 from django.db.models import QuerySet
 from django.http import Http404, HttpRequest, HttpResponse, JsonResponse
@@ -10,10 +10,11 @@ from django.urls import URLPattern
 from django.utils.html import format_html
 from django.utils.http import content_disposition_header
 from django.utils.text import slugify
+from django.utils.translation import gettext_lazy as _
 
-from ..inspection import export
+from ..inspection import export, stuck
 from ..models import WorkflowStatus
-from . import display, filters, overview, search, subject_links, workflow_page
+from . import deletions, display, filters, links, overview, search, subject_links, workflow_page
 from .action_admin import ActionAdmin, bulk_action, permission_check
 from .actions import ReasonForm
 from .base import Summary
@@ -79,6 +80,7 @@ class WorkflowAdmin(ActionAdmin):
     def get_urls(self) -> list[URLPattern]:
         return [
             self.route("overview/", "overview", self.overview_view),
+            self.route("deleted/", "deleted", self.deleted_view),
             self.route("<path:object_id>/payload/", "payload", self.payload_view),
             self.route("<path:object_id>/download/", "download", self.download_view),
             *super().get_urls(),
@@ -88,6 +90,17 @@ class WorkflowAdmin(ActionAdmin):
         if not self.has_view_permission(request):
             raise PermissionDenied
         return self.page(request, "overview.html", overview.context(self, request))
+
+    def deleted_view(self, request: HttpRequest) -> HttpResponse:
+        if not self.has_view_permission(request):
+            raise PermissionDenied
+        return self.page(request, "deleted.html", deletions.context(self, request))
+
+    def find(self, request: HttpRequest, object_id: str) -> Any:
+        row = super().find(request, object_id)
+        if row is None and (note := deletions.note(self, request, links.unquote(object_id))):
+            messages.info(request, note)
+        return row
 
     def payload_view(self, request: HttpRequest, object_id: str) -> HttpResponse:
         row = self._with_payloads(request, object_id)
@@ -112,42 +125,51 @@ class WorkflowAdmin(ActionAdmin):
     def details(self, request: HttpRequest, obj: WorkflowStatus) -> dict[str, Any]:
         return workflow_page.context(self, request, obj, self.has_payloads_permission(request, obj))
 
+    def prepare(self, objects: list[Any]) -> None:
+        super().prepare(display.explained(objects))
+        undos = WorkflowStatus.objects.filter(pk__in=[r.undo_id for r in objects if r.undo_id])
+        tags = dict.fromkeys(undos.live().values_list("pk", flat=True), _("undoing"))
+        failed = undos.filter(stuck.UNDO_FAILED).values_list("pk", flat=True)
+        tags |= dict.fromkeys(failed, _("undo failed"))
+        for row in objects:
+            row.undo_tag = row.undo_id and tags.get(row.undo_id, _("undone"))
+
     def summary(self, obj: WorkflowStatus) -> Summary:
         note = " · ".join(filter(None, [obj.name, display.hint(obj)]))
         return Summary(obj.pk, self.url("change", obj.pk), display.badge(obj), note)
 
-    @admin.display(description="Workflow")
+    @admin.display(description=_("Workflow"))
     def workflow(self, row: WorkflowStatus) -> str:
         markup = '<span class="dbos-id" title="{0}">{0}</span><small>{1}</small>'
         return format_html(markup, row.pk, row.name or "")
 
-    @admin.display(description="Status")
-    def state(self, row: WorkflowStatus) -> str:
+    @admin.display(description=_("Status"))
+    def state(self, row: Any) -> str:
         # The original has ``was_forked_from``, and its copy has ``forked_from``.
-        tags = {"forked": row.was_forked_from, "a fork": row.forked_from, "undone": row.undo_id}
+        tags = [row.was_forked_from and _("forked"), row.forked_from and _("a fork"), row.undo_tag]
         return format_html(
             '{0} <span class="dbos-tags">{1}</span>'
             '<small class="dbos-hint" title="{2}">{2}</small>',
             display.badge(row).html(),
-            " · ".join(tag for tag, shown in tags.items() if shown),
+            " · ".join(str(tag) for tag in tags if tag),
             display.hint(row),
         )
 
-    @admin.display(description="About")
+    @admin.display(description=_("About"))
     def about(self, row: WorkflowStatus) -> str:
         keys = row.subjects or []
         more = f" +{len(keys) - 1}" if len(keys) > 1 else ""
         return f"{subject_links.label(keys[0])}{more}" if keys else display.EMPTY
 
-    @admin.display(description="Queue")
+    @admin.display(description=_("Queue"))
     def queue(self, row: WorkflowStatus) -> str:
         key = row.queue_partition_key or ""
         return format_html("{}<small>{}</small>", row.queue_name or "", key)
 
-    @admin.display(description="Created")
+    @admin.display(description=_("Created"))
     def created(self, row: Any) -> str:
         return display.relative_time(row.created_at, row.now)
 
-    @admin.display(description="Took")
+    @admin.display(description=_("Took"))
     def took(self, row: WorkflowStatus) -> str:
         return display.format_duration(row.completed_at and row.completed_at - row.created_at)

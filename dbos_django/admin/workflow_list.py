@@ -6,10 +6,11 @@ from django.contrib.admin import AdminSite
 from django.contrib.admin.options import IncorrectLookupParameters
 from django.db.models import F, QuerySet
 from django.http import HttpRequest
+from django.utils.translation import gettext_lazy as _
 
 from ..models import WorkflowStatus
 from ..status import Status
-from . import display, links, search
+from . import deletions, display, links, search
 from .base import ConsoleList
 from .filters import TimeFilter
 
@@ -23,16 +24,16 @@ SEARCH_ALL = "deep"
 _INDEXED_FILTERS = {"parent_workflow_id", "forked_from", "attribute"}
 #: The filters that are set by links on other pages and have no place in the sidebar.
 LINK_FILTERS = {
-    "parent_workflow_id": "Children of",
-    "forked_from": "Forks of",
-    "error_type": "Exception",
-    "failed_step": "Failed in",
-    "failed_step__isnull": "Failed outside any step",
-    "was_forked_from": "Has been forked",
-    "completed_at__gte": "Ended since",
-    "schedule_name": "Schedule",
-    "executor_id": "Worker",
-    "queue_partition_key": "Partition",
+    "parent_workflow_id": _("Children of"),
+    "forked_from": _("Forks of"),
+    "error_type": _("Exception"),
+    "failed_step": _("Failed in"),
+    "failed_step__isnull": _("Failed outside any step"),
+    "was_forked_from": _("Has been forked"),
+    "completed_at__gte": _("Ended since"),
+    "schedule_name": _("Schedule"),
+    "executor_id": _("Worker"),
+    "queue_partition_key": _("Partition"),
 }
 
 #: The columns that a row in a list needs. The others can be large, so they are not fetched.
@@ -40,7 +41,9 @@ LIST_COLUMNS = (
     "status", "name", "queue_name", "queue_partition_key", "created_at", "completed_at", "reason",
     "detail", "cause",
     "error_type", "failed_step", "delay_until_epoch_ms", "recovery_attempts", "undo_id",
-    "was_forked_from", "forked_from", "suspend_key", "subjects",
+    "was_forked_from", "forked_from", "suspend_key", "subjects", "application_name",
+    "application_version", "executor_id", "started_at_epoch_ms", "is_debounced", "outages",
+    "updated_at",
 )  # fmt: skip
 
 
@@ -82,9 +85,11 @@ class WorkflowList(ConsoleList):
         ids = self._ids(request, slice(first, first + COUNT_CAP + 1))
         rows = self.root_queryset.only(*LIST_COLUMNS).in_bulk(ids[:size])
         self.result_list = [rows[id] for id in ids[:size] if id in rows]
-        self.result_count = first + min(len(ids), COUNT_CAP)
+        self.is_past_the_end = first > 0 and not ids
+        self.first_page_url = self.get_query_string({"p": None})
+        self.result_count = first + min(len(ids), COUNT_CAP) if ids else 0
         more = len(ids) > COUNT_CAP or self.searched_since is not None
-        self.count_label = f"{self.result_count:,}{'+' * more}"
+        self.count_label = display.number(self.result_count) + "+" * more
         self.has_more = more or self.result_count > len(self.result_list)
         self.full_result_count = None
         self.show_full_result_count = self.can_show_all = False
@@ -95,6 +100,8 @@ class WorkflowList(ConsoleList):
         self.first_shown, self.last_shown = first + 1, first + len(self.result_list)
         self.search_all_url = self.get_query_string({SEARCH_ALL: 1})
         self.exact = self.root_queryset.only(*LIST_COLUMNS).filter(pk=self.query.strip()).first()
+        is_missing = self.query.strip() and not self.exact and not ids
+        self.deletion = is_missing and deletions.note(self.model_admin, request, self.query.strip())
         self.chips = self._chips()
         self.model_admin.prepare(self.result_list)
 
@@ -125,7 +132,7 @@ class WorkflowList(ConsoleList):
         by_search = bool(term := self.query.strip()) and not search.matching_names(term)
         return by_status or by_search or not _INDEXED_FILTERS.isdisjoint(given)
 
-    def _chips(self) -> list[tuple[str, str, str]]:
+    def _chips(self) -> list[tuple[object, str, str]]:
         """Returns a label, a value and a removal URL for each active filter of ``LINK_FILTERS``."""
         return [
             (LINK_FILTERS[name], _chip_value(name, value), self.get_query_string({key: None}))
@@ -137,4 +144,4 @@ class WorkflowList(ConsoleList):
 def _chip_value(name: str, value: str) -> str:
     if name == "completed_at__gte" and value.isdecimal() and len(value) < 15:
         return display.format_time(int(value))
-    return {"True": "yes", "False": "no"}.get(value, value)
+    return str({"True": _("yes"), "False": _("no")}.get(value, value))

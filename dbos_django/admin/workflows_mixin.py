@@ -1,17 +1,15 @@
 """Defines the mixin that shows workflows on the admin pages of a project's own models."""
 
-from contextlib import suppress
 from typing import Any
 
 from django.http import HttpRequest, HttpResponse
 from django.template.response import TemplateResponse
 
 from ..arguments import subject_key
-from ..errors import InvalidArgument, WorkflowNotFound
-from ..features.handles import Handle
+from ..errors import InvalidArgument
 from ..inspection import clock
-from ..status import Status
-from . import links
+from ..status import LIVE, Status
+from . import display, links
 from .base import ModelAdmin
 from .workflow_list import newest_first, visible_workflows
 
@@ -34,9 +32,8 @@ class WorkflowsMixin(ModelAdmin):
             return response
         rows = list(newest_first(workflows.about(obj))[: _LISTED + 1])
         for row in rows:
-            if row.status != Status.SUCCESS:
-                with suppress(WorkflowNotFound):
-                    row.why = Handle(row.pk).why()
+            if row.status not in (*LIVE, Status.SUCCESS):  # The template explains the live ones.
+                row.why = display.why(row)
         # Extending whichever template was chosen keeps the project's own changes to the page.
         response.context_data = (response.context_data or {}) | {
             "dbos_parent": response.resolve_template(response.template_name),

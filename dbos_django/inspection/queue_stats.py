@@ -8,13 +8,23 @@ from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
 from django.contrib.postgres.aggregates import ArrayAgg
-from django.db.models import Count, Min, QuerySet, TextField, Value
+from django.db.models import (
+    BooleanField,
+    Count,
+    ExpressionWrapper,
+    Min,
+    Q,
+    QuerySet,
+    TextField,
+    Value,
+)
 from django.db.models.functions import Coalesce, JSONObject
 
 from ..db.django_connection import DjangoConnection
 from ..status import Status
 from . import labels, queue_limits, rows, workers
-from .workers import Requirements, Unmet
+from .why import Explainer, Hold
+from .workers import Requirements
 
 #: ``read`` examines only this many workflows of each queue, so that a page stays quick.
 DEPTH_CAP = 10_000
@@ -28,15 +38,14 @@ class QueueStats:
 
     name: str
     paused: bool
-    concurrency: int | None
     #: The ids of the workers that claim from it.
     workers: list[str]
     running: int
     #: How many workflows are enqueued. A value above ``DEPTH_CAP`` may be too low.
     depth: int = 0
     oldest_wait_ms: int | None = None
-    #: The kinds of enqueued workflow that no worker can claim, each with the reason.
-    unclaimable: dict[Requirements, Unmet] = field(default_factory=dict)
+    #: What holds its enqueued workflows back, as ``why()`` says it.
+    holds: list[Hold] = field(default_factory=list)
 
 
 def read(now: int, names: list[str] | None = None) -> dict[str, QueueStats]:
@@ -47,13 +56,12 @@ def read(now: int, names: list[str] | None = None) -> dict[str, QueueStats]:
     claiming = workers.claiming_workers(now)
     pending = _workflows().filter(status=Status.PENDING)
     running = dict(pending.values_list("queue_name").annotate(n=Count("*")))
-    found = {}
+    explainer, found = Explainer(), {}
     for name in sorted({*known, *nonempty}) if names is None else names:
         queue = known.get(name)
         stats = found[name] = QueueStats(
             name=name,
             paused=queue is not None and queue.paused,
-            concurrency=queue.limits.get("concurrency") if queue else None,
             workers=[w.id for w in claiming if workers.serves_queue(w.queues, name)],
             running=running.get(name, 0),
         )
@@ -61,11 +69,17 @@ def read(now: int, names: list[str] | None = None) -> dict[str, QueueStats]:
             summary = _summarize_enqueued(name)
             stats.depth = summary["depth"]
             stats.oldest_wait_ms = None if summary["since"] is None else now - summary["since"]
-            for kind in summary["kinds"] or ():
-                needs = Requirements(**kind)
-                if unmet := workers.first_unmet(needs, claiming):
-                    stats.unclaimable[needs] = unmet
+            stats.holds = _holds(explainer, stats, summary["kinds"] or [])
     return found
+
+
+def _holds(explainer: Explainer, queue: QueueStats, kinds: list[dict[str, Any]]) -> list[Hold]:
+    """Asks about an example of each kind of enqueued workflow, one that has no partition."""
+    holds = [explainer.hold(_workflows().model(**kind)) for kind in kinds]
+    if not any(holds) and not queue.running:
+        # A partition's limit is news only if the whole queue stands still.
+        holds = [explainer.hold(row) for row in enqueued(_workflows(), queue.name)[:1]]
+    return sorted(set(filter(None, holds)), key=lambda hold: (hold.by.value, hold.sentence))
 
 
 def _workflows() -> QuerySet[Any]:
@@ -85,11 +99,13 @@ def _summarize_enqueued(queue: str) -> dict[str, Any]:
 def enqueued(workflows: QuerySet[Any], queue: str) -> QuerySet[Any]:
     """Selects a queue's enqueued workflows.
 
-    They are ordered like the ``dbos_ready`` index, so that Postgres uses that index even when its
-    statistics are out of date.
+    They are ordered like the ``dbos_ready`` index: by partition, and within each as workers claim
+    them. Postgres then uses that index even when its statistics are out of date.
     """
     partition = Coalesce("queue_partition_key", Value(""), output_field=TextField())
-    return workflows.filter(status=Status.ENQUEUED, queue_name=queue).order_by(partition)
+    fresh = ExpressionWrapper(Q(started_at_epoch_ms__isnull=True), output_field=BooleanField())
+    found = workflows.filter(status=Status.ENQUEUED, queue_name=queue)
+    return found.order_by(partition, fresh, "priority", "position")
 
 
 def nonempty_queues() -> list[str]:

@@ -5,7 +5,7 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 from django.db.models import Max, Q, QuerySet
 
 from ..formatting import HOUR
-from ..status import Reason, Status
+from ..status import UNDO_WORKFLOW, Reason, Status
 
 if TYPE_CHECKING:
     from ..models import WorkflowStatus
@@ -16,6 +16,11 @@ BLOCKED = Q(status__in=_BLOCKED_STATUSES, reason=Reason.BLOCKED)
 
 #: Workflows that are still live, and whose worker has died more than once.
 CRASH_LOOPING = Q(status__in=[Status.ENQUEUED, Status.PENDING], recovery_attempts__gte=2)
+
+#: Undo workflows that will not finish without help, so that something has not been undone.
+UNDO_FAILED = Q(name=UNDO_WORKFLOW) & (
+    Q(status__in=[Status.ERROR, Status.CANCELLED, Status.MAX_RECOVERY_ATTEMPTS_EXCEEDED]) | BLOCKED
+)
 
 #: Counting stops here, so that a health probe stays quick however many are stuck.
 CAP = 10_000

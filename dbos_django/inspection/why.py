@@ -1,150 +1,292 @@
-"""Explains in a sentence or two what a workflow is doing, for ``Handle.why()``."""
+"""Explains in a sentence or two what a workflow is doing.
 
-from typing import TYPE_CHECKING, Any
+``Handle.why()``, the commands and every page of the admin give this one answer.
+"""
+
+from enum import Enum, auto
+from functools import cached_property
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 from .. import causes, errors
 from ..db import clock
+from ..db.django_connection import DjangoConnection
 from ..db.statements import Database
-from ..formatting import local_time, stamp
+from ..formatting import SECOND, local_time, stamp
 from ..status import Reason, Status
-from . import queue_limits, rows, workers
+from ..wording import gettext as _
+from ..wording import ngettext
+from . import queue_limits, rows, stuck, workers
 from .workers import Requirements, Unmet
 
 if TYPE_CHECKING:
-    from ..models import WorkflowStatus
+    from ..models import Worker, WorkflowStatus
+
+#: A running worker fires a timer well within this time.
+_OVERDUE_MS = 5 * SECOND
 
 
 def why(db: Database, id: str) -> str:
     row = rows.all_workflows().filter(pk=id).first()
     if row is None:
         raise errors.not_found(id)
-    if row.status == Status.ENQUEUED:
-        # A blocked workflow that is queued for new code to try stays blocked until that succeeds.
-        if row.reason == Reason.BLOCKED:
-            return f"{_why_blocked(row)} {_why_queued(db, row)}"
-        return _why_queued(db, row)
-    if row.status == Status.PENDING:
-        if row.executor_id in [worker.id for worker in workers.live_workers(clock.now(db))]:
-            return f"Running on the worker {row.executor_id}."
-        return f"Its worker {row.executor_id} has gone silent, and another will take over."
-    if row.status == Status.DELAYED:
-        if row.reason == Reason.AWAITING_STEP:
-            return "Waiting for the cancelled workflow's running step to return, to undo it then."
-        word = "Debounced" if row.is_debounced else "Delayed"
-        return f"{word} until {_format_time(row.delay_until_epoch_ms)}."
-    if row.status == Status.SUSPENDED:
-        return why_suspended(row)
-    return _why_ended(row)
+    return Explainer(db).explain(row)
+
+
+class HeldBy(Enum):
+    """These are the kinds of thing that can keep a queued workflow from being claimed."""
+
+    PAUSE = auto()
+    LACK_OF_WORKERS = auto()
+    LIMIT = auto()
+
+
+class Hold(NamedTuple):
+    """A hold is what keeps a queued workflow from being claimed, with the sentence about it."""
+
+    by: HeldBy
+    sentence: str
+
+
+class Explainer:
+    """An explainer answers for many workflows, and reads the workers and each queue only once."""
+
+    def __init__(self, db: Database | None = None) -> None:
+        self._db = db or DjangoConnection()
+        self._queues: dict[str, queue_limits.StoredQueue | None] = {}
+        self._counts: dict[tuple[str, str | None], int] = {}
+
+    @cached_property
+    def _now(self) -> int:
+        return clock.now(self._db)
+
+    @cached_property
+    def _workers(self) -> list["Worker"]:
+        return workers.live_workers(self._now)
+
+    def explain(self, row: "WorkflowStatus") -> str:
+        if row.status == Status.ENQUEUED:
+            # A blocked workflow that is queued for new code to try stays blocked until it succeeds.
+            blocked = _why_blocked(row) if row.reason == Reason.BLOCKED else ""
+            return _sentences(blocked, self._why_queued(row), _crashes(row))
+        if row.status == Status.PENDING:
+            return _sentences(self._why_running(row), _crashes(row))
+        if row.status == Status.DELAYED:
+            return _sentences(_why_delayed(row), self._overdue(row))
+        if row.status == Status.SUSPENDED:
+            return _sentences(why_suspended(row), self._overdue(row))
+        return _sentences(_why_ended(row), _compensations(row))
+
+    def _why_running(self, row: "WorkflowStatus") -> str:
+        if row.executor_id in [worker.id for worker in self._workers]:
+            return _("Running on the worker {id}.").format(id=row.executor_id)
+        sentence = _("Its worker {id} has gone silent, and another will take over.")
+        return sentence.format(id=row.executor_id)
+
+    def _overdue(self, row: "WorkflowStatus") -> str:
+        due = row.delay_until_epoch_ms
+        if due is not None and due < self._now - _OVERDUE_MS and not self._workers:
+            return _("That time has passed, but no worker is running.")
+        return ""
+
+    def _why_queued(self, row: "WorkflowStatus") -> str:
+        if hold := self.hold(row):
+            return hold.sentence
+        return _("Queued on {queue!r}, and waiting for its turn.").format(
+            queue=row.queue_name or ""
+        )
+
+    def hold(self, row: "WorkflowStatus") -> Hold | None:
+        """Returns what holds a queued workflow back, or None if it only has to wait its turn."""
+        name = row.queue_name or ""
+        if name not in self._queues:
+            self._queues[name] = next(iter(queue_limits.known_queues(self._db, name)), None)
+        queue = self._queues[name]
+        if queue is not None and queue.paused:
+            return Hold(HeldBy.PAUSE, _("Queued on {queue!r}, which is paused.").format(queue=name))
+        needs = Requirements(row.name, name, row.application_name, row.application_version)
+        if unmet := workers.first_unmet(needs, [w for w in self._workers if not w.stopping]):
+            return Hold(HeldBy.LACK_OF_WORKERS, _why_unclaimable(needs, unmet))
+        limit = self._at_limit(row, name, queue.limits if queue else {})
+        return Hold(HeldBy.LIMIT, limit) if limit else None
+
+    def _at_limit(self, row: "WorkflowStatus", queue: str, limits: dict[str, Any]) -> str | None:
+        """Names the queue's limit which holds the workflow back, if any does."""
+        key = row.queue_partition_key
+        # A workflow that has begun has its place in its partition, and has used the rate limit.
+        if row.started_at_epoch_ms is None:
+            if key and (limit := limits.get("partition_concurrency")):
+                holders = rows.partition_holders(row, limit)
+                if len(holders) >= limit:
+                    return _partition_is_full(queue, key, holders)
+            # The starts of the whole queue are recorded under the empty partition key.
+            for partition, name in [(key, "partition_rate_limit"), ("", "rate_limit")]:
+                rate = limits.get(name)
+                if rate and partition is not None and self._count(queue, partition) >= rate[0]:
+                    return _rate_is_reached(queue, partition, *rate)
+        if (limit := limits.get("concurrency")) and self._count(queue, None) >= limit:
+            sentence = _("Queued on {queue!r}, which is at its concurrency limit of {limit:,}.")
+            return sentence.format(queue=queue, limit=limit)
+        return None
+
+    def _count(self, queue: str, partition: str | None) -> int:
+        """Counts a partition's recent starts or, with None, the queue's running workflows."""
+        if (queue, partition) not in self._counts:
+            self._counts[queue, partition] = (
+                rows.running_count(queue)
+                if partition is None
+                else rows.recent_starts(queue, partition, self._now)
+            )
+        return self._counts[queue, partition]
+
+
+def _sentences(*sentences: str) -> str:
+    return " ".join(filter(None, sentences))
 
 
 def _format_time(epoch_ms: int | None) -> str:
     return stamp(local_time(epoch_ms or 0))
 
 
+def _crashes(row: "WorkflowStatus") -> str:
+    if not (count := row.recovery_attempts):
+        return ""
+    sentence = ngettext(
+        "Its worker has died {count} time.", "Its worker has died {count} times.", count
+    )
+    return sentence.format(count=count)
+
+
+def _why_delayed(row: "WorkflowStatus") -> str:
+    if row.reason == Reason.AWAITING_STEP:
+        return _("Waiting for the cancelled workflow's running step to return, to undo it then.")
+    sentence = _("Debounced until {time}.") if row.is_debounced else _("Delayed until {time}.")
+    return sentence.format(time=_format_time(row.delay_until_epoch_ms))
+
+
 def _why_blocked(row: "WorkflowStatus") -> str:
-    cause = str(row.current_cause or "cannot continue with this code").rstrip(".")
     if row.status == Status.ENQUEUED:
-        advice = "It has been queued again, for a worker with different code to try."
+        advice = _("It has been queued again, for a worker with different code to try.")
     elif row.error_type:  # A bug blocked it. Otherwise the code does not fit its history.
-        advice = (
+        advice = _(
             "Deploy a fix and it continues by itself. If the cause was not in the code, fix that "
             "and retry it. To give up and compensate, cancel it."
         )
     else:
-        advice = (
+        advice = _(
             "Deploy code that fits its history and it continues by itself, or fork it from a step "
             "before the change."
         )
-    return f"Blocked: it {cause}. {advice}"
+    if (cause := row.current_cause) is None:
+        return _sentences(_("Blocked: it cannot continue with this code."), advice)
+    # Translators: The cause is a clause, such as "raised KeyError in its body".
+    return _sentences(_("Blocked: it {cause}.").format(cause=str(cause).rstrip(".")), advice)
 
 
 def why_suspended(row: "WorkflowStatus") -> str:
     """Says why a suspended or blocked workflow is not running, and what to do about it."""
     if row.reason == Reason.BLOCKED:
         return _why_blocked(row)
-    cause, wake_time = (
-        str(row.current_cause or "").rstrip("."),
-        _format_time(row.delay_until_epoch_ms),
-    )
-    if row.reason == Reason.RELEASED and row.outages:
-        times = f" {row.outages:,} times in a row" if row.outages > 1 else ""
-        return (
-            f"Interrupted{times}: it {cause}. It is tried again at {wake_time}, and continues by "
-            "itself once the database recovers."
+    if row.reason == Reason.RELEASED and row.outages == 1:
+        sentence = _(
+            "Interrupted: it {cause}. It is tried again at {time}, and continues by itself once "
+            "the database recovers."
         )
-    if row.reason == Reason.RELEASED:
-        return f"Released by its worker, to be tried again shortly: it {cause}."
-    if row.delay_until_epoch_ms is None:
-        return f"Waiting for {cause}."
-    if row.current_cause == causes.Timer():
-        return f"Asleep until {wake_time}."
-    return f"Waiting for {cause}, until {wake_time} at the latest."
+    elif row.reason == Reason.RELEASED and row.outages:
+        sentence = ngettext(
+            "Interrupted {count:,} time in a row: it {cause}. It is tried again at {time}, and "
+            "continues by itself once the database recovers.",
+            "Interrupted {count:,} times in a row: it {cause}. It is tried again at {time}, and "
+            "continues by itself once the database recovers.",
+            row.outages,
+        )
+    elif row.reason == Reason.RELEASED:
+        sentence = _("Released by its worker, to be tried again shortly: it {cause}.")
+    elif row.delay_until_epoch_ms is None:
+        # Translators: The cause is a thing, such as "a message" or "the result of 'order-7'".
+        sentence = _("Waiting for {cause}.")
+    elif row.current_cause == causes.Timer():
+        sentence = _("Asleep until {time}.")
+    else:
+        sentence = _("Waiting for {cause}, until {time} at the latest.")
+    cause, time = str(row.current_cause or "").rstrip("."), _format_time(row.delay_until_epoch_ms)
+    return sentence.format(cause=cause, time=time, count=row.outages)
 
 
 def _why_ended(row: "WorkflowStatus") -> str:
-    undo = f" Its compensations run as {row.undo_id!r}." if row.undo_id else ""
     if row.status == Status.SUCCESS:
-        return f"Succeeded at {_format_time(row.completed_at)}."
-    if row.status == Status.ERROR:
-        place = f" in the step {row.failed_step}" if row.failed_step else ""
-        return f"Failed with {row.error_type or 'an error'}{place}.{undo}"
-    if row.status == Status.CANCELLED:
-        cause = " because its timeout passed" if row.reason == Reason.DEADLINE else ""
-        return f"Cancelled{cause} at {_format_time(row.completed_at or row.updated_at)}.{undo}"
-    # The only status left is MAX_RECOVERY_ATTEMPTS_EXCEEDED.
-    return f"Stopped after {row.recovery_attempts} crashes of its workers. Retry it after a fix."
+        sentence = _("Succeeded at {time}.")
+    elif row.status == Status.ERROR and row.failed_step:
+        sentence = _("Failed with {error} in the step {step}.")
+    elif row.status == Status.ERROR:
+        sentence = _("Failed with {error}.")
+    elif row.status == Status.CANCELLED and row.reason == Reason.DEADLINE:
+        sentence = _("Cancelled because its timeout passed at {time}.")
+    elif row.status == Status.CANCELLED:
+        sentence = _("Cancelled at {time}.")
+    else:  # The only status left is MAX_RECOVERY_ATTEMPTS_EXCEEDED.
+        sentence = ngettext(
+            "Stopped after {count} crash of its worker. Retry it after a fix.",
+            "Stopped after {count} crashes of its workers. Retry it after a fix.",
+            row.recovery_attempts or 0,
+        )
+    return sentence.format(
+        time=_format_time(row.completed_at or row.updated_at),
+        error=row.error_type or _("an error"),
+        step=row.failed_step,
+        count=row.recovery_attempts,
+    )
 
 
-def _why_queued(db: Database, row: "WorkflowStatus") -> str:
-    name, now = row.queue_name or "", clock.now(db)
-    queue = next(iter(queue_limits.known_queues(db, name)), None)
-    if queue is not None and queue.paused:
-        return f"Queued on {name!r}, which is paused."
-    needs = Requirements(row.name, name, row.application_name, row.application_version)
-    if unmet := workers.first_unmet(needs, workers.claiming_workers(now)):
-        return f"Queued on {name!r}, but {why_unclaimable(needs, unmet)}."
-    limit = _at_limit(row, queue.limits if queue else {}, now)
-    return f"Queued on {name!r}, {limit or 'and waiting for its turn'}."
+def _compensations(row: "WorkflowStatus") -> str:
+    if row.undo_id is None:
+        return ""
+    if rows.all_workflows().filter(stuck.UNDO_FAILED, pk=row.undo_id).exists():
+        sentence = _("Undo failed: its compensations, in {id!r}, have not all succeeded.")
+    else:
+        sentence = _("Its compensations run as {id!r}.")
+    return sentence.format(id=row.undo_id)
 
 
-def why_unclaimable(needs: Requirements, unmet: Unmet) -> str:
-    """Returns a clause that says what the workers of a queue lack."""
-    return {
-        Unmet.ANY_WORKER: "no worker is running: start one with `manage.py runworkflows`",
-        Unmet.QUEUE: "no worker serves this queue",
-        Unmet.NAME: f"no worker on it knows the name {needs.name!r}",
-        Unmet.APPLICATION: f"no worker on it has the application name {needs.application_name!r}",
-        Unmet.VERSION: f"no worker on it has the application version {needs.application_version!r}",
-    }[unmet]
+def _why_unclaimable(needs: Requirements, unmet: Unmet) -> str:
+    """Says what the workers of a queue lack."""
+    sentences = {
+        Unmet.ANY_WORKER: _(
+            "Queued on {queue_name!r}, but no worker is running: start one with "
+            "`manage.py runworkflows`."
+        ),
+        Unmet.QUEUE: _("Queued on {queue_name!r}, but no worker serves this queue."),
+        Unmet.NAME: _("Queued on {queue_name!r}, but no worker on it knows the name {name!r}."),
+        Unmet.APPLICATION: _(
+            "Queued on {queue_name!r}, but no worker on it has the application name "
+            "{application_name!r}."
+        ),
+        Unmet.VERSION: _(
+            "Queued on {queue_name!r}, but no worker on it has the application version "
+            "{application_version!r}."
+        ),
+    }
+    return sentences[unmet].format_map(needs._asdict())
 
 
-def _at_limit(row: "WorkflowStatus", limits: dict[str, Any], now: int) -> str | None:
-    """Returns a clause that names the queue's limit which holds the workflow back, if any does."""
-    key = row.queue_partition_key
-    # A workflow that has begun already has its place in its partition, and has used the rate limit.
-    if row.started_at_epoch_ms is None:
-        if key and (limit := limits.get("partition_concurrency")):
-            holders = rows.partition_holders(row, limit)
-            if len(holders) >= limit:
-                others = f" and {limit - 1:,} more" * (limit > 1)
-                return f"where {holders[0]!r}{others} must first leave the partition {key!r}"
-        if key is not None and (rate := _reached_rate(row, limits, key, now)):
-            return f"whose partition {key!r} is at its rate limit of {rate}"
-        if rate := _reached_rate(row, limits, None, now):
-            return f"which is at its rate limit of {rate}"
-    if (limit := limits.get("concurrency")) and rows.running_count(row.queue_name) >= limit:
-        return f"which is at its concurrency limit of {limit:,}"
-    return None
+def _partition_is_full(queue: str, key: str, holders: list[str]) -> str:
+    if more := len(holders) - 1:
+        sentence = _(
+            "Queued on {queue!r}, where {id!r} and {more:,} more must first leave the partition "
+            "{key!r}."
+        )
+    else:
+        sentence = _("Queued on {queue!r}, where {id!r} must first leave the partition {key!r}.")
+    return sentence.format(queue=queue, id=holders[0], more=more, key=key)
 
 
-def _reached_rate(
-    row: "WorkflowStatus", limits: dict[str, Any], partition: str | None, now: int
-) -> str | None:
-    """Describes a partition's rate limit, or with None the whole queue's, if it is used up."""
-    if not (rate := limits.get("rate_limit" if partition is None else "partition_rate_limit")):
-        return None
-    starts, period_ms = rate
-    # The starts of the whole queue are recorded under the empty partition key.
-    if rows.recent_starts(row.queue_name, partition or "", now) < starts:
-        return None
-    return f"{starts:,} starts in {period_ms / 1000:g} s"
+def _rate_is_reached(queue: str, key: str, starts: int, period_ms: int) -> str:
+    if key:
+        sentence = _(
+            "Queued on {queue!r}, whose partition {key!r} is at its rate limit of {starts:,} "
+            "starts in {seconds:g} s."
+        )
+    else:
+        sentence = _(
+            "Queued on {queue!r}, which is at its rate limit of {starts:,} starts in {seconds:g} s."
+        )
+    return sentence.format(queue=queue, key=key, starts=starts, seconds=period_ms / 1000)

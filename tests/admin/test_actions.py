@@ -192,7 +192,7 @@ def test_a_topic_is_filled_in_only_if_no_other_is_awaited(admin_client):
 
 def test_a_delayed_workflow_is_released(admin_client):
     handle = ran(waiter, "w", delay=timedelta(days=1))
-    assert "console.waiter · Until " in text(admin_client.get(url("w", "release")))
+    assert "console.waiter · Delayed until " in text(admin_client.get(url("w", "release")))
     assert "1 delayed workflow will start now" in text(ask(admin_client, "resume", ["w"]))
     press(admin_client, url("w", "release"))
     testing.drain()
@@ -335,4 +335,4 @@ def test_a_schedule_is_paused_triggered_and_backfilled(admin_client):
     )
     press(admin_client, backfill, **period)
     assert log()[-1] == (name, "Backfilled 2024-01-01 00:00 to 2024-01-04 00:00 UTC: 2 runs.")
-    assert text(admin_client.get(url(name, model=Schedule)), "dbos-workflows").count("Queued") == 4
+    assert text(admin_client.get(url(name, model=Schedule)), "dbos-workflows").count("Queued on") == 4

@@ -286,7 +286,7 @@ def test_the_chart_puts_each_ending_in_its_bar_and_stops_at_its_limit(monkeypatc
         (0, "ERROR"),
         (1, "CANCELLED"),
         (23, "ERROR"),
-        (24, "ERROR"),
+        (25, "ERROR"),
     ]:
         at = now - hours * HOUR
         WorkflowStatus.objects.create(pk=uuid4(), status=status, completed_at=at)
@@ -309,15 +309,17 @@ def test_the_overview_says_why_a_queue_does_not_move(admin_client, monkeypatch):
     WorkflowStatus.objects.update(updated_at=F("updated_at") - HOUR)
     assert "No worker is running" in alerts()
     add_worker(queues=["default"])
-    assert alerts() == "The queue mail holds 2+ workflows , for up to 1 h. No worker serves it."
+    assert alerts() == (
+        "2+ workflows have waited for up to 1 h. Queued on 'mail', but no worker serves this queue."
+    )
     add_worker("two")
-    assert "No worker on it knows the name 'console.waiter'." in alerts()
+    assert "no worker on it knows the name 'console.waiter'." in alerts()
     add_worker("three", workflow_names=["console.waiter"])
     assert alerts() == ""
     dbos.queues.pause("mail")
-    assert "It is paused." in alerts()
+    assert "which is paused." in alerts()
     assert (
-        text(admin_client.get(url("mail", model=QueueState)), "dbos-workflows").count("Queued") == 3
+        text(admin_client.get(url("mail", model=QueueState)), "dbos-workflows").count("paused") == 3
     )
 
 

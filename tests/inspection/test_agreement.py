@@ -63,7 +63,7 @@ def test_the_worker_of_another_application_does_not_count(admin_client, settings
     settings.DBOS = {"APP_NAME": "shop"}
     add_worker(application_name="warehouse")
     assert run("health").error == "No worker is alive."
-    assert "No worker is running" in alerts(admin_client)
+    assert "No worker of this application is running" in alerts(admin_client)
     assert metric("dbos_workers") == 0
 
 

@@ -2,18 +2,19 @@
 {
   // A page is live if this element has data-refresh, the pause between refreshes in milliseconds.
   const page = document.getElementById("dbos-page");
-  const notices = document.querySelectorAll("#dbos-stale [data-reason]");
+  const stale = document.getElementById("dbos-stale");
   const ANSWER_WITHIN_MS = 10_000;
   const OLD_AFTER_MS = 60_000;
   let shownAt = new Date();
 
   // Shows the notice with this reason, or with null none.
   function sayStale(reason) {
-    for (const notice of notices) {
-      notice.querySelector("time").textContent = shownAt.toLocaleString(
-        document.documentElement.lang || undefined,
-      );
-      notice.hidden = notice.dataset.reason !== reason;
+    const notice = stale?.firstElementChild;
+    if (notice) {
+      const time = shownAt.toLocaleString(document.documentElement.lang || undefined);
+      notice.textContent = reason ? stale.dataset[reason].replace("{time}", time) : "";
+      notice.classList.toggle("dbos-bad", reason !== "old");
+      notice.hidden = !reason;
     }
   }
 
