@@ -63,16 +63,17 @@ from .features.schedules import editing as schedules
 from .features.schedules.declaring import schedule
 from .features.select import aselect, message, select, timer
 from .features.steps import Step, step, transaction
-from .features.streams import (
-    aclose_stream,
+from .features.streams.cursor import StreamUpdate
+from .features.streams.reading import (
+    afollow_stream,
     aread_stream,
     aread_stream_value,
-    awrite_stream,
-    close_stream,
+    follow_stream,
     read_stream,
     read_stream_value,
-    write_stream,
 )
+from .features.streams.response import StreamResponse
+from .features.streams.writing import aclose_stream, awrite_stream, close_stream, write_stream
 from .features.timers import (
     anow,
     arandom,
@@ -119,6 +120,8 @@ __all__ = [
     "StepTimeout",
     "StreamAborted",
     "StreamClosed",
+    "StreamResponse",
+    "StreamUpdate",
     "TooManyRecoveries",
     "Topic",
     "TransactionConflict",
@@ -143,6 +146,7 @@ __all__ = [
     "adelete",
     "adelete_many",
     "adeprecate_patch",
+    "afollow_stream",
     "afork",
     "afork_many",
     "agather",
@@ -180,6 +184,7 @@ __all__ = [
     "delete",
     "delete_many",
     "deprecate_patch",
+    "follow_stream",
     "fork",
     "fork_many",
     "gather",

@@ -21,7 +21,7 @@ from . import worker_connection
 from .django_connection import DjangoConnection
 from .libpq import LibpqConnection
 from .statements import Database, PostCommitEffects, Statement
-from .wake_events import WakeEvent
+from .wake_events import Wakeable
 
 CHANNEL = "dbos"
 #: After a process that is not a worker has announced new work, it announces no more for this long.
@@ -101,13 +101,13 @@ class Notifier:
         self.relay: Callable[[PostCommitEffects], None] | None = None
         self.on_notice: Callable[[Notice], None] | None = None
         self._lock = threading.Lock()
-        self._watchers: dict[str, set[WakeEvent]] = {}
+        self._watchers: dict[str, set[Wakeable]] = {}
         self._has_listener = False
         self._watched_at = 0.0
         self._quiet_until = 0.0
 
     @contextmanager
-    def watch(self, ids: Iterable[str], wake_event: WakeEvent) -> Iterator[None]:
+    def watch(self, ids: Iterable[str], wake_event: Wakeable) -> Iterator[None]:
         """Sets ``wake_event`` whenever one of these workflows may have changed."""
         keys = {key_of(id) for id in ids}
         with self._lock:

@@ -6,10 +6,14 @@ from contextlib import suppress
 from typing import Protocol
 
 
-class WakeEvent(Protocol):
-    """An event with one waiter. It clears itself when it has woken the waiter."""
+class Wakeable(Protocol):
+    """Anything that can be told, from any thread, that it should look again."""
 
     def set(self) -> None: ...
+
+
+class WakeEvent(Wakeable, Protocol):
+    """An event with one waiter. It clears itself when it has woken the waiter."""
 
     async def wait(self, seconds: float) -> bool:
         """Waits for up to ``seconds``, and returns whether the event was set."""

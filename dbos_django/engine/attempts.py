@@ -40,7 +40,6 @@ class Attempt(RunningStep):
     value: Any = None
     outcome: Outcome
     error: BaseException | None = None
-    is_abandoned = False
     #: The thread that is running a sync function.
     thread = 0
     #: Called when the attempt is abandoned and the body cannot be reached, to save the timeout.
@@ -63,8 +62,8 @@ class Attempt(RunningStep):
     ) -> None:
         super().__init__(call.body, call.id, step.name, number)
         self._call, self._step, self._args, self._kwargs = call, step, args, kwargs
-        self._is_isolated = step.may_isolate and self.run.host.isolates(step)
-        self._on_loop = step.is_async and not self._is_isolated
+        self.is_isolated = step.may_isolate and self.run.host.isolates(step)
+        self._on_loop = step.is_async and not self.is_isolated
 
     @property
     def is_outage(self) -> bool:
@@ -184,7 +183,7 @@ class Attempt(RunningStep):
         if step.isolation is not None:
             StepTransaction(self._call, self, self._work, step.isolation).commit()
             return
-        if self._is_isolated:
+        if self.is_isolated:
             self._invoke_isolated()
             return
         # A language that one step activates would not be active on replay, so it gets a copy.

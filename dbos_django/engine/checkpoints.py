@@ -54,6 +54,8 @@ class History:
     #: The names of the checkpoints that a retry has superseded, which a replay skips. They are not
     #: in ``steps``.
     superseded: dict[int, str] = field(default_factory=dict)
+    #: The steps that have no checkpoint, and whose attempts have left ``drafts`` in a stream.
+    drafted: set[int] = field(default_factory=set)
     #: If it was too large to come with the claim, and so is still empty: its size, or for one with
     #: very many steps, the size of a part. See ``large_reads``.
     left_out_bytes: int = 0
@@ -61,7 +63,9 @@ class History:
     def add(self, row: Sequence[Any]) -> None:
         """Adds a checkpoint or an unfinished step, as the statements below return them."""
         position, name, fingerprint, is_superseded = row[0], row[1], row[9], row[10]
-        if row[6] is not None:
+        if name is None:
+            self.drafted.add(position)
+        elif row[6] is not None:
             self.unfinished[position] = UnfinishedStep(name, *row[6:9])
         elif is_superseded:
             self.superseded[position] = name
@@ -286,10 +290,20 @@ _MAX_MEASURED_ROWS = 2000
 def unfinished_of(id: str) -> str:
     """Returns SQL for a workflow's unfinished steps, as rows for ``History.add``."""
     return f"""
-        SELECT DISTINCT ON (function_id) function_id, function_name, NULL, NULL, NULL, NULL,
-            attempt, started_at_epoch_ms, due_at_epoch_ms, NULL::bigint, NULL::bool
-        FROM dbos_step_attempts WHERE workflow_uuid = {id}
-        ORDER BY function_id DESC, attempt DESC
+        (
+            SELECT DISTINCT ON (function_id) function_id, function_name, NULL, NULL, NULL, NULL,
+                attempt, started_at_epoch_ms, due_at_epoch_ms, NULL::bigint, NULL::bool
+            FROM dbos_step_attempts WHERE workflow_uuid = {id}
+            ORDER BY function_id DESC, attempt DESC
+        )
+        UNION ALL
+        -- A row with no name stands for a draft.
+        SELECT function_id, NULL, NULL, NULL, NULL, NULL, NULL, NULL, NULL, NULL, NULL
+        FROM dbos_stream_drafts d
+        WHERE workflow_uuid = {id} AND discarded_at IS NULL AND NOT EXISTS (
+            SELECT FROM dbos_operation_outputs
+            WHERE workflow_uuid = d.workflow_uuid AND function_id = d.function_id OFFSET 0
+        )
     """
 
 

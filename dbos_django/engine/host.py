@@ -77,6 +77,13 @@ class RunHost(ABC):
     #: It goes on without an attempt that ignores its timeout. See ``Attempt.abandon``.
     abandons_attempts = False
 
+    #: It has ``save_soon``, so a step need not wait for the commit of each stream value.
+    batches_streams = False
+
+    def save_soon(self, writer: BatchWriter, row: Write, then: Callable[[], None]) -> None:
+        """Commits a write in the background. Calls ``then`` if it passed the ownership check."""
+        raise NotImplementedError
+
     @property
     def loop_is_blocked(self) -> bool:
         return False

@@ -284,6 +284,8 @@ async def commit_unrecorded(
     if call.scope is None:
         transaction = Transaction(work, single=single, repeatable=repeatable)
     else:
+        if call.scope.drafts is not None:
+            await call.scope.drafts.flush_before_call(is_async=call.is_async)
         transaction = StepCallTransaction(
             call.scope, work, writes=writes, single=single, repeatable=repeatable
         )

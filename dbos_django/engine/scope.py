@@ -36,6 +36,8 @@ class RunningStep:
     timed_out = False
     #: Set once the abort has cancelled its query. It exists only after an abort.
     cancel_sent: threading.Event
+    #: The workflow has gone on without it. See ``attempts.Attempt``.
+    is_abandoned = False
     #: Its function has returned or raised.
     over = False
     #: Its ``@transaction`` is being committed, so it is too late for the timeout to undo it.
@@ -58,6 +60,8 @@ class RunningStep:
     keys: Any = None
     #: The model instances that have been loaded for it, by row.
     instances: dict[Row, Model] | None = None
+    #: Its ``Drafts``, once it has written to a stream.
+    drafts: Any = None
     _event: threading.Event | None = None
     _callbacks: tuple[Callable[[], object], ...] = ()
 

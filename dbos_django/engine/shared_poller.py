@@ -17,6 +17,10 @@ _POLL_SECONDS = 0.9
 POLL_SECONDS_WITHOUT_LISTENER = 0.25
 
 
+def poll_seconds() -> float:
+    return _POLL_SECONDS if notifier.listening else POLL_SECONDS_WITHOUT_LISTENER
+
+
 class SharedPoller:
     """A registry of waits, which checks all of them with one query.
 
@@ -51,9 +55,7 @@ class SharedPoller:
 
     @property
     def _due(self) -> float:
-        return self._polled_at + (
-            _POLL_SECONDS if notifier.listening else POLL_SECONDS_WITHOUT_LISTENER
-        )
+        return self._polled_at + poll_seconds()
 
     def _take_turn(self) -> bool:
         """Returns whether the caller should poll now. It is true for only one of the waiters."""

@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 from .. import causes
 from ..db.ownership import BatchWriter, Write
 from ..errors import TransactionConflict
-from . import checkpoints, error_results, references, reporting, suspending
+from . import checkpoints, draft_writes, error_results, references, reporting, suspending
 from .attempts import Attempt
 from .definitions import StepDefinition
 from .durable_call import DurableCall
@@ -27,7 +27,10 @@ async def run_step(
             number, due = earlier.number + 1, earlier.due
     if run.has_references:
         step = references.loading(step)
+    has_drafts = call.id in run.history.drafted
     while True:
+        if has_drafts:
+            await _discard_drafts(call)
         if due is not None:
             await _back_off(call, causes.NextAttempt(name, number), due, has_tried=has_tried)
         if not run.may_work():
@@ -38,6 +41,9 @@ async def run_step(
         await attempt.make()
         if not (attempt.over or attempt.is_abandoned):
             continue
+        has_drafts = attempt.drafts is not None or attempt.is_isolated
+        if attempt.drafts is not None:
+            await _commit_drafts(call, attempt)
         if attempt.error is None and not attempt.timed_out and not attempt.is_abandoned:
             if step.isolation is None:
                 await call.checkpoint(name, attempt.outcome, attempt.started)
@@ -57,6 +63,22 @@ async def _back_off(call: DurableCall, cause: causes.Cause, due: int, *, has_tri
     # After a crash the job keeps its place, because suspending would reset its count of crashes.
     elif has_tried or due > run.now() or not (claim.fresh or claim.crashes):
         raise run.halt(Suspended.outside_queue(cause, due))
+
+
+async def _commit_drafts(call: DurableCall, attempt: Attempt) -> None:
+    """Commits the attempt's last stream values, so that all of them precede its checkpoint."""
+    drafts = attempt.drafts
+    if drafts.has_pending:
+        await call.save(draft_writes.write_drafts, drafts.row())
+    if attempt.error is None and not attempt.is_committing:
+        attempt.error = drafts.error
+
+
+async def _discard_drafts(call: DurableCall) -> None:
+    """Tells readers to forget the stream values of the step's earlier attempts."""
+    if not call.body.may_work():
+        await suspending.until_allowed(call)
+    await call.save(draft_writes.discard_drafts, {"step": call.id})
 
 
 class _FailedAttempt(NamedTuple):

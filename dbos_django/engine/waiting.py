@@ -68,28 +68,36 @@ class Wait(ABC):
 
     def timed_out(self) -> Outcomes:
         """Returns the outcomes to use when the timeout has passed."""
-        error = WaitTimeout(f"The time ran out while waiting for {self.condition().cause}.")
-        return {0: Outcome.raising(error)}
+        return {0: Outcome.raising(timeout_error(self.condition().cause))}
+
+
+def timeout_error(cause: object) -> WaitTimeout:
+    return WaitTimeout(f"The time ran out while waiting for {cause}.")
+
+
+def _span_or_moment(timeout: arguments.When | None) -> tuple[int | None, int | None]:
+    return arguments.span_or_moment(0 if arguments.is_negative(timeout) else timeout, "timeout")
+
+
+def seconds_of(timeout: arguments.When | None) -> float:
+    """Returns how long a wait outside a body may take, from now."""
+    span, moment = _span_or_moment(timeout)
+    if moment is not None:
+        return moment / 1000 - time.time()
+    return math.inf if span is None else span / 1000
 
 
 async def watch(call: DurableCall, watched: Wait, timeout: arguments.When | None) -> Outcomes:
     """Probes until the wait ends or times out, and returns its outcomes."""
-    span, moment = arguments.span_or_moment(
-        0 if arguments.is_negative(timeout) else timeout, "timeout"
-    )
     wake_event = watched.wake_event or call.wake_event()
     # Subscribe before the first probe, so that a change just after the probe is not missed.
     with notifier.watch(watched.ids, wake_event):
         if call.run is not None:
-            return await _in_body(call, watched, wake_event, span, moment)
-        if moment is not None:
-            span = moment - round(time.time() * 1000)
+            return await _in_body(call, watched, wake_event, *_span_or_moment(timeout))
         if call.scope is not None:
             call.scope.on_abort(wake_event.set)
         try:
-            return await _in_memory(
-                call, watched, wake_event, math.inf if span is None else span / 1000
-            )
+            return await _in_memory(call, watched, wake_event, seconds_of(timeout))
         finally:
             if call.scope is not None:
                 call.scope.forget(wake_event.set)

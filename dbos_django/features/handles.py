@@ -3,7 +3,6 @@
 from collections.abc import Iterable
 from dataclasses import dataclass, field
 from datetime import datetime
-from functools import partial
 from typing import Any, Generic, Literal, TypeVar, overload
 
 from asgiref.sync import markcoroutinefunction
@@ -18,9 +17,10 @@ from ..errors import InvalidArgument
 from ..inspection import why
 from ..serialization.classes import stored_in
 from ..status import Status, StepName
-from . import results, streams
+from . import results
 from .events import all_events
 from .results import result_of, results_of
+from .streams.pages import NO_PAGE, PageRequest, read_page
 
 R = TypeVar("R")
 R_co = TypeVar("R_co", covariant=True)
@@ -52,6 +52,10 @@ class Progress:
     offset: int
     #: The workflow has ended, and nothing is left to read.
     done: bool
+    #: The offset of each of the values.
+    offsets: list[int] = field(default_factory=list, compare=False)
+    #: The offsets of earlier values that are to be forgotten, because their step has run again.
+    discarded: list[int] = field(default_factory=list)
 
 
 @stored_in("dbos_django.calls.handles")
@@ -127,17 +131,22 @@ class Handle(arguments.Reference, Generic[R_co]):
         def work(db: Database) -> Progress:
             # The status is read first. If it says ended, what is read after it is complete.
             status = Status(results.read_status(db, self.id))
-            read = partial(streams.read_page, db, self.id)
-            page = read(key, offset, streams.PAGE).values if key else []
+            page = read_page(db, PageRequest(self.id, key, offset)) if key else NO_PAGE
             events = all_events(db, self.id)
-            following = offset + len(page)
-            more = key and page and read(key, following, 1).values
+            following = max(page.values, default=offset - 1) + 1
+            more = (
+                key
+                and page.values
+                and read_page(db, PageRequest(self.id, key, following, 1)).values
+            )
             return Progress(
                 status=status,
                 events={name: outcome.decode() for name, outcome in events.items()},
-                values=[outcome.decode() for outcome in page],
+                values=[outcome.decode() for outcome in page.values.values()],
                 offset=following,
                 done=status.ended and not more,
+                offsets=list(page.values),
+                discarded=page.discarded,
             )
 
         return await operations.read(call, StepName.PROGRESS, work)

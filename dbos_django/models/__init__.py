@@ -16,7 +16,7 @@ from .workflows import WorkflowInput, WorkflowOutput, WorkflowQuerySet, Workflow
 
 from .engine import AbandonedAttempt, Waiter, WakeUp, Worker
 from .history import OperationOutput, StepAttempt
-from .messaging import Notification, StreamValue, WorkflowEvent, WorkflowEventHistory
+from .messaging import Notification, StreamDraft, StreamValue, WorkflowEvent, WorkflowEventHistory
 from .queues import QueueState, RateUse
 from .receipts import Receipt
 from .schedules import Schedule, ScheduleQuerySet
@@ -31,6 +31,7 @@ __all__ = [
     "Schedule",
     "ScheduleQuerySet",
     "StepAttempt",
+    "StreamDraft",
     "StreamValue",
     "Waiter",
     "WakeUp",

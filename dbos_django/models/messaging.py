@@ -110,11 +110,48 @@ class StreamValue(KeyedValue):
     workflow = workflow_relation("stream_values")
     offset = models.IntegerField()
     function_id = models.IntegerField(db_default=0)
+    # The ``StreamDraft`` that it belongs to, if a step wrote it, and whether that was discarded.
+    draft = models.BigIntegerField(null=True)
+    discarded = models.BooleanField(null=True)
 
     objects = EngineManager["StreamValue"]()
 
     class Meta(KeyedValue.Meta):
         db_table = "dbos_streams"
+
+
+class StreamDraft(models.Model):
+    """The values that one attempt of a step has written to one stream."""
+
+    draft = models.BigIntegerField(primary_key=True)
+    # The workflow and the step that wrote it.
+    workflow_uuid = id_field()
+    function_id = models.IntegerField()
+    # The workflow that has the stream. It is the same one, or its root.
+    stream_uuid = id_field()
+    key = models.TextField()
+    first_offset = models.IntegerField()
+    # How many values have been committed in batches, so that a repeated batch adds none twice.
+    written = models.IntegerField(db_default=0)
+    # The stream's length when it was discarded. A reader that is further on already knows.
+    discarded_at = models.IntegerField(null=True)
+
+    objects = EngineManager["StreamDraft"]()
+
+    class Meta:
+        db_table = "dbos_stream_drafts"
+        default_permissions = ()
+        indexes = [
+            models.Index(fields=["workflow_uuid", "function_id"], name="dbos_drafts_of_step"),
+            models.Index(
+                fields=["stream_uuid", "key", "discarded_at"],
+                condition=Q(discarded_at__isnull=False),
+                name="dbos_discarded_drafts",
+            ),
+        ]
+
+    def __str__(self) -> str:
+        return f"draft of {self.key} of {self.stream_uuid}"
 
 
 post_save.connect(keep_order, Notification)

@@ -57,6 +57,7 @@ class Executor:
             *([] if state.is_solo else [self._scheduler, Pruner()]),
             self._poller,
             pool.checkpoints,
+            pool.streams,
             pool.outcomes,
             pool.reporter,
         ]

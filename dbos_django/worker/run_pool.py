@@ -35,6 +35,7 @@ from .options import WorkerOptions
 from .outcome_writer import OutcomeWriter
 from .reporter import Reporter
 from .service import logger
+from .stream_writer import StreamWriter
 from .thread_pool import ThreadPool
 
 T = TypeVar("T")
@@ -52,7 +53,7 @@ _SOLO_HEAD_START_SECONDS = 2
 class RunPool(RunHost):
     """It is the host of an executor's runs."""
 
-    abandons_attempts = True
+    abandons_attempts = batches_streams = True
     _was_signalled = False
 
     def __init__(
@@ -65,6 +66,7 @@ class RunPool(RunHost):
         #: The attempts that were abandoned and still run, and since when.
         self.abandoned: dict[Attempt, float] = {}
         self.checkpoints = CheckpointWriter()
+        self.streams = StreamWriter()
         self.outcomes = OutcomeWriter(lambda: self.is_busy)
         self.reporter = Reporter()
         self.loop = LoopThread()
@@ -272,6 +274,9 @@ class RunPool(RunHost):
 
     def asave(self, writer: BatchWriter, row: Write) -> asyncio.Future[bool]:
         return self.checkpoints.asave(writer, row)
+
+    def save_soon(self, writer: BatchWriter, row: Write, then: Callable[[], None]) -> None:
+        self.streams.save_soon(writer, row, then)
 
     def in_thread(self, fn: Callable[[], T]) -> Future[T]:
         future = self.threads.submit(fn)

@@ -86,7 +86,9 @@ def charge(order_id: int) -> str:
     order = Order.objects.get(pk=order_id)
     step = dbos.current()
     if step.attempt > 1:
-        dbos.write_stream(JOURNAL, f"No answer from the gateway. Attempt {step.attempt}.")
+        dbos.write_stream(
+            JOURNAL, f"No answer from the gateway. Attempt {step.attempt}.", keep=True
+        )
     # The key is the same on every attempt and after a crash, so the card is charged once.
     key = step.idempotency_key
     return gateway.charge(order.card, order.total, reference=order.workflow_id, key=key)

@@ -12,16 +12,17 @@ from dbos_django.db.django_connection import DjangoConnection
 from dbos_django.db.ownership import LatestCheckpoints
 from dbos_django.db.statements import Statement
 from dbos_django.db.worker_connection import WorkerConnection
-from dbos_django.engine import checkpoints, wakeups
+from dbos_django.engine import checkpoints, draft_writes, drafts, wakeups
 from dbos_django.engine.claim import Claimant
 from dbos_django.engine.outcomes import Outcome
 from dbos_django.engine.run_results import ContinuedAsNew, Succeeded, Suspended, WaitCondition
-from dbos_django.features import blocking, events, messages, publishing, results, streams
+from dbos_django.features import blocking, events, messages, publishing, results
 from dbos_django.features.blocking import requeue_blocked
 from dbos_django.features.lifecycle import cancelling, targets
 from dbos_django.features.queues import claims
 from dbos_django.features.queues.claiming import Claimer
 from dbos_django.features.start import inserts
+from dbos_django.features.streams import pages, writing
 from dbos_django.serialization import dump
 from dbos_django.worker import leases, saving
 
@@ -110,7 +111,7 @@ def life_cycle(db):
         checkpoints.steps(db, id, slice(0, None))
         events._save_event(db, publishing.Publisher(id, 3), "k", dump(1))
         events._read_event(db, id, "k")
-        streams._insert_value(db, publishing.Publisher(id, 4), "k", dump(1))
+        writing._insert_value(db, publishing.Publisher(id, 4), "k", dump(1))
         call_checkpoint = checkpoints.CallCheckpoint(
             caller=id,
             owner=first["owner"],
@@ -120,11 +121,17 @@ def life_cycle(db):
             fingerprint=0,
             now=0,
         )
-        assert streams._insert_with_checkpoint(db, call_checkpoint, "k", dump(2))
+        assert writing._insert_with_checkpoint(db, call_checkpoint, "k", dump(2))
         child = inserts.NewWorkflow(id=f"{id}-7", inputs="{}", format="")
         common = inserts.SharedFields(name="unplanned", queue="other", parent=id)
         assert inserts.insert(db, common, [child], call_checkpoint | {"step": 7})
-        streams.read_page(db, id, "k", 0, 10)
+        pages.read_page(db, pages.PageRequest(id, "k", 0))
+        step = Mock(step_id=8, latest_checkpoints=[2], run=Mock(with_owner=first.__or__))
+        unsaved = drafts.Drafts(step)
+        unsaved.add(unsaved.draft("k", to_root=True), dump(3))
+        assert not draft_writes.write_drafts(db, [unsaved.row()])
+        assert not draft_writes.discard_drafts(db, [first | {"step": 8}])
+        assert pages.read_page(db, pages.PageRequest(id, "k", 3)).discarded == [2]
         message = {
             "to": id,
             "topic": "t",

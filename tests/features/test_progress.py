@@ -119,7 +119,8 @@ def subscribe(worker, settings):
 
 def next_event(response):
     lines = iter(lambda: response.readline().decode().strip(), "")
-    return dict(line.split(": ", 1) for line in lines)
+    event = dict(line.split(": ", 1) for line in lines)
+    return next_event(response) if "retry" in event else event
 
 
 def test_server_sent_events_arrive_live_and_go_on_after_a_reconnect(client, subscribe):

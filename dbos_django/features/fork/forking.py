@@ -194,7 +194,7 @@ _FORK = Statement(
         INSERT INTO dbos_streams (workflow_uuid, key, "offset", function_id, value, serialization)
         SELECT point.id, key, row_number() OVER (PARTITION BY point.id, key ORDER BY "offset") - 1,
             function_id, value, serialization
-        FROM {source_rows("dbos_streams")} WHERE function_id < point.step
+        FROM {source_rows("dbos_streams")} WHERE function_id < point.step AND discarded IS NOT TRUE
     )
     -- Every message is copied. Those received before the restart point stay marked as received, so
     -- that their idempotency keys still count and a fork of this fork can receive them again.

@@ -82,6 +82,7 @@ BEGIN
     FROM noted, LATERAL (
         SELECT function_id, value, serialization FROM dbos_streams
         WHERE workflow_uuid = dbos._source_of(fork) AND key = noted.key AND "offset" = noted."offset"
+            AND discarded IS NOT TRUE
         LIMIT 1
     ) source;
     RETURN NULL;

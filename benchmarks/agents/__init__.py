@@ -1,0 +1,1 @@
+"""Token streams and long conversations. Run `python -m benchmarks.agents`."""
