@@ -61,9 +61,14 @@ class RequestState(StrEnum):
 
 
 DEFAULT_QUEUE = "default"
-#: DBOS's own clients put workflows here when they name no queue. Workers that serve the default
-#: queue serve this one too.
+#: DBOS's own clients put workflows here when they name no queue.
 INTERNAL_QUEUE = "_dbos_internal_queue"
+#: ``exclusive`` workflows are on this queue, with their model instance as the partition.
+EXCLUSIVE_QUEUE = "dbos.exclusive"
+#: Workers that serve the default queue serve these too.
+SERVED_WITH_DEFAULT = (INTERNAL_QUEUE, EXCLUSIVE_QUEUE)
+#: The built-in workflow that holds a cancelled workflow's lock while its step is still running.
+UNLOCK_WORKFLOW = "dbos.unlock"
 #: The built-in workflow that runs compensations.
 UNDO_WORKFLOW = "dbos.undo"
 

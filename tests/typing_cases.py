@@ -68,7 +68,7 @@ class Team(Group):
     def rename(self, name: str) -> int:
         return self.store(name)
 
-    @dbos.workflow(timeout=1)
+    @dbos.workflow(exclusive=True)
     async def notify(self, *, loudly: bool) -> str:
         return await self.mail(1)
 

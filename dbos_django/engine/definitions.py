@@ -65,6 +65,8 @@ class WorkflowDefinition(Function):
     pause_on: tuple[type[BaseException], ...] = ()
     #: True if it is defined in a class and takes ``self``.
     is_method: bool = False
+    #: True if it runs one at a time for each model instance, which is its first argument.
+    exclusive: bool = False
     #: True if the workflows that it starts become its children.
     has_children: bool = True
     #: Set if it is a job, whose whole body is this step.

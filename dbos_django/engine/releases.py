@@ -7,7 +7,7 @@ from typing import Literal, TypedDict
 
 from ..db.ownership import ANY_OWNED, EACH_OWNED, NotWritten, Write, not_written, owned_batch
 from ..db.statements import Database
-from ..status import Reason
+from ..status import EXCLUSIVE_QUEUE, Reason
 from .checkpoints import REPLACE_ATTEMPT
 
 
@@ -115,7 +115,7 @@ def write_suspensions(db: Database, rows: list[Write]) -> dict[int, NotWritten]:
 
 _WRITE_RELEASES = owned_batch(
     "write_releases",
-    "unclaim bool",
+    "unclaim bool, lock text",
     f"""
     released AS (
         UPDATE dbos_workflow_status w SET
@@ -127,20 +127,24 @@ _WRITE_RELEASES = owned_batch(
                 WHEN unclaim AND w.workflow_deadline_epoch_ms - w.workflow_timeout_ms
                     = w.started_at_epoch_ms THEN NULL
                 ELSE w.workflow_deadline_epoch_ms
-            END
+            END,
+            -- A workflow that needs a lock moves to its line, without its old queue's dedup key.
+            queue_name = CASE WHEN lock IS NULL THEN w.queue_name ELSE '{EXCLUSIVE_QUEUE}' END,
+            queue_partition_key = coalesce(lock, w.queue_partition_key),
+            deduplication_id = CASE WHEN lock IS NULL THEN w.deduplication_id END
         {EACH_OWNED}
     )
     """,
 )
 
 
-def release_row(*, unclaim: bool = False) -> Write:
+def release_row(*, unclaim: bool = False, lock: str | None = None) -> Write:
     """Returns the values for one release.
 
     It asks for no checkpoint to be checked, because a run must be able to release its workflow
     after the database has lost one.
     """
-    return {"unclaim": unclaim, "after": []}
+    return {"unclaim": unclaim, "lock": lock, "after": []}
 
 
 def write_releases(db: Database, rows: list[Write]) -> dict[int, NotWritten]:

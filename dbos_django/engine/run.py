@@ -63,6 +63,8 @@ class WorkflowRun:
     has_references = False
     #: The reference that is the workflow's first argument, which is ``self`` in a method.
     instance: Any = None
+    #: True while an exclusive workflow waits for a child to which it has lent its lock.
+    is_lending = False
     #: The id of the thread that runs the body.
     thread = 0
     #: The calls in progress, if the workflow is async.

@@ -103,6 +103,8 @@ class Released:
     message: str = ""
     #: True if this was its first claim and it never started, so the claim is undone.
     unclaim: bool = False
+    #: The key of the lock that an exclusive workflow must wait for, if it does not hold it.
+    lock: str | None = None
 
 
 @dataclass(slots=True)

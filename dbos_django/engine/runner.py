@@ -7,9 +7,10 @@ from functools import partial
 from typing import Any
 
 from .. import causes, context, failures, forks, serialization
-from ..errors import SerializationError, UsageError
+from ..errors import InvalidArgument, SerializationError, UsageError
 from ..serialization import instances
 from ..serialization.references import ModelReference
+from ..status import EXCLUSIVE_QUEUE
 from . import (
     checkpoints,
     error_results,
@@ -23,6 +24,7 @@ from . import (
 from .concurrent_calls import ConcurrentCalls
 from .definitions import WorkflowDefinition
 from .durable_call import DurableCall
+from .lock_keys import lock_key
 from .run import WorkflowRun
 from .run_results import Blocked, Failed, Interrupt, Released, RunResult, Stopped, Succeeded
 from .run_transactions import BodyTransaction, outside_body
@@ -77,6 +79,13 @@ async def _execute(run: WorkflowRun) -> RunResult:
         run.has_references = True
         first = run.definition.first_argument(args, kwargs)
         run.instance = first if type(first) is ModelReference else None
+    if run.definition.exclusive and not host.dry:
+        try:
+            lock = lock_key(run.definition, args, kwargs)
+        except InvalidArgument as error:
+            return ending(run, None, error)
+        if (claim.queue, claim.partition) != (EXCLUSIVE_QUEUE, lock):
+            return Released(unclaim=True, lock=lock)
     try:
         if claim.context:
             context.decode(claim.context)

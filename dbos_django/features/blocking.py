@@ -11,7 +11,7 @@ from ..conf import config
 from ..db.ownership import EACH_OWNED, NotWritten, Write, not_written, owned_batch
 from ..db.statements import Database, Statement, among
 from ..engine import definitions
-from ..status import DEFAULT_QUEUE, INTERNAL_QUEUE, Reason
+from ..status import DEFAULT_QUEUE, SERVED_WITH_DEFAULT, Reason
 from .retry import reopening
 from .retry.retrying import retry_awaited
 
@@ -112,7 +112,7 @@ _BLOCKED_HERE = f"""
 def _served(names: list[str], queues: list[str] | None) -> dict[str, object]:
     """Returns the parameters of ``_BLOCKED_HERE``: the workflows and queues of one worker."""
     if queues is not None and DEFAULT_QUEUE in queues:
-        queues = [*queues, INTERNAL_QUEUE]
+        queues = [*queues, *SERVED_WITH_DEFAULT]
     return {"names": names, "queues": queues, "app": config().app_name}
 
 

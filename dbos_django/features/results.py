@@ -14,7 +14,7 @@ from ..engine.outcomes import Outcome, Outcomes
 from ..engine.run_results import WaitCondition
 from ..engine.waiting import Wait
 from ..errors import InvalidArgument, SelfTarget, not_found
-from ..status import LIVE, Reason, Status, StepName
+from ..status import EXCLUSIVE_QUEUE, LIVE, Reason, Status, StepName
 from .queues import queue_rows
 
 
@@ -107,6 +107,12 @@ def check_awaitable(db: Database, call: DurableCall, live: Iterable[WorkflowResu
             partitioned.append(result.id)
     if partitioned and (held := queue_rows.partition_held_by_waiter(db, waiter.id, partitioned)):
         id, holder, queue, partition = held
+        if queue == EXCLUSIVE_QUEUE:
+            raise InvalidArgument(
+                f"Waiting for {id!r} could deadlock: it needs the lock on {partition}, which "
+                f"{holder!r} holds. Call it directly from that workflow's body, which lends it the "
+                "lock, or start it and do not wait."
+            )
         raise InvalidArgument(
             f"Waiting for {id!r} could deadlock: it needs the partition {partition!r} of the queue "
             f"{queue!r}, which {holder!r} holds while it waits. Start it on another queue or "

@@ -37,6 +37,7 @@ from ..engine.scope import current
 from ..errors import InvalidArgument, UsageError
 from ..failures import CODE_ERRORS
 from ..serialization.plain import stored_attributes
+from . import exclusive as locks
 from .handles import Handle
 from .queues.limits import Queue, optional_queue_name
 from .results import result_of
@@ -182,9 +183,14 @@ class Workflow(Generic[P, R]):
                 "Here, use .start(...), and .result() on the handle if you need to wait."
             )
         is_async = run.concurrent is not None
+        definition = self.definition or definitions.workflows.get(self.name)
+        lends = locks.needs_callers_lock(run, definition, self.options.bound + args, kwargs)
+        if lends:
+            locks.refuse_second_loan(run, self.name)
         call = DurableCall(self.name, is_async=is_async)
         call.reserve_ids(2)  # One step id is for the start, and one for the result.
-        work = call.result(self._call_child(call, args, kwargs))
+        work = self._call_child(call, args, kwargs, lends)
+        work = call.result(locks.while_lending(run, work) if lends else work)
         return work if is_async else drive(work)  # type: ignore[return-value]
 
     @markcoroutinefunction
@@ -193,9 +199,11 @@ class Workflow(Generic[P, R]):
         return self(*args, **kwargs)  # type: ignore[return-value]
 
     async def _call_child(
-        self, call: DurableCall, args: tuple[Any, ...], kwargs: dict[str, Any]
+        self, call: DurableCall, args: tuple[Any, ...], kwargs: dict[str, Any], lends: bool
     ) -> R:
         handle = await self._starter(call.part(0)).one(args, kwargs)
+        if lends and call.id + 1 not in call.body.history.steps:
+            await locks.lend(call, handle.id)
         result: R = await result_of(call.part(1), handle.id)
         return result
 
@@ -237,6 +245,8 @@ class WorkflowOptions(TypedDict, total=False):
     max_recoveries: int
     #: The exceptions that indicate a bug in the code. They do not trigger compensations.
     pause_on: ExceptionTypes
+    #: Runs one at a time, and in order, for each model instance: ``self``, or the first argument.
+    exclusive: bool
 
 
 class Decorator(Protocol):
@@ -270,6 +280,7 @@ def _define(
     timeout: When | None = None,
     max_recoveries: int = WorkflowDefinition.max_recoveries,
     pause_on: ExceptionTypes = CODE_ERRORS,
+    exclusive: bool = False,
 ) -> Workflow[..., Any]:
     check_function(fn, "workflow")
     name = f"{fn.__module__}.{fn.__qualname__}" if name is None else name
@@ -283,7 +294,12 @@ def _define(
         timeout=arguments.span_or_moment(timeout, "timeout"),
         max_recoveries=arguments.integer(max_recoveries, "max_recoveries"),
         pause_on=_exception_types(pause_on),
+        exclusive=exclusive,
     )
+    if not isinstance(exclusive, bool):
+        raise InvalidArgument(f"exclusive must be True or False, not {arguments.shown(exclusive)}.")
+    if exclusive:
+        locks.declare(definition)
     definitions.add_workflow(definition)
     return (AsyncWorkflow if definition.is_async else Workflow)(definition.name, definition)
 

@@ -12,7 +12,7 @@ from ..db import clock
 from ..db.django_connection import DjangoConnection
 from ..db.statements import Database
 from ..formatting import SECOND, local_time, stamp
-from ..status import Reason, Status
+from ..status import UNLOCK_WORKFLOW, Reason, Status
 from ..wording import gettext as _
 from ..wording import ngettext
 from . import queue_limits, rows, stuck, workers
@@ -157,6 +157,8 @@ def _crashes(row: "WorkflowStatus") -> str:
 
 
 def _why_delayed(row: "WorkflowStatus") -> str:
+    if row.name == UNLOCK_WORKFLOW:
+        return _("Holding the cancelled workflow's lock until its running step has returned.")
     if row.reason == Reason.AWAITING_STEP:
         return _("Waiting for the cancelled workflow's running step to return, to undo it then.")
     sentence = _("Debounced until {time}.") if row.is_debounced else _("Delayed until {time}.")

@@ -5,7 +5,7 @@ from enum import Enum, auto
 from typing import TYPE_CHECKING, NamedTuple
 
 from ..conf import config
-from ..status import DEFAULT_QUEUE, INTERNAL_QUEUE
+from ..status import DEFAULT_QUEUE, SERVED_WITH_DEFAULT
 
 if TYPE_CHECKING:
     from ..models import Worker
@@ -55,7 +55,9 @@ def compatible(one: str | None, other: str | None) -> bool:
 
 def serves_queue(served: list[str] | None, queue: str | None) -> bool:
     """``served`` is a worker's ``--queues`` option, where None means all queues."""
-    return served is None or (DEFAULT_QUEUE if queue == INTERNAL_QUEUE else queue) in served
+    if served is None or queue in served:
+        return True
+    return queue in SERVED_WITH_DEFAULT and DEFAULT_QUEUE in served
 
 
 def _all() -> list["Worker"]:

@@ -120,6 +120,11 @@ def is_lazy_text(cls: type) -> bool:
     return issubclass(cls, Promise) and hasattr(cls, "casefold")
 
 
+def is_record(cls: type) -> bool:
+    """Returns whether this is a dataclass or an attrs class, which are stored in the same way."""
+    return dataclasses.is_dataclass(cls) or hasattr(cls, "__attrs_attrs__")
+
+
 def is_namedtuple(cls: type) -> bool:
     return issubclass(cls, tuple) and hasattr(cls, "_fields") and hasattr(cls, "_field_defaults")
 
@@ -136,7 +141,19 @@ def is_pydantic_url(cls: type) -> bool:
 
 @functools.lru_cache(maxsize=1024)
 def fields_of(cls: type) -> dict[str, dataclasses.Field[Any]]:
-    return {field.name: field for field in dataclasses.fields(cls)}
+    """Returns a record's fields. Those of an attrs class are described as a dataclass's are."""
+    if dataclasses.is_dataclass(cls):
+        return {field.name: field for field in dataclasses.fields(cls)}
+    attr, fields = sys.modules["attr"], {}
+    for field in attr.fields(cls):
+        options = {"init": field.init}
+        if isinstance(field.default, attr.Factory):
+            if not field.default.takes_self:
+                options["default_factory"] = field.default.factory
+        elif field.default is not attr.NOTHING:
+            options["default"] = field.default
+        fields[field.name] = dataclasses.field(**options)
+    return fields
 
 
 def other_attributes(instance: object) -> dict[str, Any]:

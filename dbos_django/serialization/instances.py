@@ -1,7 +1,6 @@
 """Replaces the references in a value with model instances, loaded with one query for each model."""
 
 import copy
-import dataclasses
 from collections import Counter, OrderedDict, defaultdict, deque
 from collections.abc import Callable, Iterable
 from functools import partial
@@ -134,8 +133,8 @@ def _take_apart(value: Any) -> tuple[list[Any], Callable[[list[Any]], object]] |
     if classes.is_pydantic_model(kind):
         state = dict(value)
         return list(state.values()), partial(_model_like, value, state)
-    if dataclasses.is_dataclass(kind):
-        names = [*classes.fields_of(type(value)), *classes.other_attributes(value)]
+    if classes.is_record(kind):
+        names = [*classes.fields_of(kind), *classes.other_attributes(value)]
         state = {name: getattr(value, name) for name in names if hasattr(value, name)}
         return list(state.values()), partial(_object_like, value, state)
     return None

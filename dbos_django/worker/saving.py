@@ -41,7 +41,9 @@ def _choose(run: WorkflowRun, result: RunResult) -> tuple[BatchWriter, Write]:
         case Released(cause=causes.Cause() as cause):
             return releases.write_suspensions, _pause(run, cause, result.seconds)
         case Released():
-            return releases.write_releases, releases.release_row(unclaim=result.unclaim)
+            return releases.write_releases, releases.release_row(
+                unclaim=result.unclaim, lock=result.lock
+            )
         case ContinuedAsNew((text, format)):
             return continue_as_new.write_continuations, {"inputs": text, "format": format}
         case Stopped(by="deadline"):

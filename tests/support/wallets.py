@@ -9,6 +9,7 @@ from uuid import uuid4
 from django.db import models
 
 import dbos_django as dbos
+from tests.support.common import note
 
 
 class OpenWallets(models.Manager):
@@ -69,6 +70,22 @@ class Wallet(models.Model):
     @dbos.workflow
     def statement(self, tick, account):
         return self.add(1), account
+
+    @dbos.workflow(exclusive=True)
+    def hold(self, label, then=None):
+        """Holds the lock until it gets a message."""
+        note("turns", label)
+        if then == "compensate":
+            dbos.compensate(note, "turns", f"undo {label}")
+        if dbos.recv() == "fail":
+            note("turns", f"{label} fails")
+            raise ValueError(label)
+        if then == "continue":
+            dbos.continue_as_new(f"{label} again")
+
+    @dbos.workflow(exclusive=True)
+    async def visit(self, label):
+        return await note("turns", label)
 
 
 class GiftWallet(Wallet):

@@ -45,7 +45,7 @@ _SET_ATTRIBUTES = Statement(
         WHEN %(merge)s::bool THEN coalesce(attributes, '{}') || %(attributes)s::jsonb
         ELSE %(attributes)s::jsonb
     END
-    WHERE workflow_uuid = %(id)s::text RETURNING true
+    WHERE workflow_uuid = %(id)s::text RETURNING attributes::text
     """,
 )
 
@@ -60,8 +60,10 @@ async def _set_attributes(
     target, stored = arguments.workflow_id(id), stored_attributes(attributes)
 
     def work(db: Database) -> None:
-        if not db.run(_SET_ATTRIBUTES, id=target, attributes=stored, merge=merge):
+        if not (rows := db.run(_SET_ATTRIBUTES, id=target, attributes=stored, merge=merge)):
             raise errors.not_found(target)
+        if call.caller is not None and call.caller.id == target:
+            call.caller.claim.attributes = rows[0][0]  # Its later children inherit these.
 
     await operations.write(call, StepName.SET_ATTRIBUTES, work, single=True, repeatable=True)
 

@@ -17,6 +17,7 @@ from ...engine.endings import ENDED_COLUMNS
 from ...engine.wakeups import BATCH
 from ...status import Reason, StepName
 from ..compensation import ENQUEUE_UNDO
+from ..exclusive import ENQUEUE_UNLOCK
 from .targets import (
     FOR_CHANGE,
     TARGET_COLUMNS,
@@ -139,6 +140,9 @@ CANCEL = Function(
             WHERE workflow_uuid = ANY(live_ids) AND function_name = '{StepName.COMPENSATE}'
         ) THEN
             {inline(ENQUEUE_UNDO, ids="to_json(live_ids)", running="to_json(running_ids)")};
+        END IF;
+        IF cardinality(running_ids) > 0 THEN
+            {inline(ENQUEUE_UNLOCK, ids="to_json(running_ids)")};
         END IF;
     END
     """,

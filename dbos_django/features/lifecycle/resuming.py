@@ -15,6 +15,7 @@ from ...engine.durable_call import DurableCall, async_form, sync_form
 from ...engine.wakeups import READY
 from ...errors import WrongState
 from ...status import Status, StepName
+from ..exclusive import IS_BORROWER
 from ..handles import Handle
 from ..queues.limits import Queue, optional_queue_name
 from .cancelling import CANCELLED_WITH
@@ -109,7 +110,7 @@ _MARK_ENQUEUED = Statement(
             -- A start time marks a workflow as holding a place in its partition. One that had
             -- ended, or that moves to another partition, must wait for a place again.
             started_at_epoch_ms =
-                CASE WHEN {STATUS_NO_INDEX} IN {LIVE} AND {_SAME_PARTITION}
+                CASE WHEN ({STATUS_NO_INDEX} IN {LIVE} OR {IS_BORROWER}) AND {_SAME_PARTITION}
                     THEN started_at_epoch_ms END,
             queue_name = coalesce(%(queue)s::text, queue_name),
             queue_partition_key = coalesce(%(partition)s::text, queue_partition_key)

@@ -20,7 +20,7 @@ from ...engine.outcomes import Outcome, Outcomes
 from ...errors import InvalidArgument, SelfTarget, UsageError
 from ...inspection import rows
 from ...status import LIVE as LIVE_WORDS
-from ...status import UNDO_WORKFLOW, Reason, Status
+from ...status import UNDO_WORKFLOW, UNLOCK_WORKFLOW, Reason, Status
 from ..handles import Handle
 from ..queues.limits import check_destination
 
@@ -224,7 +224,7 @@ class Targets:
 
 def _without_undo(children: list[Child]) -> list[Child]:
     """Leaves out undo workflows, because cancelling one would leave things half undone."""
-    return [child for child in children if child.name != UNDO_WORKFLOW]
+    return [child for child in children if child.name not in (UNDO_WORKFLOW, UNLOCK_WORKFLOW)]
 
 
 def id_list(ids: object, expected: str) -> list[str]:

@@ -12,13 +12,14 @@ A workflow is *fresh* until it is first claimed, and that first claim is a *star
 """
 
 import os
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from itertools import product
 from typing import Any, NamedTuple, TypedDict
 
 from ...conf import config
 from ...db.statements import LIVE, Database, Statement, among, each, keyed
 from ...engine.claim import SMALL_BYTES, Claim, Claimant
-from ...status import Reason
+from ...status import EXCLUSIVE_QUEUE, Reason
 
 # Postgres uses an index only if a query spells these exactly as the index does (see the models).
 _INDEXED_NAME_LENGTH = 100
@@ -209,7 +210,7 @@ class Search(NamedTuple):
     names: list[str]
 
     def run(
-        self, db: Database, forms: dict[bool, Statement], **parameters: object
+        self, db: Database, forms: dict[tuple[bool, bool], Statement], **parameters: object
     ) -> list[tuple[Any, ...]]:
         """Runs a statement, in its by-name form if the queue has names that the worker lacks."""
         settings = config()
@@ -224,7 +225,7 @@ class Search(NamedTuple):
         if by_name:
             parameters["wanted"] = wanted
         return db.run(
-            forms[by_name],
+            forms[by_name, self.backlog.queue == EXCLUSIVE_QUEUE],
             queue=self.backlog.queue,
             names=names,
             code=self.worker.code,
@@ -252,6 +253,25 @@ def _front(by_name: bool, columns: str, where: str, order: str, limit: str, lock
     """
 
 
+def _first_in_line(columns: str, key: str) -> str:
+    """SQL for the next workflow to begin in a partition, whether or not this worker can run it.
+
+    Exclusive workflows begin strictly in order. Elsewhere, one that is locked for a moment, or that
+    this worker has no thread or no code for, is overtaken.
+    """
+    where = f"{_PARTITION} = {key} AND {_FRESH} = (SELECT true)"
+    return _front(False, columns, where, "priority, position", "1")
+
+
+def _forms(build: Callable[[bool, bool], Statement]) -> dict[tuple[bool, bool], Statement]:
+    """Builds a statement's forms: by name or not, and strictly in order or not."""
+    return {form: build(*form) for form in product((False, True), (False, True))}
+
+
+def _form_name(name: str, by_name: bool, in_order: bool) -> str:
+    return name + "_by_name" * by_name + "_in_order" * in_order
+
+
 class Partition(NamedTuple):
     """A partition holds the counts that decide how many workflows of one key can be claimed."""
 
@@ -267,11 +287,13 @@ class Partition(NamedTuple):
     next_start: int | None
 
 
-def _partitions_statement(by_name: bool) -> Statement:
+def _partitions_statement(by_name: bool, in_order: bool) -> Statement:
     def first_key(comparison: str) -> str:
         return _front(by_name, f"{_PARTITION} AS key", f"{_PARTITION} {comparison}", "key", "1")
 
     def count(fresh: str) -> str:
+        if in_order and fresh == "true":
+            return f"SELECT count(*) FROM ({_first_in_line('*', 'page.key')}) head WHERE {_CAN_RUN}"
         # Postgres would simplify a plain "= false" to IS NOT NULL, which is not in the index, and
         # then read the whole partition. It cannot simplify a comparison with a subquery.
         where = f"{_PARTITION} = page.key AND {_FRESH} = (SELECT {fresh}) AND {_CAN_RUN}"
@@ -279,7 +301,7 @@ def _partitions_statement(by_name: bool) -> Statement:
         return f"SELECT count(*) FROM ({_front(by_name, order, where, order, '%(room)s::int')}) few"
 
     return Statement(
-        "partitions_by_name" if by_name else "partitions",
+        _form_name("partitions", by_name, in_order),
         f"""
         WITH RECURSIVE page(key, n) AS (
             SELECT ({first_key(">= %(first)s::text")}), 1
@@ -301,7 +323,7 @@ def _partitions_statement(by_name: bool) -> Statement:
     )
 
 
-_PARTITIONS = {by_name: _partitions_statement(by_name) for by_name in (False, True)}
+_PARTITIONS = _forms(_partitions_statement)
 
 
 def partitions(db: Database, search: Search, first: str, count: int, room: int) -> list[Partition]:
@@ -323,7 +345,7 @@ class Quota(TypedDict):
     starts: int
 
 
-def _claim_statement(by_name: bool) -> Statement:
+def _claim_statement(by_name: bool, in_order: bool) -> Statement:
     front = _front(
         by_name,
         columns=f"workflow_uuid AS id, {_FRESH} AS fresh, priority, position",
@@ -332,15 +354,16 @@ def _claim_statement(by_name: bool) -> Statement:
         limit="quota.take",
         lock="FOR NO KEY UPDATE SKIP LOCKED",
     )
+    is_next = f"WHERE NOT fresh OR id = ({_first_in_line('workflow_uuid', 'quota.key')})"
     return Statement(
-        "claim_by_name" if by_name else "claim",
+        _form_name("claim", by_name, in_order),
         f"""
         WITH picked AS MATERIALIZED (
             SELECT front.*, quota.starts, row_number() OVER (
                 PARTITION BY quota.key, fresh ORDER BY priority, position
             ) AS place
             FROM json_to_recordset(%(quotas)s::json) AS quota(key text, take int, starts int),
-            LATERAL ({front}) front
+            LATERAL ({front}) front {is_next if in_order else ""}
         ),
         claimed AS (
             UPDATE dbos_workflow_status w SET
@@ -372,7 +395,7 @@ def _claim_statement(by_name: bool) -> Statement:
     )
 
 
-_CLAIM = {by_name: _claim_statement(by_name) for by_name in (False, True)}
+_CLAIM = _forms(_claim_statement)
 
 
 def claim(db: Database, search: Search, quotas: list[Quota]) -> list[Claim]:

@@ -7,11 +7,13 @@ from ... import arguments
 from ...arguments import Duration
 from ...db.statements import Database
 from ...engine import definitions
+from ...engine.claim import Claim
 from ...engine.definitions import declared_queues, implied_queues
 from ...errors import InvalidArgument, UnknownQueue
 from ...formatting import did_you_mean
 from ...inspection import queue_limits
-from ...status import INTERNAL_QUEUE
+from ...status import EXCLUSIVE_QUEUE, INTERNAL_QUEUE
+from . import queue_rows
 
 
 class Limits(TypedDict, total=False):
@@ -85,25 +87,33 @@ def unknown_queue(db: Database, name: str) -> UnknownQueue:
     return UnknownQueue(f"There is no queue {name!r}. {advice}")
 
 
-def check_destination(db: Database, queue: str, partition: str | None) -> None:
-    """Raises an error if the queue does not exist, or needs a partition key and has been given
-    none.
+def check_destination(
+    db: Database, queue: str, partition: str | None, parent: Claim | None = None
+) -> str | None:
+    """Checks a start's queue and returns its partition key, which a child may inherit.
 
-    Either mistake would let a workflow escape the limits. A declared queue is checked without a
-    query. A partition limit that was added to an existing queue demands no key, because the code
-    that starts its workflows would then fail.
+    It raises an error if the queue does not exist, or needs a key and there is none. Either mistake
+    would let a workflow escape the limits. A declared queue is checked without a query. A partition
+    limit that was added to an existing queue demands no key, because the code that starts its
+    workflows would then fail.
     """
-    limits = definitions.queues.get(queue)
-    if limits is None:
+    limits = in_force = definitions.queues.get(queue)
+    if limits is None or in_force is None:
         if queue in implied_queues or queue == INTERNAL_QUEUE:
-            return
+            return partition
         if not (rows := queue_limits.stored_queues(db, queue)):
             raise unknown_queue(db, queue)
-        limits = rows[0].original_limits
-    if partition is None and (
-        limits.get("partition_concurrency") or limits.get("partition_rate_limit")
-    ):
+        limits, in_force = rows[0].original_limits, rows[0].limits
+    if partition is None and parent is not None and any(map(_has_partitions, (limits, in_force))):
+        own = None if parent.queue == EXCLUSIVE_QUEUE else parent.partition
+        partition = own or queue_rows.nearest_partition(db, parent.id)
+    if partition is None and _has_partitions(limits):
         raise InvalidArgument(
             f"The queue {queue!r} has limits for each partition, so its workflows need a key: "
             "pass partition=..."
         )
+    return partition
+
+
+def _has_partitions(limits: dict[str, Any]) -> bool:
+    return bool(limits.get("partition_concurrency") or limits.get("partition_rate_limit"))

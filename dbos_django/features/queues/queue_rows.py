@@ -10,6 +10,7 @@ the subquery stays one index lookup for each outer row, whatever the statistics 
 from typing import Any
 
 from ...db.statements import LIVE, STATUS_NO_INDEX, Database, Statement, among
+from ...status import EXCLUSIVE_QUEUE
 
 _DECLARE = Statement(
     "declare_queues",
@@ -112,6 +113,32 @@ def delete_if_unused(db: Database, name: str) -> tuple[int, bool]:
     return live, deleted
 
 
+_NEAREST_PARTITION = Statement(
+    "nearest_partition",
+    f"""
+    WITH RECURSIVE line(parent, key) AS (
+        SELECT %(id)s::text COLLATE "C", NULL::text COLLATE "C"
+        UNION
+        SELECT up.* FROM line, LATERAL (
+            SELECT parent_workflow_id,
+                CASE WHEN queue_name <> '{EXCLUSIVE_QUEUE}' THEN queue_partition_key END
+            FROM dbos_workflow_status WHERE workflow_uuid = line.parent LIMIT 1
+        ) up
+        WHERE line.key IS NULL
+    )
+    SELECT key FROM line WHERE key IS NOT NULL
+    """,
+)
+
+
+def nearest_partition(db: Database, id: str) -> str | None:
+    """Returns the partition key of a workflow, or else of its nearest ancestor that has one.
+
+    The key of an exclusive workflow does not count, since it is a lock and not a tenant.
+    """
+    return next((key for (key,) in db.run(_NEAREST_PARTITION, id=id)), None)
+
+
 _PARTITION_HELD = Statement(
     "partition_held_by_waiter",
     f"""
@@ -132,7 +159,11 @@ _PARTITION_HELD = Statement(
     JOIN ancestry USING (queue_name, queue_partition_key)
     JOIN dbos_queues q ON q.name = ancestry.queue_name
     WHERE (coalesce(q.declared, '{{}}') || q.overrides) ->> 'partition_concurrency' IS NOT NULL
-        AND (target.started_at_epoch_ms IS NULL OR target.parent_workflow_id = %(waiter)s::text)
+        AND (
+            target.started_at_epoch_ms IS NULL
+            -- An exclusive child that has begun was lent its parent's lock.
+            OR (target.parent_workflow_id = %(waiter)s::text AND q.name <> '{EXCLUSIVE_QUEUE}')
+        )
     LIMIT 1
     """,
 )

@@ -15,7 +15,7 @@ from ...engine.durable_call import DurableCall, async_form, sync_form
 from ...errors import InvalidArgument, WrongState
 from ...inspection import queue_limits
 from ...serialization.classes import stored_in
-from ...status import StepName
+from ...status import EXCLUSIVE_QUEUE, StepName
 from . import queue_rows
 from .limits import Limits, Queue, queue_name, stored_limits, unknown_queue
 
@@ -89,7 +89,7 @@ async def _resume(call: DurableCall, queue: Queue | str) -> QueueInfo:
 async def _delete(call: DurableCall, queue: Queue | str) -> bool:
     """Deletes a queue that is empty and not declared. Returns False if it did not exist."""
     name = queue_name(queue)
-    if name in declared_queues():
+    if name in declared_queues() or name == EXCLUSIVE_QUEUE:
         raise InvalidArgument(f"The queue {name!r} is declared in the code. Remove it there first.")
 
     def work(db: Database) -> bool:
@@ -112,6 +112,10 @@ async def _change(
     reset: bool = False,
 ) -> QueueInfo:
     name = queue_name(queue)
+    if name == EXCLUSIVE_QUEUE and limits.get("partition_concurrency", 1) != 1:
+        raise InvalidArgument(
+            f"The partition_concurrency of {name!r} makes workflows exclusive, so it stays 1."
+        )
 
     def work(db: Database) -> QueueInfo:
         if name in declared_queues():

@@ -21,9 +21,11 @@ from ...engine.checkpoints import CallCheckpoint
 from ...engine.definitions import WorkflowDefinition
 from ...engine.durable_call import DurableCall
 from ...engine.fingerprints import fingerprint
+from ...engine.lock_keys import lock_key
 from ...engine.outcomes import Outcome, Outcomes
 from ...errors import InvalidArgument, WorkflowExists
-from ...status import DEFAULT_QUEUE
+from ...status import DEFAULT_QUEUE, EXCLUSIVE_QUEUE
+from .. import exclusive
 from ..handles import Handle
 from ..queues.limits import check_destination
 from . import inserts
@@ -82,7 +84,7 @@ class Starter:
             await self._evaluate_lazy([*args, *kwargs.values()])
         # A replay neither checks nor serializes the arguments again.
         rows = [self._new_workflow(0, args, kwargs) for _ in call.unrecorded(self.name)]
-        shared = self._shared_fields()
+        shared = self._shared_fields(args, kwargs)
 
         def shortcut(db: Database, call_checkpoint: CallCheckpoint) -> Outcome | None:
             self._prepare(db, shared)
@@ -119,7 +121,7 @@ class Starter:
         rows = {
             i: self._new_workflow(i, _as_tuple(batch[i]), {}) for i in call.unrecorded(self.name)
         }
-        shared = self._shared_fields()
+        shared = self._shared_fields((), {})
 
         def work(db: Database) -> Outcomes:
             self._create_all(db, shared, rows.values())
@@ -167,6 +169,8 @@ class Starter:
             # safe, because a replay reads the id from the checkpoint.
             id = id if len(id) <= arguments.MAX_NAME_LENGTH - 10 else None
         new: NewWorkflow = {"id": id or arguments.new_id(), "inputs": text, "format": format}
+        if self.definition is not None and self.definition.exclusive:
+            new["partition"] = lock_key(self.definition, args, kwargs)
         if instances and self.options.subject is None:
             own = subjects_among(instances, args, kwargs)
             new["subjects"] = as_json(sorted({*self._parents_subjects(), *own}))
@@ -176,7 +180,7 @@ class Starter:
         parent = self.call.caller
         return orjson.loads(parent.claim.subjects) if parent and parent.claim.subjects else ()
 
-    def _shared_fields(self) -> SharedFields:
+    def _shared_fields(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> SharedFields:
         options, definition, parent = self.options, self.definition, self.call.caller
         shared = SharedFields(
             name=self.name,
@@ -191,6 +195,11 @@ class Starter:
             app_name=config().app_name if definition else None,
             parent=parent.id if parent and parent.definition.has_children else None,
         )
+        if definition is not None and definition.exclusive:
+            exclusive.refuse_queue(self.name, options.queue, options.partition)
+            shared.queue = EXCLUSIVE_QUEUE
+        if parent and shared.parent and parent.claim.attributes:
+            shared.attributes = _merged(parent.claim.attributes, options.attributes)
         shared.delay_ms, shared.delay_until = options.delay
         own_timeout = definition.timeout if definition else (None, None)
         shared.timeout_ms, shared.deadline = options.timeout or own_timeout
@@ -201,12 +210,12 @@ class Starter:
             shared.subjects = as_json(sorted(subjects))
         if options.debounce is not None:
             key, period, shared.max_wait_ms = options.debounce
-            # The starts for one instance must not replace those for another.
-            owners = (arguments.subject_key(v) for v in options.bound if isinstance(v, Model))
-            shared.dedup_key, shared.debounced = (
-                ":".join(["debounce", self.name, *owners, key]),
-                True,
-            )
+            # The starts of a method for one instance must not replace those for another.
+            if definition and (options.bound or definition.is_method or definition.exclusive):
+                first = definition.first_argument(args, kwargs)
+                key = f"{arguments.subject_key(first)}:{key}" if isinstance(first, Model) else key
+            shared.dedup_key = _fitting_index(f"debounce:{self.name}:{key}")
+            shared.debounced = True
             shared.delay_ms = (
                 period if shared.max_wait_ms is None else min(period, shared.max_wait_ms)
             )
@@ -214,7 +223,9 @@ class Starter:
 
     def _prepare(self, db: Database, shared: SharedFields) -> None:
         """Checks the queue and captures the caller's context. A replay does neither."""
-        check_destination(db, shared.queue, shared.partition)
+        if not (self.definition and self.definition.exclusive):
+            parent = self.call.caller.claim if self.call.caller and shared.parent else None
+            shared.partition = check_destination(db, shared.queue, shared.partition, parent)
         shared.context = context.capture()
 
     def _create_all(self, db: Database, shared: SharedFields, rows: Iterable[NewWorkflow]) -> None:
@@ -276,6 +287,16 @@ def subjects_among(
     if len(instances) > _MAX_SUBJECTS:
         instances = [value for value in (*args, *kwargs.values()) if isinstance(value, Model)]
     return set(arguments.subject_keys(instances))
+
+
+def _fitting_index(key: str) -> str:
+    """Shortens a key that might not fit in an index entry beside the longest name of a queue."""
+    return key if len(key.encode()) <= 1600 else arguments.shortened(key, 400)
+
+
+def _merged(inherited: str, own: str | None) -> str:
+    """Merges two JSON objects of attributes. The child's own values win."""
+    return inherited if own is None else as_json(orjson.loads(inherited) | orjson.loads(own))
 
 
 def _outcome(handle: Handle[Any]) -> Outcome:
