@@ -46,8 +46,10 @@ class LatestCheckpoints(list[int]):
     def replace(self, checked: Sequence[int], position: int) -> None:
         """Records a committed checkpoint, in place of the ones that its write has ``checked``."""
         with self._lock:
-            others = [other for other in self if other not in checked and other != position]
-            self[:] = [*others, position]
+            if self == checked:
+                self[:] = (position,)
+            else:
+                self[:] = [*(n for n in self if n not in checked and n != position), position]
             self.first = self.first or position
 
 

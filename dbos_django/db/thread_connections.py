@@ -139,6 +139,8 @@ def end_job() -> str | None:
 
     A multi-tenant backend keeps its tenant on the wrapper, and the next job must not inherit that.
     """
+    if not (this_thread.connections or this_thread.stateful):
+        return None
     left_open = end_step()
     for wrapper in [*this_thread.stateful, *this_thread.connections]:
         if isinstance(wrapper, Borrower) and wrapper.may_hold_state:

@@ -34,19 +34,20 @@ _MAX_ITEMS = 16
 
 
 def fingerprint(*values: object) -> int:
-    """Returns a hash of the values that fits a ``bigint`` column."""
-    # A custom serializer may encrypt payloads. The hash is then keyed, or somebody who cannot
-    # decrypt them could still confirm a guess at an argument.
-    key = b"" if config().serializer is None else sha256(settings.SECRET_KEY.encode()).digest()
-    digest = blake2b(sketch(values).encode(), digest_size=8, key=key).digest()
-    return int.from_bytes(digest, signed=True)
+    return of_call(values, {})
 
 
 def of_call(args: tuple[object, ...], kwargs: Mapping[str, object]) -> int:
-    """Returns the fingerprint of a call's arguments, which is 0 if it has none."""
+    """Returns a hash of a call's arguments that fits a ``bigint`` column, or 0 if it has none."""
     if kwargs:
-        return fingerprint(*args, kwargs)
-    return fingerprint(*args) if args else 0
+        args = (*args, kwargs)
+    elif not args:
+        return 0
+    text = (sketch(args[0]) if len(args) == 1 else f"*{sketch(args)}").encode()
+    # A custom serializer may encrypt payloads. The hash is then keyed, or somebody who cannot
+    # decrypt them could still confirm a guess at an argument.
+    key = b"" if config().serializer is None else sha256(settings.SECRET_KEY.encode()).digest()
+    return int.from_bytes(blake2b(text, digest_size=8, key=key).digest(), signed=True)
 
 
 def sketch(value: Any, budget: int = _BUDGET) -> str:

@@ -1,6 +1,7 @@
 """Works out how many more workflows an executor can take, and of which names."""
 
 import time
+from bisect import bisect
 from collections import deque
 from typing import NamedTuple
 
@@ -41,9 +42,14 @@ class Places:
         self._names: dict[tuple[bool, ...], list[str]] = {}
         self._names_known = 0
 
-    def capacity(self, *, loop_is_blocked: bool) -> Capacity | None:
+    def capacity(self, *, loop_is_blocked: bool, async_streak: int) -> Capacity | None:
+        """One claim takes both kinds, to keep the queue's order, so it must fit the smaller room.
+
+        But if only async workflows have come from the queue lately (``async_streak`` of them), the
+        next probably are too, and a pool with few threads must not hold them back.
+        """
         now = time.monotonic()
-        self._ahead = sum(at > now - _AHEAD_SECONDS for at in self.finishes.copy())
+        self._ahead = len(self.finishes) - bisect(self.finishes, now - _AHEAD_SECONDS)
         rooms = {False: self.thread_room(), True: 0 if loop_is_blocked else self._loop_room()}
         kinds = tuple(kind for kind in rooms if self._names_of((kind,)))
         open_kinds = tuple(kind for kind in kinds if rooms[kind])
@@ -52,6 +58,7 @@ class Places:
         elif not open_kinds or now < self._offered_whole_at + 0.05:
             # The other kind will probably have room in a moment, and one claim then serves both.
             return None
+        rooms[False] += min(async_streak, _MAX_AHEAD) if True in open_kinds else 0
         room = min(rooms[kind] for kind in open_kinds)
         return Capacity(room, self._names_of(open_kinds), open_kinds, is_whole)
 

@@ -8,7 +8,8 @@ import time
 from ..db.ownership import BatchWriter, Write
 from .batch_writer import BatchingWriter
 
-_CHAINS = 2
+#: A batch is left to grow for at most this long.
+_FILL_SECONDS = 0.01
 #: A batch this small takes about one round trip and one fsync, whatever it holds.
 _SMALL_BATCH = 64
 _SLOW_SECONDS = 0.0015
@@ -20,33 +21,63 @@ class CheckpointWriter(BatchingWriter):
     def __init__(self) -> None:
         super().__init__("checkpoint writer")
         self._quickest = math.inf
+        #: The threads whose writes have committed, and which have not had the GIL since.
+        self._resuming: set[_Ticket] = set()
+        self._written_at = 0.0
+        self._in_flight = 0
+
+    @property
+    def waiting(self) -> int:
+        """About how many callers are waiting for it."""
+        return len(self._queue) + self._in_flight + len(self._resuming)
+
+    def wake(self) -> None:
+        if len(self._queue) >= len(self._resuming):
+            super().wake()
 
     def turn(self) -> float:
-        """Writes a batch, and may then wait a moment for more.
+        """Writes a batch, once it is large enough that waiting would leave the process idle.
 
-        Left alone, threads split into two groups, and each waits out the other's commit too.
-        With a near database that keeps both sides busy. With a far or a slow one it halves the
-        rate, so then the group that has just been released is given a moment to rejoin.
+        A statement and its commit cost as much as dozens of rows. So while more threads are about
+        to run than are waiting, the batch is left to grow. The threads then form two groups, and
+        one runs while the other's writes commit.
         """
         began, size = time.monotonic(), len(self._queue)
+        if size < len(self._resuming) and (left := self._written_at + _FILL_SECONDS - began) > 0:
+            return left
+        self._in_flight = size
         pause = super().turn()
+        self._in_flight = 0
+        self._written_at = ended = time.monotonic()
         if 1 < size <= _SMALL_BATCH:
-            ended = time.monotonic()
             self._quickest = min(ended - began, self._quickest * 1.01)
             if self._quickest > _SLOW_SECONDS:
+                # With a far or a slow database, two groups would halve the rate. So the group that
+                # has just been released is given a moment to rejoin the other.
                 everybody, until = len(self._queue) + size, ended + self._quickest / 3
                 while len(self._queue) < everybody and time.monotonic() < until:
                     time.sleep(0.0001)
-                return 0 if self._queue else pause
-        return pause
+        return 0 if self._queue else min(pause, _FILL_SECONDS) if self._resuming else pause
 
     def save(self, writer: BatchWriter, row: Write, *, alone: bool) -> bool:
         ticket = _Ticket()
-        self.submit((writer, _release), row, ticket, now=alone)
+        self.submit((writer, self._release), row, ticket, now=alone)
         ticket.lock.acquire()
+        self._resuming.remove(ticket)
         if ticket.next is not None:
             ticket.next.lock.release()
+        elif self._queue:
+            self.wake()
         return ticket.written
+
+    def _release(self, answers: list[tuple["_Ticket", bool]]) -> None:
+        """Each thread wakes the next. Woken all at once, they would only wait for the GIL."""
+        first = None
+        for ticket, written in reversed(answers):
+            ticket.written, ticket.next, first = written, first, ticket
+            self._resuming.add(ticket)
+        if first is not None:
+            first.lock.release()
 
     def asave(self, writer: BatchWriter, row: Write) -> asyncio.Future[bool]:
         future = asyncio.get_running_loop().create_future()
@@ -64,16 +95,6 @@ class _Ticket:
         self.next: _Ticket | None = None
         self.lock = threading.Lock()
         self.lock.acquire()
-
-
-def _release(answers: list[tuple[_Ticket, bool]]) -> None:
-    """Each thread wakes the next. Woken all at once, they would only sleep again, for the GIL."""
-    for index, (ticket, written) in enumerate(answers):
-        ticket.written = written
-        if index >= _CHAINS:
-            answers[index - _CHAINS][0].next = ticket
-    for ticket, _ in answers[:_CHAINS]:
-        ticket.lock.release()
 
 
 def _resolve(answers: list[tuple[asyncio.Future[bool], bool]]) -> None:

@@ -12,14 +12,20 @@ from .. import processes
 from ..conf import config
 from ..db.step_sessions import pools
 from . import machine
+from .checkpoint_writer import CheckpointWriter
 from .thread_pool import ThreadPool
 
 MAX_THREADS = 768
 #: Up to this many threads are worth having even on a busy core, since they share commits.
 _FEW = 32
+#: So are this many, for steps so light that the commits cost more than the steps do.
+_FOR_BATCHING = 128
+_LIGHT_SECONDS = 0.0002
 #: Threads that only wait for other workflows are added on top, up to this many.
 _MAX_WAITING = 3000
 _SAMPLE_SECONDS = 0.015
+#: A process that uses more than this share of a core is busy.
+_BUSY = 0.65
 #: A step that takes more processor time than this is one that computes.
 _HEAVY_SECONDS = 0.004
 _MIN_FREE_MEMORY = 128 * 2**20
@@ -28,7 +34,9 @@ _MIN_FREE_MEMORY = 128 * 2**20
 class Governor:
     """It sets the size of a thread pool, from samples and from the jobs that finish."""
 
-    def __init__(self, pool: ThreadPool, max_memory: int | None) -> None:
+    def __init__(
+        self, pool: ThreadPool, checkpoints: CheckpointWriter, max_memory: int | None
+    ) -> None:
         #: The executor's share of ``--concurrency``, if that was given.
         self.cap: int | None = None
         #: The threads that are waiting for other workflows, which do not count as working.
@@ -37,9 +45,11 @@ class Governor:
         self.finished_at = self.progressed_at = time.monotonic()
         #: For how long the processor has been busy while there was more to do.
         self.saturated_seconds = 0.0
-        self._pool, self._max_memory = pool, max_memory
+        self._pool, self._checkpoints, self._max_memory = pool, checkpoints, max_memory
         self._wanted = 1.0
         self._floor = 1
+        #: The share of a core that the process has used lately.
+        self._use = 0.0
         self._heavy_at = -3600.0
         self._grown_at = self._needed_at = self._checked_at = 0.0
         #: Threads beyond ``MAX_THREADS``, for queues that would otherwise starve.
@@ -75,7 +85,10 @@ class Governor:
             if self.saturated_seconds:
                 self._wanted = max(self._wanted - 1, self._floor)
                 self.apply()
-        elif self._wanted < _FEW and self._pool.load + 1 >= self._wanted:
+        elif (
+            self._wanted < (_FOR_BATCHING if step_seconds < _LIGHT_SECONDS else _FEW)
+            and self._pool.load + 1 >= self._wanted
+        ):
             self._wanted += 1
             self.apply()
 
@@ -87,7 +100,9 @@ class Governor:
         # On a crowded machine a computing process gets only part of a core. It still shows, because
         # this thread has to wait for the GIL when it wakes.
         lag = now - began - _SAMPLE_SECONDS
-        is_busy = time.process_time() - used > 0.7 * (now - began) or lag > 0.004
+        # It is smoothed, because one slow commit idles the process for a whole sample.
+        self._use += ((time.process_time() - used) / (now - began) - self._use) / 3
+        is_busy = self._use > _BUSY or lag > 0.004
         self.saturated_seconds = self.saturated_seconds + now - began if is_busy else 0
         is_full = self._pool.load >= 0.75 * self._pool.size
         if is_full and not is_busy:
@@ -102,6 +117,7 @@ class Governor:
     def rest(self) -> None:
         """Is called instead of ``sample`` while no work is waiting."""
         self.saturated_seconds = 0
+        self._use *= 0.9
         if time.monotonic() > self._needed_at + 1:
             working = self._pool.load - len(self.waiting)
             self._wanted, self._extra = min(self._wanted, max(working, 0) + 1), 0
@@ -128,6 +144,8 @@ class Governor:
             computes = now < self._heavy_at + 10
             self._set(now, self._wanted + 1 if computes else self._wanted * 2)
             return
+        if self._wanted >= _FOR_BATCHING and self._checkpoints.waiting * 2 > self._wanted:
+            return  # The threads are waiting for the database, and more would only wait longer.
         # A step may download first and compute afterwards. Until steps are seen to end without
         # computing, growth is slow.
         is_proven = now < self.progressed_at + 0.5 and now > self._heavy_at + 10

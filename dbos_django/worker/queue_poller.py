@@ -14,7 +14,7 @@ from ..conf import config
 from ..db import notifications
 from ..db.notifications import notifier
 from ..db.worker_connection import WorkerConnection
-from ..engine import checkpoints
+from ..engine import checkpoints, definitions
 from ..features import compensation
 from ..features.blocking import requeue_blocked
 from ..features.queues import claims
@@ -45,6 +45,8 @@ class _Queue:
     cold_until: dict[object, float] = field(default_factory=dict)
     #: A limit holds back work that is due.
     held_back: bool = False
+    #: How many async workflows have been claimed from it since the last sync one.
+    async_streak: int = 0
 
 
 class QueuePoller(Service):
@@ -197,12 +199,11 @@ class QueuePoller(Service):
         """Gives each hot queue one turn, at an equal share of the room. True to go round again."""
         pool, again = self._pool, False
         for left in range(len(self._hot), 0, -1):
-            capacity = pool.capacity()
-            if capacity is None:
-                return False
             name = self._hot[0]
-            self._hot.rotate(-1)
             queue, began = self._queues[name], time.monotonic()
+            if (capacity := pool.capacity(queue.async_streak)) is None:
+                return False
+            self._hot.rotate(-1)
             if began < queue.cold_until.get(capacity.kinds, 0) or pool.budget.is_crowded_by(name):
                 continue
             limits = queue.backlog.limits
@@ -216,6 +217,8 @@ class QueuePoller(Service):
                 self._audit_at = 0  # The claim may have committed.
                 raise
             pool.accept(result.claims, histories, limited=any(limits.values()))
+            are_async = all(definitions.workflows[claim.name].is_async for claim in result.claims)
+            queue.async_streak = queue.async_streak + len(result.claims) if are_async else 0
             queue.held_back = result.at_limit or result.retry_at is not None
             if result.retry_at is not None:
                 self._look_by(result.retry_at)

@@ -73,7 +73,7 @@ class RunPool(RunHost):
         self.budget = ByteBudget()
         self.threads = ThreadPool("workflow", 0)
         self.threads.after_job = self._thread_freed
-        self.governor = Governor(self.threads, options.max_memory)
+        self.governor = Governor(self.threads, self.checkpoints, options.max_memory)
         #: The poller sets these. One says that there is room, the other that there may be work.
         self.on_room: Callable[[], None] = lambda: None
         self.on_change: Callable[[bool], None] = lambda urgent: None
@@ -106,12 +106,12 @@ class RunPool(RunHost):
         crashed = True if self._state.is_solo else False if avoids else None
         return Claimant(self.id, self.code, self.process, crashed)
 
-    def capacity(self) -> Capacity | None:
+    def capacity(self, async_streak: int) -> Capacity | None:
         places = self._places
         running = self.threads.load + len(places.async_runs)
         if self.stopping or len(self.runs) + self.reporter.backlog > _MAX_UNWRITTEN + running:
             return None
-        capacity = places.capacity(loop_is_blocked=self.loop_is_blocked)
+        capacity = places.capacity(loop_is_blocked=self.loop_is_blocked, async_streak=async_streak)
         if capacity is not None and self._state.is_solo:
             return None if self.runs or self.abandoned else capacity._replace(room=1)
         return capacity
