@@ -33,10 +33,6 @@ from psycopg.errors import ReadOnlySqlTransaction
 from .. import failures
 from .step_sessions import StepSession, pools
 
-#: The SQL that these modules write leaves nothing behind in a session.
-_PLAIN_SQL_MODULES = ("django.db.models.sql.compiler", "django.db.backends.", "dbos_django.")
-_TRUSTED_MODULES = ("django.", "dbos_django.")
-
 
 class ThreadState(threading.local):
     """It holds what the engine knows about one thread's connections."""
@@ -55,9 +51,27 @@ class ThreadState(threading.local):
 this_thread = ThreadState()
 
 
-def _caller() -> str:
+class _Modules(dict[str | None, bool]):
+    """It says whether a module's name has one of some prefixes. Each query asks dozens of times."""
+
+    def __init__(self, *prefixes: str) -> None:
+        self._prefixes = prefixes
+
+    def __missing__(self, name: str | None) -> bool:
+        is_among = str(name).startswith(self._prefixes) and name != _PROXY_MODULE
+        return self.setdefault(name, is_among)
+
+
+#: ``django.db.connection`` is a proxy from this module, so anybody may be behind its calls.
+_PROXY_MODULE = "django.utils.connection"
+#: The SQL that these modules write leaves nothing behind in a session.
+_writes_plain_sql = _Modules("django.db.models.sql.compiler", "django.db.backends.", "dbos_django.")
+_is_trusted = _Modules("django.", "dbos_django.")
+
+
+def _caller() -> str | None:
     """The module that called the caller. Only that tells the ORM's cursors from a step's own."""
-    return str(sys._getframe(2).f_globals.get("__name__"))
+    return sys._getframe(2).f_globals.get("__name__")
 
 
 class Borrower(BaseDatabaseWrapper):
@@ -172,11 +186,11 @@ class Borrower(BaseDatabaseWrapper):
     # Noticing what the step does with it
 
     def cursor(self) -> Any:
-        is_plain = not self.has_own_cursors and _caller().startswith(_PLAIN_SQL_MODULES)
+        is_plain = not self.has_own_cursors and _writes_plain_sql[_caller()]
         return self._tracked(super().cursor, is_plain=is_plain)
 
     def chunked_cursor(self) -> Any:
-        is_plain = not self.has_own_cursors and _caller().startswith(_PLAIN_SQL_MODULES)
+        is_plain = not self.has_own_cursors and _writes_plain_sql[_caller()]
         return self._tracked(super().chunked_cursor, is_plain=is_plain)
 
     def _tracked(self, make_cursor: Callable[[], Any], *, is_plain: bool) -> Any:
@@ -193,13 +207,16 @@ class Borrower(BaseDatabaseWrapper):
 
     def ensure_connection(self) -> None:
         super().ensure_connection()
-        if not _caller().startswith(_TRUSTED_MODULES):
+        if not _is_trusted[_caller()]:
             self._hand_over_driver()
 
     @property
     def connection(self) -> Any:
         """The driver's connection. A step that has made a query expects to find one here."""
-        if (self._is_released or self.session is not None) and self._is_foreign(sys._getframe(1)):
+        if self.session is None and not self._is_released:
+            return self._raw
+        frame = sys._getframe(1)
+        if not _is_trusted[frame.f_globals.get("__name__")] and self._is_foreign(frame):
             if self._is_released:
                 self.ensure_connection()
             self._hand_over_driver()
@@ -211,10 +228,10 @@ class Borrower(BaseDatabaseWrapper):
 
     def _is_foreign(self, frame: FrameType) -> bool:
         """Whether the code that asks for the driver's connection may leave something in it."""
-        module = frame.f_globals.get("__name__", "")
-        if module == "django.utils.connection" and frame.f_back:  # django.db.connection is a proxy.
+        module = frame.f_globals.get("__name__")
+        if module == _PROXY_MODULE and frame.f_back:
             return self._is_foreign(frame.f_back)
-        if module.startswith(_TRUSTED_MODULES) or frame.f_locals.get("self") is self:
+        if _is_trusted[module] or frame.f_locals.get("self") is self:
             return False
         # During a query it is a monitoring tool that asks. Only an iterator's cursor has a name.
         return all(getattr(cursor, "name", None) for cursor in self.open_cursors)

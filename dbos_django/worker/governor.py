@@ -16,15 +16,16 @@ from .checkpoint_writer import CheckpointWriter
 from .thread_pool import ThreadPool
 
 MAX_THREADS = 768
-#: Up to this many threads are worth having even on a busy core, since they share commits.
+#: Beyond this many threads, growth is careful.
 _FEW = 32
-#: So are this many, for steps so light that the commits cost more than the steps do.
-_FOR_BATCHING = 128
-_LIGHT_SECONDS = 0.0002
+#: On a busy core, this many threads are enough to go on working while some wait for the database.
+_TO_OVERLAP = 6
+#: Threads that mostly wait for their checkpoints share the commits, so this many are worth having.
+_TO_SHARE_COMMITS = 128
 #: Threads that only wait for other workflows are added on top, up to this many.
 _MAX_WAITING = 3000
 _SAMPLE_SECONDS = 0.015
-#: A process that uses more than this share of a core is busy.
+#: A process that uses more than this share of a core is busy. On a busy machine, half of it is.
 _BUSY = 0.65
 #: A step that takes more processor time than this is one that computes.
 _HEAVY_SECONDS = 0.004
@@ -50,6 +51,8 @@ class Governor:
         self._floor = 1
         #: The share of a core that the process has used lately.
         self._use = 0.0
+        #: How many of the machine's cores have been idle lately.
+        self._idle_cores = 1.0
         self._heavy_at = -3600.0
         self._grown_at = self._needed_at = self._checked_at = 0.0
         #: Threads beyond ``MAX_THREADS``, for queues that would otherwise starve.
@@ -73,6 +76,12 @@ class Governor:
         # Stay short of the system's limit, since the engine and the steps start threads too.
         return min(most, max((self._pool.system_limit or most * 2) * 3 // 4, 1))
 
+    @property
+    def _worth_having(self) -> int:
+        """How many threads pay off even on a busy core."""
+        shares_commits = self._checkpoints.waiting * 2 > min(self._pool.load, self._pool.size)
+        return _TO_SHARE_COMMITS if shares_commits else _TO_OVERLAP
+
     def apply(self) -> None:
         self._pool.resize(min(int(self._wanted) + len(self.waiting), self._ceiling))
 
@@ -85,10 +94,7 @@ class Governor:
             if self.saturated_seconds:
                 self._wanted = max(self._wanted - 1, self._floor)
                 self.apply()
-        elif (
-            self._wanted < (_FOR_BATCHING if step_seconds < _LIGHT_SECONDS else _FEW)
-            and self._pool.load + 1 >= self._wanted
-        ):
+        elif self._pool.load + 1 >= self._wanted and self._wanted < self._worth_having:
             self._wanted += 1
             self.apply()
 
@@ -100,9 +106,10 @@ class Governor:
         # On a crowded machine a computing process gets only part of a core. It still shows, because
         # this thread has to wait for the GIL when it wakes.
         lag = now - began - _SAMPLE_SECONDS
-        # It is smoothed, because one slow commit idles the process for a whole sample.
+        # These are smoothed, because one slow commit idles the process for a whole sample.
         self._use += ((time.process_time() - used) / (now - began) - self._use) / 3
-        is_busy = self._use > _BUSY or lag > 0.004
+        self._idle_cores += (machine.idle_cores() - self._idle_cores) / 6
+        is_busy = lag > 0.004 or self._use > (_BUSY / 2 if self._idle_cores < 0.4 else _BUSY)
         self.saturated_seconds = self.saturated_seconds + now - began if is_busy else 0
         is_full = self._pool.load >= 0.75 * self._pool.size
         if is_full and not is_busy:
@@ -110,8 +117,8 @@ class Governor:
         elif is_full and now > max(self.finished_at, self._grown_at) + max(self._wanted / 2, 1):
             # Long computations must not keep everything else waiting.
             self._set(now, self._wanted + 1 if self._wanted < _FEW else self._wanted)
-        elif is_busy and self._wanted > _FEW:
-            self._wanted *= 0.99
+        elif is_busy and self._wanted > self._worth_having:
+            self._wanted *= 0.99 if self._wanted > _TO_SHARE_COMMITS else 0.96
         self.apply()
 
     def rest(self) -> None:
@@ -140,11 +147,12 @@ class Governor:
         return True
 
     def _grow(self, now: float) -> None:
+        factor = 2 if self._use < _BUSY / 2 else 1.2
         if self._wanted < _FEW:
             computes = now < self._heavy_at + 10
-            self._set(now, self._wanted + 1 if computes else self._wanted * 2)
+            self._set(now, self._wanted + 1 if computes else self._wanted * factor)
             return
-        if self._wanted >= _FOR_BATCHING and self._checkpoints.waiting * 2 > self._wanted:
+        if self._wanted >= self._worth_having == _TO_SHARE_COMMITS:
             return  # The threads are waiting for the database, and more would only wait longer.
         # A step may download first and compute afterwards. Until steps are seen to end without
         # computing, growth is slow.
@@ -154,7 +162,7 @@ class Governor:
         ):
             self._checked_at = now
             if self._machine_has_room():
-                self._set(now, self._wanted * (2 if is_proven else 1.25))
+                self._set(now, self._wanted * (factor if is_proven else 1.2))
 
     def _set(self, now: float, wanted: float) -> None:
         # Growth that the ceiling refuses must not hide a standstill.

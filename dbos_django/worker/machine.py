@@ -1,4 +1,4 @@
-"""Reports how many cores and how much memory this process may use, in a container too."""
+"""Reports how much processor time and memory this process may use, in a container too."""
 
 import math
 import os
@@ -16,6 +16,11 @@ def usable_cores() -> int:
         quota, period = map(int, (_CGROUP / "cpu.max").read_text().split())
         return min(cores or 1, math.ceil(quota / period))
     return cores or 1
+
+
+def idle_cores() -> float:
+    """How many of the machine's cores have been idle since this thread last asked."""
+    return (1 - psutil.cpu_percent() / 100) * (os.cpu_count() or 1)
 
 
 def free_memory() -> int:

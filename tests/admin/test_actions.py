@@ -335,4 +335,6 @@ def test_a_schedule_is_paused_triggered_and_backfilled(admin_client):
     )
     press(admin_client, backfill, **period)
     assert log()[-1] == (name, "Backfilled 2024-01-01 00:00 to 2024-01-04 00:00 UTC: 2 runs.")
-    assert text(admin_client.get(url(name, model=Schedule)), "dbos-workflows").count("Queued on") == 4
+    assert (
+        text(admin_client.get(url(name, model=Schedule)), "dbos-workflows").count("Queued on") == 4
+    )
