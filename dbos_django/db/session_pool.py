@@ -64,6 +64,11 @@ class SessionPool(Generic[S]):
         return len(self._waiters)
 
     @property
+    def demand(self) -> int:
+        """How many threads have a session or are waiting for one."""
+        return self.size - len(self._idle) + len(self._waiters)
+
+    @property
     def _places(self) -> float:
         return self.limit + (self._extra_taker is not None)
 

@@ -25,8 +25,8 @@ _TO_SHARE_COMMITS = 128
 #: Threads that only wait for other workflows are added on top, up to this many.
 _MAX_WAITING = 3000
 _SAMPLE_SECONDS = 0.015
-#: A process that uses more than this share of a core is busy. On a busy machine, half of it is.
-_BUSY = 0.65
+#: A process that uses more than this share of a core is busy.
+_BUSY = 0.7
 #: A step that takes more processor time than this is one that computes.
 _HEAVY_SECONDS = 0.004
 _MIN_FREE_MEMORY = 128 * 2**20
@@ -82,6 +82,12 @@ class Governor:
         shares_commits = self._checkpoints.waiting * 2 > min(self._pool.load, self._pool.size)
         return _TO_SHARE_COMMITS if shares_commits else _TO_OVERLAP
 
+    @property
+    def _competes_with_database(self) -> bool:
+        """Whether most threads are making queries on a full machine, where the database may be."""
+        querying = pools[config().database].demand
+        return self._idle_cores < 0.4 and querying * 2 > min(self._pool.load, self._pool.size)
+
     def apply(self) -> None:
         self._pool.resize(min(int(self._wanted) + len(self.waiting), self._ceiling))
 
@@ -109,7 +115,7 @@ class Governor:
         # These are smoothed, because one slow commit idles the process for a whole sample.
         self._use += ((time.process_time() - used) / (now - began) - self._use) / 3
         self._idle_cores += (machine.idle_cores() - self._idle_cores) / 6
-        is_busy = lag > 0.004 or self._use > (_BUSY / 2 if self._idle_cores < 0.4 else _BUSY)
+        is_busy = lag > 0.004 or self._use > (_BUSY / 2 if self._competes_with_database else _BUSY)
         self.saturated_seconds = self.saturated_seconds + now - began if is_busy else 0
         is_full = self._pool.load >= 0.75 * self._pool.size
         if is_full and not is_busy:
@@ -147,7 +153,7 @@ class Governor:
         return True
 
     def _grow(self, now: float) -> None:
-        factor = 2 if self._use < _BUSY / 2 else 1.2
+        factor = 2 if self._use < _BUSY / 2 else 1.3
         if self._wanted < _FEW:
             computes = now < self._heavy_at + 10
             self._set(now, self._wanted + 1 if computes else self._wanted * factor)
