@@ -75,6 +75,8 @@ def owned_by(id: str, owner: str) -> str:
 def checkpoints_exist(id: str, after: str) -> str:
     """Returns the SQL condition that every step id in the array ``after`` has a checkpoint.
 
+    A negative id is the number of a row in the journal of an async workflow.
+
     Each id is looked up by itself, and ``OFFSET 0`` keeps it so. With ``= ANY(...)`` or a join, a
     plan made for short histories reads the workflow's whole history at every checkpoint.
     """
@@ -82,6 +84,9 @@ def checkpoints_exist(id: str, after: str) -> str:
         SELECT FROM unnest({after}) AS latest(step_id) WHERE NOT EXISTS (
             SELECT FROM dbos_operation_outputs
             WHERE workflow_uuid = {id} AND function_id = latest.step_id OFFSET 0
+        ) AND NOT EXISTS (
+            SELECT FROM dbos_journal
+            WHERE workflow_uuid = {id} AND number = -latest.step_id OFFSET 0
         ) OFFSET 0
     )"""
 

@@ -9,7 +9,8 @@ built from its ``read``, ``write`` and ``wait``.
 - Steps: ``step_runner``, ``attempts`` and ``idempotency``.
 - History and replay: ``checkpoints``, ``large_reads``, ``fingerprints`` and ``dry_run``.
 - Waits: ``waiting``, ``suspending``, ``shared_poller`` and ``wakeups``.
-- Async workflows: ``concurrent_calls`` and ``event_loop``.
+- Async workflows: ``event_loop``, ``pending_calls``, and for tasks and timers ``body_scheduler``,
+  ``body_loop``, ``body_tasks``, ``call_runner``, ``journal`` and ``turns``.
 - Refusing code that would not replay the same way: ``guards`` and ``thread_origins``.
 - The end of a run: ``error_results``, ``failure_log``, ``forced_unwind``, ``endings``, ``releases``
   and ``reporting``.

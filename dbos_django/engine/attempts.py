@@ -97,17 +97,12 @@ class Attempt(RunningStep):
             run.attempts.add(self)
         work: asyncio.Future[Any]
         if self._on_loop:
-            # It is created outside the body's context, where tasks are refused.
-            work = Context().run(loop.create_task, self._make_here(), context=copy_context())
+            work = loop.create_task(self._make_here())
         else:
             work = asyncio.wrap_future(run.host.in_thread(self._make_if_allowed))
         work.add_done_callback(end)
         try:
-            await asyncio.shield(ended)
-        except asyncio.CancelledError:
-            self.abort()  # It has lost a race in select().
-            await _outlast({ended})
-            raise
+            await ended
         finally:
             with run.lock:
                 run.attempts.discard(self)
@@ -138,11 +133,10 @@ class Attempt(RunningStep):
             forks.exit_child(self.error)
         if step.timeout is not None:
             self._check_time()
-        lost_race = False
         if not self._on_loop:
             self._check_closed(thread_connections.end_step() if self.connections else None)
         elif self.error is not None or self.is_aborted or self.orm_thread is not None:
-            lost_race = await self._wind_down()
+            await self._wind_down()
         with run.lock:
             self.over, self.connections = True, None
             run.attempts.discard(self)
@@ -155,8 +149,6 @@ class Attempt(RunningStep):
             self._return_late()
         elif signals.step_attempted.receivers:
             self._report()
-        if lost_race:
-            raise asyncio.CancelledError
 
     def _begin(self) -> None:
         run, self._began = self.run, time.perf_counter()
@@ -256,20 +248,16 @@ class Attempt(RunningStep):
         if not self.over and self.error is None:
             self._cancelled_task = task.cancel()
 
-    async def _wind_down(self) -> bool:
-        """Waits for the threads that an async step has left. True if it has lost a race."""
-        task = self._task
-        assert task is not None
-        others_cancel = task.uncancel() if self._cancelled_task else task.cancelling()
-        if lost_race := bool(others_cancel) and isinstance(self.error, asyncio.CancelledError):
-            self.abort()
+    async def _wind_down(self) -> None:
+        """Waits for the threads that an async step has left."""
+        if self._cancelled_task and self._task is not None:
+            self._task.uncancel()
         if self.threads and self.error is not None:
-            lost_race |= await _outlast(self.threads)
+            await _outlast(self.threads)
         if self.orm_thread is not None:
             finished = asyncio.wrap_future(self.orm_thread.finish())
-            lost_race |= await _outlast({finished}) and not self._cancelled_task
+            await _outlast({finished})
             self._check_closed(finished.result())
-        return lost_race
 
     @property
     def is_held_up(self) -> bool:
@@ -361,17 +349,12 @@ class Attempt(RunningStep):
         return error
 
 
-async def _outlast(threads: set[asyncio.Future[Any]]) -> bool:
-    """Waits for threads, which no retry or undo may overtake. True if a cancel came meanwhile."""
-    cancelled = False
+async def _outlast(threads: set[asyncio.Future[Any]]) -> None:
+    """Waits for threads, which no retry or undo may overtake, even if the step is aborted."""
     for thread in list(threads):
         while not thread.done():
-            with suppress(Exception, Interrupt):
-                try:
-                    await asyncio.shield(thread)
-                except asyncio.CancelledError:
-                    cancelled = True
-    return cancelled
+            with suppress(Exception, Interrupt, asyncio.CancelledError):
+                await asyncio.shield(thread)
 
 
 @types.coroutine

@@ -12,6 +12,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple, TypedDict
 
+import orjson
 from django.db import DatabaseError
 
 from ..db.ownership import NotWritten, Write, may_write, not_written, owned_batch
@@ -25,7 +26,9 @@ from ..db.statements import (
     keyed,
 )
 from ..status import StepName
+from . import journal
 from .claim import SMALL_BYTES
+from .journal import Entry
 from .outcomes import Outcome
 
 
@@ -59,11 +62,20 @@ class History:
     #: If it was too large to come with the claim, and so is still empty: its size, or for one with
     #: very many steps, the size of a part. See ``large_reads``.
     left_out_bytes: int = 0
+    #: The stored rows of an async body's journal, by their numbers. See ``journal``.
+    journal_rows: dict[int, list[Any]] = field(default_factory=dict)
+
+    @property
+    def journal(self) -> list[Entry]:
+        """The journal's entries that are in force."""
+        return journal.parse(rows for _, rows in sorted(self.journal_rows.items()))
 
     def add(self, row: Sequence[Any]) -> None:
         """Adds a checkpoint or an unfinished step, as the statements below return them."""
         position, name, fingerprint, is_superseded = row[0], row[1], row[9], row[10]
-        if name is None:
+        if position < 0:
+            self.journal_rows[-position] = orjson.loads(row[2])
+        elif name is None:
             self.drafted.add(position)
         elif row[6] is not None:
             self.unfinished[position] = UnfinishedStep(name, *row[6:9])
@@ -312,6 +324,7 @@ _HISTORY = f"""
         NULL::int, NULL::bigint, NULL::bigint, fingerprint, superseded
     FROM dbos_operation_outputs WHERE workflow_uuid = id
     UNION ALL ({unfinished_of("id")})
+    UNION ALL ({journal.rows_of("id")})
     OFFSET 0
 """
 
@@ -332,6 +345,7 @@ _READ_SMALL = Statement(
     SELECT id, size, h.* FROM {each("ids")} id, LATERAL (
         SELECT coalesce(sum(bytes + {_ROW_BYTES}), 0) AS size FROM (
             SELECT {OUTCOME_BYTES} AS bytes FROM dbos_operation_outputs WHERE workflow_uuid = id
+            UNION ALL SELECT octet_length(entries) FROM dbos_journal WHERE workflow_uuid = id
             LIMIT {_MAX_MEASURED_ROWS}
         ) first_rows
     ) measured

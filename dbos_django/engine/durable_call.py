@@ -6,7 +6,6 @@ sync version, which runs the coroutine without an event loop. That works because
 everything that the coroutine awaits blocks the thread instead of yielding.
 """
 
-import asyncio
 import copy
 import inspect
 import sys
@@ -21,12 +20,11 @@ from ..db.ownership import BatchWriter, Write
 from ..db.wake_events import LoopWakeEvent, ThreadWakeEvent, WakeEvent
 from ..errors import LimitExceeded, SerializationError, UsageError
 from ..serialization.formats import unwrap
-from . import checkpoints, error_results, fingerprints, forced_unwind, references, thread_origins
-from .concurrent_calls import TrackedCall, timing_error
+from . import checkpoints, error_results, fingerprints, references, thread_origins
 from .failure_log import Failure
 from .outcomes import Outcome, Outcomes
+from .pending_calls import PendingCall
 from .run import MAX_STEPS, WorkflowRun
-from .run_results import Interrupt
 from .scope import RunningStep, current
 
 P = ParamSpec("P")
@@ -36,7 +34,7 @@ Work: TypeAlias = Coroutine[Any, Any, T]
 Arguments: TypeAlias = tuple[tuple[Any, ...], dict[str, Any]]
 
 
-class DurableCall(TrackedCall):
+class DurableCall:
     """One call of a step or of the public API, together with the place that it was made from.
 
     In a workflow's body, ``run`` is set and the call takes the next step id, under which its result
@@ -51,6 +49,10 @@ class DurableCall(TrackedCall):
     fingerprints: Sequence[int] = ()
     #: The running step that made the call, if a step did.
     scope: RunningStep | None = None
+    #: In an async body, what its scheduler knows about the call.
+    pending: PendingCall | None = None
+    #: No later call may start until this one is saved.
+    is_barrier = False
     _replayed: Outcomes | None = None
 
     def __init__(
@@ -84,15 +86,10 @@ class DurableCall(TrackedCall):
     def _check_allowed(self, run: WorkflowRun) -> None:
         """Raises unless the body is allowed to make a durable call here and now."""
         concurrent = run.concurrent
-        if threading.get_ident() != run.thread or (
-            concurrent is not None and asyncio.current_task() is not concurrent.main
-        ):
-            raise UsageError(timing_error(f"Calling {self.what} from another thread or task"))
+        if threading.get_ident() != run.thread:
+            raise thread_origins.refusal(self.what)
         if run.result is not None:
-            run.calls_after_end += 1
-            if run.calls_after_end > forced_unwind.MAX_CALLS_AFTER_END:
-                forced_unwind.start(run.calls_after_end)
-            raise Interrupt
+            run.refuse_call_after_end()
         if self.is_async != (concurrent is not None):
             kind, correct_form = (
                 ("sync", self.what[1:]) if self.is_async else ("async", f"await a{self.what}")
@@ -228,18 +225,23 @@ class DurableCall(TrackedCall):
         error: BaseException = self.decode(outcome)
         if self.run is not None:
             awaited = awaited or ([outcome.child] if outcome.child else [])
-            group = self.group or self.id
-            self.run.failures.add(Failure(error, self.id + offset, name, group, awaited))
+            self.run.failures.add(Failure(error, self.id + offset, name, self.id, awaited))
         return error
 
     def result(self, work: Work[T]) -> Work[T]:
         """Returns the coroutine that an async call hands to its caller, and a sync one drives."""
         if self.run is None:
             return references.with_instances(work, self.offload)
-        concurrent = self.run.concurrent
-        # A call that uses no step id cannot wait and has no place in the order, so it is not
-        # tracked.
-        return concurrent.track(self, work) if concurrent and self.id < self.body.next_id else work
+        # A call that uses no step id cannot wait and has no place in the order.
+        if (concurrent := self.run.concurrent) is None or self.id >= self.run.next_id:
+            return work
+        self.pending = PendingCall(self.id, self.what, work, self.is_barrier)
+        return concurrent.track(self.pending)
+
+    def took_message(self) -> None:
+        """Notes that the call's result is a message, which the body must get before any other."""
+        if self.pending is not None:
+            self.pending.has_message = True
 
 
 def drive(work: Work[T]) -> T:

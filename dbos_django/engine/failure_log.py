@@ -1,5 +1,6 @@
 """Records which call each exception in a body came from, so that a retry knows what to rerun."""
 
+import asyncio
 from collections.abc import Iterator
 from dataclasses import dataclass, field
 from typing import Protocol, TypedDict
@@ -73,26 +74,69 @@ class FailureLog:
         With ``through_causes``, an exception that the body raised while handling a step's exception
         counts as a failure of that step.
         """
+        passed = self._origins(error, through_causes)
+        groups = {failure.group for failure in passed} - {None}
+        passed += [other for other in self._failures.values() if other.group in groups]
+        trace: FailureTrace = {"steps": [], "reactions": [], "awaited": []}
+        _add_to_trace(trace, passed)
+        return trace
+
+    def _origins(self, error: BaseException, through_causes: bool) -> list[Failure]:
+        """Returns the failures from an exception back to the calls that it came from."""
         passed = []
         for link in _chain(error) if through_causes else [error]:
             passed.append(failure := self._failures.get(id(link)) or Failure(link))
             if failure.position is not None:
-                break
-        else:
-            del passed[1:]
-        origin = passed[-1]
-        if origin.group is not None:
-            passed += [other for other in self._failures.values() if other.group == origin.group]
-        calls = {call.id: call for failure in passed for call in failure.reactions}.values()
-        # The failures of one gather share one list of ids, so read each list only once.
-        awaited = {id(failure.awaited): failure.awaited for failure in passed}.values()
-        return {
-            "steps": sorted({failure.position for failure in passed if failure.position}),
-            "reactions": sorted(
-                at for call in calls for at in range(call.id, call.id + call.count)
-            ),
-            "awaited": list(dict.fromkeys(id for ids in awaited for id in ids)),
-        }
+                return passed
+            if isinstance(link, BaseExceptionGroup):  # A TaskGroup has collected them.
+                inner = [f for e in link.exceptions for f in self._origins(e, through_causes)]
+                if any(failure.position is not None for failure in inner):
+                    return passed + inner
+        return passed[:1]
+
+    def position_of(self, error: BaseException | None) -> int | None:
+        failure = self._failures.get(id(error))
+        return failure.position if failure else None
+
+    def extend(
+        self, trace: FailureTrace, errors: list[BaseException | None], cancelled_since: int
+    ) -> None:
+        """Adds to a trace what the body's other tasks did as the workflow failed.
+
+        Those are the ``errors`` that nobody handled, and the calls from the step id
+        ``cancelled_since`` on with which cancelled tasks have cleaned up.
+        """
+        found = [self._failures.get(id(error)) for error in errors]
+        _add_to_trace(trace, [failure for failure in found if failure and not failure.reactions])
+        cleanups = [
+            call
+            for failure in self._failures.values()
+            if isinstance(failure.error, asyncio.CancelledError)
+            for call in failure.reactions
+            if call.id >= cancelled_since
+        ]
+        _add_to_trace(trace, [Failure(asyncio.CancelledError(), reactions=cleanups)])
+
+
+def is_timeout(error: BaseException) -> bool:
+    """Returns whether an exception is, or came from, a timeout such as ``asyncio.wait_for``'s."""
+    return any(
+        isinstance(link, TimeoutError)
+        or (isinstance(link, BaseExceptionGroup) and link.subgroup(TimeoutError) is not None)
+        for link in _chain(error)
+    )
+
+
+def _add_to_trace(trace: FailureTrace, failures: list[Failure]) -> None:
+    calls = {call.id: call for failure in failures for call in failure.reactions}.values()
+    # The failures of one gather share one list of ids, so read each list only once.
+    awaited = {id(failure.awaited): failure.awaited for failure in failures}.values()
+    trace["steps"] = sorted({*trace["steps"], *(f.position for f in failures if f.position)})
+    reactions = (at for call in calls for at in range(call.id, call.id + call.count))
+    trace["reactions"] = sorted({*trace["reactions"], *reactions})
+    trace["awaited"] = list(
+        dict.fromkeys([*trace["awaited"], *(id for ids in awaited for id in ids)])
+    )
 
 
 def _chain(error: BaseException | None) -> Iterator[BaseException]:

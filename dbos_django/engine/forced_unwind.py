@@ -14,6 +14,8 @@ from .run_results import Interrupt
 #: that the body is in a loop.
 MAX_CALLS_AFTER_END = 200
 
+_CALLERS_OF_BODIES = (f"{__package__}.runner", f"{__package__}.body_loop")
+
 
 def start(calls_after_end: int) -> None:
     """Uses a trace function to raise ``Interrupt`` from an upcoming line of the body's own code.
@@ -31,8 +33,8 @@ def start(calls_after_end: int) -> None:
         return trace
 
     frame: FrameType | None = sys._getframe(1)
-    while frame is not None and frame.f_globals.get("__name__") != f"{__package__}.runner":
-        if not frame.f_globals.get("__name__", "").startswith("dbos_django."):
+    while frame is not None and frame.f_globals.get("__name__") not in _CALLERS_OF_BODIES:
+        if not frame.f_globals.get("__name__", "").startswith(("dbos_django.", "asyncio.")):
             frame.f_trace = trace
         frame = frame.f_back
     sys.settrace(previous or _no_trace)

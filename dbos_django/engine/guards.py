@@ -1,6 +1,5 @@
-"""Refuses what would make a replay differ: a body's own queries, threads and races."""
+"""Refuses what would make a replay differ: a body's own queries and threads."""
 
-import asyncio
 import re
 from collections.abc import Callable
 from functools import cache
@@ -13,8 +12,6 @@ from ..conf import config
 from ..db import thread_connections
 from ..errors import UsageError
 from . import thread_origins
-from .concurrent_calls import is_gathered
-from .run import WorkflowRun
 from .scope import RunningStep, current
 
 _COMMENTS = r"(?:\s|\(|/\*.*?\*/|--[^\n]*)*+"
@@ -57,19 +54,8 @@ def adopt(connection: BaseDatabaseWrapper, **kwargs: Any) -> None:
         connection.execute_wrappers.insert(0, _guard_query)
 
 
-def _add_done_callback(
-    gather: asyncio.Future[Any], fn: Callable[..., object], /, **options: Any
-) -> None:
-    asyncio.Future.add_done_callback(gather, fn, **options)
-    if isinstance(current.get(), WorkflowRun):
-        is_gathered(gather, fn)
-
-
 @cache
 def install() -> None:
     """Installs the guards in a process that runs workflows. A web process never calls it."""
     connection_created.connect(adopt)
-    # A gather's future can be raced like a task, but the loop has no say in its class.
-    asyncio.tasks._GatheringFuture.add_done_callback = _add_done_callback  # type: ignore[attr-defined]
-
     thread_origins.install()

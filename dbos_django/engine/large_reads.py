@@ -8,7 +8,7 @@ import asyncio
 from contextlib import AbstractAsyncContextManager, nullcontext
 
 from ..db.statements import Database, Row, Statement, each
-from . import checkpoints, error_results
+from . import checkpoints, error_results, journal
 from .durable_call import DurableCall
 from .outcomes import Outcomes
 from .run import WorkflowRun
@@ -46,7 +46,10 @@ _PAGE = Statement(
     """,
 )
 
-_UNFINISHED = Statement("read_unfinished", checkpoints.unfinished_of("%(id)s::text"))
+_UNFINISHED = Statement(
+    "read_unfinished",
+    f"({checkpoints.unfinished_of('%(id)s::text')}) UNION ALL ({journal.rows_of('%(id)s::text')})",
+)
 _CHECK_OWNED = Statement("check_owned", f"SELECT true WHERE {_IS_OWNED}")
 
 _PIECE = Statement(

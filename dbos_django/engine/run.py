@@ -3,21 +3,21 @@
 import threading
 import time
 from collections.abc import Awaitable, Callable
-from typing import Any, Protocol
+from typing import Any, NoReturn, Protocol
 
 from .. import causes
 from ..db.ownership import LatestCheckpoints, Write
 from ..db.wake_events import WakeEvent
 from ..status import StepName
-from . import definitions
+from . import definitions, forced_unwind
 from .checkpoints import History
 from .claim import Claim
-from .concurrent_calls import ConcurrentCalls
 from .definitions import WorkflowDefinition
 from .failure_log import FailureLog
 from .fingerprints import SwapDetector
 from .host import RunHost
 from .outcomes import Outcome, Outcomes
+from .pending_calls import AsyncBody, Scheduler
 from .run_results import Blocked, Interrupt, Released, RunResult, Stopped, WaitCondition
 
 #: The limit on the length of a history. All of it is replayed each time that the workflow is woken.
@@ -41,6 +41,7 @@ class WorkflowRun:
     next_id = 1
     #: The highest step id that an earlier run reached.
     furthest_recorded = 0
+    _journal_reaches = 0
     #: If the history is large, this completes the outcomes that a call has taken from it.
     fill_outcomes: Callable[[Any, Outcomes], Awaitable[None]] | None = None
     #: Once this is set, the run has ended, whatever the body does afterwards.
@@ -68,7 +69,7 @@ class WorkflowRun:
     #: The id of the thread that runs the body.
     thread = 0
     #: The calls in progress, if the workflow is async.
-    concurrent: ConcurrentCalls | None = None
+    concurrent: AsyncBody | None = None
     _failures: FailureLog | None = None
     _swaps: SwapDetector | None = None
     #: A function to call once the result has been saved.
@@ -106,6 +107,8 @@ class WorkflowRun:
             history.superseded = dict(sorted(history.superseded.items()))
         if self.claim.has_history:
             self.furthest_recorded = max([0, *history.steps, *history.unfinished])
+            if rows := history.journal_rows:
+                self._journal_reaches = rows[max(rows)][-1][0]
         self.history = history
 
     def now(self) -> int:
@@ -115,7 +118,16 @@ class WorkflowRun:
     @property
     def replaying(self) -> bool:
         """Whether an earlier run has already got past the code that is running now."""
-        return self.next_id <= self.furthest_recorded
+        if self.next_id <= self.furthest_recorded:
+            return True
+        if (scheduler := self.scheduler) is not None:
+            return scheduler.is_replaying
+        return self.next_id <= self._journal_reaches
+
+    @property
+    def scheduler(self) -> Scheduler | None:
+        """The scheduler of an async body that has used tasks or timers."""
+        return None if (body := self.concurrent) is None else body.scheduler
 
     @property
     def failures(self) -> FailureLog:
@@ -166,6 +178,15 @@ class WorkflowRun:
     def wake_waits(self) -> None:
         for _, wake_event in list(self.waiting.values()):
             wake_event.set()
+        if (scheduler := self.scheduler) is not None:
+            scheduler.wake()
+
+    def refuse_call_after_end(self) -> NoReturn:
+        """Raises ``Interrupt`` in a body that goes on although its run has ended."""
+        self.calls_after_end += 1
+        if self.calls_after_end > forced_unwind.MAX_CALLS_AFTER_END:
+            forced_unwind.start(self.calls_after_end)
+        raise Interrupt
 
     def may_work(self) -> bool:
         """Returns whether new work may start now, and raises ``Interrupt`` if it never will.
@@ -180,11 +201,6 @@ class WorkflowRun:
         if deadline is not None and self.now() >= deadline:
             raise self.halt(Stopped("deadline"))
         return time.monotonic() < host.lease_until and not host.dry
-
-    def reconsider_suspending(self) -> None:
-        """Wakes one waiting call if all others are waiting too, so that it suspends the run."""
-        if self.waiting and self.concurrent and self.concurrent.all_wait(len(self.waiting)):
-            next(iter(self.waiting.values()))[1].set()
 
     def recorded(self, position: int, name: str, fingerprint: int | None) -> Outcome | None:
         """Takes the checkpoint at a step id out of the history, and returns its outcome.

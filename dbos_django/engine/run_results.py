@@ -33,8 +33,6 @@ class WaitCondition:
     #: The wait's start and timeout, to be saved unless a checkpoint or an attempt already holds
     #: them.
     unfinished: UnfinishedWait | None = None
-    #: An object that identifies the ``asyncio.gather`` that awaits the call, if any does.
-    gathering: object = None
 
 
 @dataclass(slots=True)

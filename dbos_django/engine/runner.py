@@ -21,10 +21,11 @@ from . import (
     releases,
     reporting,
 )
-from .concurrent_calls import ConcurrentCalls
+from .body_scheduler import BodyScheduler
 from .definitions import WorkflowDefinition
 from .durable_call import DurableCall
 from .lock_keys import lock_key
+from .pending_calls import AsyncBody, current_body
 from .run import WorkflowRun
 from .run_results import Blocked, Failed, Interrupt, Released, RunResult, Stopped, Succeeded
 from .run_transactions import BodyTransaction, outside_body
@@ -46,7 +47,7 @@ async def execute(run: WorkflowRun) -> RunResult:
     """
     result = await _execute(run)
     run.forget_failures()
-    run.fill_outcomes = None
+    run.fill_outcomes = run.concurrent = None
     if isinstance(result, Failed) and result.is_bug:
         return await _block_or_fail(run, result)
     return result
@@ -104,18 +105,21 @@ async def _run_body(run: WorkflowRun, args: Any, kwargs: dict[str, Any]) -> RunR
     """Calls the workflow's function, and turns whatever it does into a result."""
     claim, is_async = run.claim, run.definition.is_async
     run.thread = threading.get_ident()
-    concurrent = run.concurrent = ConcurrentCalls(run.reconsider_suspending) if is_async else None
+    concurrent = run.concurrent = AsyncBody(run, BodyScheduler) if is_async else None
     value = error = None
     token = current.set(run)
     try:
         with context.restored(claim.context) if claim.context else nullcontext():
             run.in_body = True
+            outside = current_body.set(concurrent) if is_async else None
             try:
                 value = run.definition.fn(*args, **kwargs)
                 if is_async:
                     value = await value
             finally:
                 run.in_body = False
+                if outside is not None:
+                    current_body.reset(outside)
     except BaseException as raised:
         error = raised
     if forks.is_child_of_executor:
@@ -123,12 +127,20 @@ async def _run_body(run: WorkflowRun, args: Any, kwargs: dict[str, Any]) -> RunR
     current.reset(token)
     if run.calls_after_end:
         forced_unwind.stop()
-    if concurrent is not None and (forgotten := await concurrent.wind_down(run.wake_waits)):
+    scheduler = run.scheduler
+    if scheduler is not None:
+        run.in_body = True  # The tasks that it has left are still part of the body.
+        await scheduler.finish()
+        run.in_body = False
+    if concurrent and concurrent.unawaited and (forgotten := concurrent.drop_unawaited()):
         run.deferred_error = UsageError(
             f"{claim.name} called {forgotten.what} as step {forgotten.id} and never awaited it. "
             "In an async workflow every durable call needs an await, sync steps too."
         )
     result = run.result or ending(run, value, run.deferred_error if error is None else error)
+    if scheduler is not None:
+        await scheduler.save_journal(result)
+        result = Released() if run.lost else result
     let_go_of(run, error, result)
     return result
 

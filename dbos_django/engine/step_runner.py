@@ -1,5 +1,6 @@
 """Runs a step: replays its checkpoint, or makes attempts until one is final and saves that."""
 
+import asyncio
 from functools import partial
 from typing import Any, NamedTuple
 
@@ -36,6 +37,10 @@ async def run_step(
         if not run.may_work():
             await suspending.until_allowed(call)
         attempt = Attempt(call, step, args, kwargs, number)
+        if (pending := call.pending) is not None:
+            if pending.is_cancelled:
+                raise asyncio.CancelledError
+            pending.attempt = attempt
         if step.timeout is not None:
             attempt.save_timeout = partial(_save_timeout, call, step)
         await attempt.make()
@@ -95,6 +100,8 @@ def _failed_attempt(call: DurableCall, step: StepDefinition, attempt: Attempt) -
     run = call.body
     try:
         error = attempt.timeout_error() if attempt.timed_out else attempt.error
+        if call.pending is not None and call.pending.is_cancelled and not run.lost:
+            raise asyncio.CancelledError  # The body has stopped the step, so this is no failure.
         if run.lost or error is None or isinstance(error, Interrupt):
             raise run.lose() if run.result is None else Interrupt
         if attempt.error is not None and not attempt.is_abandoned and attempt.is_outage:
@@ -130,6 +137,6 @@ def _save_timeout(call: DurableCall, step: StepDefinition, attempt: Attempt) -> 
     run = call.body
     try:
         failed = _failed_attempt(call, step, attempt)
-    except Interrupt:
+    except (Interrupt, asyncio.CancelledError):
         return
     run.host.save(failed.writer, run.with_owner(failed.row))

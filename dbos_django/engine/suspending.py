@@ -11,6 +11,7 @@ import time
 from .. import causes
 from ..db.wake_events import WakeEvent
 from .durable_call import DurableCall
+from .pending_calls import PendingCall
 from .run import WorkflowRun
 from .run_results import Interrupt, Suspended, WaitCondition
 
@@ -19,6 +20,7 @@ _MAX_LINGER_SECONDS = 0.5
 #: How often a wait checks again when it cannot be suspended, because a step of the same workflow is
 #: still running.
 _POLL_SECONDS = 0.5
+_LONGEST_PAUSE_SECONDS = 3600
 
 
 def linger_until(run: WorkflowRun) -> float:
@@ -33,48 +35,56 @@ async def pause(
 
     In the second case it raises ``Interrupt``.
     """
-    run = call.body
+    run, pending = call.body, call.pending
+    raise_if_unwanted(call)
     run.waiting[call.id] = condition, wake_event
-    condition.gathering = call.gathering
     try:
-        _raise_if_run_is_over(run)
-        linger = lingers_until - time.monotonic()
-        only_time_helps = not condition.waits and _seconds_left(run, condition) > linger
-        if not (linger <= 0 or only_time_helps):
-            try:
-                if run.host.may_linger(run.claim) and await _wait_for_change(
-                    run, condition, wake_event, linger
-                ):
-                    return
-            finally:
-                run.host.done_lingering(run.claim)
-        if (concurrent := run.concurrent) is not None:
-            # Let the other calls of a gather start.
-            await asyncio.sleep(0)
-            while not await concurrent.is_stuck(run.waiting):
-                _raise_if_run_is_over(run)
-                # If all calls are waiting, the body must be busy with something else. Nothing tells
-                # us when that ends, so check again soon.
-                soon = concurrent.all_wait(len(run.waiting))
-                if await _wait_for_change(
-                    run, condition, wake_event, 0.01 if soon else _POLL_SECONDS
-                ):
-                    return
-                if run.attempts:
-                    return
-        _raise_if_run_is_over(run)
+        if pending is not None and (scheduler := run.scheduler) is not None:
+            # The body may have other things to do, so its scheduler decides when to suspend it.
+            _join_batch(condition, pending)
+            pending.wake_event, pending.paused_at = wake_event, call.id
+            scheduler.paused(pending, lingers_until)
+            seconds = _POLL_SECONDS if condition.waits else _LONGEST_PAUSE_SECONDS
+            await _wait_for_change(call, condition, wake_event, seconds)
+            return
+        try:
+            linger = seconds_to_linger(run, [condition], lingers_until)
+            if linger is not None and await _wait_for_change(call, condition, wake_event, linger):
+                return
+        finally:
+            run.host.done_lingering(run.claim)
         if _seconds_left(run, condition) > 0:
-            raise run.halt(Suspended(_all_conditions(run)))
+            raise run.halt(Suspended([condition]))
     finally:
-        del run.waiting[call.id]
+        run.waiting.pop(call.id, None)
 
 
-def _raise_if_run_is_over(run: WorkflowRun) -> None:
-    """Raises if the run has ended or the body has returned, since nobody needs the wait then."""
-    if run.result is not None:
+def seconds_to_linger(
+    run: WorkflowRun, conditions: list[WaitCondition], lingers_until: float
+) -> float | None:
+    """Returns how much longer waits may stay in memory, or None if it is time to suspend."""
+    linger = lingers_until - time.monotonic()
+    left = min((_seconds_left(run, condition) for condition in conditions), default=math.inf)
+    if left <= 0 and not run.host.dry:
+        return 0
+    only_time_helps = left > linger and not any(condition.waits for condition in conditions)
+    if linger <= 0 or only_time_helps or not run.host.may_linger(run.claim):
+        return None
+    return linger
+
+
+def raise_if_unwanted(call: DurableCall) -> None:
+    """Raises if the run has ended or the call has been cancelled, since nobody needs it then."""
+    if call.body.result is not None:
         raise Interrupt
-    if run.concurrent is not None and run.concurrent.closing:
+    if call.pending is not None and call.pending.is_abandoned:
         raise asyncio.CancelledError
+
+
+def is_in_long_wait(run: WorkflowRun, call: PendingCall) -> bool:
+    """Returns whether a call is waiting for more than a moment to pass."""
+    condition, _ = run.waiting.get(call.paused_at, (None, None))
+    return condition is not None and (bool(condition.waits) or _seconds_left(run, condition) > 1)
 
 
 def _seconds_left(run: WorkflowRun, condition: WaitCondition) -> float:
@@ -82,26 +92,25 @@ def _seconds_left(run: WorkflowRun, condition: WaitCondition) -> float:
 
 
 async def _wait_for_change(
-    run: WorkflowRun, condition: WaitCondition, wake_event: WakeEvent, seconds: float
+    call: DurableCall, condition: WaitCondition, wake_event: WakeEvent, seconds: float
 ) -> bool:
     """Waits in memory. Returns whether something has changed or the wait's time has come."""
+    run = call.body
+    raise_if_unwanted(call)
     was_set = await wake_event.wait(min(seconds, _seconds_left(run, condition)))
-    _raise_if_run_is_over(run)
+    raise_if_unwanted(call)
     return was_set or _seconds_left(run, condition) <= 0
 
 
-def _all_conditions(run: WorkflowRun) -> list[WaitCondition]:
-    """Returns the conditions of all of the run's waiting calls.
+def _join_batch(condition: WaitCondition, call: PendingCall) -> None:
+    """Puts the results that one ``asyncio.gather`` awaits in one batch.
 
-    The results that one ``asyncio.gather`` awaits are put in one batch, so that the workflow is
-    woken once and not for each of them.
+    The workflow is then woken once, and not for each of them.
     """
-    batches: dict[object, int] = {}
-    for id, (condition, _) in run.waiting.items():
+    if call.gathering is not None:
         for wait in condition.waits:
-            if condition.gathering and "batch" in wait:
-                wait["batch"] = batches.setdefault(condition.gathering, id)
-    return [condition for condition, _ in run.waiting.values()]
+            if "batch" in wait:
+                wait["batch"] = -call.gathering  # Other batches have the step id of their call.
 
 
 async def until(call: DurableCall, moment: int, cause: causes.Cause) -> None:

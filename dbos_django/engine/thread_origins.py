@@ -20,7 +20,6 @@ from asgiref.sync import SyncToAsync
 
 from ..errors import UsageError
 from . import idempotency
-from .concurrent_calls import timing_error
 from .run import WorkflowRun
 from .scope import RunningStep, current
 from .step_threads import StepThreads
@@ -32,6 +31,15 @@ _STANDSTILL_SECONDS = 0.5
 
 #: This process is a worker, so a thread of unknown origin may be doing a step's work.
 in_worker = False
+
+
+def refusal(what: str) -> UsageError:
+    """Returns the error for something that a body does on a thread of its own."""
+    return UsageError(
+        f"Calling {what} from another thread in a workflow's body depends on timing, so a replay "
+        "could go another way. Race with dbos.select(), run branches as child workflows, or write "
+        "the workflow as async def and use asyncio's tasks."
+    )
 
 
 class _BodyThread:
@@ -48,7 +56,7 @@ class _BodyThread:
 
     def check(self, what: str) -> None:
         run = self._run
-        self._mistake = UsageError(timing_error(f"Calling {what} from another thread or task"))
+        self._mistake = refusal(what)
         deadline = time.monotonic() + _STANDSTILL_SECONDS
         while run.in_body:
             if self._is_awaited or time.monotonic() > deadline:

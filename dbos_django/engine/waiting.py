@@ -42,6 +42,8 @@ class Wait(ABC):
     began = 0
     #: True once a probe has found nothing.
     has_waited = False
+    #: True if a probe may take a message, so that nobody else can have it.
+    takes_message = False
     #: An event to use, if other code in this process can also end the wait by setting it.
     wake_event: WakeEvent | None = None
 
@@ -126,9 +128,16 @@ async def _in_body(
         return watched.probe(db) or (watched.timed_out() if overdue else {})
 
     lingers_until = suspending.linger_until(run)
+    pending = call.pending
+    scheduler = run.scheduler if watched.takes_message else None
     while True:
+        if pending is not None and scheduler is not None:
+            await scheduler.hold(pending)
+            suspending.raise_if_unwanted(call)
         if found := await commit_with_checkpoints(call, name, probe, watched.began):
             return found
+        if pending is not None and scheduler is not None:
+            scheduler.release(pending)
         watched.has_waited = True
         condition = watched.condition()
         await _throttle(call, condition, lingers_until)

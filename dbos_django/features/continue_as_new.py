@@ -80,6 +80,7 @@ _WRITE_CONTINUATIONS = owned_batch(
     steps AS (DELETE FROM dbos_operation_outputs WHERE workflow_uuid = {ANY_OWNED}),
     attempts AS (DELETE FROM dbos_step_attempts WHERE workflow_uuid = {ANY_OWNED}),
     drafts AS (DELETE FROM dbos_stream_drafts WHERE workflow_uuid = {ANY_OWNED}),
+    journal AS (DELETE FROM dbos_journal WHERE workflow_uuid = {ANY_OWNED}),
     unneeded AS (
         DELETE FROM dbos_notifications WHERE destination_uuid = {ANY_OWNED} AND {_IS_UNNEEDED}
     ),

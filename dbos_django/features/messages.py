@@ -286,6 +286,7 @@ async def _recv(
         outcome = (await operations.wait(call, _MessageWait(call, inbox), timeout))[0]
     message: M | D = or_default(call, StepName.RECV, outcome, default)
     if outcome.error is None:
+        call.took_message()
         message = as_topic(topic).unpack(message, call.body.id)
     return message
 
@@ -294,6 +295,7 @@ class _MessageWait(Wait):
     """This wait ends when the call has taken a message from its inbox."""
 
     name = StepName.RECV
+    takes_message = True
 
     def __init__(self, call: DurableCall, inbox: "Inbox") -> None:
         self.ids, self._inbox = [call.body.id], inbox

@@ -15,6 +15,8 @@ def _patch(call: DurableCall, name: str) -> Work[bool]:
     """Returns True, unless the workflow passed this point before the patch was in the code."""
     marker, is_marked = _marker(call, name)
     if is_marked or call.id > call.body.furthest_recorded:
+        # If a later call were saved and the marker were not, a replay would take the old branch.
+        call.is_barrier = True
         return remember(call, marker, lambda: True)
     call.reserve_ids(0)
     return _constant(False)

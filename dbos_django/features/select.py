@@ -4,20 +4,20 @@ It can wait for workflows, messages, timers and, in an async workflow, steps. Th
 a checkpoint, so every replay takes the same branch.
 """
 
-import asyncio
 from collections.abc import Coroutine
 from contextlib import ExitStack
 from dataclasses import dataclass
+from functools import partial
 from typing import Any, TypeAlias
 
 from .. import arguments, causes
 from ..arguments import When
 from ..db.statements import Database
-from ..engine import operations
-from ..engine.concurrent_calls import TrackedCall
+from ..engine import operations, suspending
 from ..engine.durable_call import DurableCall, Work, async_form, sync_form
 from ..engine.fingerprints import fingerprint
 from ..engine.outcomes import Outcome, Outcomes
+from ..engine.pending_calls import PendingCall
 from ..engine.run_results import WaitCondition
 from ..engine.waiting import Wait
 from ..errors import InvalidArgument
@@ -84,12 +84,10 @@ def _select(call: DurableCall, *waitables: Waitable) -> Work[tuple[int, Any]]:
     """
     waitables = tuple(message(w) if isinstance(w, Topic) else w for w in waitables)
     concurrent = call.body.concurrent
-    unstarted = (
-        {id(c.coroutines[0]): c for c in concurrent.unstarted.values()} if concurrent else {}
-    )
-    steps: dict[int, TrackedCall] = {}
+    steps: dict[int, PendingCall] = {}
     for index, waitable in enumerate(waitables):
-        if (step := unstarted.get(id(waitable))) is not None and step.is_step:
+        step = concurrent.find(waitable) if concurrent else None
+        if step is not None and step.is_step:
             steps[index] = step
         elif not isinstance(waitable, Handle | MessageArrival | Timer):
             raise InvalidArgument(
@@ -100,16 +98,19 @@ def _select(call: DurableCall, *waitables: Waitable) -> Work[tuple[int, Any]]:
         raise InvalidArgument("select() needs something to wait for.")
     # A replay does not compare the timers: like any timeout, a deploy may change them.
     call.fingerprints = [fingerprint(*(None if isinstance(w, Timer) else w for w in waitables))]
+    if concurrent is not None and steps:
+        concurrent.scheduled()
+        for step in steps.values():
+            step.awaitable.close()  # This call runs the step, and the body does not await it.
     return _race(call, waitables, steps)
 
 
 async def _race(
-    call: DurableCall, waitables: tuple[Waitable, ...], steps: dict[int, TrackedCall]
+    call: DurableCall, waitables: tuple[Waitable, ...], steps: dict[int, PendingCall]
 ) -> tuple[int, Any]:
     """Starts the steps, waits for a winner, and cancels the steps that lost."""
     run, race = call.body, _SelectWait(call, waitables)
     wake_event = race.wake_event = call.wake_event()
-    tasks: dict[int, asyncio.Task[Any]] = {}
     winner = None
 
     def finish(index: int) -> None:
@@ -118,31 +119,38 @@ async def _race(
             waiting[0].wake_at = run.now()  # Nothing in the database would wake it.
         wake_event.set()
 
+    def start(index: int) -> None:
+        assert run.scheduler is not None
+        run.scheduler.start_beside(steps[index], partial(finish, index))
+
     try:
         # Once a winner is saved, a replay must not start the losing steps again.
         if call.unrecorded(race.name):
-            for index, step in steps.items():
-                tasks[index] = asyncio.ensure_future(step.coroutines[0])
-                tasks[index].add_done_callback(lambda _, index=index: finish(index))  # type: ignore[misc]
+            for index in steps:
+                start(index)
         with ExitStack() as stack:
             for inbox in race.inboxes.values():
                 stack.enter_context(inbox.in_line())
             outcome = (await operations.wait(call, race, None))[0]
         winner, value = call.deliver(race.name, outcome)
     finally:
+        # If the run is ending, nothing has won, and the steps may still save their checkpoints.
         for index, step in steps.items():
-            if index == winner:
-                continue
-            if index in tasks:
-                # If the run is ending, nothing has won, and the step may still save its checkpoint.
-                if run.result is None:
-                    tasks[index].cancel()
-            elif run.concurrent is not None:
-                run.concurrent.drop(step)
-    if winner in steps:
+            if index != winner and run.result is None:
+                step.stop(abort=True)
+    if (won := steps.get(winner)) is not None:
         # The checkpoint of select holds only a winning step's index. The step saves its own value.
-        value = await (tasks[winner] if tasks else steps[winner].coroutines[0])
+        if not won.is_started and won.id in run.history.steps:
+            return winner, await won.work
+        if not won.is_started:  # It had failed, and the workflow has been retried.
+            start(winner)
+        while not won.is_done:
+            await suspending.pause(call, WaitCondition(cause=causes.RunningStep()), wake_event, 0)
+        if won.error is not None:
+            raise won.error
+        value = won.value
     elif isinstance(arrival := waitables[winner], MessageArrival):
+        call.took_message()
         value = arrival.unpack(value, run.id)
     return winner, value
 
@@ -159,6 +167,7 @@ class _SelectWait(Wait):
         self._timers = {i: w for i, w in indexed if isinstance(w, Timer)}
         topics = {w.topic: i for i, w in reversed(indexed) if isinstance(w, MessageArrival)}
         self.inboxes = {i: Inbox(call, topic) for topic, i in topics.items()}
+        self.takes_message = bool(self.inboxes)
         #: The time at which each finished step ended, by its index.
         self.finished: dict[int, int] = {}
         self.ids = [self._run.id, *self._handles.values()]

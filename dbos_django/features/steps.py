@@ -107,8 +107,9 @@ class Step(Startable[P, R]):
             result = drive(run_step(call, step, args, kwargs))
         else:  # The caller is an async body, which awaits every step.
             call = DurableCall(step.name, is_async=True, arguments=self._arguments(args, kwargs))
-            call.is_step = True
             result = call.result(run_step(call, step, args, kwargs))
+            assert call.pending is not None
+            call.pending.is_step = True
         return result  # type: ignore[no-any-return]
 
     def _call_plainly(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:

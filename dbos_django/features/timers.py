@@ -36,6 +36,8 @@ async def _sleep_to(call: DurableCall, moment: int) -> None:
     # As in DBOS, the checkpoint comes first and holds the wake time in epoch seconds.
     seconds = await remember(call, StepName.SLEEP, lambda: moment / 1000, ends_at=moment)
     await suspending.until(call, round(seconds * 1000), causes.Timer())
+    if call.pending is not None:
+        call.pending.ready_at = round(seconds * 1000)
 
 
 async def _now(call: DurableCall) -> datetime:

@@ -9,6 +9,7 @@ from ..db.transactions import Transaction
 from ..engine import checkpoints, definitions
 from ..engine.checkpoints import History, UnfinishedStep
 from ..engine.dry_run import replay
+from ..engine.journal import Entry
 from ..engine.outcomes import Outcome
 from ..engine.run_results import RunResult
 from ..errors import InvalidArgument
@@ -70,6 +71,7 @@ def export(id: str) -> dict[str, Any]:
             for position, attempt in sorted(history.unfinished.items())
             if position not in history.steps
         ],
+        "journal": [list(entry) for entry in history.journal],
     }
 
 
@@ -96,6 +98,8 @@ def replay_exported(document: Mapping[str, Any]) -> RunResult:
             },
             dict(sorted((s["id"], s["name"]) for s in document.get("superseded", ()))),
         )
+        if journal := document.get("journal"):
+            history.journal_rows[1] = [list(Entry(*entry)) for entry in journal]
         names = [name for name, *_ in (*history.steps.values(), *history.unfinished.values())]
         if {*map(type, [*history.steps, *history.unfinished, *history.superseded])} - {int} or {
             *map(type, names)

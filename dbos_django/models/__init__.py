@@ -15,7 +15,7 @@ from .workflows import WorkflowInput, WorkflowOutput, WorkflowQuerySet, Workflow
 # isort: split
 
 from .engine import AbandonedAttempt, Waiter, WakeUp, Worker
-from .history import OperationOutput, StepAttempt
+from .history import JournalRow, OperationOutput, StepAttempt
 from .messaging import Notification, StreamDraft, StreamValue, WorkflowEvent, WorkflowEventHistory
 from .queues import QueueState, RateUse
 from .receipts import Receipt
@@ -23,6 +23,7 @@ from .schedules import Schedule, ScheduleQuerySet
 
 __all__ = [
     "AbandonedAttempt",
+    "JournalRow",
     "Notification",
     "OperationOutput",
     "QueueState",

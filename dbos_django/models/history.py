@@ -103,3 +103,27 @@ class StepAttempt(models.Model):
 
     def __str__(self) -> str:
         return f"{self.workflow_uuid} step {self.function_id}, attempt {self.attempt}"
+
+
+class JournalRow(models.Model):
+    """Part of an async workflow's journal: the order in which its calls and timers ended.
+
+    ``engine.journal`` describes the entries. A foreign key deletes the rows with their workflow.
+    """
+
+    pk = models.CompositePrimaryKey("workflow_uuid", "number")
+    workflow_uuid = id_field()
+    workflow = workflow_relation("journal")
+    number = models.IntegerField()
+    # The step id that the body's next call would have got when the entries were made.
+    function_id = models.IntegerField()
+    entries = models.TextField()
+
+    objects = EngineManager["JournalRow"]()
+
+    class Meta:
+        db_table = "dbos_journal"
+        default_permissions = ()
+
+    def __str__(self) -> str:
+        return f"{self.workflow_uuid} journal row {self.number}"

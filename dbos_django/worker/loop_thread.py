@@ -36,7 +36,8 @@ class LoopThread:
         self._loop: WorkflowLoop | None = None
         self._ticked_at = 0.0
         self._context = Context()
-        self._tasks: set[asyncio.Task[Any]] = set()
+        #: By their ids, because a task's hash changes when it begins to run a body.
+        self._tasks: dict[int, asyncio.Task[Any]] = {}
 
     @property
     def loop(self) -> WorkflowLoop:
@@ -83,8 +84,11 @@ class LoopThread:
         loop = asyncio.get_running_loop()
         for coroutine in coroutines:
             task = loop.create_task(coroutine, context=self._context.copy())
-            self._tasks.add(task)
-            task.add_done_callback(self._tasks.discard)
+            self._tasks[id(task)] = task
+            task.add_done_callback(self._forget)
+
+    def _forget(self, task: asyncio.Task[Any]) -> None:
+        del self._tasks[id(task)]
 
     def _route_orm_calls(self) -> None:
         # This is entered once and never left. Each task then starts from a copy of the context.

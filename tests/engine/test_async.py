@@ -119,7 +119,7 @@ def test_gather_raises_the_same_failure_on_every_replay(run):
         await dbos.asleep(0.8)
         return before, seen
 
-    assert run(failing) == ("bad", "bad")
+    assert run(failing) == ("worse", "worse")
 
 
 def test_return_exceptions_cannot_swallow_a_suspension(db):

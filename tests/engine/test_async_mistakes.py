@@ -1,9 +1,11 @@
 """Mistakes in a workflow's body are refused on first use, with the fix."""
 
 import asyncio
+import socket
 import threading
 from concurrent.futures import ThreadPoolExecutor
 
+import anyio
 import pytest
 
 import dbos_django as dbos
@@ -12,68 +14,8 @@ from tests.app.models import Account
 from tests.support.common import marks, note
 
 
-@dbos.step
-async def after(seconds, value):
-    await asyncio.sleep(seconds)
-    return value
-
-
 async def branch():
     await note("never")
-
-
-async def own_tasks():
-    await asyncio.gather(branch(), branch())
-
-
-async def wait_for():
-    await asyncio.wait_for(after(0, 1), 60)
-
-
-async def timeout():
-    async with asyncio.timeout(60):
-        await after(0, 1)
-
-
-async def wait():
-    await asyncio.wait([asyncio.ensure_future(after(0, 1))])
-
-
-async def wait_on_gathers():
-    gathers = [asyncio.gather(after(0, n)) for n in (1, 2)]
-    await asyncio.wait(gathers, return_when=asyncio.FIRST_COMPLETED)
-
-
-async def gathers_as_completed():
-    for gather in asyncio.as_completed([asyncio.gather(after(0, n)) for n in (1, 2)]):
-        await gather
-
-
-async def as_completed():
-    for call in asyncio.as_completed([after(0, 1)]):
-        await call
-
-
-async def task_group():
-    try:
-        async with asyncio.TaskGroup() as group:
-            group.create_task(after(0, 1))
-    except* dbos.UsageError as errors:
-        raise errors.exceptions[0] from None
-
-
-async def shield():
-    await asyncio.shield(dbos.asleep(60))
-
-
-async def running_task():
-    task = asyncio.create_task(dbos.arecv())
-    await asyncio.sleep(0)
-    await asyncio.gather(task)
-
-
-async def to_thread():
-    await asyncio.to_thread(note, "never")
 
 
 def thread():
@@ -87,26 +29,49 @@ def pool():
         threads.submit(note, "never").result()
 
 
-@pytest.mark.parametrize(
-    "body",
-    [
-        own_tasks,
-        wait_for,
-        timeout,
-        wait,
-        wait_on_gathers,
-        gathers_as_completed,
-        as_completed,
-        task_group,
-        shield,
-        running_task,
-        to_thread,
-        thread,
-        pool,
-    ],
-)
-def test_what_depends_on_timing_is_refused_on_first_use(db, body):
+@pytest.mark.parametrize("body", [thread, pool])
+def test_a_durable_call_from_a_thread_is_refused_on_first_use(db, body):
     with pytest.raises(dbos.UsageError, match=r"dbos\.select\(\).*child workflows"):
+        testing.run(dbos.workflow(body))
+    assert not marks("never")
+
+
+async def to_thread():
+    await asyncio.to_thread(note, "never")
+
+
+async def anyio_thread():
+    await anyio.to_thread.run_sync(abs, -1)
+
+
+async def connection():
+    ours, theirs = socket.socketpair()
+    with ours, theirs:
+        await asyncio.open_connection(sock=ours)
+
+
+async def subprocess():
+    await asyncio.create_subprocess_exec("true")
+
+
+async def deadlock():
+    await asyncio.Event().wait()
+
+
+async def shared_with_a_step():
+    @dbos.step
+    async def signal(event):
+        event.set()
+
+    event = asyncio.Event()
+    await asyncio.gather(event.wait(), signal(event))
+
+
+@pytest.mark.parametrize(
+    "body", [to_thread, anyio_thread, connection, subprocess, deadlock, shared_with_a_step]
+)
+def test_what_a_replay_could_not_repeat_is_refused_with_the_fix(db, body):
+    with pytest.raises(dbos.UsageError, match=r"Move .* into a @dbos\.step function"):
         testing.run(dbos.workflow(body))
     assert not marks("never")
 

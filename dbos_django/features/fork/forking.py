@@ -26,6 +26,7 @@ from ..lifecycle.targets import (
 )
 from ..steps import Step
 from .restart_points import (
+    KEEPS_JOURNAL,
     RESTART_POINTS,
     RUN_KEY,
     Changes,
@@ -176,6 +177,11 @@ _FORK = Statement(
         SELECT point.id, function_id, function_name, output, error, serialization,
             child_workflow_id, started_at_epoch_ms, completed_at_epoch_ms, fingerprint, superseded
         FROM {source_rows("dbos_operation_outputs")} WHERE function_id < point.step
+    ),
+    journal AS (
+        INSERT INTO dbos_journal (workflow_uuid, number, function_id, entries)
+        SELECT point.id, number, function_id, entries
+        FROM {source_rows("dbos_journal")} WHERE {KEEPS_JOURNAL}
     ),
     past_events AS (
         INSERT INTO dbos_workflow_events_history (

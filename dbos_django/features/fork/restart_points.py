@@ -189,6 +189,9 @@ class RestartPoint(TypedDict):
 
 #: SQL that turns the ``points`` parameter into rows. Statements name the result ``point``.
 RESTART_POINTS = "json_to_recordset(%(points)s::json) AS r(source text, id text, step int)"
+#: The condition that a row of an async workflow's journal is reused. A row at the restart point
+#: itself tells how the body got there, unless the whole body runs again.
+KEEPS_JOURNAL = "function_id <= point.step AND point.step > 1"
 #: SQL for the new run key, from which steps' idempotency keys are derived.
 RUN_KEY = "CASE WHEN %(keep_keys)s::bool THEN run_key ELSE gen_random_uuid() END"
 

@@ -18,6 +18,7 @@ from ..lifecycle.cancelling import cancel_unless_ended
 from ..lifecycle.targets import Ids, Target, Targets, check_new_queue, write_returning_handles
 from ..steps import Step
 from .restart_points import (
+    KEEPS_JOURNAL,
     RESTART_POINTS,
     RUN_KEY,
     Changes,
@@ -130,6 +131,7 @@ _REWIND = Statement(
     WITH point AS MATERIALIZED (SELECT * FROM {RESTART_POINTS}),
     steps AS ({_delete_later_rows("dbos_operation_outputs")}),
     attempts AS ({_delete_later_rows("dbos_step_attempts")}),
+    journal AS ({_delete_later_rows("dbos_journal", f"NOT ({KEEPS_JOURNAL})")}),
     past_events AS ({_delete_later_rows("dbos_workflow_events_history")}),
     reopened AS ({_delete_later_rows("dbos_streams", f"value = '{STREAM_CLOSED.text}'")}),
     outputs AS (DELETE FROM dbos_workflow_output WHERE {_IS_REWOUND}),
