@@ -107,11 +107,13 @@ class Governor:
     def sample(self) -> None:
         """Watches the process for a moment, while there is more work than it has taken."""
         began, used = time.monotonic(), time.process_time()
-        time.sleep(_SAMPLE_SECONDS)
+        # Each sample takes the GIL from a step, so a process that is known to compute has fewer.
+        computes = self.saturated_seconds > 0.3 and began < self._heavy_at + 1
+        time.sleep(pause := _SAMPLE_SECONDS * (4 if computes else 1))
         now = self._needed_at = time.monotonic()
         # On a crowded machine a computing process gets only part of a core. It still shows, because
         # this thread has to wait for the GIL when it wakes.
-        lag = now - began - _SAMPLE_SECONDS
+        lag = now - began - pause
         # These are smoothed, because one slow commit idles the process for a whole sample.
         self._use += ((time.process_time() - used) / (now - began) - self._use) / 3
         self._idle_cores += (machine.idle_cores() - self._idle_cores) / 6

@@ -131,7 +131,7 @@ class QueuePoller(Service):
             self._on_backlog()
         self._look_is_planned = self._nudges != self._nudges_seen
         wait = min(self._next_look(), self._audit_at) - time.monotonic()
-        return min(wait, 0.02) if self._hot or pool.has_unstarted else wait
+        return min(wait, 0.05) if self._hot or pool.has_unstarted else wait
 
     def close(self) -> None:
         self._db.close()
