@@ -1,13 +1,15 @@
 """The back office. Approvals, dunning and the sales report are driven from here."""
 
+import re
 from contextlib import suppress
 from typing import Any
 
 from django.contrib import admin, messages
-from django.core.exceptions import PermissionDenied
+from django.core.exceptions import ObjectDoesNotExist, PermissionDenied
+from django.db import transaction
 from django.db.models import QuerySet
 from django.http import HttpRequest, HttpResponse
-from django.shortcuts import redirect
+from django.shortcuts import get_object_or_404, redirect
 from django.urls import URLPattern, path
 from django.utils import timezone
 from django.utils.decorators import method_decorator
@@ -15,10 +17,26 @@ from django.views.decorators.http import require_POST
 
 import dbos_django as dbos
 from dbos_django.admin import WorkflowsMixin
+from project import gateway
+from project.forms import ProductForm
 from project.models import Charge, Invoice, Order, Product, SalesReport
-from project.workflows.approvals import DECISION, approval_id
-from project.workflows.invoices import PAID, dunning
+from project.models.invoices import CHARGE_NOW, PAID
+from project.models.orders import DECISION
+from project.workflows import release_0_1
 from project.workflows.reports import nightly_report
+
+
+class NumberedAdmin(admin.ModelAdmin):
+    """Finds a row by the number that people know it by: "76", "#76" or "Order 76"."""
+
+    def get_search_results(
+        self, request: HttpRequest, queryset: QuerySet[Any], search_term: str
+    ) -> tuple[QuerySet[Any], bool]:
+        found, has_duplicates = super().get_search_results(request, queryset, search_term)
+        pattern = rf"(?i)(?:{self.opts.model_name})?[ #-]*(\d{{1,18}})"
+        if number := re.fullmatch(pattern, search_term.strip()):
+            found |= queryset.filter(pk=int(number[1]))
+        return found, has_duplicates
 
 
 class RecordAdmin(admin.ModelAdmin):
@@ -36,12 +54,13 @@ class RecordAdmin(admin.ModelAdmin):
 
 @admin.register(Product)
 class ProductAdmin(admin.ModelAdmin):
+    form = ProductForm
     list_display = ["name", "price", "stock"]
     search_fields = ["name"]
 
 
 @admin.register(Order)
-class OrderAdmin(WorkflowsMixin, RecordAdmin):
+class OrderAdmin(WorkflowsMixin, NumberedAdmin, RecordAdmin):
     list_display = ["__str__", "product", "quantity", "total", "status", "email", "placed_at"]
     list_filter = ["status"]
     search_fields = ["email", "tracking_code"]
@@ -56,24 +75,24 @@ class OrderAdmin(WorkflowsMixin, RecordAdmin):
         self.decide(request, orders, approved=False)
 
     def decide(self, request: HttpRequest, orders: QuerySet[Order], *, approved: bool) -> None:
-        verdict = "approved" if approved else "rejected"
-        for order in orders:
-            workflow_id = approval_id(order.pk)
-            try:
-                waiting = dbos.send(workflow_id, approved, topic=DECISION)
-            except dbos.WorkflowNotFound:
-                waiting = False
-            if waiting:
-                self.log_change(request, order, f"{verdict.capitalize()}.")
-                messages.success(request, f"{order} is {verdict}.")
+        verdicts = {True: "approved", False: "rejected"}
+        for order in orders.order_by("pk"):
+            is_asked = order.needs_approval and order.status == Order.Status.RESERVED
+            if is_asked and order.decision is None and order.answer(DECISION, approved) == approved:
+                release_0_1.forward_decision(order)
+                self.log_change(request, order, f"{verdicts[approved].capitalize()}.")
+                messages.success(request, f"{order} is {verdicts[approved]}.")
+            elif order.decision is not None:
+                messages.warning(request, f"{order} was {verdicts[order.decision]} already.")
             else:
                 messages.warning(request, f"{order} is not waiting for approval.")
 
 
 @admin.register(Invoice)
-class InvoiceAdmin(WorkflowsMixin, admin.ModelAdmin):
+class InvoiceAdmin(WorkflowsMixin, NumberedAdmin):
     list_display = ["__str__", "email", "amount", "card", "status"]
     list_filter = ["status"]
+    search_fields = ["email"]
     actions = ["record_payment"]
 
     def get_readonly_fields(self, request: HttpRequest, obj: Any = None) -> list[str]:
@@ -87,7 +106,35 @@ class InvoiceAdmin(WorkflowsMixin, admin.ModelAdmin):
             obj.save(update_fields=["card"])  # The workflow may be changing the status.
         else:
             obj.save()
-            dunning.using(id=obj.workflow_id, subject=obj).start(obj.pk, obj.email)
+            obj.dunning.using(id=obj.workflow_id).start()
+
+    def get_urls(self) -> list[URLPattern]:
+        # A worker could not see a request that is made inside the view's transaction.
+        view = transaction.non_atomic_requests(self.admin_site.admin_view(self.charge_now))
+        return [path("<int:pk>/charge/", view, name="shop_invoice_charge"), *super().get_urls()]
+
+    @method_decorator(require_POST)
+    def charge_now(self, request: HttpRequest, pk: int) -> HttpResponse:
+        """Asks the dunning to try the card, so that this never races with its own tries."""
+        invoice = get_object_or_404(self.get_queryset(request), pk=pk)
+        if not self.has_change_permission(request, invoice):
+            raise PermissionDenied
+        try:
+            dunning = invoice.dunnings().latest("created_at")
+            outcome = dbos.ask(dunning.pk, None, CHARGE_NOW, timeout=5)
+        except (gateway.CardDeclined, gateway.GatewayTimeout) as error:
+            messages.error(request, str(error))
+        except (ObjectDoesNotExist, dbos.WorkflowEnded):
+            messages.warning(request, f"Nothing was charged: the dunning of {invoice} is over.")
+        except dbos.WaitTimeout:
+            messages.warning(request, "Nothing was charged: the dunning is busy or has no worker.")
+        except dbos.OutcomeUnknown:
+            self.log_change(request, invoice, "Asked for a charge.")
+            messages.warning(request, "The gateway is slow. Reload the page to see the outcome.")
+        else:
+            self.log_change(request, invoice, outcome)
+            messages.success(request, outcome)
+        return redirect("admin:shop_invoice_change", pk)
 
     @admin.action(description="Record a payment for selected invoices", permissions=["change"])
     def record_payment(self, request: HttpRequest, invoices: QuerySet[Invoice]) -> None:
@@ -95,7 +142,7 @@ class InvoiceAdmin(WorkflowsMixin, admin.ModelAdmin):
             invoice.status = Invoice.Status.PAID
             invoice.save(update_fields=["status"])
             with suppress(dbos.WorkflowNotFound):  # Then there is no dunning to stop.
-                dbos.send(invoice.workflow_id, None, topic=PAID)
+                dbos.send(invoice.workflow_id, None, topic=PAID, to_forks=True)
             self.log_change(request, invoice, "Paid.")
             messages.success(request, f"{invoice} is paid.")
 

@@ -8,11 +8,31 @@ import random
 from decimal import Decimal
 
 from django.conf import settings
-from django.db import transaction
-
-from project.models import Card, Charge
+from django.db import models, transaction
 
 FLAKY_TIMEOUTS = 2
+
+
+class Card(models.TextChoices):
+    """The test cards."""
+
+    GOOD = "good", "A good card"
+    FLAKY = "flaky", "A card that times out twice"
+    DECLINED = "declined", "A card that is declined"
+
+
+class Charge(models.Model):
+    """The gateway's ledger. A real gateway keeps this on its own side."""
+
+    key = models.CharField(unique=True)
+    reference = models.CharField(db_index=True)
+    amount = models.DecimalField(max_digits=10, decimal_places=2)
+    requests = models.PositiveIntegerField(default=0)
+    captured = models.BooleanField(default=False)
+    refunded = models.BooleanField(default=False)
+
+    def __str__(self) -> str:
+        return f"ch_{self.pk:06}"
 
 
 class GatewayTimeout(ConnectionError):

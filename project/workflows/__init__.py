@@ -1,9 +1,10 @@
-"""The shop's workflows. Like `admin.py`, this is imported at start-up."""
+"""The shop's workflows. Like `admin.py`, this is imported at start-up.
 
-from project.workflows.approvals import approval
-from project.workflows.invoices import dunning
-from project.workflows.mail import send_email
-from project.workflows.orders import checkout, ship
+An invoice's dunning is a method of its model, in `project.models.invoices`.
+"""
+
+from project.workflows import abandoned, release_0_1
+from project.workflows.orders import checkout
 from project.workflows.reports import nightly_report
 
-__all__ = ["approval", "checkout", "dunning", "nightly_report", "send_email", "ship"]
+__all__ = ["abandoned", "checkout", "nightly_report", "release_0_1"]

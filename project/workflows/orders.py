@@ -1,17 +1,20 @@
-"""The checkout: a saga that ends with the order shipped, or with all of it undone."""
+"""The checkout: a saga that ends with the order shipped, or with all of it undone.
 
-from datetime import timedelta
-from decimal import Decimal
+Each step gets the order freshly loaded, and a transaction step gets it locked as well. A crash
+never repeats a transaction step, but an operator's fork or rewind does. So each one looks at the
+order's status before it acts.
+"""
+
+from datetime import datetime
 
 from django.db.models import F
 
 import dbos_django as dbos
 from project import gateway
-from project.models import APPROVAL_THRESHOLD, Order, Product
-from project.workflows.approvals import approval, approval_id
-from project.workflows.mail import send_email
+from project.mail import send_email
+from project.models.orders import CHECKOUT, Order, Product
+from project.workflows.approvals import is_approved, is_confirmed
 
-CONFIRMATION = dbos.Topic[bool]("confirmation")
 # What the order page shows: the event STAGE, and the stream JOURNAL.
 STAGE = "stage"
 JOURNAL = "journal"
@@ -23,42 +26,37 @@ class OrderFailed(Exception):
     """The order cannot go on. The message is meant for the customer."""
 
 
-@dbos.workflow(name="shop.checkout")
-def checkout(order_id: int) -> str:
-    """Take an order from placed to shipped, and return its tracking code."""
-    # After a failure or a cancel these run last first: the order is closed to shipping, and only
-    # then does the money go back.
-    dbos.compensate(refund, order_id)
-    dbos.compensate(cancel_order, order_id)
+@dbos.workflow(name=CHECKOUT)
+def checkout(order: Order) -> str:
+    """Takes an order from placed to shipped, and returns its tracking code."""
+    if not isinstance(order, Order):  # It was started by the shop's first release, with a key.
+        from project.workflows import release_0_1
+
+        return release_0_1.checkout(order)
+
+    dbos.compensate(close_order, order)
     try:
         announce("reserve", "Order received.")
-        total = reserve_stock(order_id)
-
-        if total >= APPROVAL_THRESHOLD:
+        if reserve_stock(order):
             announce("approve", "Stock reserved. An order this large needs a manager's approval.")
-            if not approval.using(id=approval_id(order_id)).start(order_id).result():
+            if not is_approved(order):
                 raise OrderFailed("The order was not approved.")
 
-        announce("charge", f"Your goods are set aside. Charging ${total}.")
-        receipt = charge(order_id)
+        announce("charge", "Your goods are set aside. Charging your card.")
+        receipt = charge(order)
 
         announce("confirm", f"The gateway issued receipt {receipt}. Please confirm the payment.")
-        if not dbos.recv(CONFIRMATION, timeout=timedelta(hours=1), default=False):
+        if not is_confirmed(order):
             raise OrderFailed("The payment was not confirmed.")
 
         announce("ship", "Payment confirmed. The warehouse is packing.")
-        tracking_code = ship.start(order_id).result()
+        dbos.sleep(1)
+        tracking_code = dispatch(order, f"TRK-{dbos.uuid().hex[:10].upper()}", dbos.now())
     except (OrderFailed, gateway.CardDeclined, gateway.GatewayTimeout) as error:
         dbos.write_stream(JOURNAL, str(error))
         raise
     announce("done", f"Shipped, with tracking code {tracking_code}.")
     return tracking_code
-
-
-@dbos.workflow(name="shop.ship", queue=shipping)
-def ship(order_id: int) -> str:
-    dbos.sleep(1)  # Packing.
-    return dispatch(order_id, f"TRK-{dbos.uuid().hex[:10].upper()}")
 
 
 def announce(stage: str, text: str) -> None:
@@ -67,59 +65,60 @@ def announce(stage: str, text: str) -> None:
 
 
 @dbos.transaction
-def reserve_stock(order_id: int) -> Decimal:
-    order = Order.objects.select_for_update().get(pk=order_id)
-    # A crash never repeats a transaction step, but an operator's fork or rewind does.
+def reserve_stock(order: Order) -> bool:
+    """Returns whether the order has yet to be approved."""
     if order.status == Order.Status.SHIPPED:
         raise OrderFailed("The order has been shipped already.")
+    if order.status == Order.Status.CANCELLED:
+        order.reopenings += 1
+        order.decision = order.confirmation = None
     if order.status != Order.Status.RESERVED:
         available = Product.objects.filter(pk=order.product_id, stock__gte=order.quantity)
         if not available.update(stock=F("stock") - order.quantity):
             raise OrderFailed("There is not enough in stock.")
         order.status = Order.Status.RESERVED
-        order.save(update_fields=["status"])
-    return order.total
+        order.save()
+    return order.needs_approval and not order.decision
 
 
 @dbos.step(retries=5, retry_on=gateway.GatewayTimeout)
-def charge(order_id: int) -> str:
-    order = Order.objects.get(pk=order_id)
-    step = dbos.current()
-    if step.attempt > 1:
-        dbos.write_stream(
-            JOURNAL, f"No answer from the gateway. Attempt {step.attempt}.", keep=True
-        )
-    # The key is the same on every attempt and after a crash, so the card is charged once.
-    key = step.idempotency_key
-    return gateway.charge(order.card, order.total, reference=order.workflow_id, key=key)
+def charge(order: Order) -> str:
+    if order.status == Order.Status.CANCELLED:
+        raise OrderFailed("The order has been cancelled.")
+    if (attempt := dbos.current().attempt) > 1:
+        dbos.write_stream(JOURNAL, f"No answer from the gateway. Attempt {attempt}.", keep=True)
+    # The step's own idempotency key would be new in a fork. The order's is not, so the card is
+    # charged once, however the step comes to run again.
+    key = order.payment_reference
+    return gateway.charge(order.card, order.total, reference=key, key=key)
 
 
-@dbos.transaction
-def dispatch(order_id: int, tracking_code: str) -> str:
-    order = Order.objects.select_for_update().get(pk=order_id)
-    if order.status != Order.Status.RESERVED:
+@dbos.transaction(queue=shipping)
+def dispatch(order: Order, tracking_code: str, now: datetime) -> str:
+    if order.status == Order.Status.RESERVED:
+        order.status = Order.Status.SHIPPED
+        order.tracking_code, order.shipped_at = tracking_code, now
+        order.save()
+        # The mail is queued in this transaction: exactly when the order is marked as shipped.
+        send_email.start(order.email, f"{order} is on its way", f"Tracking code: {tracking_code}")
+    elif order.status != Order.Status.SHIPPED:
         raise OrderFailed(f"The order is {order.status}, so it cannot be shipped.")
-    order.status = Order.Status.SHIPPED
-    order.tracking_code = tracking_code
-    order.save(update_fields=["status", "tracking_code"])
-    # The mail is queued in this transaction: exactly when the order is marked as shipped.
-    send_email.start(order.email, f"{order} is on its way", f"Tracking code: {tracking_code}")
-    return tracking_code
+    return order.tracking_code
 
 
 @dbos.transaction
-def cancel_order(order_id: int) -> None:
-    order = Order.objects.select_for_update().get(pk=order_id)
-    if order.status == Order.Status.SHIPPED:
+def close_order(order: Order) -> None:
+    """Cancels the order, and puts its stock and its money back."""
+    # A fork that has begun has this compensation too, so the order can be left to it.
+    if not order.is_open or order.checkouts().live().filter(steps__isnull=False).exists():
         return
     if order.status == Order.Status.RESERVED:
         Product.objects.filter(pk=order.product_id).update(stock=F("stock") + order.quantity)
+        refund_payment.start(order.payment_reference)
     order.status = Order.Status.CANCELLED
-    order.save(update_fields=["status"])
+    order.save()
 
 
-@dbos.step(retries=10, retry_on=gateway.GatewayTimeout)
-def refund(order_id: int) -> None:
-    order = Order.objects.get(pk=order_id)
-    if order.status == Order.Status.CANCELLED:
-        gateway.refund(order.workflow_id)
+@dbos.step(name="shop.refund", retries=10, retry_on=gateway.GatewayTimeout)
+def refund_payment(reference: str) -> None:
+    gateway.refund(reference)

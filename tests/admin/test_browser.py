@@ -86,7 +86,7 @@ def test_from_order_123_is_stuck_to_shipped(page):
     order = Order.objects.create(
         pk=123, customer=uuid4(), product=product, total=20, card=Card.DECLINED
     )
-    handle = checkout.using(id=order.workflow_id, subject=order).start(order.pk)
+    handle = checkout.using(id=order.workflow_id).start(order)
     wait_for_status(handle, Status.ERROR)
     result(dbos.handle("order-123-undo"))
 
@@ -104,9 +104,9 @@ def test_from_order_123_is_stuck_to_shipped(page):
     assert json.loads(download.value.path().read_text())["id"] == "order-123"
 
     Order.objects.update(card=Card.GOOD)
-    page.locator("#step-3").get_by_role("link", name="Fork from here").click()
+    page.locator("#step-2").get_by_role("link", name="Fork from here").click()
     expect(page.locator("#dbos-again")).to_contain_text("reserve_stock")
-    expect(page.locator("#dbos-compensations")).to_contain_text("refund")
+    expect(page.locator("#dbos-compensations")).to_contain_text("close_order")
     page.get_by_label("From step").fill("1")
     page.keyboard.press("Enter")
     expect(page.locator("#dbos-again")).to_contain_text("from step 1")

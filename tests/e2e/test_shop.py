@@ -1,57 +1,22 @@
 """The shop, tested as a project would test its own workflows: no worker, and no sleeping."""
 
 from datetime import timedelta
-from decimal import Decimal
-from uuid import uuid4
 
 import pytest
-from django.urls import reverse
 
 import dbos_django as dbos
 from dbos_django import testing
 from dbos_django.models import WorkflowStatus
 from project import gateway
-from project.models import Card, Charge, Invoice, Order, Product, SalesReport
-from project.workflows import approvals, checkout, dunning, invoices, orders, send_email
+from project.mail import send_email
+from project.models import Card, Charge, Invoice, Order, SalesReport, invoices
+from project.models.orders import DECISION
+from project.workflows import checkout, orders
+from tests.support.shop import books, confirm, order_of, place, product, start  # noqa: F401
 
 pytestmark = pytest.mark.django_db
 
 DAY = timedelta(days=1)
-
-
-@pytest.fixture
-def product():
-    return Product.objects.create(name="Kettle", price=Decimal(100), stock=10)
-
-
-def order_of(product, quantity=1, card=Card.GOOD):
-    return Order.objects.create(
-        customer=uuid4(),
-        email="ann@example.com",
-        product=product,
-        quantity=quantity,
-        total=product.price * quantity,
-        card=card,
-    )
-
-
-def start(order):
-    return checkout.using(id=order.workflow_id, subject=order).start(order.pk)
-
-
-def confirm(handle):
-    dbos.send(handle.id, True, orders.CONFIRMATION)
-
-
-def books():
-    """The order's status, the stock, and each charge that was captured, with its refund."""
-    charges = Charge.objects.filter(captured=True).values_list("refunded", flat=True)
-    return Order.objects.get().status, Product.objects.get().stock, list(charges)
-
-
-def place(client, product):
-    form = {"email": "ann@example.com", "product": product.pk, "quantity": 2, "card": "good"}
-    return client.post(reverse("storefront"), form)
 
 
 def test_an_order_goes_from_the_storefront_to_shipped(client, product, mailoutbox):
@@ -85,7 +50,7 @@ def test_a_flaky_card_is_charged_once(product):
 def test_an_unconfirmed_payment_is_refunded_after_an_hour(product):
     order = order_of(product)
     with pytest.raises(orders.OrderFailed, match="not confirmed"):
-        testing.run(checkout, order.pk)
+        testing.run(checkout, order)
     assert books() == ("cancelled", 10, [True])
 
 
@@ -100,21 +65,21 @@ def test_a_cancel_puts_the_stock_and_the_money_back(product):
 def test_a_gateway_that_stays_down_fails_the_order(product):
     down = testing.mock_step(orders.charge, side_effect=gateway.GatewayTimeout("down"))
     with down as charge, pytest.raises(gateway.GatewayTimeout):
-        testing.run(checkout, order_of(product).pk)
+        testing.run(checkout, order_of(product))
     assert (charge.call_count, books()) == (6, ("cancelled", 10, []))
 
 
 def test_settings_can_be_overridden(product, settings):
     settings.GATEWAY_FAILURE_RATE = 1
     with pytest.raises(gateway.GatewayTimeout):
-        testing.run(checkout, order_of(product).pk)
+        testing.run(checkout, order_of(product))
     assert books() == ("cancelled", 10, [True])
 
 
 @pytest.mark.parametrize("card", [Card.GOOD, Card.DECLINED])
 def test_the_checkout_survives_a_crash_anywhere(product, card):
     order = order_of(product, card=card)
-    testing.assert_crash_safe(checkout, order.pk, after_start=confirm, observe=books)
+    testing.assert_crash_safe(checkout, order, after_start=confirm, observe=books)
 
 
 def test_an_order_in_flight_fits_the_code(product):
@@ -136,14 +101,14 @@ def test_a_large_order_is_reminded_of_and_escalated(product, mailoutbox):
         ("manager@example.com", "Reminder:"),
         ("owner@example.com", "Escalated:"),
     ]
-    dbos.send(approvals.approval_id(order.pk), True, approvals.DECISION)
+    assert order.answer(DECISION, True)
     testing.advance(timedelta(minutes=1))
     assert books() == ("shipped", 5, [False])
 
 
 def test_dunning_tries_on_days_one_three_and_seven():
     invoice = Invoice.objects.create(email="ann@example.com", amount=20)
-    handle = dunning.start(invoice.pk, invoice.email)
+    handle = invoice.dunning.start()
     testing.advance(timedelta(hours=1))
     tries = []
     for _ in range(7):
@@ -155,7 +120,7 @@ def test_dunning_tries_on_days_one_three_and_seven():
 
 def test_dunning_stops_when_the_invoice_is_paid():
     invoice = Invoice.objects.create(email="ann@example.com", amount=20)
-    handle = dunning.start(invoice.pk, invoice.email)
+    handle = invoice.dunning.start()
     testing.advance(2 * DAY)
     dbos.send(handle.id, None, invoices.PAID)
     testing.advance(30 * DAY)

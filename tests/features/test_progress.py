@@ -16,7 +16,7 @@ import dbos_django as dbos
 from dbos_django import testing
 from project import urls as shop_urls
 from project.models import Order, Product
-from project.workflows.orders import CONFIRMATION
+from project.models.orders import CONFIRMATION
 from tests.support.common import result, wait_until
 from tests.support.manual import ROOT, blocks
 

@@ -21,8 +21,10 @@ from django.test import override_settings
 import dbos_django as dbos
 from dbos_django import testing
 from dbos_django.models import WorkflowStatus
+from project.mail import OWNER, send_email
 from project.models import Card, Invoice, Order, Product
-from project.workflows import approvals, checkout, dunning, mail, orders, send_email
+from project.models.orders import CONFIRMATION, DECISION
+from project.workflows import checkout, orders
 
 HOURS = 72
 NAMES = ["ada", "bo", "chidi", "dana", "emil", "farah", "gus", "hana"]
@@ -37,7 +39,7 @@ class Command(BaseCommand):
         with ExitStack() as stack:
             stack.enter_context(transaction.atomic())
             stack.enter_context(override_settings(GATEWAY_FAILURE_RATE=0))
-            stack.enter_context(testing.mock_step(mail.deliver, side_effect=deliver))
+            stack.enter_context(testing.mock_step(send_email, side_effect=deliver))
             logging.disable(logging.ERROR)
             stack.callback(logging.disable, logging.NOTSET)
             products = list(Product.objects.all())
@@ -103,21 +105,21 @@ class History:
         )
         Order.objects.filter(pk=order.pk).update(placed_at=testing.now())
         channel = {"channel": self.chance.choice(["web", "web", "app"])}
-        checkout.using(id=order.workflow_id, subject=order, attributes=channel).start(order.pk)
+        checkout.using(id=order.workflow_id, attributes=channel).start(order)
         return order
 
-    def confirm(self, id: str) -> None:
+    def confirm(self, order: Order) -> None:
         testing.advance(self.chance.uniform(4, 9))
-        dbos.send(id, True, orders.CONFIRMATION)
+        order.answer(CONFIRMATION, True)
 
     def sale(self, card: str = Card.GOOD, domain: str = "example.com") -> None:
-        self.confirm(self.order(card, domain=domain).workflow_id)
+        self.confirm(self.order(card, domain=domain))
 
     def approved(self) -> None:
         order = self.order(product=self.dear)
         testing.advance(timedelta(minutes=12))
-        dbos.send(approvals.approval_id(order.pk), True, approvals.DECISION)
-        self.confirm(order.workflow_id)
+        order.answer(DECISION, True)
+        self.confirm(order)
 
     def cancelled(self) -> None:
         order = self.order()
@@ -128,7 +130,8 @@ class History:
         order = self.order(Card.DECLINED)
         testing.advance(timedelta(minutes=5))
         Order.objects.filter(pk=order.pk).update(card=Card.GOOD)
-        self.confirm(dbos.fork(order.workflow_id, new_id=f"{order.workflow_id}-again").id)
+        dbos.fork(order.workflow_id, new_id=f"{order.workflow_id}-again")
+        self.confirm(order)
 
     def blocked(self) -> None:
         """An order that began under code in which a step had another name."""
@@ -136,17 +139,17 @@ class History:
         with mock.patch.object(orders.charge.definition, "name", "charge_card"):
             order = self.order()
             testing.drain()
-        self.confirm(order.workflow_id)
+        self.confirm(order)
 
     def crashed(self) -> None:
         """No process can die here, so its row is marked as after its last crash."""
-        handle = send_email.start(mail.OWNER, "The catalogue", "It is attached.")
+        handle = send_email.start(OWNER, "The catalogue", "It is attached.")
         WorkflowStatus.objects.filter(pk=handle.id).update(recovery_attempts=11, on_trial=True)
 
     def invoice(self, card: str = Card.DECLINED) -> None:
         email = f"{self.chance.choice(NAMES)}@example.com"
         invoice = Invoice.objects.create(email=email, amount=Decimal(120), card=card)
-        dunning.using(id=invoice.workflow_id, subject=invoice).start(invoice.pk, email)
+        invoice.dunning.using(id=invoice.workflow_id).start()
 
     def unserved(self) -> None:
         """Work for a service that is not running."""

@@ -11,14 +11,16 @@ function say(text) {
   notice.hidden = !text;
 }
 
-function explain({ order, status, stage, done }) {
+function explain({ order, answered, status, stage, done }) {
   if (order === "cancelled") return "The order is cancelled. Any stock and money go back.";
   if (done && status !== "SUCCESS") return "The order's workflow has stopped.";
+  if (answered[stage] === true) return "The answer is yes. Waiting for a worker to go on.";
+  if (answered[stage] === false) return "The answer is no. Waiting for a worker to cancel the order.";
   return stage ? "" : "Waiting for a worker to pick up the order.";
 }
 
 function show(progress) {
-  const { order, stage, done } = progress;
+  const { order, answered, stage, done } = progress;
   const reached =
     stage === "done" ? stages.length : stages.findIndex((item) => item.dataset.stage === stage);
   stages.forEach((item, index) => {
@@ -26,7 +28,7 @@ function show(progress) {
     else item.className = index < reached ? "passed" : "";
   });
   for (const element of document.querySelectorAll("[data-during]")) {
-    element.hidden = done || element.dataset.during !== stage;
+    element.hidden = done || element.dataset.during !== stage || answered[stage] !== null;
   }
   for (const text of progress.journal) {
     journal.appendChild(document.createElement("li")).textContent = text;
@@ -35,22 +37,24 @@ function show(progress) {
   say(explain(progress));
 }
 
-async function poll(offset) {
+async function poll(workflow, offset) {
   let delay = 3000;
   try {
     const response = await fetch(`${url}?offset=${offset}`);
     if (response.status === 404) return say("This order's progress is no longer on record.");
     if (!response.ok) throw new Error(response.statusText);
     const progress = await response.json();
+    // An operator's fork has taken the order over, and has a journal of its own.
+    if (workflow && workflow !== progress.workflow) return location.reload();
     show(progress);
     // A stopped workflow's order can still change: it is undone, or an operator resumes it.
     if (progress.done && ["shipped", "cancelled"].includes(progress.order)) return;
-    offset = progress.offset;
+    ({ workflow, offset } = progress);
     if (!document.hidden) delay = progress.done ? 1500 : 500;
   } catch {
     say("The shop is not answering. Trying again.");
   }
-  setTimeout(poll, delay, offset);
+  setTimeout(poll, delay, workflow, offset);
 }
 
-poll(0);
+poll(null, 0);

@@ -31,14 +31,17 @@ INSTALLED_APPS = [
 @pytest.fixture(scope="module", params=RELEASES)
 def release(request, tmp_path_factory):
     """A folder that holds the release's own ``dbos_django``."""
-    git, commit = [need("git"), "-C", ROOT], request.param
+    return extract(request.param, tmp_path_factory.mktemp(request.param), "dbos_django")
+
+
+def extract(commit, folder, *paths):
+    git = [need("git"), "-C", ROOT]
     if subprocess.run(
         [*git, "cat-file", "-e", commit], capture_output=True, check=False
     ).returncode:
         missing(f"a git clone whose history includes commit {commit}")
-    folder = tmp_path_factory.mktemp(commit)
     archive = folder / "release.tar"
-    subprocess.run([*git, "archive", f"--output={archive}", commit, "dbos_django"], check=True)
+    subprocess.run([*git, "archive", f"--output={archive}", commit, *paths], check=True)
     with tarfile.open(archive) as files:
         files.extraction_filter = getattr(tarfile, "data_filter", None)  # New in Python 3.11.4.
         files.extractall(folder)
