@@ -140,4 +140,4 @@ def test_the_tutorial_works_as_written(reader):
         actions[block.language](block.text)
     assert reader.has_seen_the_admin
     assert reader.transcript.count("Creating ann") == 1
-    assert reader.transcript.count("Mailing ann") == 1
+    assert reader.transcript.count("Mailing ann") == 2  # By the workflow, and as a job.
