@@ -25,6 +25,12 @@ ROOT = "/admin/dbos_django/"
 LIST = f"{ROOT}workflowstatus/"
 #: The pages that say that they take longer. They are timed, and not held to the target.
 UNBOUNDED = "whole table"
+_ALL_CHECKOUTS = "name=shop.checkout&period=30d&deep=1"
+_WAITING = {
+    "name": "shop.checkout",
+    "status": "SUSPENDED",
+    "at": '["SUSPENDED", "step_4", "message", "confirmation"]',
+}
 
 Request = tuple[str, str, dict[str, Any] | None]
 
@@ -32,6 +38,12 @@ Request = tuple[str, str, dict[str, Any] | None]
 def requests(size: int) -> Iterator[Request]:
     for period in ("1h", "24h", "7d", "30d"):
         yield f"Overview of {period}", f"{LIST}overview/?period={period}", None
+        for name in ("shop.checkout", "shop.nightly_report"):
+            yield f"Function {name}, {period}", f"{LIST}function/?name={name}&period={period}", None
+    yield f"Function shop.checkout, {UNBOUNDED}", f"{LIST}function/?{_ALL_CHECKOUTS}", None
+    yield "Functions", f"{LIST}functions/", None
+    yield "Functions, 30d", f"{LIST}functions/?period=30d", None
+    yield "Function: the checkouts at one position", f"{LIST}?{urlencode(_WAITING)}", None
     now = datetime.now(UTC)
     old = {
         key: f"{now - timedelta(days=n):%Y-%m-%dT%H:%M}"

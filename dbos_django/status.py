@@ -69,8 +69,12 @@ EXCLUSIVE_QUEUE = "dbos.exclusive"
 SERVED_WITH_DEFAULT = (INTERNAL_QUEUE, EXCLUSIVE_QUEUE)
 #: The built-in workflow that holds a cancelled workflow's lock while its step is still running.
 UNLOCK_WORKFLOW = "dbos.unlock"
+#: The name of each built-in workflow begins with this.
+BUILT_IN_WORKFLOW = "dbos."
 #: The built-in workflow that runs compensations.
 UNDO_WORKFLOW = "dbos.undo"
+#: The name of each built-in call's checkpoint begins with this.
+BUILT_IN = "DBOS."
 
 
 class StepName(StrEnum):

@@ -36,11 +36,7 @@ class ActionAdmin(ConsoleAdmin):
             )
             for action in self.action_classes
         ]
-        patterns = [*own, *super().get_urls()]
-        for pattern in patterns:
-            # An action can be retried after a deadlock only if it opens the transaction itself.
-            pattern.callback = transaction.non_atomic_requests(config().database)(pattern.callback)
-        return patterns
+        return [non_atomic(pattern) for pattern in [*own, *super().get_urls()]]
 
     def buttons(self, request: HttpRequest, obj: Any) -> list[Any]:
         return [
@@ -70,6 +66,12 @@ class ActionAdmin(ConsoleAdmin):
         ticked = set(request.POST.getlist(helpers.ACTION_CHECKBOX_NAME))
         unstored = [obj for obj in self.unstored() if obj.pk in ticked]
         return [*unstored, *queryset]
+
+
+def non_atomic(pattern: URLPattern) -> URLPattern:
+    """A change can be retried after a deadlock only if its view opens the transaction itself."""
+    pattern.callback = transaction.non_atomic_requests(config().database)(pattern.callback)
+    return pattern
 
 
 def bulk_action(action: type[Action[Any]]) -> Callable[..., HttpResponse]:

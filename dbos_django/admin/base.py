@@ -120,7 +120,8 @@ class ConsoleAdmin(ModelAdmin):
 
     def page(self, request: HttpRequest, template: str, context: dict[str, Any]) -> HttpResponse:
         request.current_app = self.admin_site.name
-        shared = {**self.admin_site.each_context(request), "opts": self.opts, "now": clock.now()}
+        shared = self.admin_site.each_context(request)
+        shared |= {"opts": self.opts, "now": clock.now(), "console_site": self.admin_site}
         return TemplateResponse(request, f"admin/dbos_django/{template}", shared | context)
 
     def get_object(self, request: HttpRequest, object_id: str, from_field: Any = None) -> Any:

@@ -5,13 +5,13 @@ from dataclasses import dataclass
 from datetime import timedelta
 from typing import TYPE_CHECKING, Any, NamedTuple
 
-from django.contrib.postgres.fields import ArrayField
-from django.db.models import BigIntegerField, Count, Func, IntegerField, QuerySet, Value
+from django.db.models import Count, QuerySet
 from django.utils import dateformat
 from django.utils.translation import gettext_lazy as _
 
 from ..arguments import epoch_ms
 from ..formatting import DAY, HOUR, MINUTE, local_time
+from ..inspection.function_stats import bar_number
 from ..status import Status
 
 if TYPE_CHECKING:
@@ -85,18 +85,8 @@ class Chart:
         self.columns = [Column(period.bar_label(start)) for start in starts]
         # The first and the last bar are partial, so that together they cover exactly the period.
         self.since = now - period.length_ms
-        edges = [self.since, *starts[1:], now + 1]
-        unsuccessful = self._count_unsuccessful(rows, edges)
-        self.total = 0
-        for index, column in reversed(list(enumerate(self.columns))):
-            if self.total > COUNT_LIMIT:
-                break
-            # One count for each bar is faster than a GROUP BY, because it reads only the index.
-            total = rows.filter(completed_at__range=(edges[index], edges[index + 1] - 1)).count()
-            column.counted, self.total = True, self.total + total
-            column.failed = sum(unsuccessful[index, status] for status in FAILED)
-            column.cancelled = unsuccessful[index, Status.CANCELLED]
-            column.succeeded = max(total - column.failed - column.cancelled, 0)
+        self.count(rows, [self.since, *starts[1:], now + 1])
+        self.total = sum(column.total for column in self.columns)
         self.is_complete = self.columns[0].counted
         self.succeeded = sum(column.succeeded for column in self.columns)
         self.cancelled = sum(column.cancelled for column in self.columns)
@@ -104,14 +94,21 @@ class Chart:
         self.labels = [self.columns[len(starts) * quarter // 4].label for quarter in range(4)]
         self._lay_out_bars()
 
-    def _count_unsuccessful(
-        self, rows: QuerySet[Any], edges: list[int]
-    ) -> Counter[tuple[int, str]]:
+    def count(self, rows: QuerySet[Any], edges: list[int]) -> None:
+        """Fills in the columns. Each lasts from its edge to the next."""
         found = rows.filter(status__in=[*FAILED, Status.CANCELLED], completed_at__gte=self.since)
-        bounds = Value(edges, ArrayField(BigIntegerField()))
-        bar = Func("completed_at", bounds, function="width_bucket", output_field=IntegerField())
-        counts = found.values_list(bar, "status").annotate(n=Count("*"))
-        return Counter({(number - 1, status): n for number, status, n in counts})
+        groups = found.values_list(bar_number(edges), "status").annotate(n=Count("*"))
+        unsuccessful = Counter({(number - 1, status): n for number, status, n in groups})
+        so_far = 0
+        for index, column in reversed(list(enumerate(self.columns))):
+            if so_far > COUNT_LIMIT:
+                break
+            # One count for each bar is faster than a GROUP BY, because it reads only the index.
+            total = rows.filter(completed_at__range=(edges[index], edges[index + 1] - 1)).count()
+            column.counted, so_far = True, so_far + total
+            column.failed = sum(unsuccessful[index, status] for status in FAILED)
+            column.cancelled = unsuccessful[index, Status.CANCELLED]
+            column.succeeded = max(total - column.failed - column.cancelled, 0)
 
     def _lay_out_bars(self) -> None:
         self.peak = max(column.total for column in self.columns)

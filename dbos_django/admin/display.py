@@ -15,7 +15,7 @@ from ..inspection.queue_stats import QueueStats
 from ..inspection.stuck import is_blocked
 from ..inspection.why import Explainer, HeldBy
 from ..models import WorkflowStatus
-from ..status import LIVE, Reason, Status
+from ..status import BUILT_IN, LIVE, Reason, Status, StepName
 from ..wording import translated
 
 EMPTY = "\N{EN DASH}"
@@ -48,6 +48,15 @@ _TONES: dict[str | None, str] = {
 def badge(row: WorkflowStatus) -> Badge:
     tone = "warn" if is_blocked(row) else _TONES.get(row.status, "quiet")
     return Badge(_(labels.label(row.status, row.reason)), tone, row.status or "")
+
+
+def undo_badge(undo: WorkflowStatus | None) -> Badge:
+    """Says how far an undo workflow has got. One that is gone was pruned, and so had ended."""
+    if undo is None or undo.status == Status.SUCCESS:
+        return Badge(_("Undone"), "quiet")
+    if undo.status in LIVE and not is_blocked(undo):
+        return Badge(_("Undoing"), "busy")
+    return Badge(_("Undo failed"), "bad")
 
 
 def queue_badge(queue: QueueStats) -> Badge:
@@ -100,7 +109,9 @@ def hint(row: WorkflowStatus) -> str:
         return getattr(row, "why", "") or why(row)
     if row.status == Status.ERROR:
         error = row.error_type or _("An error")
-        if row.failed_step:
+        if row.failed_step == StepName.RESULT:
+            return _("%(error)s in a workflow that it waited for") % {"error": error}
+        if row.failed_step and not row.failed_step.startswith(BUILT_IN):
             return _("%(error)s in %(step)s") % {"error": error, "step": row.failed_step}
         return error
     if row.reason == Reason.DEADLINE:
@@ -133,6 +144,15 @@ def relative_time(epoch_ms: int | None, now: int) -> str:
 def number(count: int) -> str:
     """Formats a count with the thousands separator of the user's language."""
     return number_format(count, force_grouping=True)
+
+
+def share(part: int, whole: int) -> str:
+    """Formats a percentage, which is 0 or 100 only if that is exact."""
+    if not whole:
+        return EMPTY
+    percent = min(max(round(part * 100 / whole, 1), 0.1 * (part > 0)), 100 - 0.1 * (part < whole))
+    text = number_format(percent, decimal_pos=int(percent % 1 > 0))
+    return _("%(percent)s%%") % {"percent": text}
 
 
 def with_count(message: str, count: int, **values: object) -> str:

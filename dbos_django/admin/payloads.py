@@ -8,6 +8,7 @@ from typing import NamedTuple
 
 from django.db.models import Case, F, Q, TextField, When
 from django.db.models.functions import Left
+from django.utils.translation import gettext as _
 
 from ..errors import SerializationError
 from ..models import OperationOutput
@@ -50,18 +51,25 @@ def truncated_error(column: str = "error") -> Case:
     return truncated_column(column, ERROR_SIZE // 8)
 
 
-def value_preview(text: str | None, format: str | None, limit: int) -> Preview | None:
-    if text is None:
-        return None
+def number(text: str | None) -> int | None:
+    """Reads a step id, an offset or a page number from a query string."""
+    return int(text) if text and text.isdecimal() and len(text) < 10 else None
+
+
+def preview_of(text: str, format: str | None, limit: int) -> Preview:
     shown = preview(text, format, limit)
     return Preview(shown, shown.endswith("…"))
+
+
+def value_preview(text: str | None, format: str | None, limit: int) -> Preview | None:
+    return None if text is None else preview_of(text, format, limit)
 
 
 def error_preview(text: str | None, format: str | None, limit: int) -> ErrorRecord | None:
     if text is None:
         return None
     if len(text) > ERROR_SIZE and format in (None, PORTABLE, TAGGED):
-        return ErrorRecord("A very large error", "", preview(text, format, limit))
+        return ErrorRecord(_("A very large error"), "", preview(text, format, limit))
     found = describe_error(text, format)
     return ErrorRecord(
         shorten(found.name, 200), shorten(found.message, limit), shorten(found.traceback, 4 * limit)
@@ -72,7 +80,7 @@ def compensation_name(text: str | None, format: str | None) -> str:
     """Returns the name of the step that a ``compensate`` checkpoint registered."""
     with suppress(SerializationError, ValueError, LookupError, TypeError):
         return str(parse(unwrap(text or "", format).text)["step"])
-    return "an unreadable step"
+    return _("an unreadable step")
 
 
 class Compensations(NamedTuple):

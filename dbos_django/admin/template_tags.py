@@ -9,19 +9,21 @@ from django.utils.translation import gettext as _
 
 from ..formatting import counted
 from ..models import WorkflowStatus
-from . import display, links
+from . import display, links, subject_links
 
 register = template.Library()
 
 register.filter("span", display.format_duration)
 register.filter("moment", display.format_time)
 register.filter("relative", display.relative_time)
+register.filter("share", display.share)
 register.filter("hint", display.hint)
 register.filter("explained", display.explained)
 register.filter("queue_badge", lambda queue: display.queue_badge(queue).html())
 register.filter("queue_depth", display.queue_depth)
 register.filter("queue_problem", display.queue_problem)
 register.filter("counted", counted)
+register.filter("undo_badge", lambda row: display.undo_badge(row).html())
 register.filter("quoted", links.quote)
 
 _TABS = ["WorkflowStatus", "QueueState", "Schedule", "Worker"]
@@ -33,6 +35,11 @@ def thousands(count: int) -> str:
 
 
 @register.filter
+def any_truncated(arguments: list[Any]) -> bool:
+    return any(argument.value.is_truncated for argument in arguments)
+
+
+@register.filter
 def status_badge(row: WorkflowStatus) -> str:
     return display.badge(row).html()
 
@@ -40,6 +47,17 @@ def status_badge(row: WorkflowStatus) -> str:
 @register.simple_tag(takes_context=True)
 def workflow_url(context: Any, id: str) -> str:
     return _reverse(context, "change", links.quote(id))
+
+
+@register.simple_tag(takes_context=True)
+def payload_url(context: Any, id: str) -> str:
+    return _reverse(context, "payload", links.quote(id))
+
+
+@register.simple_tag(takes_context=True)
+def linked(context: Any, text: str) -> str:
+    """Renders a preview's text, with each reference to a model instance as a link."""
+    return subject_links.linked(context["console_site"], context.request, text)
 
 
 def _reverse(context: Any, view: str, *args: str) -> str:
@@ -55,6 +73,7 @@ def console_tabs(context: Any, current: str = "") -> dict[str, Any]:
     tabs = [(key, models[key]["name"], models[key]["admin_url"]) for key in _TABS if key in models]
     if "WorkflowStatus" in models:
         tabs.insert(0, ("Overview", _("Overview"), _reverse(context, "overview")))
+        tabs.insert(2, ("Functions", _("Functions"), _reverse(context, "functions")))
     return {"tabs": tabs, "current": current}
 
 

@@ -8,17 +8,28 @@ from django.db.models import QuerySet
 from django.http import Http404, HttpRequest, HttpResponse, JsonResponse
 from django.urls import URLPattern
 from django.utils.html import format_html
-from django.utils.http import content_disposition_header
-from django.utils.text import slugify
 from django.utils.translation import gettext_lazy as _
 
-from ..inspection import export, stuck
+from ..inspection import export
 from ..models import WorkflowStatus
-from . import deletions, display, filters, links, overview, search, subject_links, workflow_page
-from .action_admin import ActionAdmin, bulk_action, permission_check
+from . import (
+    deletions,
+    display,
+    filters,
+    function_page,
+    links,
+    overview,
+    search,
+    start_page,
+    stored_values,
+    subject_links,
+    workflow_page,
+)
+from .action_admin import ActionAdmin, bulk_action, non_atomic, permission_check
 from .actions import ReasonForm
 from .base import Summary
 from .fork_and_rewind import Fork, Rewind
+from .position_filter import PositionFilter
 from .retry_action import Retry
 from .workflow_actions import Cancel, Delete, Release, Resume, Send
 from .workflow_list import LINK_FILTERS, LIST_COLUMNS, WorkflowList, newest_first
@@ -29,6 +40,7 @@ class WorkflowAdmin(ActionAdmin):
 
     list_display = ["workflow", "state", "about", "queue", "created", "took"]
     list_filter = [
+        PositionFilter,
         filters.StatusFilter,
         filters.NameFilter,
         filters.QueueFilter,
@@ -37,7 +49,7 @@ class WorkflowAdmin(ActionAdmin):
         filters.AttributeFilter,
     ]
     lookups = frozenset(
-        ["status", "name", "queue_name", "application_version", "attribute", *LINK_FILTERS]
+        ["status", "name", "queue_name", "application_version", "attribute", "at", *LINK_FILTERS]
     ) | set(filters.TimeForm.base_fields)
     list_per_page = 50
     search_fields = ["^workflow_uuid"]
@@ -57,6 +69,10 @@ class WorkflowAdmin(ActionAdmin):
 
     def has_payloads_permission(self, request: HttpRequest, obj: Any = None) -> bool:
         return request.user.has_perm("dbos_django.view_payloads")
+
+    def has_start_permission(self, request: HttpRequest, name: str | None = None) -> bool:
+        """``name`` is that of a workflow function. With None, it asks about starting any at all."""
+        return request.user.has_perm("dbos_django.start_workflow")
 
     def get_queryset(self, request: HttpRequest) -> QuerySet[WorkflowStatus]:
         return WorkflowStatus.objects.of_this_app()
@@ -80,6 +96,9 @@ class WorkflowAdmin(ActionAdmin):
     def get_urls(self) -> list[URLPattern]:
         return [
             self.route("overview/", "overview", self.overview_view),
+            self.route("functions/", "functions", self.functions_view),
+            self.route("function/", "function", self.function_view),
+            non_atomic(self.route("start/", "start", self.start_view)),
             self.route("deleted/", "deleted", self.deleted_view),
             self.route("<path:object_id>/payload/", "payload", self.payload_view),
             self.route("<path:object_id>/download/", "download", self.download_view),
@@ -90,6 +109,19 @@ class WorkflowAdmin(ActionAdmin):
         if not self.has_view_permission(request):
             raise PermissionDenied
         return self.page(request, "overview.html", overview.context(self, request))
+
+    def functions_view(self, request: HttpRequest) -> HttpResponse:
+        if not self.has_view_permission(request):
+            raise PermissionDenied
+        return self.page(request, "functions.html", function_page.list_context(self, request))
+
+    def function_view(self, request: HttpRequest) -> HttpResponse:
+        if not self.has_view_permission(request):
+            raise PermissionDenied
+        return self.page(request, "function.html", function_page.context(self, request))
+
+    def start_view(self, request: HttpRequest) -> HttpResponse:
+        return start_page.respond(self, request)
 
     def deleted_view(self, request: HttpRequest) -> HttpResponse:
         if not self.has_view_permission(request):
@@ -104,14 +136,14 @@ class WorkflowAdmin(ActionAdmin):
 
     def payload_view(self, request: HttpRequest, object_id: str) -> HttpResponse:
         row = self._with_payloads(request, object_id)
-        return self.page(request, "payload.html", workflow_page.payload_context(row, request.GET))
+        if "download" in request.GET:
+            return stored_values.download(row, request.GET)
+        return self.page(request, "payload.html", stored_values.page_context(row, request.GET))
 
     def download_view(self, request: HttpRequest, object_id: str) -> HttpResponse:
         row = self._with_payloads(request, object_id)
         response = JsonResponse(export.export(row.pk), json_dumps_params={"indent": 1})
-        name = f"{slugify(row.pk) or 'workflow'}.json"
-        response["Content-Disposition"] = content_disposition_header(True, name) or ""
-        return response
+        return stored_values.as_file(response, row.pk)
 
     def _with_payloads(self, request: HttpRequest, object_id: str) -> WorkflowStatus:
         """Returns the workflow, if the user may see its inputs and results."""
@@ -123,16 +155,15 @@ class WorkflowAdmin(ActionAdmin):
         return row
 
     def details(self, request: HttpRequest, obj: WorkflowStatus) -> dict[str, Any]:
-        return workflow_page.context(self, request, obj, self.has_payloads_permission(request, obj))
+        return workflow_page.context(self, request, obj)
 
     def prepare(self, objects: list[Any]) -> None:
         super().prepare(display.explained(objects))
-        undos = WorkflowStatus.objects.filter(pk__in=[r.undo_id for r in objects if r.undo_id])
-        tags = dict.fromkeys(undos.live().values_list("pk", flat=True), _("undoing"))
-        failed = undos.filter(stuck.UNDO_FAILED).values_list("pk", flat=True)
-        tags |= dict.fromkeys(failed, _("undo failed"))
+        undos = WorkflowStatus.objects.only("status", "reason").in_bulk(
+            [row.undo_id for row in objects if row.undo_id]
+        )
         for row in objects:
-            row.undo_tag = row.undo_id and tags.get(row.undo_id, _("undone"))
+            row.undo_tag = row.undo_id and display.undo_badge(undos.get(row.undo_id)).label.lower()
 
     def summary(self, obj: WorkflowStatus) -> Summary:
         note = " · ".join(filter(None, [obj.name, display.hint(obj)]))

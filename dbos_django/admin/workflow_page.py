@@ -1,53 +1,47 @@
-"""Builds the context for a workflow's own page, and for the page that shows one long value."""
+"""Builds the context for a workflow's own page."""
 
 import json
-from collections.abc import Mapping
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
 from django.core.paginator import Paginator
-from django.db.models import Q, QuerySet, TextField, Value
-from django.http import Http404, HttpRequest
+from django.db.models import Q, QuerySet
+from django.http import HttpRequest
+from django.utils.translation import gettext as _
+from django.utils.translation import gettext_lazy
 
 from ..engine.outcomes import STREAM_CLOSED
-from ..errors import WorkflowNotFound
 from ..features.fork import previews
-from ..features.handles import Handle
 from ..inspection import clock
-from ..models import (
-    Notification,
-    OperationOutput,
-    StreamValue,
-    WorkflowEvent,
-    WorkflowInput,
-    WorkflowOutput,
-    WorkflowStatus,
-)
+from ..inspection.failure_path import failure_path
+from ..models import Notification, StreamValue, WorkflowEvent, WorkflowStatus
 from ..serialization.text import shorten
 from ..status import LIVE, NO_TOPIC
-from . import display, links, payloads, subject_links
+from . import display, failure_card, links, payloads, stored_values, subject_links
+from .access import Access
 from .base import ConsoleAdmin
 from .fork_and_rewind import Fork, Rewind
-from .timeline import Timeline
+from .step_tree import StepTree
 from .workflow_list import LIST_COLUMNS
 
 #: How many relatives, messages, events, and values of each stream are shown.
 _ITEMS_SHOWN = 10
 _COUNT_CAP = 1000
 _FACTS = [
-    ("Queue", "queue_name"),
-    ("Partition", "queue_partition_key"),
-    ("Priority", "priority"),
-    ("Deduplication key", "deduplication_id"),
-    ("Version", "application_version"),
-    ("Application", "application_name"),
-    ("Schedule", "schedule_name"),
-    ("Worker", "executor_id"),
-    ("Crashes", "recovery_attempts"),
+    (gettext_lazy("Queue"), "queue_name"),
+    (gettext_lazy("Partition"), "queue_partition_key"),
+    (gettext_lazy("Priority"), "priority"),
+    (gettext_lazy("Deduplication key"), "deduplication_id"),
+    (gettext_lazy("Version"), "application_version"),
+    (gettext_lazy("Application"), "application_name"),
+    (gettext_lazy("Schedule"), "schedule_name"),
+    (gettext_lazy("Worker"), "executor_id"),
+    (gettext_lazy("Crashes"), "recovery_attempts"),
 ]
 _RELATED_IDS = [
-    ("Parent", "parent_workflow_id"),
-    ("Forked from", "forked_from"),
-    ("Undone by", "undo_id"),
+    (gettext_lazy("Parent"), "parent_workflow_id"),
+    (gettext_lazy("Forked from"), "forked_from"),
+    (gettext_lazy("Undone by"), "undo_id"),
 ]
 
 
@@ -60,31 +54,45 @@ class Section(NamedTuple):
     url: str | None = None
 
 
-def context(
-    admin: ConsoleAdmin, request: HttpRequest, row: WorkflowStatus, can_view_payloads: bool
-) -> dict[str, Any]:
-    site, now = admin.admin_site, clock.now()
-    try:
-        why = Handle(row.pk).why()
-    except WorkflowNotFound as error:
-        why = str(error)
-    timeline = Timeline(row, _number(request.GET.get("page")), now, can_view_payloads)
+class Item(NamedTuple):
+    """An item is a message, an event or a stream's value."""
+
+    label: str
+    #: None if the user may not see it.
+    value: payloads.Preview | None
+    #: The page that shows more of it.
+    url: str
+
+
+def context(admin: ConsoleAdmin, request: HttpRequest, row: WorkflowStatus) -> dict[str, Any]:
+    site, now, access = admin.admin_site, clock.now(), Access(admin, request)
+    can_view_payloads = access.can_view_payloads(row)
+    path, undo = failure_path(row, access.find), access.undo_of(row)
+    tree = StepTree(
+        access, row, path, payloads.number(request.GET.get("page")), request.GET.get("open")
+    )
+    timeline, values = tree.root, _Values(admin, row, can_view_payloads)
     pager = Paginator(range(timeline.pages), 1)
     return {
-        "why": why,
-        "is_live": row.status in LIVE,
+        "why": display.why(row),
+        "caption_url": admin.url("function", name=row.name),
+        "has_ended": row.status not in LIVE,
+        "is_live": tree.is_live,
+        "failure": failure_card.failure(admin, request, access, path),
+        "failed_undo": failure_card.failed_undo(admin, request, undo),
+        "undo_badge": undo and display.undo_badge(undo),
         "took": (row.completed_at or now) - row.created_at,
         "waited": (row.started_at_epoch_ms or now) - row.created_at,
         "can_view_payloads": can_view_payloads,
+        "tree": tree,
         "timeline": timeline,
         "page_numbers": list(pager.get_elided_page_range(timeline.page, on_each_side=2, on_ends=1)),
         "step_actions": [
             (action.label, label, admin.url(action.name, row.pk))
-            for action, label in [(Fork, "Fork from here"), (Rewind, "Rewind to here")]
+            for action, label in [(Fork, _("Fork from here")), (Rewind, _("Rewind to here"))]
             if action.applies(row) and action.permitted(admin, request, row)
         ],
         "last_restart_point": previews.latest_allowed_points([row]).get(row.pk, timeline.last),
-        "payload_url": admin.url("payload", row.pk),
         "download_url": admin.url("download", row.pk),
         "subjects": [
             subject_links.link(site, request, key) for key in (row.subjects or [])[:_ITEMS_SHOWN]
@@ -94,21 +102,14 @@ def context(
             (label, id) for label, field in _RELATED_IDS if (id := getattr(row, field))
         ],
         "attributes": _attributes(admin, row),
-        "relatives": [
-            _relatives(admin, request, "Children", parent_workflow_id=row.pk),
-            _relatives(admin, request, "Forks", forked_from=row.pk),
-        ],
-        "messages_and_events": [
-            _unread_messages(row, can_view_payloads),
-            _events(row, can_view_payloads),
-            *_streams(row, can_view_payloads),
-        ],
-        **(_input_and_result(row, payloads.LONG) if can_view_payloads else {}),
+        "relatives": {
+            "children": _relatives(admin, request, _("Children"), parent_workflow_id=row.pk),
+            "forks": _relatives(admin, request, _("Forks"), forked_from=row.pk),
+        },
+        "messages_and_events": [values.unread_messages(), values.events(), *values.streams()],
+        "arguments": stored_values.arguments_of(row, payloads.LONG) if can_view_payloads else [],
+        "output": stored_values.result_of(row) if can_view_payloads else None,
     }
-
-
-def _number(text: str | None) -> int | None:
-    return int(text) if text and text.isdecimal() and len(text) < 10 else None
 
 
 def _attributes(admin: ConsoleAdmin, row: WorkflowStatus) -> list[subject_links.Link]:
@@ -135,85 +136,59 @@ def _relatives(admin: ConsoleAdmin, request: HttpRequest, title: str, **link: st
     return Section(title, first, total, links.workflows(admin.admin_site, **link))
 
 
-def _values(rows: QuerySet[Any], label: str, column: str, can_view_payloads: bool) -> list[Any]:
-    if not can_view_payloads:
-        return [(name, None) for name in rows.values_list(label, flat=True)[:_ITEMS_SHOWN]]
-    found = rows.values_list(
-        label, payloads.truncated_column(column, payloads.SHORT), "serialization"
-    )
-    return [
-        (name, payloads.value_preview(text, f, payloads.SHORT))
-        for name, text, f in found[:_ITEMS_SHOWN]
-    ]
+class _Values:
+    """This reads the first few of a workflow's messages, events and stream values."""
 
+    def __init__(self, admin: ConsoleAdmin, row: WorkflowStatus, can_view_payloads: bool) -> None:
+        self._admin, self._id, self._can_view_payloads = admin, row.pk, can_view_payloads
 
-def _unread_messages(row: WorkflowStatus, can_view_payloads: bool) -> Section:
-    rows = Notification.objects.filter(destination_uuid=row.pk, consumed=False).order_by("position")
-    found = _values(rows, "topic", "message", can_view_payloads)
-    named = [("no topic" if topic in (None, NO_TOPIC) else topic, value) for topic, value in found]
-    return Section("Unread messages", named, _capped_count(rows) if found else "0")
+    def _items(
+        self, rows: QuerySet[Any], column: str, describe: Callable[[Any], tuple[str, Any]]
+    ) -> list[Item]:
+        """``describe`` returns a row's label, and the query that names it on the value's page."""
+        rows = rows.defer(column)
+        if self._can_view_payloads:
+            rows = rows.annotate(text=payloads.truncated_column(column, payloads.SHORT))
+        items = []
+        for found in rows[:_ITEMS_SHOWN]:
+            label, query = describe(found)
+            text = getattr(found, "text", None)
+            value = payloads.value_preview(text, found.serialization, payloads.SHORT)
+            items.append(Item(label, value, self._admin.url("payload", self._id, **query)))
+        return items
 
+    def unread_messages(self) -> Section:
+        def describe(message: Notification) -> tuple[str, Any]:
+            has_topic = message.topic not in (None, NO_TOPIC)
+            return str(message.topic) if has_topic else _("no topic"), {"message": message.pk}
 
-def _events(row: WorkflowStatus, can_view_payloads: bool) -> Section:
-    rows = WorkflowEvent.objects.filter(workflow_uuid=row.pk).order_by("key")
-    found = _values(rows, "key", "value", can_view_payloads)
-    return Section("Events", found, _capped_count(rows) if found else "0")
+        rows = Notification.objects.filter(destination_uuid=self._id, consumed=False)
+        items = self._items(rows.order_by("position"), "message", describe)
+        return Section(_("Unread messages"), items, _capped_count(rows) if items else "0")
 
+    def events(self) -> Section:
+        rows = WorkflowEvent.objects.filter(workflow_uuid=self._id).order_by("key")
+        items = self._items(rows, "value", lambda event: (event.key, {"event": event.key}))
+        return Section(_("Events"), items, _capped_count(rows) if items else "0")
 
-def _streams(row: WorkflowStatus, can_view_payloads: bool) -> list[Section]:
-    """Returns the last values of each stream. It skips from key to key, and reads no others."""
-    everything = StreamValue.objects.filter(workflow_uuid=row.pk)
-    keys = everything.order_by("key").values_list("key", flat=True)
-    streams: list[Section] = []
-    key = keys.first()
-    while key is not None and len(streams) < _ITEMS_SHOWN:
-        rows = everything.filter(key=key).order_by("-offset")
-        last, closed = rows.annotate(closes=Q(value=STREAM_CLOSED.text)).values_list(
-            "offset", "closes"
-        )[0]
-        latest = _values(
-            rows.filter(offset__lte=last - closed), "offset", "value", can_view_payloads
-        )
-        title = f"Stream “{key}”{', closed' * closed}"
-        streams.append(Section(title, latest[::-1], f"{last + 1 - closed:,}"))
-        key = keys.filter(key__gt=key).first()
-    return streams
+    def streams(self) -> list[Section]:
+        """Returns the last values of each stream. It skips from key to key, and reads no others."""
 
+        def describe(value: StreamValue) -> tuple[str, Any]:
+            label = _("%(offset)s, discarded") if value.discarded else "%(offset)s"
+            return label % {"offset": value.offset}, {"stream": value.key, "offset": value.offset}
 
-def _input_and_result(row: WorkflowStatus, limit: int) -> dict[str, Any]:
-    """Returns previews of the workflow's input, and of its result or error."""
-    inputs = WorkflowInput.objects.filter(pk=row.pk).annotate(
-        serialization=Value(row.serialization, TextField())
-    )
-    stored = inputs.values_list(payloads.truncated_column("inputs", limit), flat=True).first()
-    outcomes = WorkflowOutput.objects.filter(pk=row.pk)
-    return {
-        "input": payloads.value_preview(stored, row.serialization, limit),
-        **_outcome(outcomes, limit, row.serialization),
-    }
-
-
-def _outcome(rows: QuerySet[Any], limit: int, fallback: str | None = None) -> dict[str, Any]:
-    columns = (
-        payloads.truncated_column("output", limit),
-        payloads.truncated_error(),
-        "serialization",
-    )
-    output, error, format = rows.values_list(*columns).first() or (None, None, None)
-    return {
-        "output": payloads.value_preview(output, format or fallback, limit),
-        "error": payloads.error_preview(error, format or fallback, limit),
-    }
-
-
-def payload_context(row: WorkflowStatus, query: Mapping[str, Any]) -> dict[str, Any]:
-    """Returns the context for the "Show more" page of a truncated value."""
-    if "step" not in query:
-        return {"title": f"Input and result of {row.pk}", "original": row} | _input_and_result(
-            row, payloads.WHOLE
-        )
-    number = _number(query["step"])
-    step = OperationOutput.objects.filter(workflow_uuid=row.pk, function_id=number or 0)
-    if not step.exists():
-        raise Http404
-    return {"title": f"Step {number} of {row.pk}", "original": row} | _outcome(step, payloads.WHOLE)
+        everything = StreamValue.objects.filter(workflow_uuid=self._id)
+        keys = everything.order_by("key").values_list("key", flat=True)
+        streams: list[Section] = []
+        key = keys.first()
+        while key is not None and len(streams) < _ITEMS_SHOWN:
+            rows = everything.filter(key=key).order_by("-offset")
+            last, closed = rows.annotate(closes=Q(value=STREAM_CLOSED.text)).values_list(
+                "offset", "closes"
+            )[0]
+            latest = self._items(rows.filter(offset__lte=last - closed), "value", describe)
+            title = _("Stream “%(key)s”, closed") if closed else _("Stream “%(key)s”")
+            streams.append(Section(title % {"key": key}, latest[::-1], f"{last + 1 - closed:,}"))
+            key = keys.filter(key__gt=key).first()
+        return streams

@@ -36,6 +36,11 @@ class Function:
         """Returns the value of the function's first parameter in a call, or None."""
         return args[0] if args else kwargs.get(self.first_parameter or "")
 
+    @property
+    def supplied_parameters(self) -> int:
+        """How many of its first parameters get their values from the engine, not from a caller."""
+        return 0
+
     def check_arguments(self, args: tuple[object, ...], kwargs: dict[str, Any]) -> None:
         """Raises ``BadSignature`` if the function cannot be called with these arguments."""
         shape = (len(args), *kwargs)

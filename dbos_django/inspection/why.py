@@ -12,7 +12,7 @@ from ..db import clock
 from ..db.django_connection import DjangoConnection
 from ..db.statements import Database
 from ..formatting import SECOND, local_time, stamp
-from ..status import UNLOCK_WORKFLOW, Reason, Status
+from ..status import BUILT_IN, UNLOCK_WORKFLOW, Reason, Status, StepName
 from ..wording import gettext as _
 from ..wording import ngettext
 from . import queue_limits, rows, stuck, workers
@@ -217,7 +217,9 @@ def why_suspended(row: "WorkflowStatus") -> str:
 def _why_ended(row: "WorkflowStatus") -> str:
     if row.status == Status.SUCCESS:
         sentence = _("Succeeded at {time}.")
-    elif row.status == Status.ERROR and row.failed_step:
+    elif row.status == Status.ERROR and row.failed_step == StepName.RESULT:
+        sentence = _("Failed with {error}, from a workflow that it waited for.")
+    elif row.status == Status.ERROR and not (row.failed_step or BUILT_IN).startswith(BUILT_IN):
         sentence = _("Failed with {error} in the step {step}.")
     elif row.status == Status.ERROR:
         sentence = _("Failed with {error}.")

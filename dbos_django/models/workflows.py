@@ -185,6 +185,7 @@ class WorkflowStatus(Reference, models.Model):
             ("delete_workflow", "Can delete workflows"),
             ("send_message", "Can send messages to workflows"),
             ("release_workflow", "Can release delayed workflows"),
+            ("start_workflow", "Can start workflows"),
         ]
         constraints = [
             models.UniqueConstraint(

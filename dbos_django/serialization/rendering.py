@@ -10,11 +10,14 @@ from ..errors import SerializationError
 from .formats import TAG, TAGGED, unwrap
 from .text import clean_text
 
-_STRING = r'"(?:[^"\\]|\\.)*+"?'
-#: One token of JSON. A tagged string, such as a decimal, counts as one token.
+STRING = r'"(?:[^"\\]|\\.)*+"?'
+#: One token of JSON. A tagged string, such as a decimal, counts as one token, and so does a
+#: reference to a model instance.
 _PIECE = re.compile(
-    rf'\{{"{TAG}":"(?P<tag>\w+)","value":(?P<scalar>{_STRING})\}}'
-    rf'|{_STRING}|\[\]|\{{\}}|[^\s"\[\]{{}},:][^"\[\]{{}},:\n]*|\S'
+    rf'\{{"{TAG}":"(?P<tag>\w+)","value":(?P<scalar>{STRING})\}}'
+    rf'|\{{"{TAG}":"model","class":"(?P<model>[\w.]+)","value":(?P<key>-?\d+|{STRING}),'
+    rf'"database":(?P<database>{STRING})\}}'
+    rf'|{STRING}|\[\]|\{{\}}|[^\s"\[\]{{}},:][^"\[\]{{}},:\n]*|\S'
 )
 
 
@@ -38,6 +41,9 @@ def _indent(text: str, format: str, limit: int) -> str:
         piece = match[0]
         if match["tag"] and format == TAGGED:
             piece = f"{match['tag']}({match['scalar']})"
+        elif match["model"] and format == TAGGED:
+            using = "" if match["database"] == '"default"' else f", using={match['database']}"
+            piece = f"{match['model']}({match['key']}{using})"
         elif piece in ("[", "{", ","):
             depth += piece != ","
             piece += "\n" + "  " * depth

@@ -49,6 +49,10 @@ class TaskDefinition(runner.BodilessDefinition):
         call = self._acall if self.is_async else self._call
         self._step = StepDefinition(fn=call, name=self.name, is_async=self.is_async)
 
+    @property
+    def supplied_parameters(self) -> int:
+        return int(self.task.takes_context)
+
     def check_arguments(self, args: tuple[object, ...], kwargs: dict[str, Any]) -> None:
         super().check_arguments((None, *args) if self.task.takes_context else args, kwargs)
 

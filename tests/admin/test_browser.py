@@ -104,6 +104,7 @@ def test_from_order_123_is_stuck_to_shipped(page):
     assert json.loads(download.value.path().read_text())["id"] == "order-123"
 
     Order.objects.update(card=Card.GOOD)
+    page.get_by_label("bookkeeping step").check()
     page.locator("#step-2").get_by_role("link", name="Fork from here").click()
     expect(page.locator("#dbos-again")).to_contain_text("reserve_stock")
     expect(page.locator("#dbos-compensations")).to_contain_text("close_order")

@@ -38,7 +38,7 @@ from tests.support.common import mark, note
 pytestmark = pytest.mark.django_db
 
 
-@dbos.step(name="console.shaky", retries=2, retry_delay=1000, backoff=1)
+@dbos.step(name="console.shaky", retries=2, retry_delay=1000, backoff=1, jitter=False)
 def shaky():
     if (attempt := dbos.current().attempt) < 3:
         raise ConnectionError(f"try {attempt}")

@@ -59,6 +59,17 @@ def parent(wait=True):
     return child.result() if wait else None
 
 
+@dbos.workflow(name="console.family")
+def family(generations):
+    return family(generations - 1) if generations else pay("family")
+
+
+@dbos.workflow(name="console.greet")
+def greet(name: str, times: int = 1):
+    """Greets somebody."""
+    return " ".join([name] * times)
+
+
 def ran(workflow, id, *args, **options):
     handle = workflow.using(id=id, **options).start(*args)
     testing.drain()
