@@ -21,7 +21,7 @@ def on_cancel(workflow_id: str, **kwargs: Any) -> None:
             close_if_abandoned(order)
 
 
-@dbos.schedule("0 * * * *", overlap="skip")
+@dbos.schedule("0 3 * * *")
 @dbos.workflow(name="shop.close_abandoned_orders")
 def close_abandoned_orders(tick: datetime) -> int:
     """Finds the rest: a crash can lose a signal, and a delete sends none. Returns how many."""

@@ -159,7 +159,7 @@ def test_a_cancel_before_the_start_closes_the_order(product, django_capture_on_c
     assert books() == ("cancelled", 10, [])
 
 
-def test_the_hourly_sweep_closes_what_no_signal_told_of(product):
+def test_the_nightly_sweep_closes_what_no_signal_told_of(product):
     cancelled, deleted, waiting = (order_of(product) for _ in range(3))
     dbos.cancel(start(cancelled))
     dbos.delete(start(deleted))
