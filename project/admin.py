@@ -32,11 +32,11 @@ class NumberedAdmin(admin.ModelAdmin):
     def get_search_results(
         self, request: HttpRequest, queryset: QuerySet[Any], search_term: str
     ) -> tuple[QuerySet[Any], bool]:
-        found, has_duplicates = super().get_search_results(request, queryset, search_term)
         pattern = rf"(?i)(?:{self.opts.model_name})?[ #-]*(\d{{1,18}})"
-        if number := re.fullmatch(pattern, search_term.strip()):
-            found |= queryset.filter(pk=int(number[1]))
-        return found, has_duplicates
+        number = re.fullmatch(pattern, search_term.strip())
+        if number and (found := queryset.filter(pk=int(number[1]))).exists():
+            return found, False
+        return super().get_search_results(request, queryset, search_term)
 
 
 class RecordAdmin(admin.ModelAdmin):

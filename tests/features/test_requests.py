@@ -11,6 +11,7 @@ from django.db import transaction
 import dbos_django as dbos
 from dbos_django import testing
 from dbos_django.models import Notification
+from tests.app.models import Account
 from tests.support.common import book, marks, step_names
 
 pytestmark = pytest.mark.django_db
@@ -276,6 +277,21 @@ def test_a_request_can_be_passed_on_and_only_its_first_answer_counts():
     handle = front.start()
     assert dbos.ask(handle, "gold", UPGRADE) == "from a step"
     assert handle.result() == [True, False, False]
+
+
+def test_model_instances_travel_as_references():
+    @dbos.step
+    def parent_of(child):
+        return child.parent
+
+    @dbos.workflow
+    def family():
+        _, request = dbos.select(UPGRADE)
+        request.reply(parent_of(request.value))
+
+    child = Account.objects.create(name="Bo", parent=Account.objects.create(name="Ada"))
+    parent = dbos.ask(family.start(), child, UPGRADE)
+    assert (type(parent), parent.name) == (Account, "Ada")
 
 
 def test_a_rejection_cannot_pass_for_a_withdrawal():
