@@ -213,7 +213,7 @@ class Borrower(BaseDatabaseWrapper):
     @property
     def connection(self) -> Any:
         """The driver's connection. A step that has made a query expects to find one here."""
-        if self.session is None and not self._is_released:
+        if self.is_urgent or (self.session is None and not self._is_released):
             return self._raw
         frame = sys._getframe(1)
         if not _is_trusted[frame.f_globals.get("__name__")] and self._is_foreign(frame):

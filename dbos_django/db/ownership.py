@@ -113,13 +113,16 @@ def owned_batch(name: str, columns: str, writes: str, *, done: str = "false") ->
         name,
         f"""
         WITH given AS MATERIALIZED (
-            SELECT r.*, locked.watched
+            SELECT r.*, checked.is_intact, locked.watched
             FROM ROWS FROM (
                 json_to_recordset(%(rows)s::json) AS (id text, owner text, after int[], {columns})
             ) WITH ORDINALITY AS r(id, owner, after, {fields}, n)
+            CROSS JOIN LATERAL (
+                SELECT {checkpoints_exist("r.id", "r.after")} AS is_intact OFFSET 0
+            ) checked
             LEFT JOIN LATERAL (
                 SELECT {MAY_HAVE_WAITERS} AS watched FROM dbos_workflow_status w
-                WHERE {owned_by("r.id", "r.owner")} AND {checkpoints_exist("r.id", "r.after")}
+                WHERE {owned_by("r.id", "r.owner")} AND is_intact
                 FOR NO KEY UPDATE SKIP LOCKED
             ) locked ON true
         ),
@@ -127,8 +130,7 @@ def owned_batch(name: str, columns: str, writes: str, *, done: str = "false") ->
         {writes}
         SELECT n - 1, (
             SELECT CASE
-                WHEN w.status = 'PENDING' AND {checkpoints_exist("given.id", "given.after")}
-                THEN 'busy'
+                WHEN w.status = 'PENDING' AND given.is_intact THEN 'busy'
                 WHEN {done} THEN 'written'
             END
             FROM dbos_workflow_status w

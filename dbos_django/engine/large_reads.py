@@ -80,16 +80,16 @@ async def _list_checkpoints(call: DurableCall) -> None:
     after: int | None = -1
     while after is not None:
         page = await _read(call, _PAGE, after=after)
-        for *row, size in page:
+        for row in page:
             history.add(row)
-            if size > _TINY_BYTES and row[0] in history.steps:
+            if (size := row[-1]) > _TINY_BYTES and row[0] in history.steps:
                 sizes[row[0]] = size
         after = page[-1][0] if len(page) == _PAGE_ROWS else None
     for unfinished in await _read(call, _UNFINISHED):
         history.add(unfinished)
     await _read_owned(call, _CHECK_OWNED)
     run.use_history(history)
-    run.fill_outcomes = _OutcomeReader(run, sizes).fill
+    run.fill_outcomes = _OutcomeReader(run, sizes).fill if sizes else None
 
 
 class _OutcomeReader:

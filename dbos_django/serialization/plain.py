@@ -29,7 +29,8 @@ def write_if_plain(value: object, limit: int, depth: int) -> bytes | None:
     enums, UUIDs and NaN into something else.
     """
     try:
-        _least_size([value], limit + 3, depth - 1, {})
+        if value is not None and type(value) is not int:
+            _least_size([value], limit + 3, depth - 1, {})
         return orjson.dumps(value)
     except (_NotPlain, orjson.JSONEncodeError, RecursionError):
         return None

@@ -98,6 +98,8 @@ class Executor:
             hook()
         # The project's modules live for good, and each full collection would walk them again.
         gc.freeze()
+        # Hundreds of runs are alive at once, and frequent collections would keep walking them.
+        gc.set_threshold(max(gc.get_threshold()[0], 10_000))
 
     def _relay(self, effects: PostCommitEffects) -> None:
         """Takes the effects of this process's own commits."""
@@ -162,7 +164,7 @@ class Executor:
         sessions = self._engine_sessions.size + pools[config().database].size
         state.connections = sessions + notifier.listening
         state.stalled_ms = max(self._watchdog.stalled_ms, round(self._stuck_seconds() * 1000))
-        state.is_saturated = pool.governor.saturated_seconds > 0.1
+        state.is_saturated = pool.governor.needs_another_process
         state.is_blocked = pool.loop.blocked_seconds > 1
         state.abandoned = len(pool.abandoned)
         state.wants_replacing = pool.reporter.is_exhausted or any(

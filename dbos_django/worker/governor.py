@@ -69,6 +69,13 @@ class Governor:
         return self._pool.load >= self._ceiling > 0
 
     @property
+    def needs_another_process(self) -> bool:
+        """A burst of light work is over before a new process would have paid for itself."""
+        now = time.monotonic()
+        computes = now < self._heavy_at + 1 or now > self.finished_at + 0.05
+        return self.saturated_seconds > (0.08 if computes else 0.3)
+
+    @property
     def _ceiling(self) -> int:
         if self.cap is not None:
             return self.cap
@@ -101,7 +108,8 @@ class Governor:
                 self._wanted = max(self._wanted - 1, self._floor)
                 self.apply()
         elif self._pool.load + 1 >= self._wanted and self._wanted < self._worth_having:
-            self._wanted += 1
+            # Starting a thread costs as much as several light jobs, so a burst gets only a few.
+            self._wanted += 1 if self._wanted < _FEW else 0.03
             self.apply()
 
     def sample(self) -> None:
@@ -160,8 +168,8 @@ class Governor:
             computes = now < self._heavy_at + 10
             self._set(now, self._wanted + 1 if computes else self._wanted * factor)
             return
-        if self._wanted >= self._worth_having == _TO_SHARE_COMMITS:
-            return  # The threads are waiting for the database, and more would only wait longer.
+        if self._worth_having == _TO_SHARE_COMMITS:
+            return  # The threads are waiting for commits, and ``job_finished`` adds more.
         # A step may download first and compute afterwards. Until steps are seen to end without
         # computing, growth is slow.
         is_proven = now < self.progressed_at + 0.5 and now > self._heavy_at + 10
