@@ -3,6 +3,7 @@
 All times are milliseconds since the epoch.
 """
 
+import re
 from bisect import bisect_right
 from collections.abc import Iterator
 from datetime import datetime, tzinfo
@@ -10,6 +11,7 @@ from zoneinfo import ZoneInfo, ZoneInfoNotFoundError
 
 from cronsim import CronSim, CronSimError
 
+from . import arguments, cron_syntax
 from .arguments import from_epoch_ms
 from .errors import InvalidArgument
 
@@ -22,6 +24,10 @@ _NICKNAMES = {
     "@midnight": "0 0 * * *",
     "@hourly": "0 * * * *",
 }
+#: The stored form of ``every=``.
+_INTERVAL = re.compile(r"@every ([1-9][0-9]{0,10})s")
+#: The year 9000, which leaves a datetime room for any time zone.
+_END_OF_TIME = 221_845_392_000_000
 _MAX_LENGTH = 1000
 _FORMAT = (
     "Give five fields (minute, hour, day, month, weekday), six with the second first, or one of "
@@ -40,14 +46,27 @@ def zone_name(zone: str | tzinfo) -> str:
         ) from None
 
 
+def interval_expression(every: object) -> str:
+    """Returns the expression that stands for ``every=``."""
+    seconds = arguments.seconds(every, "every")
+    if seconds < 1 or seconds % 1:
+        raise InvalidArgument(f"every must be a whole number of seconds, not {seconds:g}.")
+    return f"@every {int(seconds)}s"
+
+
 class Cron:
-    """A validated cron expression in a time zone."""
+    """A validated cron expression, or interval, in a time zone."""
 
     def __init__(self, expression: str, zone: str) -> None:
         if not isinstance(expression, str) or len(expression) > _MAX_LENGTH:
             raise InvalidArgument(f"{expression!r:.80} is not a cron expression. {_FORMAT}.")
         self.zone = ZoneInfo(zone)
-        full = _NICKNAMES.get(expression.strip().lower(), expression)
+        interval = _INTERVAL.fullmatch(expression)
+        #: For an interval, the milliseconds between its ticks. They are counted from the epoch.
+        self._period = interval and int(interval[1]) * 1000
+        if interval:
+            return
+        full = cron_syntax.normalized(_NICKNAMES.get(expression.strip().lower(), expression))
         try:
             self._seconds = sorted(CronSim(full, from_epoch_ms(0)).seconds)
         except CronSimError as error:
@@ -60,6 +79,9 @@ class Cron:
 
     def after(self, moment: int) -> Iterator[int]:
         """Yields the ticks that are later than ``moment``, in order."""
+        if period := self._period:
+            yield from range(moment - moment % period + period, _END_OF_TIME, period)
+            return
         for minute in CronSim(self._minutes, self.local(moment - moment % 60_000 - 1000)):
             for second in self._seconds:
                 # When the clocks go back, an hour occurs twice. If cronsim starts in the second

@@ -1,12 +1,12 @@
 """Holds the registry of the workflows, steps and queues that this process's code defines."""
 
-import inspect
 from collections.abc import Callable
 from dataclasses import dataclass, field
 from datetime import datetime
 from functools import cached_property
 from typing import Any
 
+from .. import signatures
 from ..errors import BadSignature, InvalidArgument
 from ..status import DEFAULT_QUEUE
 from .backoff import RetryPolicy
@@ -30,7 +30,7 @@ class Function:
 
     @cached_property
     def first_parameter(self) -> str | None:
-        return next(iter(inspect.signature(self.fn).parameters), None)
+        return next(iter(signatures.signature(self.fn).parameters), None)
 
     def first_argument(self, args: tuple[object, ...], kwargs: dict[str, Any]) -> object:
         """Returns the value of the function's first parameter in a call, or None."""
@@ -46,7 +46,7 @@ class Function:
         shape = (len(args), *kwargs)
         if shape in self._valid_shapes:
             return
-        signature = inspect.signature(self.fn)
+        signature = signatures.signature(self.fn)
         try:
             signature.bind(*args, **kwargs)
         except TypeError as error:
@@ -90,6 +90,8 @@ class StepDefinition(Function):
     #: Each attempt runs in a process of its own, which may grow by ``max_memory`` bytes.
     isolate: bool = False
     max_memory: int | None = None
+    #: True if the function is sync but wraps an async one. See ``wrapped_async``.
+    wraps_async: bool = False
 
     @property
     def may_isolate(self) -> bool:

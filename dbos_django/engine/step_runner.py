@@ -7,7 +7,15 @@ from typing import Any, NamedTuple
 from .. import causes
 from ..db.ownership import BatchWriter, Write
 from ..errors import TransactionConflict
-from . import checkpoints, draft_writes, error_results, references, reporting, suspending
+from . import (
+    checkpoints,
+    draft_writes,
+    error_results,
+    references,
+    reporting,
+    suspending,
+    wrapped_async,
+)
 from .attempts import Attempt
 from .definitions import StepDefinition
 from .durable_call import DurableCall
@@ -28,6 +36,8 @@ async def run_step(
             number, due = earlier.number + 1, earlier.due
     if run.has_references:
         step = references.loading(step)
+    if step.wraps_async:
+        step = wrapped_async.as_async(step)
     has_drafts = call.id in run.history.drafted
     while True:
         if has_drafts:

@@ -4,8 +4,8 @@ It can wait for workflows, messages, timers and, in an async workflow, steps. Th
 a checkpoint, so every replay takes the same branch.
 """
 
-from collections.abc import Coroutine
-from contextlib import ExitStack
+from collections.abc import Coroutine, Iterator
+from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
 from functools import partial
 from typing import Any, TypeAlias
@@ -79,8 +79,9 @@ def _select(call: DurableCall, *waitables: Waitable) -> Work[tuple[int, Any]]:
     """Waits for the first of several things, and returns its index and its value.
 
     It takes handles, ``message()`` and ``timer()`` and, in an async workflow, calls of steps. If
-    the winner failed, its error is raised. Steps that lose are cancelled, while workflows that lose
-    keep running. A ``Topic`` or a ``Request`` is short for ``message()`` of it.
+    the winner failed, its error is raised, with the index as ``select_index``. Steps that lose are
+    cancelled, while workflows that lose keep running. A ``Topic`` or a ``Request`` is short for
+    ``message()`` of it.
     """
     waitables = tuple(message(w) if isinstance(w, Topic) else w for w in waitables)
     concurrent = call.body.concurrent
@@ -132,7 +133,10 @@ async def _race(
             for inbox in race.inboxes.values():
                 stack.enter_context(inbox.in_line())
             outcome = (await operations.wait(call, race, None))[0]
-        winner, value = call.deliver(race.name, outcome)
+        ids = [each.id if isinstance(each, Handle) else None for each in waitables]
+        failed = ids.index(outcome.child) if outcome.child and outcome.child in ids else None
+        with _naming_failure(failed, f"the workflow {outcome.child!r}"):
+            winner, value = call.deliver(race.name, outcome)
     finally:
         # If the run is ending, nothing has won, and the steps may still save their checkpoints.
         for index, step in steps.items():
@@ -140,19 +144,35 @@ async def _race(
                 step.stop(abort=True)
     if (won := steps.get(winner)) is not None:
         # The checkpoint of select holds only a winning step's index. The step saves its own value.
-        if not won.is_started and won.id in run.history.steps:
-            return winner, await won.work
-        if not won.is_started:  # It had failed, and the workflow has been retried.
-            start(winner)
-        while not won.is_done:
-            await suspending.pause(call, WaitCondition(cause=causes.RunningStep()), wake_event, 0)
-        if won.error is not None:
-            raise won.error
+        with _naming_failure(winner, f"the step {won.what}"):
+            if not won.is_started and won.id in run.history.steps:
+                return winner, await won.work
+            if not won.is_started:  # It had failed, and the workflow has been retried.
+                start(winner)
+            while not won.is_done:
+                condition = WaitCondition(cause=causes.RunningStep())
+                await suspending.pause(call, condition, wake_event, 0)
+            if won.error is not None:
+                raise won.error
         value = won.value
     elif isinstance(arrival := waitables[winner], MessageArrival):
         call.took_message()
         value = arrival.unpack(value, run.id)
     return winner, value
+
+
+@contextmanager
+def _naming_failure(index: int | None, what: str) -> Iterator[None]:
+    """Makes the error of a winner that has failed say which one it was."""
+    try:
+        yield
+    except Exception as error:
+        if index is not None:
+            # The exception may be a frozen dataclass, on which add_note() fails.
+            note = f"select() got this error from {what}, at index {index}."
+            notes = [*getattr(error, "__notes__", ()), note]
+            vars(error).update(select_index=index, __notes__=notes)
+        raise
 
 
 class _SelectWait(Wait):

@@ -5,6 +5,7 @@ returns the saved result and does not call the function again. This module check
 options and decides how each call is made. ``engine/step_runner.py`` runs the attempts.
 """
 
+import inspect
 from collections.abc import Callable, Coroutine, Iterable
 from dataclasses import replace
 from datetime import datetime
@@ -15,10 +16,10 @@ from typing import Any, Concatenate, ParamSpec, Self, TypedDict, TypeVar, Unpack
 from asgiref.sync import iscoroutinefunction, markcoroutinefunction, sync_to_async
 from django.db.transaction import atomic
 
-from .. import arguments
+from .. import arguments, signatures
 from ..arguments import Duration, When
 from ..conf import config
-from ..engine import idempotency, thread_origins
+from ..engine import idempotency, thread_origins, wrapped_async
 from ..engine.backoff import RetryOn, retry_policy
 from ..engine.definitions import StepDefinition
 from ..engine.durable_call import DurableCall, drive
@@ -101,7 +102,8 @@ class Step(Startable[P, R]):
                     step.name, self._arguments(args, kwargs)
                 )
                 result = source.call(self._call_plainly, args, kwargs)
-                result = source.around(result) if step.is_async else result
+                if step.is_async or (step.wraps_async and inspect.isawaitable(result)):
+                    result = source.around(result)
         elif run.concurrent is None:  # The caller is a sync body.
             call = DurableCall(step.name, is_async=False, arguments=self._arguments(args, kwargs))
             result = drive(run_step(call, step, args, kwargs))
@@ -144,6 +146,8 @@ class Step(Startable[P, R]):
         """Calls the step from async code. The result can be awaited even if the step is sync."""
         if self.definition.is_async or isinstance(current.get(), WorkflowRun):
             return self(*args, **kwargs)  # type: ignore[return-value]
+        if self.definition.wraps_async:
+            return wrapped_async.call(self, *args, **kwargs)
         return sync_to_async(partial(self, *args, **kwargs))()
 
     @overload
@@ -222,6 +226,7 @@ def _define(
         fn=fn,
         name=arguments.name(default_name if name is None else name, "step name"),
         is_async=is_async,
+        wraps_async=not is_async and isolation is None and signatures.wraps_async(fn),
         queue=optional_queue_name(queue),
         retry=retry_policy(**retry_options),
         timeout=_checked_timeout(timeout),

@@ -24,10 +24,10 @@ from typing import (
     overload,
 )
 
-from asgiref.sync import iscoroutinefunction, markcoroutinefunction
+from asgiref.sync import markcoroutinefunction
 from django.db.models import Model, QuerySet
 
-from .. import arguments
+from .. import arguments, signatures
 from ..arguments import Duration, Key, When
 from ..engine import definitions
 from ..engine.definitions import WorkflowDefinition
@@ -287,7 +287,7 @@ def _define(
     definition = WorkflowDefinition(
         fn=fn,
         name=arguments.name(name, "workflow name"),
-        is_async=iscoroutinefunction(fn),
+        is_async=signatures.wraps_async(fn),
         is_method=_is_method(fn),
         aliases=checked_aliases(aliases),
         queue=optional_queue_name(queue),
@@ -338,7 +338,7 @@ def _exception_types(given: object) -> tuple[type[BaseException], ...]:
 def _is_method(fn: Callable[..., Any]) -> bool:
     """The class does not exist yet, so ``Workflow.__get__`` checks that it is a model."""
     owner = getattr(fn, "__qualname__", "").rpartition(".")[0]
-    first = next(iter(inspect.signature(fn).parameters), None)
+    first = next(iter(signatures.signature(fn).parameters), None)
     in_class = bool(owner) and not owner.endswith("<locals>")
     if in_class and first == "cls":
         raise InvalidArgument(

@@ -3,6 +3,9 @@
 from typing import Any, TypeVar
 
 from django.db import connections, models
+from django.db.models.lookups import In
+from django.db.models.signals import class_prepared
+from django.dispatch import receiver
 
 from ..conf import config
 
@@ -35,6 +38,29 @@ def keep_order(instance: Any, raw: bool, using: str, **kwargs: Any) -> None:
                 "SELECT setval('dbos_position', greatest(%s, nextval('dbos_position')))",
                 [instance.position],
             )
+
+
+class ManyTexts(In):
+    """The ``__in`` lookup of our text columns, which sends a long list as one array.
+
+    With ``server_side_binding``, Postgres takes at most 65,535 parameters in a query.
+    """
+
+    def as_sql(self, compiler: Any, connection: Any) -> Any:
+        values = self.rhs if isinstance(self.rhs, list) else []
+        if len(values) <= 1000 or not all(isinstance(value, str | None) for value in values):
+            return super().as_sql(compiler, connection)
+        column, parameters = self.process_lhs(compiler, connection)
+        texts = [value for value in values if value is not None]
+        return f"{column} = ANY(%s::text[])", (*parameters, texts)
+
+
+@receiver(class_prepared)
+def _use_many_texts(sender: type[models.Model], **kwargs: Any) -> None:
+    if sender.__module__.startswith(f"{__package__}."):
+        for field in sender._meta.local_fields:
+            if isinstance(field, models.TextField):
+                field.register_lookup(ManyTexts)
 
 
 def id_field(**options: Any) -> "models.TextField[str, str]":

@@ -4,7 +4,7 @@ The text is JSON, with a tag on each value that JSON has no type for. Nothing is
 stored text can cause an import only if this project has signed the module's name (``imports``).
 
 - For values, start with ``values``. It uses ``plain`` for ordinary JSON, and otherwise ``encoder``
-  and ``decoder``, with ``scalars``, ``sets`` and ``classes``.
+  and ``decoder``, with ``scalars``, ``library``, ``sets`` and ``classes``.
 - For model instances, ``references`` stores a reference, and ``instances`` loads its row.
 - For exceptions, ``capture`` stores and ``rebuild`` loads, with ``tracebacks`` and ``http``.
 - ``formats`` names the formats and applies a project's custom serializer.

@@ -240,8 +240,4 @@ class _ErrorEncoder(Encoder):
         return node
 
     def unknown(self, value: Any, depth: int) -> Any:
-        if issubclass(type(value), dict):
-            return self.dictionary(value, depth)
-        if issubclass(type(value), list | tuple):
-            return self.items(value, depth)
         return self.encode(shorten(printed(value), self.longest_text))

@@ -18,6 +18,9 @@ T = TypeVar("T")
 CODECS_BY_TYPE: dict[type, Codec] = {}
 CODECS_BY_NAME: dict[str, Codec] = {}
 
+#: With ``cache_hash=True``, the constructor of an attrs class sets this attribute to None.
+_ATTRS_HASH = "_attrs_cached_hash"
+
 
 class FieldRenamed(CodeChanged):
     """A stored value has a field that seems to have been renamed in its class."""
@@ -82,11 +85,13 @@ def find(name: str) -> type | None:
     return found if issubclass(type(found), type) else None  # type: ignore[return-value]
 
 
+def is_findable(cls: type) -> bool:
+    return find(name_of(cls)) is cls
+
+
 def findable_name(cls: type) -> str:
     """Returns a class's stored name, and refuses a class that ``find`` could not find by it."""
     name = name_of(cls)
-    if name == "django.db.models.utils:Row":
-        raise Refusal("it is a row of values_list(named=True). Use values(), or leave out named.")
     if find(name) is not cls:
         raise Refusal(
             f"its class could not be found again as {name}. "
@@ -165,7 +170,7 @@ def other_attributes(instance: object) -> dict[str, Any]:
         name: value
         for name, value in getattr(instance, "__dict__", {}).items()
         if name not in fields
-        and not name.startswith("__")
+        and not name.startswith(("__", _ATTRS_HASH))
         and not isinstance(getattr(cls, name, None), caches)
     }
 
@@ -189,6 +194,8 @@ def restore_dataclass(cls: type, stored: dict[str, Any], others: dict[str, Any])
             raise _missing_field(cls, name)
     if others and hasattr(instance, "__dict__"):
         vars(instance).update(others)
+    if _ATTRS_HASH in getattr(getattr(cls.__hash__, "__code__", None), "co_names", ()):
+        object.__setattr__(instance, _ATTRS_HASH, None)
     return instance
 
 

@@ -1,6 +1,5 @@
 """Converts parsed JSON with tags back to Python values. It is the reverse of ``encoder``."""
 
-import dataclasses
 from collections import Counter, OrderedDict, defaultdict
 from datetime import datetime, time
 from enum import Enum, Flag
@@ -10,7 +9,7 @@ from zoneinfo import ZoneInfo
 from django.utils.safestring import SafeString
 
 from ..errors import CodeChanged
-from . import classes, references
+from . import classes, library, references
 from .encoder import Node
 from .formats import TAG
 from .scalars import DEFAULT_FACTORIES, SCALARS
@@ -62,7 +61,7 @@ class Decoder:
                 key = self.decode(value)
                 return references.read(node["class"], key, node["database"], node.get("text"))
             case "dataclass":
-                cls = classes.require(node, tag, dataclasses.is_dataclass)
+                cls = classes.require(node, tag, classes.is_record)
                 others = self.fields(node.get("attributes", {}))
                 return classes.restore_dataclass(cls, self.fields(value), others)
             case "enum":
@@ -92,6 +91,8 @@ class Decoder:
                     f"The stored value needs the type {node['class'][:200]!r}. "
                     "Call register_type() for it at start-up."
                 )
+        if codec := library.BY_TAG.get(tag):
+            return codec.read(self.decode(value))
         raise ValueError(f"unknown tag {tag!r}")
 
 

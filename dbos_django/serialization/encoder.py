@@ -3,7 +3,6 @@
 For example, ``Decimal("1.5")`` becomes ``{"__dbos__": "decimal", "value": "1.5"}``.
 """
 
-import dataclasses
 from collections import Counter, OrderedDict, defaultdict
 from collections.abc import Iterable, Mapping
 from datetime import datetime, time
@@ -17,7 +16,7 @@ from django.db.models import Model
 from django.utils.functional import LazyObject
 from django.utils.safestring import SafeString
 
-from . import classes, imports, references
+from . import classes, imports, library, references
 from .formats import MAX_DEPTH, TAG
 from .references import ModelReference
 from .refusal import Refusal, too_deep, too_large, unsupported
@@ -204,12 +203,15 @@ class Encoder:
             return self.instance("registered", codec.tag, self.encode(codec.write(value), depth))
         if issubclass(kind, Model | ModelReference | LazyObject):
             return self.reference(value, depth)
-        if issubclass(kind, Enum):
+        # A class that could not be found again is stored as its base type, if it has one.
+        if issubclass(kind, Enum) and (
+            classes.is_findable(kind) or not issubclass(kind, str | int | float)
+        ):
             member = self.encode(value.value if issubclass(kind, Flag) else value.name)
             return self.instance("enum", classes.findable_name(kind), member)
-        if dataclasses.is_dataclass(kind):
+        if classes.is_record(kind):
             return self.dataclass(value, depth)
-        if classes.is_namedtuple(kind):
+        if classes.is_namedtuple(kind) and classes.is_findable(kind):
             name = classes.findable_name(kind)
             fields = self.fields(value, zip(value._fields, value, strict=True), depth)
             return self.instance("namedtuple", name, fields)
@@ -217,12 +219,17 @@ class Encoder:
             return self.model(value, depth)
         if classes.is_pydantic_url(kind):
             return self.instance("url", classes.findable_name(kind), self.encode(str(value)))
-        if kind is defaultdict:
-            return self.default_dict(value, depth)
+        if kind is defaultdict and (factory := _factory_name(value)) != "":
+            return self.tagged("defaultdict", self.pairs(value, depth)) | {"factory": factory}
         if kind is SafeString:
             return self.tagged("safestring", self.encode(str.__str__(value)))
         if classes.is_lazy_text(kind):
             return self.encode(str(value), depth - 1)
+        if codec := library.ROW if classes.is_namedtuple(kind) else library.codec_for(kind):
+            self.used_classes = True  # Only reading it back shows that it can be.
+            return self.tagged(codec.tag, self.encode(codec.write(value), depth))
+        if (plain := library.as_base_type(value)) is not value:
+            return self.encode(plain, depth - 1)
         return self.unknown(value, depth)
 
     def unknown(self, value: Any, depth: int) -> Any:
@@ -269,8 +276,8 @@ class Encoder:
             node["extra"] = list(value.model_extra)
         return node
 
-    def default_dict(self, value: defaultdict[Any, Any], depth: int) -> Node:
-        factory = getattr(value.default_factory, "__name__", None)
-        if DEFAULT_FACTORIES.get(factory or "") is not value.default_factory:
-            raise Refusal("this defaultdict's factory cannot be stored. Convert it with dict().")
-        return self.tagged("defaultdict", self.pairs(value, depth)) | {"factory": factory}
+
+def _factory_name(value: defaultdict[Any, Any]) -> str | None:
+    """Returns the stored name of a ``defaultdict``'s factory, which is "" if it has none."""
+    name = getattr(value.default_factory, "__name__", None)
+    return name if DEFAULT_FACTORIES.get(name or "") is value.default_factory else ""

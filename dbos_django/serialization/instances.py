@@ -6,7 +6,7 @@ from collections.abc import Callable, Iterable
 from functools import partial
 from itertools import islice
 from operator import is_
-from types import MethodType
+from types import MethodType, SimpleNamespace
 from typing import Any
 
 from django.db import connections
@@ -133,6 +133,8 @@ def _take_apart(value: Any) -> tuple[list[Any], Callable[[list[Any]], object]] |
     if classes.is_pydantic_model(kind):
         state = dict(value)
         return list(state.values()), partial(_model_like, value, state)
+    if kind is SimpleNamespace:
+        return list(vars(value).values()), partial(_object_like, value, vars(value))
     if classes.is_record(kind):
         names = [*classes.fields_of(kind), *classes.other_attributes(value)]
         state = {name: getattr(value, name) for name in names if hasattr(value, name)}

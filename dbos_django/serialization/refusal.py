@@ -79,12 +79,8 @@ def unsupported(kind: type) -> Refusal:
         return Refusal("it is a coroutine. Await it, and make any wrapper around it an async def.")
     if issubclass(kind, BaseException):
         return Refusal(f"it is an exception ({name}). Raise it, or store str() of it.")
-    for base in (str, int, float, bytes, list, tuple, dict, set):
-        if issubclass(kind, base):
-            return Refusal(
-                f"{name} is a subclass of {base.__name__} that could not be restored. "
-                f"Convert it to a plain {base.__name__}, or use register_type()."
-            )
+    if name == "ndarray":
+        return Refusal("it is a numpy array. Convert it with tolist(), or use register_type().")
     return Refusal(
         f"the type {name} is not supported. Convert it to plain data or a dataclass, "
         "or use register_type()."

@@ -4,7 +4,6 @@ A plain set's order depends on hashes, and the hashes of strings differ between 
 that loops over one would make its calls in a different order on a replay.
 """
 
-import dataclasses
 import heapq
 from collections.abc import Callable, Iterator, Mapping
 from enum import Enum
@@ -36,7 +35,7 @@ def sort_key(value: Any) -> tuple[Any, ...]:
         return "mapping", sorted(map(sort_key, value.items()))
     if codec := classes.CODECS_BY_TYPE.get(kind):
         state = codec.write(value)
-    elif dataclasses.is_dataclass(kind):
+    elif classes.is_record(kind):
         state = [getattr(value, name, None) for name in classes.fields_of(kind)]
     elif isinstance(value, Model):
         state, kind = value.pk, value.__class__  # It may be a reference.

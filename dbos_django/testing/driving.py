@@ -47,16 +47,27 @@ def run(workflow: object, /, *args: Any, **kwargs: Any) -> Any:
     return handle.result()
 
 
-def drain() -> int:
-    """Runs workflows until none is due. Returns how many runs that took."""
+def drain(*, raise_bugs: bool = True) -> int:
+    """Runs workflows until none is due. Returns how many runs that took.
+
+    If a workflow's body had a programming error, it then raises that, unless told not to.
+    """
     driver = Driver(ticking=True)
     driver.drain()
+    if raise_bugs:
+        driver.raise_first_bug()
     return driver.runs
 
 
-def advance(duration: Duration) -> None:
-    """Moves the engine's clock, firing timers, retries and schedules in order on the way."""
-    Driver(ticking=True).advance(arguments.milliseconds(duration, "duration"))
+def advance(duration: Duration, *, raise_bugs: bool = True) -> None:
+    """Moves the engine's clock, firing timers, retries and schedules in order on the way.
+
+    It treats programming errors as ``drain`` does.
+    """
+    driver = Driver(ticking=True)
+    driver.advance(arguments.milliseconds(duration, "duration"))
+    if raise_bugs:
+        driver.raise_first_bug()
 
 
 def now() -> datetime:
@@ -100,6 +111,12 @@ class Driver:
                     f"Workflows have run {_MAX_RUNS:,} times and there is still more to do. Does "
                     "one loop for ever? Use advance() to let it run for a limited time."
                 )
+
+    def raise_first_bug(self) -> None:
+        for id, bug in self.host.bugs[:1]:
+            note = f"It has stopped the workflow {id!r}. To carry on, pass raise_bugs=False."
+            bug.error.add_note(note)
+            raise bug.error
 
     def _turn(self) -> bool:
         """Does one round of whatever is due. Returns whether there may be more."""

@@ -25,8 +25,8 @@ from ..engine.durable_call import drive
 from ..engine.event_loop import WorkflowLoop
 from ..engine.host import RunHost
 from ..engine.run import WorkflowRun
-from ..engine.run_results import RunResult
-from ..engine.runner import execute
+from ..engine.run_results import Blocked, Failed, RunResult
+from ..engine.runner import BodilessDefinition, execute
 from ..engine.scope import current
 from ..features import compensation
 from ..worker import saving
@@ -48,6 +48,8 @@ class InlineHost(RunHost):
         if self.in_test_transaction:
             self.around_step = self._as_if_in_autocommit
         self._thread = threading.get_ident()
+        #: The programming errors that have failed or blocked workflows, with those workflows' ids.
+        self.bugs: list[tuple[str, Failed]] = []
         self._reports: list[Callable[[], None]] = []
         self._test_thread: CurrentThreadExecutor | None = None
         guards.install()
@@ -72,6 +74,8 @@ class InlineHost(RunHost):
     def conclude(self, run: WorkflowRun, result: RunResult) -> None:
         if InlineHost.save(self, *saving.as_write(run, result)):
             self.report(partial(saving.announce, run, result))
+            if bug := _programming_error(run, result):
+                self.bugs.append((run.id, bug))
         else:
             compensation.delay_undo(self.db, self.id, [run.id], 0)
 
@@ -144,3 +148,15 @@ class InlineHost(RunHost):
         run_hooks(take_hooks(connection, hooks_before))
         if failure is not None:
             raise failure
+
+
+def _programming_error(run: WorkflowRun, result: RunResult) -> Failed | None:
+    """Returns the bug that has blocked a workflow, or that its body has raised itself.
+
+    A workflow that fails with the error of a step or a child has an ordinary result to look at.
+    """
+    if isinstance(result, Blocked):
+        return result.bug
+    if isinstance(result, Failed) and result.is_bug and result.step is None:
+        return None if isinstance(run.definition, BodilessDefinition) else result
+    return None

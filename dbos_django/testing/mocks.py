@@ -6,6 +6,7 @@ from contextlib import contextmanager
 from typing import Any
 from unittest import mock
 
+from .. import signatures
 from ..engine.definitions import StepDefinition
 from ..errors import InvalidArgument
 from ..features.steps import Step
@@ -22,7 +23,7 @@ def mock_step(step: Step[..., Any], **options: Any) -> Iterator[mock.Mock]:
     if "wraps" not in options:
         options.setdefault("return_value", None)
     double = (mock.AsyncMock if definition.is_async else mock.Mock)(**options)
-    double.__signature__ = inspect.signature(definition.fn)
+    double.__signature__ = signatures.signature(definition.fn)
     with mock.patch.object(definition, "fn", double):
         yield double
 

@@ -57,7 +57,7 @@ def is_blocked(handle):
 def ran(code, **options):
     deploy(NAME, code, **options)
     handle = checkout.start()
-    testing.drain()
+    testing.drain(raise_bugs=False)
     return handle
 
 
@@ -171,7 +171,7 @@ def test_a_code_error_that_the_body_catches_is_its_own_business(release):
 def test_cancelling_a_blocked_workflow_compensates(release):
     handle = ran(shipping)
     dbos.cancel(handle.id)
-    testing.drain()
+    testing.drain(raise_bugs=False)
     assert len(marks("refunded")) == 1
 
 
@@ -213,7 +213,7 @@ def test_handlers_that_ran_for_the_bug_take_no_other_calls_place_or_key(release)
 
     handle = ran(tidy)
     release("mended")
-    testing.advance(60)
+    testing.advance(60, raise_bugs=False)
     assert handle.status() == "SUCCESS"
     told, keys = zip(*marks("told"), strict=True)
     assert (told, len(set(keys))) == (("failed", "over", "over", "shipped"), 4)
@@ -241,7 +241,7 @@ def test_a_typo_in_a_handler_does_not_repeat_the_step_that_it_handles():
     assert is_blocked(handle)
     deploy(NAME, handling("mail"))
     dbos.resume(handle.id)
-    testing.drain()
+    testing.drain(raise_bugs=False)
     assert (handle.result(), len(marks("paying")), len(marks("declined"))) == ("sent", 1, 1)
 
 
@@ -253,7 +253,7 @@ def test_a_gathers_failures_run_again_and_its_successes_do_not(release):
     handle = ran(parcels)
     assert step_names(handle) == ["DBOS.compensate", "note"]
     release("mended")
-    testing.drain()
+    testing.drain(raise_bugs=False)
     assert (handle.result(), marks("packed")) == (["A", 1, "B"], [1])
 
 
@@ -286,7 +286,7 @@ def test_a_bug_in_a_compensation_blocks_the_undo_until_it_is_mended(release):
     undo = dbos.handle(f"{ran(failing).id}-undo")
     assert is_blocked(undo)
     release("mended")
-    testing.drain()
+    testing.drain(raise_bugs=False)
     assert (undo.status(), len(marks("released"))) == ("SUCCESS", 1)
 
 
@@ -294,7 +294,7 @@ def test_a_saga_whose_checkpoint_cannot_be_read_is_not_compensated():
     handle = ran(sound)
     OperationOutput.objects.filter(function_name="book").update(output="{")
     dbos.send(handle.id, {"amount": 1})
-    testing.drain()
+    testing.drain(raise_bugs=False)
     assert is_blocked(handle)
     assert marks("refunded") == []
 
@@ -304,7 +304,7 @@ def test_a_new_version_takes_over_what_the_old_one_is_blocked_on(settings, relea
     handle = ran(shipping)
     settings.DBOS = {"APP_VERSION": "2"}
     release("mended")
-    testing.drain()
+    testing.drain(raise_bugs=False)
     assert (handle.result(), row(handle).application_version) == ("PARCEL", "2")
 
 
@@ -316,10 +316,10 @@ def test_a_child_that_failed_before_there_was_anything_to_compensate_heals_too(r
         return child.result()
 
     handle = ran(early)
-    testing.advance(60)
+    testing.advance(60, raise_bugs=False)
     assert (is_blocked(handle), row(f"{handle.id}-1").status) == (True, "ERROR")
     release("mended")
-    testing.drain()
+    testing.drain(raise_bugs=False)
     assert (handle.result(), marks("refunded")) == ("PARCEL", [])
 
 
@@ -337,11 +337,11 @@ def test_a_rollback_heals_although_that_code_once_failed_further_back(release):
     release("first")
     handle = ran(stages)
     release("second")
-    testing.advance(0)
-    testing.advance(60)
+    testing.advance(0, raise_bugs=False)
+    testing.advance(60, raise_bugs=False)
     assert is_blocked(handle)
     release("first")
-    testing.drain()
+    testing.drain(raise_bugs=False)
     assert handle.status() == "SUCCESS"
 
 
@@ -353,7 +353,7 @@ def test_a_step_that_won_a_race_with_its_bug_runs_again(release):
     handle = ran(racing)
     assert is_blocked(handle)
     release("mended")
-    testing.drain()
+    testing.drain(raise_bugs=False)
     assert (handle.status(), marks("refunded")) == ("SUCCESS", [])
 
 
@@ -374,8 +374,8 @@ def test_two_broken_releases_do_not_take_turns_at_a_failure_that_suspends(releas
     def serve(name):
         release(name)
         for _ in range(2):
-            testing.drain()
-            testing.advance(60)
+            testing.drain(raise_bugs=False)
+            testing.advance(60, raise_bugs=False)
         assert is_blocked(handle)
         return len(marks("shipping parcel"))
 
@@ -388,7 +388,7 @@ def test_a_fix_that_arrives_between_the_bug_and_the_block_heals(release):
     handle = ran(lambda: (charge(), pausing()))
     assert row(handle).reason == "waiting"
     release("mended")
-    testing.advance(60)  # The mended code replays the stored error.
-    testing.advance(60)
-    testing.advance(60)
+    testing.advance(60, raise_bugs=False)  # The mended code replays the stored error.
+    testing.advance(60, raise_bugs=False)
+    testing.advance(60, raise_bugs=False)
     assert (handle.status(), marks("refunded")) == ("SUCCESS", [])

@@ -6,6 +6,8 @@ from itertools import islice, pairwise, takewhile
 
 import pytest
 
+import dbos_django as dbos
+from dbos_django import testing
 from dbos_django.cron import Cron
 
 
@@ -99,3 +101,55 @@ def test_the_latest_of_years_of_ticks_is_found_without_visiting_them():
     now = datetime(2030, 1, 1, 12, 0, 7, tzinfo=UTC)
     latest = Cron("*/5 * * * * *", "UTC").latest(0, ms(now.isoformat()))
     assert latest == ms((now - timedelta(seconds=2)).isoformat())
+
+
+@pytest.mark.parametrize(
+    ("written", "meant"),
+    [
+        ("0 9 * * SAT-SUN", "0 9 * * 6,0"),
+        ("0 9 * * monday", "0 9 * * 1"),
+        ("0 9 * * Friday-Tues,thurs", "0 9 * * 0,1,2,4,5,6"),
+        ("0 9 * * 7-2", "0 9 * * 0-2"),
+        ("0 9 * * tuesday#2", "0 9 * * 2#2"),
+        ("0 0 1 november-FEB,sept *", "0 0 1 1,2,9,11,12 *"),
+        ("0 0 22-4/2 * * *", "0 0,2,4,22 * * *"),
+    ],
+)
+def test_an_expression_is_read_as_people_mean_it(written, meant):
+    assert list(islice(Cron(written, "UTC").after(0), 30)) == list(
+        islice(Cron(meant, "UTC").after(0), 30)
+    )
+
+
+@dbos.workflow
+def ticked(tick):
+    return tick
+
+
+@pytest.mark.parametrize(
+    ("cron", "options", "message"),
+    [
+        ("*/90 * * * *", {}, r"every=timedelta\(minutes=90\)"),
+        ("0 0-23/36 * * *", {}, r"every=timedelta\(hours=36\)"),
+        ("0 0 */45 * *", {}, r"every=timedelta\(days=45\)"),
+        ("0 9 * * monkey", {}, "day-of-week"),
+        ("0 30-2 * * *", {}, "bad hour"),
+        ("@daily", {"every": 60}, "either"),
+        (None, {}, "either"),
+        (None, {"every": 0.5}, "whole number of seconds"),
+    ],
+)
+def test_a_schedule_that_would_not_fire_as_written_is_refused(cron, options, message):
+    with pytest.raises(dbos.InvalidArgument, match=message):
+        dbos.schedule(cron, **options)(ticked)
+
+
+@pytest.mark.django_db
+def test_an_interval_keeps_its_length():
+    dbos.schedule(every=timedelta(minutes=90), name="declared")(ticked)
+    dbos.schedules.create("hourly", ticked, "*/60 * * * *")
+    runs = dbos.schedules.update("hourly", every=5400, timezone="Europe/Berlin").next_runs
+    assert {b.timestamp() - a.timestamp() for a, b in pairwise(runs)} == {5400}
+    testing.advance(timedelta(hours=6))
+    ticks = [dbos.handle(info.id).result() for info in dbos.list_workflows(schedule="declared")]
+    assert [b - a for a, b in pairwise(ticks)] == [timedelta(minutes=90)] * 3

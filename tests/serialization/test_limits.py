@@ -2,12 +2,10 @@
 
 import dataclasses
 import threading
-from collections import defaultdict
 from decimal import Decimal
 
 import pytest
 from django.contrib.auth.models import AnonymousUser, User
-from django.db.models.utils import create_namedtuple_class
 from django.utils.functional import SimpleLazyObject
 from django.utils.safestring import SafeString
 from django.utils.translation import gettext_lazy
@@ -48,10 +46,7 @@ REFUSED = {
     "queryset": User.objects.all,
     "anonymous user": lambda: SimpleLazyObject(AnonymousUser),
     r"exception \(KeyError\)": KeyError,
-    "leave out named": lambda: create_namedtuple_class("id")(1),
-    "subclass of str": lambda: Name("x"),
     "top level of a module": local_instance,
-    "factory": lambda: defaultdict(lambda: 1),
     r"value\['a'\]\[0\]: .* cycle": cycle,
     "100 levels": lambda: nested(10_000, lambda v: [v]),
 }

@@ -112,6 +112,7 @@ class Seat(models.Model):
     day = models.DateField()
     number = models.IntegerField()
     guest = models.TextField(default="")
+    ticket = models.FileField()
 
     class Meta:
         app_label = "app"

@@ -16,8 +16,10 @@ from django.db.models import Model
 from django.utils import timezone
 
 from ... import arguments
+from ...arguments import Duration
 from ...conf import config
-from ...cron import Cron, zone_name
+from ...cron import Cron, interval_expression, zone_name
+from ...cron_syntax import check_steps
 from ...engine import definitions
 from ...errors import BadSignature, InvalidArgument
 from ...serialization import references
@@ -44,6 +46,8 @@ _MAX_DEPLOY_GAP_MS = 10 * 60 * 1000
 class Policies(TypedDict, total=False):
     """These are the options that ``@schedule`` and the calls in ``dbos.schedules`` share."""
 
+    #: A fixed interval between ticks, in place of a cron expression.
+    every: Duration
     #: Defaults to ``settings.TIME_ZONE``.
     timezone: str | tzinfo | None
     #: Which of the ticks that were missed while no worker was running still fire.
@@ -58,7 +62,7 @@ declared: dict[str, Plan] = {}
 
 
 def schedule(
-    cron: str, *, name: str | None = None, **policies: Unpack[Policies]
+    cron: str | None = None, *, name: str | None = None, **policies: Unpack[Policies]
 ) -> Callable[[W], W]:
     """Declares a schedule for a workflow or a step. Put it above ``@workflow`` or ``@step``.
 
@@ -95,7 +99,9 @@ def schedule_name(value: object) -> str:
     return name
 
 
-def make_plan(name: str, workflow: Scheduled, cron: str, policies: Mapping[str, Any]) -> Plan:
+def make_plan(
+    name: str, workflow: Scheduled, cron: str | None, policies: Mapping[str, Any]
+) -> Plan:
     """Checks a schedule's workflow, cron expression and options, and returns its plan."""
     try:
         if unknown := policies.keys() - Policies.__annotations__.keys():
@@ -103,8 +109,12 @@ def make_plan(name: str, workflow: Scheduled, cron: str, policies: Mapping[str, 
             raise InvalidArgument(f"There is no option {min(unknown)!r}. There are {known}.")
         zone = policies.get("timezone")
         zone = zone_name(settings.TIME_ZONE if zone is None else zone)
+        if (cron is None) == ("every" not in policies):
+            raise InvalidArgument("Give it either a cron expression or every=.")
+        cron = interval_expression(policies["every"]) if cron is None else cron
         if Cron(cron, zone).next(arguments.epoch_ms(timezone.now(), "now")) is None:
             raise InvalidArgument(f"The cron expression {cron!r} names no day that exists.")
+        check_steps(cron)
         catch_up, overlap = policies.get("catch_up", "latest"), policies.get("overlap", "allow")
         target = _target(workflow)
         if "queue" in policies:

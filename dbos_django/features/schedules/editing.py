@@ -95,7 +95,7 @@ async def _create(
     call: DurableCall,
     name: str,
     workflow: declaring.Scheduled,
-    cron: str,
+    cron: str | None = None,
     args: Sequence[Any] = (),
     kwargs: Mapping[str, Any] | None = None,
     **policies: Unpack[Policies],
@@ -110,7 +110,7 @@ async def _apply(
     call: DurableCall,
     name: str,
     workflow: declaring.Scheduled,
-    cron: str,
+    cron: str | None = None,
     args: Sequence[Any] = (),
     kwargs: Mapping[str, Any] | None = None,
     **policies: Unpack[Policies],
@@ -138,7 +138,10 @@ async def _update(
         kept = {"timezone": row.timezone, "catch_up": row.catch_up, "overlap": row.overlap}
         target = declaring.workflow_of(row) if workflow is None else workflow
         plan = declaring.make_plan(
-            row.name, target, row.cron if cron is None else cron, kept | {**policies}
+            row.name,
+            target,
+            row.cron if cron is None and "every" not in policies else cron,
+            kept | {**policies},
         )
         old = _info(row)
         given = old.args if args is None else args, old.kwargs if kwargs is None else kwargs

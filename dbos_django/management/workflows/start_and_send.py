@@ -1,6 +1,5 @@
 """Defines the ``start`` and ``send`` subcommands."""
 
-import inspect
 from argparse import ArgumentParser, Namespace
 from collections.abc import Callable
 from contextlib import suppress
@@ -8,7 +7,7 @@ from decimal import Decimal
 from typing import Any
 from uuid import UUID
 
-from ... import errors
+from ... import errors, signatures
 from ...engine import definitions
 from ...errors import InvalidArgument
 from ...features.handles import Handle
@@ -54,7 +53,7 @@ def _arguments(
 ) -> tuple[list[Any], dict[str, Any]]:
     """Converts command-line text to the workflow's arguments, following its annotations."""
     found = definitions.workflows.get(name)
-    parameters = inspect.signature(found.fn).parameters.values() if found else ()
+    parameters = signatures.signature(found.fn).parameters.values() if found else ()
     by_name = {p.name: p.annotation for p in parameters}
     by_position = dict(
         enumerate(p.annotation for p in parameters if p.kind <= p.POSITIONAL_OR_KEYWORD)
