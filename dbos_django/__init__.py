@@ -53,6 +53,7 @@ from .features.lifecycle.cancelling import acancel, acancel_many, cancel, cancel
 from .features.lifecycle.deleting import adelete, adelete_many, delete, delete_many
 from .features.lifecycle.resuming import aresume, aresume_many, resume, resume_many
 from .features.listing import WorkflowInfo, alist_workflows, list_workflows
+from .features.maps.mapping import amap, map
 from .features.messages import Message, Topic, arecv, asend, asend_many, recv, send, send_many
 from .features.patching import adeprecate_patch, apatch, deprecate_patch, patch
 from .features.queues import run_time as queues
@@ -87,6 +88,7 @@ from .features.timers import (
     uuid,
 )
 from .features.workflows import AsyncWorkflow, Workflow, named, workflow
+from .inspection.maps import MapProgress
 from .serialization import register_type
 from .status import Status
 
@@ -102,6 +104,7 @@ __all__ = [
     "Handle",
     "InvalidArgument",
     "LimitExceeded",
+    "MapProgress",
     "Message",
     "OutcomeUnknown",
     "Progress",
@@ -152,6 +155,7 @@ __all__ = [
     "agather",
     "aget_event",
     "alist_workflows",
+    "amap",
     "anow",
     "apatch",
     "arandom",
@@ -191,6 +195,7 @@ __all__ = [
     "get_event",
     "handle",
     "list_workflows",
+    "map",
     "message",
     "named",
     "now",

@@ -168,6 +168,36 @@ class Results(Cause):
 
 
 @dataclass(frozen=True)
+class QueuedStep(Cause):
+    """The workflow has called a step on a queue, and is waiting for the child that runs it."""
+
+    code = "queued_step"
+    words = gettext_noop("the step {step}, which runs on a queue as {workflow!r}")
+    step: str
+    workflow: str
+
+
+@dataclass(frozen=True)
+class MapItems(Cause):
+    """The workflow is waiting for the items of a map."""
+
+    code = "map_items"
+    name: str
+    count: int
+    #: True if it also waits for an operator to deal with the items that fail.
+    holds: bool
+
+    def __str__(self) -> str:
+        items = ngettext(
+            "the map of {name} over {count:,} item",
+            "the map of {name} over {count:,} items",
+            self.count,
+        ).format_map(vars(self))
+        held = _("{items}, of which any that fail must be retried or cancelled")
+        return held.format(items=items) if self.holds else items
+
+
+@dataclass(frozen=True)
 class Several(Cause):
     """The workflow has several waits, in a ``select`` or in concurrent async calls."""
 
@@ -276,10 +306,10 @@ class NeedsIsolation(Cause):
 
 @dataclass(frozen=True)
 class AttemptStillRunning(Cause):
-    """An undo workflow is waiting for an attempt that has run past its timeout."""
+    """An undo workflow is waiting for a timed-out attempt, a queued step or an item of a map."""
 
     code = "attempt_still_running"
-    words = gettext_noop("waits for a timed-out step that is still running")
+    words = gettext_noop("waits for a step that is still running")
 
 
 @dataclass(frozen=True)

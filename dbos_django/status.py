@@ -44,6 +44,10 @@ class Reason(StrEnum):
     AWAITING_STEP = "settling"
     #: It was CANCELLED because its timeout passed.
     DEADLINE = "deadline"
+    #: It is an item of a map, and is DELAYED until fewer of the map's items are in progress.
+    AWAITING_TURN = "awaiting_turn"
+    #: It is a queued step or an item of a map, CANCELLED because its parent stopped waiting.
+    WITHDRAWN = "withdrawn"
 
 
 class RequestState(StrEnum):
@@ -59,6 +63,9 @@ class RequestState(StrEnum):
     #: Its answer has been dropped, and only its idempotency key is left.
     FORGOTTEN = "forgotten"
 
+
+#: The reasons that take the place of the status in the index of the children that do a call's work.
+CALL_REASONS = (Reason.AWAITING_TURN, Reason.BLOCKED, Reason.DEADLINE, Reason.WITHDRAWN)
 
 DEFAULT_QUEUE = "default"
 #: DBOS's own clients put workflows here when they name no queue.
@@ -107,6 +114,7 @@ class StepName(StrEnum):
     LIST_WORKFLOWS = "DBOS.listWorkflows"
     LIST_STEPS = "DBOS.listWorkflowSteps"
     COMPENSATE = "DBOS.compensate"
+    MAP = "DBOS.map"
     NOW = "DBOS.now"
     RANDOM = "DBOS.random"
     UUID = "DBOS.uuid"

@@ -21,6 +21,11 @@ EXAMPLES = {
     causes.Results("a", 1): "the result of 'a'",
     causes.Results("a", 2000): "2,000 workflows",
     causes.Results("a", 2, needs_all=False): "one of 2 workflows",
+    causes.QueuedStep("pay", "a"): "the step pay, which runs on a queue as 'a'",
+    causes.MapItems("pay", 1, holds=False): "the map of pay over 1 item",
+    causes.MapItems("pay", 2000, holds=True): (
+        "the map of pay over 2,000 items, of which any that fail must be retried or cancelled"
+    ),
     causes.Several((causes.Timer(), causes.Message(None)), False): "a timer or a message",
     causes.Several(
         (causes.Several((causes.Timer(), causes.RunningStep()), False), causes.Message(None)),
@@ -38,7 +43,7 @@ EXAMPLES = {
     causes.Outage("DiskFull"): "met trouble with the database (DiskFull)",
     causes.RowLocked(): "needs a row that a transaction holds",
     causes.MissingStep("refund"): "needs the step refund",
-    causes.AttemptStillRunning(): "waits for a timed-out step that is still running",
+    causes.AttemptStillRunning(): "waits for a step that is still running",
     causes.NeedsIsolation(): "has crashed, and must run apart from others that have",
     causes.EngineError(): "met an internal error in dbos_django",
 }

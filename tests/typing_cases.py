@@ -162,6 +162,19 @@ async def right_jobs() -> None:
     bare_step.using(retries=3)  # type: ignore[call-arg]
 
 
+async def right_maps() -> None:
+    assert_type(dbos.map(bare_step, range(9), concurrency=5), list[str])
+    assert_type(dbos.map(async_step.using(queue="q"), [1]), list[str])
+    assert_type(dbos.map(bare, [1], 5, on_error="hold"), list[str | Exception])
+    assert_type(dbos.map(tuned_step, [1], on_error="return"), list[Decimal | Exception])
+    assert_type(await dbos.amap(tuned_async, [1]), list[Decimal])
+    assert_type(await dbos.amap(async_step, [1], on_error="return"), list[str | Exception])
+    assert_type(bare.start(1).progress().map, dbos.MapProgress | None)
+    dbos.map(bare_step, ["1"])  # type: ignore[arg-type]
+    dbos.map(bare_step, [1], on_error="skip")  # type: ignore[call-overload]
+    dbos.amap(bare_step, [1])  # type: ignore[unused-coroutine]
+
+
 def right_sync_body() -> None:
     assert_type(bare_step(1), str)
     assert_type(tuned_step(1, unit="kg"), Decimal)

@@ -29,6 +29,12 @@ STATUS_NO_INDEX = "(w.status || '')"
 #: that a parent need not set it on its own child.
 MAY_HAVE_WAITERS = "(w.awaited OR w.parent_workflow_id IS NOT NULL)"
 
+#: The status of a queued step or an item of a map, or a reason that says more. Postgres uses the
+#: index dbos_call_children only if a query spells this exactly as the index does.
+CALL_STATE = "(CASE WHEN reason IN ({}) THEN reason ELSE status END)".format(
+    ", ".join(f"'{word}'" for word in status.CALL_REASONS)
+)
+
 
 def each(parameter: str) -> str:
     """Returns SQL that turns a parameter, a list of strings, into one row for each."""

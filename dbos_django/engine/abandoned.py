@@ -6,7 +6,7 @@ nothing. Any worker may run the compensations, so the record is in the database.
 """
 
 from ..db.ownership import NotWritten, Write
-from ..db.statements import Database, Statement, among
+from ..db.statements import LIVE, STATUS_NO_INDEX, Database, Statement, among
 
 # The attempt also holds back the compensations of its workflow's ancestors.
 _RECORD = Statement(
@@ -60,9 +60,26 @@ def forget_dead(db: Database, worker: str, alive: list[str]) -> None:
     db.run(_FORGET_DEAD, worker=worker, alive=alive)
 
 
+# A queued step or an item of a map holds its parent's compensations back too, while it is live. If
+# it was cancelled in the middle of a step, it does so until its delay_until_epoch_ms, which its
+# worker moves as it does that of an undo workflow (see ``compensation.delay_undo``).
 _HOLDS_BACK = Statement(
     "undo_must_wait",
-    """
+    f"""
+    WITH RECURSIVE tree(id, works) AS (
+        SELECT parent_workflow_id, false FROM dbos_workflow_status
+        WHERE workflow_uuid = %(id)s::text
+        UNION
+        SELECT child.* FROM tree, LATERAL (
+            SELECT workflow_uuid, {STATUS_NO_INDEX} IN {LIVE} OR delay_until_epoch_ms > dbos_now()
+            FROM dbos_workflow_status w
+            WHERE parent_workflow_id = tree.id AND call_id || '' IS NOT NULL
+                AND {STATUS_NO_INDEX} <> 'SUCCESS'
+            OFFSET 0
+        ) child
+    )
+    SELECT true FROM tree WHERE works
+    UNION ALL
     SELECT true FROM dbos_abandoned_attempts
     WHERE workflow_uuid = (
             SELECT parent_workflow_id FROM dbos_workflow_status WHERE workflow_uuid = %(id)s::text

@@ -44,6 +44,9 @@ class UnfinishedStep(NamedTuple):
     started: int
     #: When the next attempt is due, or when the wait times out.
     due: int | None
+    #: Set if children do the call's work. See ``features.call_children``.
+    call_id: str | None = None
+    fingerprint: int | None = None
 
 
 @dataclass(slots=True)
@@ -78,7 +81,9 @@ class History:
         elif name is None:
             self.drafted.add(position)
         elif row[6] is not None:
-            self.unfinished[position] = UnfinishedStep(name, *row[6:9])
+            self.unfinished[position] = UnfinishedStep(
+                name, row[6], row[7], row[8], row[5], fingerprint
+            )
         elif is_superseded:
             self.superseded[position] = name
         else:
@@ -261,7 +266,9 @@ REPLACE_ATTEMPT = """
         function_name = excluded.function_name, error = excluded.error,
         serialization = excluded.serialization, due_at_epoch_ms = excluded.due_at_epoch_ms,
         started_at_epoch_ms = excluded.started_at_epoch_ms,
-        completed_at_epoch_ms = excluded.completed_at_epoch_ms
+        completed_at_epoch_ms = excluded.completed_at_epoch_ms,
+        call_id = CASE WHEN dbos_step_attempts.function_name = excluded.function_name
+            THEN dbos_step_attempts.call_id END
 """
 
 _WRITE_ATTEMPTS = owned_batch(
@@ -303,8 +310,8 @@ def unfinished_of(id: str) -> str:
     """Returns SQL for a workflow's unfinished steps, as rows for ``History.add``."""
     return f"""
         (
-            SELECT DISTINCT ON (function_id) function_id, function_name, NULL, NULL, NULL, NULL,
-                attempt, started_at_epoch_ms, due_at_epoch_ms, NULL::bigint, NULL::bool
+            SELECT DISTINCT ON (function_id) function_id, function_name, NULL, NULL, NULL, call_id,
+                attempt, started_at_epoch_ms, due_at_epoch_ms, fingerprint, NULL::bool
             FROM dbos_step_attempts WHERE workflow_uuid = {id}
             ORDER BY function_id DESC, attempt DESC
         )

@@ -56,6 +56,8 @@ class Claim:
     outages: int = 0
     #: The size of ``inputs``, if they were too large to come with the claim. See ``large_reads``.
     left_out_bytes: int = 0
+    #: For a queued step, its own id. For an item of a map, the map's.
+    call_id: str | None = None
 
     @property
     def has_history(self) -> bool:

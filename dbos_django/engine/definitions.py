@@ -84,6 +84,8 @@ class StepDefinition(Function):
 
     retry: RetryPolicy = field(default_factory=RetryPolicy)
     queue: str | None = None
+    #: The workflow that runs it by itself. None if it is defined inside a running workflow.
+    job: WorkflowDefinition | None = field(default=None, repr=False)
     timeout: float | datetime | None = None
     #: The isolation level of a ``@transaction`` step. None for any other step.
     isolation: str | None = None

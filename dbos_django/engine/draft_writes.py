@@ -75,13 +75,14 @@ _WRITE_DRAFTS = Function(
         PERFORM set_config('lock_timeout', '5ms', true);
         FOR r IN SELECT * FROM json_to_recordset(%(rows)s::json) AS (
             n int, id text, owner text, after int[], step int, draft bigint, key text,
-            to_root bool, first int, items json
+            to_root bool, caller text, caller_step int, first int, items json
         ) LOOP
-            streams := ARRAY[r.id];
-            step_there := r.step;
+            -- A queued step writes to the stream of the workflow that has called it.
+            streams := ARRAY[coalesce(r.caller, r.id)];
+            step_there := coalesce(r.caller_step, r.step);
             IF r.to_root THEN
                 SELECT * INTO stream, step_there
-                FROM ({inline(FIND_ROOT, id="r.id", step="r.step")}) found;
+                FROM ({inline(FIND_ROOT, id="streams[1]", step="step_there")}) found;
                 streams := ARRAY[stream];
             END IF;
             {_LOCK_OR_SKIP}

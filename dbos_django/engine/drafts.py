@@ -131,6 +131,7 @@ class Drafts:
 
     def unwritten(self) -> list[tuple[Draft, Write]]:
         """Returns the drafts that have values waiting, each with its parameters for the SQL."""
+        caller = self._run.acts_for
         with self._lock:
             return [
                 (
@@ -140,6 +141,8 @@ class Drafts:
                         "draft": draft.id,
                         "key": draft.key,
                         "to_root": draft.to_root,
+                        "caller": caller and caller.id,
+                        "caller_step": caller and caller.step_id,
                         "first": draft.written,
                         "items": [list(value) for value in draft.pending],
                     },

@@ -33,7 +33,9 @@ class KeySource:
 
     @property
     def key(self) -> str:
-        own = f"{self.attempt.run.claim.run_key}:{self.attempt.step_id}"
+        run = self.attempt.run
+        step_id = self.attempt.step_id if run.acts_for is None else run.acts_for.step_id
+        own = f"{run.claim.run_key}:{step_id}"
         return f"{own}:{self._path}" if self._path else own
 
     def for_nested(self, name: str, arguments: object) -> "KeySource":

@@ -3,7 +3,7 @@
 import threading
 import time
 from collections.abc import Awaitable, Callable
-from typing import Any, NoReturn, Protocol
+from typing import Any, NamedTuple, NoReturn, Protocol
 
 from .. import causes
 from ..db.ownership import LatestCheckpoints, Write
@@ -28,6 +28,14 @@ class Abortable(Protocol):
     """A running step, which can be asked to stop."""
 
     def abort(self) -> None: ...
+
+
+class Caller(NamedTuple):
+    """This is the workflow that has called a step on a queue, and the step id of that call."""
+
+    id: str
+    name: str
+    step_id: int
 
 
 class WorkflowRun:
@@ -66,6 +74,8 @@ class WorkflowRun:
     instance: Any = None
     #: True while an exclusive workflow waits for a child to which it has lent its lock.
     is_lending = False
+    #: Set if this is the job of a queued step. The step's code sees its caller, not the job.
+    acts_for: Caller | None = None
     #: The id of the thread that runs the body.
     thread = 0
     #: The calls in progress, if the workflow is async.
@@ -209,8 +219,11 @@ class WorkflowRun:
         """
         found = self.history.steps.pop(position, None)
         if found is None:
-            if self._swaps is not None and fingerprint is not None:
-                self._check_for_swap(position, name, None, fingerprint)
+            # A call that has started children gets their result, so it is compared too.
+            begun = self.history.unfinished.get(position)
+            before = begun.fingerprint if begun and begun.call_id and begun.name == name else None
+            if fingerprint not in (None, before) and (self._swaps or before is not None):
+                self._check_for_swap(position, name, before, fingerprint or 0)
             return None
         if found[0] != name:
             # The names may differ if both are names of one child workflow, which has an alias.

@@ -114,9 +114,12 @@ class ContinuedAsNew:
 
 @dataclass(slots=True)
 class Stopped:
-    """The engine ends the workflow: its timeout has passed, or it has crashed too often."""
+    """The engine ends the workflow: its timeout has passed, or it has crashed too often.
 
-    by: Literal["deadline", "crashes"]
+    Or it is the job of a queued step, and its caller is no longer waiting.
+    """
+
+    by: Literal["deadline", "crashes", "caller"]
 
 
 RunResult: TypeAlias = (

@@ -178,7 +178,8 @@ async def _block_or_fail(run: WorkflowRun, bug: Failed) -> RunResult:
     It blocks if failing could trigger a compensation, in this workflow or in an ancestor.
     """
     compensates = run.has_compensations
-    if not compensates and run.claim.has_parent:
+    # The error of a queued step or an item goes to the call, whose workflow then decides.
+    if not compensates and run.claim.has_parent and run.claim.call_id is None:
         lookup = BodyTransaction(
             run, partial(checkpoints.ancestor_compensates, id=run.id), single=True, repeatable=True
         )

@@ -9,6 +9,8 @@ In the SQL, ``OFFSET 0`` skips no rows. It stops Postgres from turning a subquer
 the subquery stays one index lookup for each outer row, whatever the statistics say.
 """
 
+from collections.abc import Callable
+
 from ..db.statements import LIVE, STATUS_NO_INDEX, Database, Statement, each
 from .outcomes import STREAM_CLOSED
 from .releases import WaitTarget
@@ -68,7 +70,8 @@ def fire_timers(db: Database) -> int:
 
 
 # Deletes the oldest wake-ups. For each waiting workflow that they concern, it returns the id, the
-# ids of the waits, whether its row could be locked, and whether the row exists.
+# ids of the waits, whether its row could be locked, and whether the row exists. For each map
+# whose items they concern, it returns the id alone.
 _TAKE = Statement(
     "take_wakeups",
     f"""
@@ -95,6 +98,13 @@ _TAKE = Statement(
         FOR NO KEY UPDATE SKIP LOCKED
     ), EXISTS (SELECT FROM dbos_workflow_status WHERE workflow_uuid = c.workflow_uuid OFFSET 0)
     FROM concerned c
+    UNION ALL (
+        SELECT map_id, NULL, NULL, NULL FROM (
+            SELECT DISTINCT substring(workflow_uuid FROM '^(.*-map-[0-9a-f]{{8}})-[0-9]+$')
+            FROM taken WHERE NOT own AND strpos(workflow_uuid, '-map-') > 0
+        ) maps(map_id)
+        WHERE map_id IS NOT NULL
+    )
     """,
 )
 
@@ -110,6 +120,7 @@ _IS_OVER = f"""
             SELECT FROM dbos_notifications
             WHERE message_uuid = t.key AND request_state IN ('open', 'taken') OFFSET 0
         )
+        WHEN 'map' THEN (SELECT is_over FROM dbos_maps WHERE id = t.key)
         WHEN 'event' THEN EXISTS (
             SELECT FROM dbos_workflow_events
             WHERE workflow_uuid = t.target_uuid AND key = t.key OFFSET 0
@@ -178,16 +189,20 @@ _LOOK_AGAIN = Statement(
 )
 
 
-def deliver(db: Database) -> int:
-    """Handles a batch of wake-ups, and returns how many workflows were woken."""
+def deliver(db: Database, advance_maps: Callable[[Database, list[str]], int]) -> int:
+    """Handles a batch of wake-ups, and returns how many workflows and maps they have moved."""
     with db.transaction():
         waits: list[int] = []
         held: list[str] = []
+        maps: list[str] = []
         for id, its_waits, locked, exists in db.run(_TAKE):
-            if locked or not exists:
+            if its_waits is None:
+                maps.append(id)
+            elif locked or not exists:
                 waits += its_waits
             else:
                 held.append(id)
+        moved = advance_maps(db, maps) if maps else 0
         # Another transaction has locked these workflows, so leave new wake-ups for a later pass.
         if held:
             db.run(_LOOK_AGAIN, ids=held)
@@ -196,8 +211,9 @@ def deliver(db: Database) -> int:
         # last two waits could both think that the other wait is still open.
         finished = db.run(_FINISH_WAITS, waits=waits) if waits else []
         if not finished:
-            return 0
-        return _wake(db, _WAKE, finished=[{"id": id, "batch": batch} for id, batch in finished])
+            return moved
+        woken = [{"id": id, "batch": batch} for id, batch in finished]
+        return moved + _wake(db, _WAKE, finished=woken)
 
 
 _WHICH_ARE_OVER = Statement(

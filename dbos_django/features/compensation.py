@@ -12,12 +12,12 @@ from asgiref.sync import markcoroutinefunction
 
 from .. import causes
 from ..db.ownership import NotWritten, Write
-from ..db.statements import Database, Statement, among, each, keyed
+from ..db.statements import STATUS_NO_INDEX, Database, Statement, among
 from ..engine import abandoned, definitions
 from ..engine.durable_call import DurableCall, Work, drive
 from ..engine.endings import write_endings
 from ..engine.fingerprints import fingerprint
-from ..engine.operations import remember
+from ..engine.operations import remember, write
 from ..engine.outcomes import Outcome
 from ..engine.run import WorkflowRun
 from ..engine.run_results import Released
@@ -25,7 +25,11 @@ from ..engine.run_transactions import BodyTransaction, outside_body
 from ..engine.scope import current
 from ..errors import InvalidArgument
 from ..failures import is_code_error
-from ..status import UNDO_WORKFLOW, Reason, StepName
+from ..status import UNDO_WORKFLOW, UNLOCK_WORKFLOW, Reason, StepName
+from . import queued_steps
+from .lifecycle.undoing import ENQUEUE_UNDO
+from .queues.limits import check_destination
+from .start.starter import Options
 from .steps import Step
 from .workflows import workflow
 
@@ -36,8 +40,9 @@ async def _compensate(
     call: DurableCall, step: object, args: tuple[Any, ...], kwargs: dict[str, Any]
 ) -> None:
     run = call.body
-    definition = None
+    definition, options = None, Options()
     if isinstance(step, Step):
+        options = step.options
         step, bound = step.unbound()
         definition, args = step.definition, bound + args
     if (
@@ -56,7 +61,17 @@ async def _compensate(
         "kwargs": kwargs,
     }
     call.fingerprints = [fingerprint(definition.name, args, kwargs)]
-    await remember(call, StepName.COMPENSATE, lambda: entry)
+    queued_steps.check_options(definition.name, options)
+    if queue := options.queue or definition.queue:
+        # A missing queue or partition would otherwise show only when there is something to undo.
+        def with_place(db: Database) -> dict[str, Any]:
+            partition = check_destination(db, queue, options.partition, run.claim)
+            using = {"queue": options.queue, "partition": partition, "priority": options.priority}
+            return entry | {"using": using}
+
+        await write(call, StepName.COMPENSATE, with_place)
+    else:
+        await remember(call, StepName.COMPENSATE, lambda: entry)
     run.compensates = True
 
 
@@ -81,8 +96,7 @@ def undo(compensations: list[tuple[str, str]]) -> None:
     run: Any = current.get()
     # With this set, a bug in a compensation blocks the undo workflow until the code is fixed.
     run.compensates = True
-    if not run.host.dry and _attempt_still_runs(run):
-        raise run.halt(Released(causes.AttemptStillRunning(), seconds=1))
+    _wait_for_attempts(run)
     errors = []
     for text, format in reversed(compensations):
         call = DurableCall("undo", is_async=False)
@@ -92,7 +106,9 @@ def undo(compensations: list[tuple[str, str]]) -> None:
         if definition is None:
             raise run.halt(Released(causes.MissingStep(entry["step"]), seconds=10))
         try:
-            Step(definition)(*entry["args"], **entry["kwargs"])
+            step: Step[..., Any] = Step(definition)
+            step = step.using(**entry["using"]) if "using" in entry else step
+            step(*entry["args"], **entry["kwargs"])
         except Exception as error:
             errors.append(error)
     if errors:
@@ -101,14 +117,22 @@ def undo(compensations: list[tuple[str, str]]) -> None:
         raise (bugs or errors)[0]
 
 
-def _attempt_still_runs(run: WorkflowRun) -> bool:
-    """The answer is not checkpointed. It only decides whether this run goes on now or later."""
+@workflow(name=UNLOCK_WORKFLOW)
+def unlock() -> None:
+    """The body of an unlock workflow, which only holds a lock. See ``exclusive``."""
+    run: Any = current.get()
+    _wait_for_attempts(run)
+
+
+def _wait_for_attempts(run: WorkflowRun) -> None:
+    """Ends this run if a step of the parent may still act. The answer is not checkpointed."""
     lookup = BodyTransaction(
         run, partial(abandoned.holds_back, undo_id=run.id), single=True, repeatable=True
     )
     call = DurableCall("undo", is_async=False)
     call.reserve_ids(0)
-    return drive(outside_body(call, lookup.commit))
+    if not run.host.dry and drive(outside_body(call, lookup.commit)):
+        raise run.halt(Released(causes.AttemptStillRunning(), seconds=1))
 
 
 def write_failures(db: Database, rows: list[Write]) -> dict[int, NotWritten]:
@@ -121,60 +145,6 @@ def write_failures(db: Database, rows: list[Write]) -> dict[int, NotWritten]:
     return missed
 
 
-#: Starts an undo workflow for each of ``ids`` that has compensations. The transaction must have
-#: just ended those workflows, and so hold their locks.
-#:
-#: Those in ``running`` were cancelled while a step may have been in progress. A refund that ran
-#: before its charge would undo nothing, so their undo workflows are delayed until the worker calls
-#: ``delay_undo`` or, if it has died, until a lease has passed.
-ENQUEUE_UNDO = Statement(
-    "enqueue_undo",
-    f"""
-    WITH source AS MATERIALIZED (
-        SELECT w.*, plan.compensations,
-            w.workflow_uuid = {among("running")} AS running,
-            CASE WHEN length(w.workflow_uuid) > 250 OR EXISTS (
-                SELECT FROM dbos_workflow_status WHERE workflow_uuid = w.workflow_uuid || '-undo'
-            ) THEN left(w.workflow_uuid, 200) || '-undo-' || gen_random_uuid()
-            ELSE w.workflow_uuid || '-undo' END AS new_id
-        FROM {each("ids")} id,
-        LATERAL (
-            SELECT json_agg(json_build_array(output, serialization) ORDER BY function_id)
-                AS compensations
-            FROM dbos_operation_outputs
-            WHERE workflow_uuid = id AND function_name = '{StepName.COMPENSATE}'
-        ) plan,
-        LATERAL (SELECT * FROM dbos_workflow_status WHERE workflow_uuid = id LIMIT 1) w
-        WHERE plan.compensations IS NOT NULL AND w.undo_id IS NULL
-    ),
-    created AS (
-        -- Copying the start time hands the source's place in its partition to the undo workflow.
-        INSERT INTO dbos_workflow_status (
-            workflow_uuid, name, serialization, parent_workflow_id, queue_name,
-            queue_partition_key, priority, started_at_epoch_ms, application_name,
-            application_version, attributes, subjects, context, executor_id,
-            status, reason, delay_until_epoch_ms
-        )
-        SELECT new_id, '{UNDO_WORKFLOW}', 'portable_json', workflow_uuid, queue_name,
-            queue_partition_key, priority, started_at_epoch_ms, application_name,
-            application_version, attributes, subjects, context, executor_id,
-            CASE WHEN running THEN 'DELAYED' ELSE 'ENQUEUED' END,
-            CASE WHEN running THEN '{Reason.AWAITING_STEP}' END,
-            CASE WHEN running THEN dbos_now() + %(lease)s::bigint END
-        FROM source
-    ),
-    -- The compensations are copied into its arguments, so deleting the source loses none.
-    inputs AS (
-        INSERT INTO dbos_workflow_input (workflow_uuid, inputs)
-        SELECT new_id, json_build_object('positionalArgs', json_build_array(compensations))
-        FROM source
-    )
-    UPDATE dbos_workflow_status w SET undo_id = source.new_id
-    FROM source WHERE w.workflow_uuid = {keyed("source.workflow_uuid")}
-    """,
-)
-
-
 _DELAY_UNDO = Statement(
     "delay_undo",
     f"""
@@ -183,6 +153,11 @@ _DELAY_UNDO = Statement(
         SELECT workflow_uuid FROM dbos_workflow_status
         WHERE parent_workflow_id = {among("ids")} AND reason = '{Reason.AWAITING_STEP}'
             AND executor_id = %(worker)s::text
+        FOR NO KEY UPDATE SKIP LOCKED
+    ) || ARRAY(
+        SELECT workflow_uuid FROM dbos_workflow_status w
+        WHERE workflow_uuid = {among("ids")} AND {STATUS_NO_INDEX} = 'CANCELLED'
+            AND delay_until_epoch_ms IS NOT NULL AND executor_id = %(worker)s::text
         FOR NO KEY UPDATE SKIP LOCKED
     ))
     """,
@@ -193,6 +168,7 @@ def delay_undo(db: Database, worker: str, ids: list[str], hold_ms: int) -> None:
     """Sets how much longer the undo workflows of these cancelled workflows must wait.
 
     A worker extends the delay while a cancelled step still runs, and sets it to zero afterwards.
+    A queued step or an item of a map has the delay on its own row, for its parent's undo workflow.
     """
     db.run(_DELAY_UNDO, worker=worker, ids=ids, hold=hold_ms)
 
@@ -203,7 +179,10 @@ _DELAY_EVERY_UNDO = Statement(
     UPDATE dbos_workflow_status SET delay_until_epoch_ms = dbos_now() + %(hold)s::bigint
     WHERE workflow_uuid = ANY(ARRAY(
         SELECT workflow_uuid FROM dbos_workflow_status
-        WHERE status = 'DELAYED' AND reason = '{Reason.AWAITING_STEP}'
+        WHERE (
+                status = 'DELAYED' AND reason = '{Reason.AWAITING_STEP}'
+                OR status = 'CANCELLED' AND completed_at > dbos_now() - 86400000
+            )
             AND executor_id = %(worker)s::text
             AND delay_until_epoch_ms BETWEEN dbos_now() AND dbos_now() + %(hold)s::bigint
         FOR NO KEY UPDATE SKIP LOCKED

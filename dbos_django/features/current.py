@@ -28,6 +28,8 @@ class Current:
         #: These two are None outside a step.
         self.step_id: int | Any = step and step.step_id
         self.step_name: str | Any = step and step.name
+        if run is not None and run.acts_for is not None:
+            self.workflow_id, self.workflow_name, self.step_id = run.acts_for
         #: The number of the step's attempt, counting from 1.
         self.attempt = step.attempt if step else 1
 

@@ -29,8 +29,6 @@ from ..status import EXCLUSIVE_QUEUE, UNLOCK_WORKFLOW, Reason
 
 T = TypeVar("T")
 
-definitions.add_workflow(WorkflowDefinition(fn=lambda: None, name=UNLOCK_WORKFLOW, is_async=False))
-
 
 def declare(definition: WorkflowDefinition) -> None:
     """Checks an exclusive workflow's definition. The queue exists only once there is one."""

@@ -14,7 +14,8 @@ from ..engine import checkpoints, operations
 from ..engine.durable_call import DurableCall, Work, async_method, drive, sync_method
 from ..engine.outcomes import Outcome
 from ..errors import InvalidArgument
-from ..inspection import why
+from ..inspection import maps, why
+from ..inspection.maps import MapProgress
 from ..serialization.classes import stored_in
 from ..status import Status, StepName
 from . import results
@@ -52,6 +53,8 @@ class Progress:
     offset: int
     #: The workflow has ended, and nothing is left to read.
     done: bool
+    #: The items of its calls of ``map``. None if it has made none.
+    map: MapProgress | None = None
     #: The offset of each of the values.
     offsets: list[int] = field(default_factory=list, compare=False)
     #: The offsets of earlier values that are to be forgotten, because their step has run again.
@@ -145,6 +148,7 @@ class Handle(arguments.Reference, Generic[R_co]):
                 values=[outcome.decode() for outcome in page.values.values()],
                 offset=following,
                 done=status.ended and not more,
+                map=maps.progress(db, self.id),
                 offsets=list(page.values),
                 discarded=page.discarded,
             )

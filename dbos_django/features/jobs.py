@@ -31,13 +31,11 @@ class Startable(Generic[P, R]):
     definition: StepDefinition
     #: What ``using()`` and ``debounce()`` have set.
     options = Options()
-    #: The job's definition, if the step is registered.
-    _job: WorkflowDefinition | None = None
 
     def register(self, body: Callable[..., Any], name: str | None, aliases: Sequence[str]) -> None:
         """Makes the step known to workers. Like a workflow, it is named by its dotted path."""
         step = self.definition
-        self._job = WorkflowDefinition(
+        step.job = WorkflowDefinition(
             fn=body,
             name=step.origin if name is None else step.name,
             is_async=step.is_async,
@@ -50,12 +48,12 @@ class Startable(Generic[P, R]):
             step=step,
         )
         definitions.add_step(step)
-        definitions.add_job(self._job)
+        definitions.add_job(step.job)
 
     @property
     def job(self) -> Workflow[..., Any]:
         """The workflow that runs this step by itself, with the options of ``using()``."""
-        if (job := self._job) is None:
+        if (job := self.definition.job) is None:
             raise InvalidArgument(
                 f"The step {self.definition.name} is defined inside a workflow, where no other "
                 "process can find it. To start it or put it on a queue, define it at the top of a "

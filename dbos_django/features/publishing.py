@@ -24,7 +24,9 @@ def publisher_of(call: DurableCall) -> Publisher:
     if (run := call.caller) is None:
         raise UsageError(f"dbos.{call.what}() belongs in a workflow or in one of its steps.")
     if (step := call.scope) is not None:
-        return Publisher(run.id, step.step_id, locks_row=not step.transactional)
+        # A queued step publishes for the workflow that has called it.
+        id, _, step_id = run.acts_for or (run.id, None, step.step_id)
+        return Publisher(id, step_id, locks_row=not step.transactional)
     return Publisher(run.id, call.id)
 
 

@@ -22,11 +22,12 @@ from ..conf import config
 from ..engine import idempotency, thread_origins, wrapped_async
 from ..engine.backoff import RetryOn, retry_policy
 from ..engine.definitions import StepDefinition
-from ..engine.durable_call import DurableCall, drive
+from ..engine.durable_call import DurableCall, Work, drive
 from ..engine.run import WorkflowRun
 from ..engine.scope import current
 from ..engine.step_runner import run_step
 from ..errors import InvalidArgument
+from . import call_children, queued_steps
 from .jobs import Startable
 from .queues.limits import Queue, optional_queue_name
 from .workflows import check_function, checked_aliases
@@ -106,13 +107,32 @@ class Step(Startable[P, R]):
                     result = source.around(result)
         elif run.concurrent is None:  # The caller is a sync body.
             call = DurableCall(step.name, is_async=False, arguments=self._arguments(args, kwargs))
-            result = drive(run_step(call, step, args, kwargs))
+            result = drive(self._work(call, run, args, kwargs))
         else:  # The caller is an async body, which awaits every step.
             call = DurableCall(step.name, is_async=True, arguments=self._arguments(args, kwargs))
-            result = call.result(run_step(call, step, args, kwargs))
+            result = call.result(self._work(call, run, args, kwargs))
             assert call.pending is not None
             call.pending.is_step = True
         return result  # type: ignore[no-any-return]
+
+    def _work(
+        self, call: DurableCall, run: WorkflowRun, args: tuple[Any, ...], kwargs: dict[str, Any]
+    ) -> Work[Any]:
+        """Decides where the attempts of a body's call run: here, or on a queue."""
+        step, options = self.definition, self.options
+        if run.definition.step is not None:  # The body is this step's job.
+            if run.claim.call_id == run.id:
+                return queued_steps.run_for_caller(call, step, args, kwargs)
+        # A call that is already on a queue stays there, even if a deploy has removed queue=.
+        elif (
+            step.queue
+            or options.queue
+            or (run.furthest_recorded and call_children.begun(call, step.name))
+        ):
+            return queued_steps.call_on_queue(call, step, lambda: self.job, args, kwargs)
+        elif options is not Startable.options:
+            queued_steps.check_options(step.name, options)
+        return run_step(call, step, args, kwargs)
 
     def _call_plainly(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         """Calls the function with no checkpoint. A ``@transaction`` is still atomic."""
@@ -163,7 +183,7 @@ class Step(Startable[P, R]):
         method = MethodType(self.definition.fn, instance)
         bound: Step[..., Any] = Step(replace(self.definition, fn=method, _valid_shapes=set()))
         bound._method = self, (instance,)
-        bound._job, bound.options = self._job, replace(self.options, bound=(instance,))
+        bound.options = replace(self.options, bound=(instance,))
         return bound
 
     def unbound(self) -> "tuple[Step[..., Any], tuple[Any, ...]]":

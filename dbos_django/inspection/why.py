@@ -161,6 +161,9 @@ def _why_delayed(row: "WorkflowStatus") -> str:
         return _("Holding the cancelled workflow's lock until its running step has returned.")
     if row.reason == Reason.AWAITING_STEP:
         return _("Waiting for the cancelled workflow's running step to return, to undo it then.")
+    if row.reason == Reason.AWAITING_TURN:
+        sentence = _("Waiting for its turn among the items of {parent!r}.")
+        return sentence.format(parent=row.parent_workflow_id)
     sentence = _("Debounced until {time}.") if row.is_debounced else _("Delayed until {time}.")
     return sentence.format(time=_format_time(row.delay_until_epoch_ms))
 
@@ -225,6 +228,8 @@ def _why_ended(row: "WorkflowStatus") -> str:
         sentence = _("Failed with {error}.")
     elif row.status == Status.CANCELLED and row.reason == Reason.DEADLINE:
         sentence = _("Cancelled because its timeout passed at {time}.")
+    elif row.status == Status.CANCELLED and row.reason == Reason.WITHDRAWN:
+        sentence = _("Cancelled at {time}, because its parent no longer needed it.")
     elif row.status == Status.CANCELLED:
         sentence = _("Cancelled at {time}.")
     else:  # The only status left is MAX_RECOVERY_ATTEMPTS_EXCEEDED.

@@ -16,6 +16,7 @@ from .workflows import WorkflowInput, WorkflowOutput, WorkflowQuerySet, Workflow
 
 from .engine import AbandonedAttempt, Waiter, WakeUp, Worker
 from .history import JournalRow, OperationOutput, StepAttempt
+from .maps import MapCall
 from .messaging import Notification, StreamDraft, StreamValue, WorkflowEvent, WorkflowEventHistory
 from .queues import QueueState, RateUse
 from .receipts import Receipt
@@ -24,6 +25,7 @@ from .schedules import Schedule, ScheduleQuerySet
 __all__ = [
     "AbandonedAttempt",
     "JournalRow",
+    "MapCall",
     "Notification",
     "OperationOutput",
     "QueueState",

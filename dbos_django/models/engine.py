@@ -74,7 +74,7 @@ class Waiter(models.Model):
 
     id = models.BigAutoField(primary_key=True)
     workflow_uuid = id_field()
-    # "message", "answer", "result", "event" or "stream".
+    # "message", "answer", "result", "event", "stream" or "map".
     kind = models.TextField()
     # The workflow that is watched, and the topic, the request's id or the event's or stream's key.
     target_uuid = id_field()

@@ -78,7 +78,7 @@ class StepAttempt(models.Model):
     """A failed attempt of a step that will be retried.
 
     Attempt number 0 is different: it records the start and the timeout of a wait that was
-    suspended.
+    suspended, or that a call has started children to do its work.
     """
 
     pk = models.CompositePrimaryKey("workflow_uuid", "function_id", "attempt")
@@ -93,6 +93,9 @@ class StepAttempt(models.Model):
     completed_at_epoch_ms = models.BigIntegerField(null=True)
     # When the next attempt is due, or when the wait times out.
     due_at_epoch_ms = models.BigIntegerField(null=True)
+    # For a queued step or a map: the ``call_id`` of its children, and a hash of its arguments.
+    call_id = models.TextField(null=True, db_collation="C")
+    fingerprint = models.BigIntegerField(null=True)
 
     objects = EngineManager["StepAttempt"]()
 
@@ -100,6 +103,9 @@ class StepAttempt(models.Model):
         db_table = "dbos_step_attempts"
         ordering = ["workflow_uuid", "function_id", "attempt"]
         default_permissions = ()
+        indexes = [
+            models.Index(fields=["call_id"], condition=Q(call_id__isnull=False), name="dbos_calls")
+        ]
 
     def __str__(self) -> str:
         return f"{self.workflow_uuid} step {self.function_id}, attempt {self.attempt}"

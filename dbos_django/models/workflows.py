@@ -13,7 +13,7 @@ from ..arguments import Reference, subject_keys
 from ..causes import Cause
 from ..conf import config
 from ..errors import UsageError
-from ..status import LIVE, Status
+from ..status import CALL_REASONS, LIVE, Status
 from .base import (
     NEXT_POSITION,
     NOW,
@@ -164,6 +164,8 @@ class WorkflowStatus(Reference, models.Model):
     former_deduplication_id = models.TextField(null=True)
     # The id of the workflow that runs its compensations.
     undo_id = models.TextField(null=True, db_collation="C")
+    # For a queued step or an item of a map, the id of the parent's call whose work it does.
+    call_id = models.TextField(null=True, db_collation="C")
     context = models.TextField(null=True)
     subjects = models.JSONField(null=True)
 
@@ -256,6 +258,16 @@ class WorkflowStatus(Reference, models.Model):
                 | Q(reason="blocked")
                 | Q(recovery_attempts__gte=2),
                 name="dbos_troubled",
+            ),
+            models.Index(
+                F("call_id"),
+                models.Case(
+                    models.When(reason__in=[word.value for word in CALL_REASONS], then="reason"),
+                    default="status",
+                ),
+                F("position"),
+                condition=Q(call_id__isnull=False),
+                name="dbos_call_children",
             ),
             models.Index(fields=["created_at"], name="dbos_created"),
             models.Index(

@@ -17,6 +17,7 @@ from ..features import results
 from ..features.blocking import requeue_blocked
 from ..features.handles import Handle
 from ..features.jobs import Startable, as_workflow
+from ..features.maps import pacing
 from ..features.queues import queue_rows
 from ..features.queues.claiming import Claimer
 from ..features.schedules import declaring, schedule_rows
@@ -100,6 +101,7 @@ class Driver:
         self._claimers: dict[str, Claimer] = {}
         self._ticker = Ticker(self.host) if ticking else None
         queue_rows.declare(self.db, declared_queues())
+        pacing.nudge_idle(self.db)
         while requeue_blocked(self.db, self.host.code, None):
             pass
 

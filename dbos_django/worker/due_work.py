@@ -5,6 +5,7 @@ from functools import partial
 from ..db.statements import Database
 from ..engine import reporting, wakeups
 from ..features.lifecycle import cancelling
+from ..features.maps import pacing
 from ..features.queues import claims
 from ..features.queues.claims import QueueSnapshot
 
@@ -21,5 +22,5 @@ def move_due_work(db: Database) -> tuple[QueueSnapshot, bool]:
     if snapshot.next_timer is not None and snapshot.next_timer <= snapshot.now:
         moved += wakeups.fire_timers(db)
     if snapshot.wakeups:
-        moved += wakeups.deliver(db)
+        moved += wakeups.deliver(db, pacing.advance_all)
     return (claims.snapshot(db) if moved else snapshot), moved > 0

@@ -17,6 +17,7 @@ from ..db.worker_connection import WorkerConnection
 from ..engine import checkpoints, definitions
 from ..features import compensation
 from ..features.blocking import requeue_blocked
+from ..features.maps import pacing
 from ..features.queues import claims
 from ..features.queues.claiming import Claimer
 from ..features.queues.claims import Backlog
@@ -33,6 +34,7 @@ _POLL_SECONDS_UNNOTIFIED = 0.2
 _BUSY_LOOK_SECONDS = 0.02
 _AUDIT_SECONDS = 0.9
 _UNBLOCK_SECONDS = 1.8
+_IDLE_MAPS_SECONDS = 10
 
 
 @dataclass
@@ -63,7 +65,7 @@ class QueuePoller(Service):
         self._hot: deque[str] = deque()
         self._nudges = self._nudges_seen = 0
         self._looked_at = self._look_at = self._follow_up_at = 0.0
-        self._audit_at = self._tidied_at = self._unblock_at = 0.0
+        self._audit_at = self._tidied_at = self._unblock_at = self._idle_maps_at = 0.0
         self._skew = 0.0
         self._throttle = Throttle()
         self._more_is_due = True
@@ -116,6 +118,9 @@ class QueuePoller(Service):
                 return 0.05
             if now >= self._unblock_at:
                 self._unblock(now)
+            if now >= self._idle_maps_at:
+                self._idle_maps_at = now + _IDLE_MAPS_SECONDS
+                pacing.nudge_idle(self._db)
             if now >= self._next_look():
                 self._look(now)
             self._prevent_starvation()

@@ -51,6 +51,8 @@ def _choose(run: WorkflowRun, result: RunResult) -> tuple[BatchWriter, Write]:
                 "status": Status.CANCELLED,
                 "reason": Reason.DEADLINE,
             }
+        case Stopped(by="caller"):
+            return endings.write_endings, {"status": Status.CANCELLED, "reason": Reason.WITHDRAWN}
         case Stopped():
             return endings.write_endings, {"status": Status.MAX_RECOVERY_ATTEMPTS_EXCEEDED}
     assert_never(result)
@@ -114,7 +116,7 @@ def announce(run: WorkflowRun, result: RunResult) -> None:
             reporting.outage(claim, result.message)
         case Stopped(by="deadline"):
             reporting.cancelled(claim.id, claim.name)
-        case Stopped():
+        case Stopped(by="crashes"):
             reporting.crashed_too_often(claim)
     if run.after_saving is not None:
         run.after_saving()

@@ -19,6 +19,7 @@ from dbos_django.engine.run_results import ContinuedAsNew, Succeeded, Suspended,
 from dbos_django.features import blocking, events, messages, publishing, results
 from dbos_django.features.blocking import requeue_blocked
 from dbos_django.features.lifecycle import cancelling, targets
+from dbos_django.features.maps import pacing
 from dbos_django.features.queues import claims
 from dbos_django.features.queues.claiming import Claimer
 from dbos_django.features.start import inserts
@@ -78,8 +79,8 @@ def load(status, prefix, queue="NULL", partition="NULL", wake="NULL"):
         )
 
 
-def life_cycle(db):
-    """Takes workflows through every hot statement. Returns the most that each has read."""
+def count_reads(db):
+    """Returns a dict that will have the most rows that each of the database's statements read."""
     read, run = {}, db.run
 
     def counting(statement, /, **parameters):
@@ -89,6 +90,12 @@ def life_cycle(db):
         return rows
 
     db.run = counting
+    return read
+
+
+def life_cycle(db):
+    """Takes workflows through every hot statement. Returns the most that each has read."""
+    run, read = db.run, count_reads(db)
     with db.transaction():
         limits = {"concurrency": 100, "partition_concurrency": 1, "rate_limit": [100, 1000]}
         claims.snapshot(db)
@@ -126,7 +133,8 @@ def life_cycle(db):
         common = inserts.SharedFields(name="unplanned", queue="other", parent=id)
         assert inserts.insert(db, common, [child], call_checkpoint | {"step": 7})
         pages.read_page(db, pages.PageRequest(id, "k", 0))
-        step = Mock(step_id=8, latest_checkpoints=[2], run=Mock(with_owner=first.__or__))
+        its_run = Mock(with_owner=first.__or__, acts_for=None)
+        step = Mock(step_id=8, latest_checkpoints=[2], run=its_run)
         unsaved = drafts.Drafts(step)
         unsaved.add(unsaved.draft("k", to_root=True), dump(3))
         assert not draft_writes.write_drafts(db, [unsaved.row()])
@@ -152,7 +160,7 @@ def life_cycle(db):
         ]:
             writer, row = saving.as_write(Mock(with_owner=owned.__or__), ending)
             assert not writer(db, [row])
-        assert wakeups.deliver(db) == 1
+        assert wakeups.deliver(db, pacing.advance_all) == 1
         waits = [{"kind": kind, "target": id, "key": "k"} for kind in ("result", "event", "stream")]
         assert wakeups.which_are_over(db, [wait | {"stream_offset": 9} for wait in waits]) == [1]
         results.read_results(db, [id])
@@ -194,6 +202,31 @@ def test_hot_statements_read_few_rows(transactional_db, statistics):
     finally:
         own.close()
     assert not any(heavy.values()), str(heavy)
+
+
+@pytest.mark.parametrize("is_analyzed", [False, True])
+def test_advancing_a_map_reads_few_of_its_items(transactional_db, is_analyzed):
+    load("DELAYED", "m-", "'default'")
+    sql(
+        f"""
+        UPDATE dbos_workflow_status SET call_id = 'm', parent_workflow_id = 'p',
+            status = CASE WHEN n < 7000 THEN 'SUCCESS' WHEN n < 8000 THEN 'ERROR' ELSE status END,
+            reason = CASE WHEN n >= 8000 THEN 'awaiting_turn' END
+        FROM generate_series(1, {ROWS}) n WHERE workflow_uuid = 'm-' || n;
+        INSERT INTO dbos_maps (id, workflow_uuid, name, total, concurrency, on_error)
+        VALUES ('m', 'p', 'planned', {ROWS}, 5, 'hold')
+        """
+    )
+    if is_analyzed:
+        sql("ANALYZE")
+    with closing(WorkerConnection("test")) as db:
+        read = count_reads(db)
+        for _ in range(8):  # By the end it keeps its plans.
+            with db.transaction():
+                pacing.nudge_idle(db)
+                assert pacing.advance_all(db, ["m"]) == 1
+            sql("UPDATE dbos_workflow_status SET status = 'SUCCESS' WHERE status = 'ENQUEUED'")
+    assert max(read.values()) < FEW, read
 
 
 def test_a_checkpoint_does_not_read_the_history_before_it(transactional_db):

@@ -10,13 +10,20 @@ from ...arguments import Id
 from ...conf import config
 from ...db.functions import Function, inline
 from ...db.planner import FEW, force_indexes
-from ...db.statements import LIVE, MAY_HAVE_WAITERS, Database, Statement, among
+from ...db.statements import (
+    CALL_STATE,
+    LIVE,
+    MAY_HAVE_WAITERS,
+    STATUS_NO_INDEX,
+    Database,
+    Statement,
+    among,
+)
 from ...engine import operations, reporting
 from ...engine.durable_call import DurableCall, async_form, sync_form
 from ...engine.endings import ENDED_COLUMNS
 from ...engine.wakeups import BATCH
-from ...status import Reason, StepName
-from ..compensation import ENQUEUE_UNDO
+from ...status import Reason, Status, StepName
 from ..exclusive import ENQUEUE_UNLOCK
 from .targets import (
     FOR_CHANGE,
@@ -28,6 +35,7 @@ from .targets import (
     Targets,
     notify_after_commit,
 )
+from .undoing import ENQUEUE_UNDO
 
 
 async def _cancel(
@@ -50,17 +58,17 @@ async def _cancel_many(
         rows = CANCEL.run_if_read_committed(
             db, ids=ids, compensate=bool(compensate), lease=config().lease_ms
         )
-        live = [target for target in map(Target._make, rows) if target.live]
-        if live:
+        found = [Target(*row) for row in rows]
+        if live := [target for target in found if target.live]:
             notify_after_commit(db, live)
-        return _report(db, live) if rows else None
+        return _report(db, live + _give_up_on_items(db, found)) if rows else None
 
     def work(db: Database) -> list[str]:
         roots = {id: id for id in targets.ids()}
         with force_indexes(db, children or len(roots) > FEW):
-            return cancel_unless_ended(
-                db, targets.lock_to_cancel(db, roots, children=children), compensate
-            )
+            locked = targets.lock_to_cancel(db, roots, children=children)
+            given_up = _give_up_on_items(db, [target for target in locked if target.id in roots])
+            return cancel_unless_ended(db, locked, compensate) + _report(db, given_up)
 
     if (
         not children
@@ -79,6 +87,30 @@ def cancel_unless_ended(db: Database, locked: list[Target], compensate: bool) ->
     if live := [target for target in locked if target.live]:
         write_cancellations(db, live, compensate=compensate)
     return _report(db, live)
+
+
+_GIVE_UP = Statement(
+    "give_up_on_items",
+    f"""
+    WITH cancelled AS (
+        UPDATE dbos_workflow_status w
+        SET status = 'CANCELLED', reason = NULL, updated_at = (SELECT dbos_now())
+        WHERE workflow_uuid = {among("ids")}
+            AND {CALL_STATE} IN ('ERROR', 'MAX_RECOVERY_ATTEMPTS_EXCEEDED', '{Reason.DEADLINE}')
+            AND (SELECT on_error = 'hold' AND NOT is_over FROM dbos_maps WHERE id = w.call_id)
+        RETURNING workflow_uuid
+    )
+    INSERT INTO dbos_wakeups (workflow_uuid) SELECT * FROM cancelled RETURNING workflow_uuid
+    """,
+)
+
+
+def _give_up_on_items(db: Database, targets: list[Target]) -> list[Target]:
+    """Cancels those of the targets that have failed, and that a map is holding for an operator."""
+    ended = {t.id: t for t in targets if not t.live and t.status != Status.SUCCESS}
+    rows = db.run(_GIVE_UP, ids=list(ended)) if ended else []
+    db.effects.new_work |= bool(rows)
+    return [ended[id] for (id,) in rows]
 
 
 def _report(db: Database, cancelled: list[Target]) -> list[str]:
@@ -111,8 +143,20 @@ _MARK_CANCELLED = Statement(
     """,
 )
 
-#: Locks the workflows, cancels those that are live and starts their compensations. It returns each
-#: one that exists, as it was before. A stock DBOS client's cancel calls it too.
+# These are the workflows' queued steps and the items of their maps. See ``call_children``.
+LIVE_CALL_CHILDREN = Statement(
+    "lock_call_children",
+    f"""
+    SELECT workflow_uuid, status FROM dbos_workflow_status w
+    WHERE parent_workflow_id = {among("ids")} AND call_id || '' IS NOT NULL
+        AND {STATUS_NO_INDEX} IN {LIVE}
+    FOR NO KEY UPDATE
+    """,
+)
+
+#: Locks the workflows, cancels those that are live and starts their compensations. It withdraws the
+#: children that work for their calls. It returns each of the workflows that exists, as it was
+#: before. A stock DBOS client's cancel calls it too.
 CANCEL = Function(
     "cancel",
     f"TABLE ({TARGET_RESULT})",
@@ -120,6 +164,8 @@ CANCEL = Function(
     DECLARE
         live_ids text[];
         running_ids text[] := ARRAY[]::text[];
+        level_ids text[];
+        callers json;
     BEGIN
         FOR {TARGET_VARIABLES} IN {inline(FOR_CHANGE)} LOOP
             RETURN NEXT;  -- Adds the target_ variables to the result as a row, and carries on.
@@ -134,6 +180,29 @@ CANCEL = Function(
             RETURN;
         END IF;
         {inline(_MARK_CANCELLED, ids="to_json(live_ids)")};
+        level_ids := live_ids;
+        LOOP
+            SELECT array_agg(workflow_uuid),
+                running_ids || array_agg(workflow_uuid) FILTER (WHERE status = 'PENDING')
+            INTO level_ids, running_ids
+            FROM ({inline(LIVE_CALL_CHILDREN, ids="to_json(level_ids)")}) children;
+            EXIT WHEN level_ids IS NULL;
+            {inline(_MARK_CANCELLED, ids="to_json(level_ids)", reason=f"'{Reason.WITHDRAWN}'")};
+            live_ids := live_ids || level_ids;
+        END LOOP;
+        IF cardinality(running_ids) > 0 THEN
+            -- This holds back the parents' compensations: see abandoned.holds_back.
+            WITH working AS (
+                UPDATE dbos_workflow_status
+                SET delay_until_epoch_ms = dbos_now() + %(lease)s::bigint
+                WHERE workflow_uuid = ANY(running_ids) AND call_id || '' IS NOT NULL
+                RETURNING parent_workflow_id AS id
+            )
+            SELECT json_agg(id) INTO callers FROM (
+                SELECT id FROM working INTERSECT SELECT unnest(live_ids)
+                EXCEPT SELECT unnest(running_ids)
+            ) suspended;
+        END IF;
         -- The EXISTS only saves time, since most workflows have no compensations.
         IF %(compensate)s::bool AND EXISTS (
             SELECT FROM dbos_operation_outputs
@@ -143,6 +212,7 @@ CANCEL = Function(
         END IF;
         IF cardinality(running_ids) > 0 THEN
             {inline(ENQUEUE_UNLOCK, ids="to_json(running_ids)")};
+            {inline(ENQUEUE_UNLOCK, ids="callers", lease="0")};
         END IF;
     END
     """,

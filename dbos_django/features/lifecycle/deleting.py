@@ -11,6 +11,7 @@ from ...db.statements import LIVE, Database, Statement, among
 from ...engine import operations
 from ...engine.durable_call import DurableCall, async_form, sync_form
 from ...status import Reason, StepName
+from .cancelling import CANCEL, LIVE_CALL_CHILDREN
 from .targets import (
     EXCLUSIVE,
     TARGET_RESULT,
@@ -76,6 +77,7 @@ _DELETE_ROWS = Statement(
     outputs AS (DELETE FROM dbos_workflow_output WHERE workflow_uuid = {among("ids")}),
     steps AS (DELETE FROM dbos_operation_outputs WHERE workflow_uuid = {among("ids")}),
     attempts AS (DELETE FROM dbos_step_attempts WHERE workflow_uuid = {among("ids")}),
+    maps AS (DELETE FROM dbos_maps WHERE workflow_uuid = {among("ids")}),
     waits AS (DELETE FROM dbos_waiters WHERE workflow_uuid = {among("ids")}),
     wakeups AS (
         DELETE FROM dbos_wakeups WHERE id = ANY(ARRAY(
@@ -131,6 +133,7 @@ DELETE = Function(
     DECLARE
         locked_ids text[];
         deleted json;
+        unwanted json;
     BEGIN
         FOR {TARGET_VARIABLES} IN {inline(EXCLUSIVE)} LOOP
             RETURN NEXT;  -- Adds the target_ variables to the result as a row, and carries on.
@@ -138,6 +141,14 @@ DELETE = Function(
         END LOOP;
         {inline(_DELETE_ROWS, ids="to_json(locked_ids)")} INTO deleted;
         IF %(detach_children)s::bool THEN
+            -- Nothing would queue the next items of its maps, or want its queued steps.
+            SELECT json_agg(workflow_uuid) INTO unwanted
+            FROM ({inline(LIVE_CALL_CHILDREN, ids="to_json(locked_ids)")}) children;
+            IF unwanted IS NOT NULL THEN
+                PERFORM {CANCEL.sql_name}(
+                    ids => unwanted, compensate => true, lease => 30000, reason => NULL
+                );
+            END IF;
             {inline(DETACH_CHILDREN, ids="to_json(locked_ids)")};
         END IF;
         {inline(_WAKE_WAITERS, gone="deleted")};

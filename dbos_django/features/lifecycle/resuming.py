@@ -14,7 +14,7 @@ from ...db.statements import LIVE, STATUS_NO_INDEX, Database, Row, Statement, am
 from ...engine.durable_call import DurableCall, async_form, sync_form
 from ...engine.wakeups import READY
 from ...errors import WrongState
-from ...status import Status, StepName
+from ...status import Reason, Status, StepName
 from ..exclusive import IS_BORROWER
 from ..handles import Handle
 from ..queues.limits import Queue, optional_queue_name
@@ -148,6 +148,22 @@ _RETAKE_KEYS = Statement(
     """,
 )
 
+# An item waits for its turn again, or retrying many would exceed the map's concurrency. The wake-up
+# has a worker advance the map.
+_AWAIT_TURN = Statement(
+    "await_turn",
+    f"""
+    WITH items AS (
+        UPDATE dbos_workflow_status w SET status = 'DELAYED', reason = '{Reason.AWAITING_TURN}'
+        WHERE workflow_uuid = {among("ids")} AND started_at_epoch_ms IS NULL
+            AND call_id || '' IS NOT NULL
+            AND (SELECT concurrency FROM dbos_maps WHERE id = w.call_id) IS NOT NULL
+        RETURNING workflow_uuid, call_id
+    )
+    INSERT INTO dbos_wakeups (workflow_uuid) SELECT min(workflow_uuid) FROM items GROUP BY call_id
+    """,
+)
+
 
 _REQUEUE = Function(
     "requeue",
@@ -163,6 +179,7 @@ _REQUEUE = Function(
         WHERE workflow_uuid = {among("ids")} AND {STATUS_NO_INDEX} NOT IN {LIVE}
             AND former_deduplication_id IS NOT NULL;
         {inline(_MARK_ENQUEUED)};
+        {inline(_AWAIT_TURN)};
         IF ended_with_keys IS NULL THEN
             RETURN;
         END IF;

@@ -384,7 +384,7 @@ def _claim_statement(by_name: bool, in_order: bool) -> Statement:
             workflow_deadline_epoch_ms, fresh, claims, forked_from IS NOT NULL,
             coalesce(recovery_attempts, 0), on_trial, context, subjects::text, created_at,
             priority, attributes::text, parent_workflow_id IS NOT NULL, coalesce(outages, 0),
-            CASE WHEN size > {SMALL_BYTES} THEN size ELSE 0 END
+            CASE WHEN size > {SMALL_BYTES} THEN size ELSE 0 END, call_id
         FROM claimed w LEFT JOIN LATERAL (
             -- Postgres knows the length of a long text without reading it.
             SELECT inputs, octet_length(inputs) AS size FROM dbos_workflow_input i

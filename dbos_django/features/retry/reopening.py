@@ -39,7 +39,8 @@ _REOPEN = Statement(
     ),
     attempts AS (
         DELETE FROM dbos_step_attempts
-        WHERE {_at_positions("dbos_step_attempts", "steps || reactions")}
+        -- The record of a queued step or a map stays, since its children are retried with it.
+        WHERE {_at_positions("dbos_step_attempts", "steps || reactions")} AND call_id IS NULL
     ),
     reactions AS (
         UPDATE dbos_operation_outputs SET superseded = true

@@ -50,6 +50,9 @@ class SharedFields:
     parent: str | None = None
     schedule: str | None = None
     app_name: str | None = None
+    call_id: str | None = None
+    #: With a reason, the workflows are ``DELAYED`` until something queues them.
+    reason: str | None = None
     #: These three are JSON text. ``subjects`` lists the model instances that the workflow is about,
     #: and ``context`` is what the ``CONTEXT`` hooks captured.
     attributes: str | None = None
@@ -75,6 +78,8 @@ _OPTIONAL = {
     "attributes": ("attributes", "%(attributes)s::jsonb"),
     "subjects": ("subjects", "%(subjects)s::jsonb"),
     "context": ("context", "%(context)s::text"),
+    "call_id": ("call_id", "%(call_id)s::text"),
+    "reason": ("reason", "%(reason)s::text"),
 }
 _OWN = ("subjects", "partition")
 
@@ -91,13 +96,14 @@ def _insert_workflows(
         column, value = _OPTIONAL[field]
         value = f"coalesce({own[field]}, {value})" if field in own else value
         values[column] = f"coalesce({values[column]}, {value})" if column in values else value
-    delay = values.get("delay_until_epoch_ms", "NULL")
+    delay, reason = (values.get(column, "NULL") for column in ("delay_until_epoch_ms", "reason"))
+    is_due = f"{delay} IS NULL AND {reason} IS NULL"
     values |= {
         "workflow_uuid": id,
         "serialization": format,
         "name": "%(name)s::text",
         "queue_name": "%(queue)s::text",
-        "status": f"CASE WHEN {delay} IS NULL THEN 'ENQUEUED' ELSE 'DELAYED' END",
+        "status": f"CASE WHEN {is_due} THEN 'ENQUEUED' ELSE 'DELAYED' END",
     }
     return f"""
         INSERT INTO dbos_workflow_status ({", ".join(values)})
@@ -206,18 +212,25 @@ def insert(
     return {id for (id,) in created}
 
 
+def insert_as_they_come(db: Database, shared: SharedFields, rows: Iterable[NewWorkflow]) -> int:
+    """Creates workflows with only one batch of them in memory, and returns how many it created."""
+    return sum(len(insert(db, shared, batch)) for batch in _batches(rows) if batch)
+
+
 def fits_one_statement(rows: list[NewWorkflow]) -> bool:
     return len(next(_batches(rows))) == len(rows)
 
 
-def _batches(rows: list[NewWorkflow]) -> Iterator[list[NewWorkflow]]:
-    start = size = 0
-    for index, row in enumerate(rows):
-        if index - start == _BATCH_ROWS or size > _BATCH_BYTES:
-            yield rows[start:index]
-            start, size = index, 0
+def _batches(rows: Iterable[NewWorkflow]) -> Iterator[list[NewWorkflow]]:
+    batch: list[NewWorkflow] = []
+    size = 0
+    for row in rows:
+        if len(batch) == _BATCH_ROWS or size > _BATCH_BYTES:
+            yield batch
+            batch, size = [], 0
+        batch.append(row)
         size += len(row["inputs"])
-    yield rows[start:]
+    yield batch
 
 
 class Existing(NamedTuple):

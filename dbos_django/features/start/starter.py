@@ -135,6 +135,26 @@ class Starter:
         )
         return [self._handle(outcomes[index]) for index in sorted(outcomes)]
 
+    def create_for_call(
+        self,
+        db: Database,
+        call_id: str,
+        children: Iterable[tuple[str, tuple[Any, ...], dict[str, Any]]],
+        reason: str | None = None,
+    ) -> int:
+        """Creates the children that do a call's work, from their ids and arguments.
+
+        It saves no checkpoint, and returns how many of them did not exist yet.
+        """
+        shared, bound = self._shared_fields((), {}), self.options.bound
+        shared.call_id, shared.reason = call_id, reason
+        self._prepare(db, shared)
+        rows = (
+            self._new_workflow(0, bound + args, kwargs) | {"id": id}
+            for id, args, kwargs in children
+        )
+        return inserts.insert_as_they_come(db, shared, rows)
+
     async def _evaluate_lazy(self, values: list[Any]) -> None:
         """Evaluates arguments such as ``request.user`` on a thread, where they may query."""
         if lazy := [value for value in values if issubclass(type(value), LazyObject)]:
@@ -195,6 +215,8 @@ class Starter:
             app_name=config().app_name if definition else None,
             parent=parent.id if parent and parent.definition.has_children else None,
         )
+        if parent and parent.acts_for:
+            shared.parent = parent.acts_for.id
         if definition is not None and definition.exclusive:
             exclusive.refuse_queue(self.name, options.queue, options.partition)
             shared.queue = EXCLUSIVE_QUEUE

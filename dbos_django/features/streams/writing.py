@@ -55,8 +55,11 @@ async def _append(
             await _add_to_batch(call, step, draft, value)
             return
 
+    # A queued step's drafts are recorded for its job, which is what runs the next attempt.
+    author = (step.run.id, step.step_id) if step else (None, None)
+
     def work(db: Database) -> None:
-        is_appended = _insert_value(db, by, key, value, root=root, draft=draft)
+        is_appended = _insert_value(db, by, key, value, root=root, draft=draft, author=author)
         if not is_appended and name == StepName.WRITE_STREAM:
             raise closed_error(key)
 
@@ -125,6 +128,7 @@ def _insert_value(
     *,
     root: bool = False,
     draft: Draft | None = None,
+    author: tuple[str | None, int | None] = (None, None),
 ) -> bool:
     """Appends a value. Returns False if the stream is closed."""
     id, step = by.id, by.step
@@ -134,8 +138,8 @@ def _insert_value(
     db.effects.changed.append(id)
     parameters = value._asdict() | {
         "draft": draft and draft.id,
-        "author": by.id,
-        "author_step": by.step,
+        "author": author[0],
+        "author_step": author[1],
     }
     # If the statement had to wait for another writer's lock, it has read a stale last offset and
     # inserts nothing. It is then run again.
