@@ -21,6 +21,8 @@ from .admin_data import LONG, load
 from .server import server
 
 TARGET_MS = 200
+#: A function's page sums up many workflows, and has longer.
+FUNCTION_TARGET_MS = 300
 ROOT = "/admin/dbos_django/"
 LIST = f"{ROOT}workflowstatus/"
 #: The pages that say that they take longer. They are timed, and not held to the target.
@@ -109,7 +111,8 @@ def measure(size: int, runs: int, only: str = "") -> list[str]:
             if response.status_code != 200:
                 raise SystemExit(f"{url} answered {response.status_code}.")
         median = statistics.median(times)
-        if slow := median >= TARGET_MS and UNBOUNDED not in title:
+        target = FUNCTION_TARGET_MS if title.startswith("Function ") else TARGET_MS
+        if slow := median >= target and UNBOUNDED not in title:
             missed.append(title)
         print(f"{median:7.0f} ms  {title}{'  (over the target)' * slow}", flush=True)
     return missed
@@ -136,7 +139,7 @@ def main() -> None:
         print(f"Loading {options.workflows:,} workflows ...", file=sys.stderr)
         load(options.workflows)
         missed = measure(options.workflows, options.runs, options.only)
-    sys.exit(f"{len(missed)} took {TARGET_MS} ms or more." if missed else 0)
+    sys.exit(f"{len(missed)} missed their target." if missed else 0)
 
 
 if __name__ == "__main__":

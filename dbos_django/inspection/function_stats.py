@@ -28,9 +28,9 @@ from ..models import OperationOutput, StepAttempt, WorkflowStatus
 from ..status import BUILT_IN, Status
 
 #: A window holds at most this many ended workflows, of all functions together.
-WINDOW_SIZE = 300_000
+WINDOW_SIZE = 250_000
 #: Durations come from about this many of the function's workflows.
-DURATION_SAMPLE = 10_000
+DURATION_SAMPLE = 5000
 #: The figures for steps come from at most this many workflows, with this many checkpoints in all.
 STEP_SAMPLE, CHECKPOINT_BUDGET = 500, 10_000
 
@@ -109,7 +109,8 @@ class FunctionStats:
         self.is_sampled = self.total > DURATION_SAMPLE
         # In the order of run_key, any first few are a random sample too.
         chosen = sample(ended, self.total, DURATION_SAMPLE).order_by("run_key")
-        found = list(chosen.values_list("pk", "status", "created_at", "completed_at"))
+        columns = ("pk", "status", "created_at", "completed_at")
+        found = list(chosen.values_list(*columns)) if self.total else []
         by_bar = defaultdict(list)
         for _id, status, created, completed in found:
             if status == Status.SUCCESS:

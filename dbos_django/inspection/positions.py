@@ -15,12 +15,8 @@ from .function_stats import sample
 #: Finding a position takes a look at the history, so with more live workflows they are sampled.
 SAMPLE_SIZE = 10_000
 #: These have no history to look at, however many they are.
-_NOT_BEGUN = Q(
-    status__in=[Status.ENQUEUED, Status.DELAYED],
-    started_at_epoch_ms=None,
-    forked_from=None,
-    claims=0,
-    reason=None,
+_NOT_BEGUN = (Q(status=Status.ENQUEUED) | Q(status=Status.DELAYED)) & Q(
+    started_at_epoch_ms=None, forked_from=None, claims=0, reason=None
 )
 BLOCKED = "blocked"
 
@@ -68,18 +64,17 @@ class Positions(NamedTuple):
 
 def count(rows: QuerySet[Any]) -> Positions:
     live = rows.filter(labels.FILTERS["live"]).order_by()
-    counts: Counter[Position] = Counter()
-    total = 0
-    groups = live.values_list("status").annotate(Count("pk"), new=Count("pk", filter=_NOT_BEGUN))
-    for status, all_of_them, new in groups.values_list("status", "pk__count", "new"):
-        total += all_of_them
-        counts[Position(status)] += new
-    if begun := total - counts.total():
-        chosen = sample(live.exclude(_NOT_BEGUN), begun, SAMPLE_SIZE)
-        found = Counter(chosen.values_list(*_columns().values()))
-        scale = begun / max(found.total(), 1) if begun > SAMPLE_SIZE else 1
-        counts.update({Position(*fields): round(n * scale) for fields, n in found.items()})
-    return Positions(+counts, total, begun > SAMPLE_SIZE)
+    new = rows.filter(_NOT_BEGUN).order_by().values_list("status").annotate(n=Count("*"))
+    counts = Counter({Position(status): n for status, n in new})
+    begun, columns = live.exclude(_NOT_BEGUN), _columns().values()
+    found = Counter(begun.values_list(*columns)[: SAMPLE_SIZE + 1])
+    total = found.total()
+    if is_sampled := total > SAMPLE_SIZE:
+        total = begun.count()
+        found = Counter(sample(begun, total, SAMPLE_SIZE).values_list(*columns))
+    everything, scale = counts.total() + total, total / max(found.total(), 1)
+    counts.update({Position(*fields): round(n * scale) for fields, n in found.items()})
+    return Positions(counts, everything, is_sampled)
 
 
 def standing_at(rows: QuerySet[Any], position: Position) -> QuerySet[Any]:
