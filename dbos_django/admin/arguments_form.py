@@ -14,6 +14,7 @@ from django import forms
 from django.db.models import Model
 from django.utils.translation import gettext as _
 
+from .. import signatures
 from . import argument_types
 from .argument_types import Choices, Type, name_of
 
@@ -65,7 +66,7 @@ class ArgumentsForm(forms.Form):
         choices: Choices = lambda model: model._default_manager.all(),
     ) -> None:
         super().__init__(data)
-        self._parameters = list(inspect.signature(fn).parameters.values())[skip:]
+        self._parameters = list(signatures.signature(fn).parameters.values())[skip:]
         self._types = {p.name: _type_of(fn, p) for p in self._parameters}
         values = {}
         if given is not None:

@@ -102,7 +102,8 @@ def context(admin: ConsoleAdmin, request: HttpRequest) -> dict[str, Any]:
     window = chosen["window"]
     chart, live = FunctionChart(rows, chosen["period"], now, window), positions.count(rows)
     stats, in_window = chart.stats, {"name": name, "completed_at__gte": window.since}
-    slowest = sorted(stats.steps, key=lambda step: -step.took.p95 if step.took else 0)
+    timed = [(step.name, step.took) for step in stats.steps if step.took]
+    slowest = sorted(timed, key=lambda step: -step[1].p95)
     failing = sorted((step for step in stats.steps if step.failures), key=lambda s: -s.failures)
     may_start = start_page.may_start(admin, request, name)
     return chosen | {
@@ -117,6 +118,8 @@ def context(admin: ConsoleAdmin, request: HttpRequest) -> dict[str, Any]:
         "other_positions": max(len(live.counts) - _POSITIONS_SHOWN, 0),
         "failures": _failures(admin, stats, in_window),
         "other_failures": max(len(stats.failures) - _ROWS_SHOWN, 0),
+        "other_steps": max(len(slowest) - _ROWS_SHOWN, 0),
+        "other_failing": max(len(failing) - _ROWS_SHOWN, 0),
         "slowest": slowest[:_ROWS_SHOWN],
         "failing": failing[:_ROWS_SHOWN],
         "list_url": links.workflows(site, name=name),

@@ -28,6 +28,7 @@ _CALLS = {
     causes.Results.code: StepName.RESULT,
     causes.Event.code: StepName.GET_EVENT,
     causes.StreamValue.code: StepName.READ_STREAM,
+    causes.MapItems.code: StepName.MAP,
     causes.Answer.code: StepName.ASK,
 }
 
@@ -39,9 +40,11 @@ def badge(position: Position) -> display.Badge:
 
 
 def waits_for(position: Position) -> str:
+    step = step_words.bold(position.subject)
     if position.wait == causes.NextAttempt.code:
-        step = step_words.bold(position.subject)
         return step_words.sentence(_("Waiting to try the step %(step)s again"), step=step)
+    if position.wait == causes.QueuedStep.code:
+        return step_words.sentence(_("Waiting for the step %(step)s, on its queue"), step=step)
     if call := _CALLS.get(position.wait):
         return step_words.title(call, position.subject or None, waiting=True)
     return ""

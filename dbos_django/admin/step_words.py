@@ -70,6 +70,13 @@ _WAITS = {
         gettext_lazy("Waiting for a stream"),
         gettext_lazy("Waiting for the stream %(name)s"),
     ),
+    StepName.MAP: Words(
+        Kind.WAIT,
+        gettext_lazy("Ran a map"),
+        gettext_lazy("Ran %(name)s for each item"),
+        gettext_lazy("Running a map"),
+        gettext_lazy("Running %(name)s for each item"),
+    ),
     StepName.ASK: Words(
         Kind.WAIT,
         gettext_lazy("Asked a workflow, and waited for its answer"),

@@ -1,6 +1,5 @@
 """Reads a workflow's input and result, and serves the page and the download of one long value."""
 
-import inspect
 import json
 from collections.abc import Mapping
 from contextlib import suppress
@@ -12,6 +11,7 @@ from django.utils.http import content_disposition_header
 from django.utils.text import slugify
 from django.utils.translation import gettext as _
 
+from .. import signatures
 from ..engine import definitions
 from ..errors import SerializationError
 from ..models import (
@@ -75,7 +75,9 @@ def _split(name: str | None, envelope: object) -> list[tuple[str, object]] | Non
     found = definitions.workflows.get(name or "")
     parameters = []
     if found:
-        parameters = [*inspect.signature(found.fn).parameters.values()][found.supplied_parameters :]
+        parameters = [*signatures.signature(found.fn).parameters.values()][
+            found.supplied_parameters :
+        ]
     names = [p.name for p in parameters if p.kind <= p.POSITIONAL_OR_KEYWORD]
     pairs = list(zip(names, args, strict=False))
     rest = args[len(names) :]

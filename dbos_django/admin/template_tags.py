@@ -23,7 +23,6 @@ register.filter("queue_badge", lambda queue: display.queue_badge(queue).html())
 register.filter("queue_depth", display.queue_depth)
 register.filter("queue_problem", display.queue_problem)
 register.filter("counted", counted)
-register.filter("undo_badge", lambda row: display.undo_badge(row).html())
 register.filter("quoted", links.quote)
 
 _TABS = ["WorkflowStatus", "QueueState", "Schedule", "Worker"]

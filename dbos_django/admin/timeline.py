@@ -5,6 +5,7 @@
 
 import re
 from dataclasses import dataclass, field
+from itertools import pairwise
 from typing import Any, NamedTuple
 
 from django.db.models import Case, F, Max, Q, QuerySet, TextField, Value, When, Window
@@ -14,6 +15,8 @@ from django.utils.translation import gettext as _
 
 from .. import causes
 from ..errors import WaitTimeout
+from ..inspection import maps
+from ..inspection.maps import MapSummary
 from ..models import (
     Notification,
     OperationOutput,
@@ -87,14 +90,21 @@ class Step:
     error: ErrorRecord | None = None
     child_id: str | None = None
     child: WorkflowStatus | None = None
+    #: For a map or a step on a queue, the ``call_id`` of the children that do its work.
+    call_id: str | None = None
+    map: MapSummary | None = None
 
     @property
     def is_built_in(self) -> bool:
         return self.name.startswith(BUILT_IN)
 
     @property
+    def starts_child(self) -> bool:
+        return bool(self.id and self.child_id and not self.call_id and not self.is_built_in)
+
+    @property
     def title(self) -> SafeString:
-        if self.id and self.child_id and not self.is_built_in:
+        if self.starts_child:
             return step_words.sentence(_("Started %(name)s"), name=step_words.bold(self.name))
         return step_words.title(self.name, self.subject, waiting=self.waiting)
 
@@ -123,12 +133,8 @@ class Timeline:
         now: int,
         can_view_payloads: bool,
     ) -> None:
-        self.row, self.can_view_payloads, self._visible, self._now = (
-            row,
-            can_view_payloads,
-            visible,
-            now,
-        )
+        self.row, self.can_view_payloads = row, can_view_payloads
+        self._visible, self._now = visible, now
         self._end = now if row.status in LIVE else row.completed_at or row.updated_at
         self._checkpoints = OperationOutput.objects.filter(workflow_uuid=row.pk)
         self._attempts = StepAttempt.objects.filter(workflow_uuid=row.pk)
@@ -152,8 +158,17 @@ class Timeline:
                 found["function_id"], Step(found["function_id"], found["function_name"])
             )
             self._add_attempt(step, found)
+        # A gather's wait is recorded at its first step id, and its failure at that of the child.
+        for step, following in pairwise(sorted(steps.values(), key=lambda step: step.id or 0)):
+            if (
+                step.name == following.name == StepName.RESULT
+                and following.failed
+                and not step.finished
+            ):
+                del steps[step.id]
         ordered = [steps[id] for id in sorted(steps)]
         self._add_subjects(steps)
+        self._add_maps(steps)
         self._add_children(ordered)
         if self.row.status == Status.PENDING and self.page == self.pages:
             self._add_running(ordered)
@@ -178,7 +193,7 @@ class Timeline:
         )
         return latest.values(
             *("function_id", "function_name", "attempt", "serialization"),
-            *("started_at_epoch_ms", "completed_at_epoch_ms", "due_at_epoch_ms"),
+            *("started_at_epoch_ms", "completed_at_epoch_ms", "due_at_epoch_ms", "call_id"),
             error_text=payloads.truncated_error() if self.can_view_payloads else Value(""),
         )
 
@@ -222,6 +237,9 @@ class Timeline:
         number, start = found["attempt"], found["started_at_epoch_ms"]
         end, due = found["completed_at_epoch_ms"] or start, found["due_at_epoch_ms"]
         if number == 0:  # Attempt 0 records a wait, not a try of a step.
+            step.call_id = found["call_id"]
+            if step.call_id and step.name != StepName.MAP:
+                step.child_id = step.call_id
             if not step.finished:
                 self._add_wait(step, start, due)
             return
@@ -268,13 +286,25 @@ class Timeline:
             steps[position].subject = subject
         # The row's cause describes all of its waits together, so it can name only a single one.
         waits = [step for step in steps.values() if step.waiting and not step.finished]
-        if len(waits) == 1 and (cause := self.row.current_cause):
+        if len(waits) == 1 and not waits[0].call_id and (cause := self.row.current_cause):
             fields = vars(cause)
             waits[0].subject = fields.get("topic") or fields.get("key")
             if isinstance(cause, causes.Several) or fields.get("count", 1) > 1:
                 waits[0].note = " · ".join(filter(None, [str(cause), waits[0].note]))
             else:
                 waits[0].child_id = fields.get("workflow")
+
+    def _add_maps(self, steps: dict[int, Step]) -> None:
+        if not any(step.name == StepName.MAP for step in steps.values()):
+            return
+        for summary in maps.summaries(self.row.pk):
+            if step := steps.get(summary.step):
+                counts = {
+                    key: display.number(getattr(summary, key))
+                    for key in ("done", "failed", "total")
+                }
+                step.map, step.subject = summary, summary.name
+                step.note = _("%(done)s of %(total)s done, %(failed)s failed") % counts
 
     def _add_children(self, steps: list[Step]) -> None:
         children = self._visible.in_bulk([step.child_id for step in steps if step.child_id])
@@ -283,7 +313,7 @@ class Timeline:
             if step.child_id is None:
                 continue
             step.child = child = children.get(step.child_id)
-            if not step.is_built_in:
+            if step.starts_child:
                 starts[step.child_id] = step
                 if child and not step.reused:
                     step.bars = [workflow_bar(child, self._now)]

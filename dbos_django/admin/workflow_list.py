@@ -21,10 +21,11 @@ RECENT_LIMIT = 50_000
 #: The query parameter that makes the list search older workflows too.
 SEARCH_ALL = "deep"
 # With one of these, an index finds all matches, however old.
-_INDEXED_FILTERS = {"parent_workflow_id", "forked_from", "attribute"}
+_INDEXED_FILTERS = {"parent_workflow_id", "call_id", "forked_from", "attribute"}
 #: The filters that are set by links on other pages and have no place in the sidebar.
 LINK_FILTERS = {
     "parent_workflow_id": _("Children of"),
+    "call_id": _("Items of the map"),
     "forked_from": _("Forks of"),
     "error_type": _("Exception"),
     "failed_step": _("Failed in"),

@@ -3,7 +3,7 @@
 from collections.abc import Callable
 from typing import NamedTuple
 
-from ..models import OperationOutput, WorkflowStatus
+from ..models import OperationOutput, StepAttempt, WorkflowStatus
 from ..status import Status, StepName
 from . import stuck
 
@@ -61,4 +61,17 @@ def _hop(row: WorkflowStatus) -> Hop:
     if found is None:
         return Hop(row, step_name=row.failed_step)
     position, name, child = found
-    return Hop(row, position, name, child if name in (StepName.RESULT, StepName.SELECT) else None)
+    if name not in (StepName.RESULT, StepName.SELECT):
+        child = _child_that_did_the_work(row, position)
+    return Hop(row, position, name, child)
+
+
+def _child_that_did_the_work(row: WorkflowStatus, position: int) -> str | None:
+    """Returns the job of a failed step on a queue, or the first failed item of a map."""
+    if not (awaited := (row.failure or {}).get("awaited")):
+        return None
+    call = StepAttempt.objects.filter(workflow_uuid=row.pk, function_id=position, attempt=0)
+    children = WorkflowStatus.objects.filter(
+        pk__in=awaited[:100], call_id__in=call.values("call_id")
+    )
+    return children.order_by("position").values_list("pk", flat=True).first()

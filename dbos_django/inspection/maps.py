@@ -5,7 +5,7 @@ from typing import NamedTuple
 
 from ..db.django_connection import DjangoConnection
 from ..db.statements import CALL_STATE, Database, Statement
-from ..status import Reason, Status
+from ..status import LIVE, Reason, Status
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -33,14 +33,14 @@ class MapSummary(NamedTuple):
     failed: int
 
 
-def _count(*states: str) -> str:
+def _items(map_id: str, *states: str) -> str:
     return f"""
-        SELECT count(*) FROM dbos_workflow_status
-        WHERE call_id = m.id AND {CALL_STATE} IN ({", ".join(f"'{state}'" for state in states)})
+        FROM dbos_workflow_status
+        WHERE call_id = {map_id} AND {CALL_STATE} IN ({", ".join(f"'{each}'" for each in states)})
     """
 
 
-_FAILED = _count(
+_FAILED = (
     Status.ERROR,
     Status.MAX_RECOVERY_ATTEMPTS_EXCEEDED,
     Status.CANCELLED,
@@ -53,7 +53,8 @@ _SUMMARIES = Statement(
     "map_summaries",
     f"""
     SELECT m.id, a.function_id, m.name, m.on_error, m.is_over, m.total,
-        ({_count(Status.SUCCESS)}), ({_FAILED})
+        (SELECT count(*) {_items("m.id", Status.SUCCESS)}),
+        (SELECT count(*) {_items("m.id", *_FAILED)})
     FROM dbos_maps m, LATERAL (
         SELECT function_id FROM dbos_step_attempts WHERE call_id = m.id LIMIT 1
     ) a
@@ -66,6 +67,25 @@ _SUMMARIES = Statement(
 def summaries(id: str, db: Database | None = None) -> list[MapSummary]:
     """Describes each of a workflow's maps, in the order of the calls."""
     return [MapSummary(*row) for row in (db or DjangoConnection()).run(_SUMMARIES, id=id)]
+
+
+# Each part is one range of the index on a call's children, so the size of the map does not matter.
+_FIRST_ITEMS = Statement(
+    "first_map_items",
+    " UNION ALL ".join(
+        f"(SELECT {rank}, position, workflow_uuid {_items('%(id)s::text', state)} "
+        "ORDER BY position LIMIT %(limit)s::int)"
+        for rank, state in enumerate(
+            [*_FAILED, *LIVE, Status.SUCCESS, Reason.AWAITING_TURN, Reason.WITHDRAWN]
+        )
+    )
+    + " ORDER BY 1, 2 LIMIT %(limit)s::int",
+)
+
+
+def first_items(map_id: str, limit: int) -> list[str]:
+    """Returns the ids of a few of a map's items: failed ones first, then those in progress."""
+    return [id for *_, id in DjangoConnection().run(_FIRST_ITEMS, id=map_id, limit=limit)]
 
 
 def progress(db: Database, id: str) -> MapProgress | None:

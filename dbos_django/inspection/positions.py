@@ -16,7 +16,7 @@ from .function_stats import sample
 SAMPLE_SIZE = 10_000
 #: These have no history to look at, however many they are.
 _NOT_BEGUN = (Q(status=Status.ENQUEUED) | Q(status=Status.DELAYED)) & Q(
-    started_at_epoch_ms=None, forked_from=None, claims=0, reason=None
+    started_at_epoch_ms=None, forked_from=None, claims=0
 )
 BLOCKED = "blocked"
 
@@ -44,7 +44,7 @@ def _columns() -> dict[str, Any]:
     own = history.exclude(function_name__startswith=BUILT_IN).order_by("-function_id")
     latest = Subquery(own.values("function_name")[:1])
     waiting = Q(status=Status.SUSPENDED, reason=Reason.WAITING)
-    fields = ("topic", "key", "step", "parts__0__topic")
+    fields = ("topic", "key", "step", "name", "parts__0__topic")
     return {
         "at_state": _text(Case(When(stuck.BLOCKED, then=Value(BLOCKED))), "status"),
         "at_after": _text(Case(When(_NOT_BEGUN, then=Value("", TextField())), default=latest)),

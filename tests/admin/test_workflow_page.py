@@ -14,7 +14,7 @@ from dbos_django import testing
 from dbos_django.admin import step_tree, step_words, timeline
 from dbos_django.models import Notification, WorkflowStatus
 from dbos_django.status import StepName
-from tests.support.admin import family, link, pay, press, ran, staff, text, url, waiter
+from tests.support.admin import family, link, listed, pay, press, ran, staff, text, url, waiter
 from tests.support.common import book, mark, note
 
 pytestmark = pytest.mark.django_db
@@ -53,6 +53,29 @@ def late_child():
     for _ in range(2):
         note("before")
     return family.using(id="child")(0)
+
+
+@dbos.step(name="page.even", queue="default")
+def even(number):
+    if number % 2:
+        raise ValueError(number)
+
+
+@dbos.transaction(name="page.spawn")
+def spawn():
+    waiter.using(id="spawned").start()
+
+
+@dbos.workflow(name="page.fan_out")
+def fan_out(on_error):
+    spawn()
+    even(0)
+    dbos.map(even, [0, 2, 3], on_error=on_error)
+
+
+@dbos.workflow(name="page.gathers")
+def gathers():
+    dbos.gather([waiter.start(), family.start(0)])
 
 
 def rows(page, folded=False):
@@ -119,6 +142,31 @@ def test_the_page_opens_where_the_failure_is_and_a_child_opens_from_any_page(
     monkeypatch.setattr(timeline, "PAGE_SIZE", 3)
     ran(late_child, "l")
     assert list(rows(admin_client.get(url("l")))) == ["4", "4-1"]
+
+
+def test_maps_queued_steps_and_the_children_of_steps_open_too(admin_client):
+    def titles(**query):
+        return list(rows(admin_client.get(url("held", **query))).values())
+
+    ran(fan_out, "held", "hold")
+    page = admin_client.get(url("held"))
+    assert "2 of 3 done, 1 failed" in text(page, "step-3")
+    running = "Running page.even for each item"
+    assert titles() == ["page.spawn", "page.even", running, *["page.even"] * 3, "console.waiter"]
+    assert "Failed" in text(page, f"step-{list(rows(page))[3]}")
+    assert len(listed(admin_client, link(page, "List all the items"))) == 3
+    assert titles(open=f"2,{list(rows(page))[-1]}")[2:] == [
+        "page.even", running, "console.waiter", "note", "Waiting for the message go",
+    ]  # fmt: skip
+    assert running in text(admin_client.get(url(None, "function", name=fan_out.name)))
+    WorkflowStatus.objects.all().delete(), ran(fan_out, "raised", "raise")
+    item = WorkflowStatus.objects.get(status="ERROR", name="page.even")
+    assert f"began in the step page.even of {item.pk}" in text(admin_client.get(url("raised")))
+
+
+def test_a_failed_gather_leaves_no_wait_behind(admin_client):
+    ran(gathers, "g")
+    assert list(rows(admin_client.get(url("g")))) == ["1", "2", "2-1", "4"]
 
 
 def test_the_address_says_which_children_are_open(admin_client, monkeypatch):
