@@ -13,7 +13,7 @@ from typing import Any
 
 from .. import causes
 from ..errors import LimitExceeded, UsageError
-from . import error_results, forced_unwind, suspending
+from . import async_generators, error_results, forced_unwind, suspending
 from .body_loop import BodyLoop, Timer
 from .body_tasks import BodyFuture
 from .call_runner import CallRunner
@@ -222,7 +222,16 @@ class BodyScheduler(BodyLoop):
 
     @property
     def _has_returned(self) -> bool:
-        return self._finished is not None and not self.tasks
+        return self._finished is not None and not self.tasks and not self._body.generators
+
+    def run_callbacks(self) -> bool:
+        """Also closes the generators that the body has left, once its last task has ended."""
+        is_quiet = super().run_callbacks()
+        while self._is_closing and not self.tasks and self._body.generators:
+            for generator, context in async_generators.take_unfinished(self._body):
+                context.run(self.create_task, generator.aclose(), None, None)
+            is_quiet = super().run_callbacks()
+        return is_quiet
 
     def _turn(self) -> None:
         self.is_turning = True
@@ -283,16 +292,33 @@ class BodyScheduler(BodyLoop):
             position, kind, subject, _ = journal.ahead[0]
             while run.next_id < position and run.next_id in run.history.superseded:
                 run.next_id += 1
-            if position > run.next_id:
-                break
-            if kind == "timer" and subject in self.timers:
+            is_reached = position <= run.next_id
+            if is_reached and kind == "timer" and subject in self.timers:
                 return self.timers[subject]
-            if kind == "call" and (call := self._calls.get(subject)) is not None:
+            if is_reached and kind == "call" and (call := self._calls.get(subject)) is not None:
                 self._runner.start(call)
                 # If its checkpoint is gone, it may have to wait for what the other calls will do.
                 if call.is_done or not suspending.is_in_long_wait(run, call):
                     return call
+            elif (call := self._once_alone()) is not None:
+                journal.insert(Entry(run.next_id, "call", call.id))
+                return call
+            elif not is_reached:
+                break
             journal.skip()
+        return None
+
+    def _once_alone(self) -> PendingCall | None:
+        """Returns a recorded call that has no entry, because nothing else was pending back then.
+
+        Something is now, after a retry or a deploy.
+        """
+        runner = self._runner
+        for call in self._calls.values():
+            if not self._journal.expects(call.id) and call.is_recorded:
+                runner.start(call)
+                if call.is_done or call in runner.catching_up:
+                    return call
         return None
 
     def _first_arrival(self) -> PendingCall | Timer | None:
@@ -300,9 +326,9 @@ class BodyScheduler(BodyLoop):
         run, call, timer = self._run, self._runner.first_finished(self._calls), self.next_timer()
         if timer is None:
             return call
-        if run.host.dry:
-            # No time passes here. But a history that goes on has got past the timer.
-            goes_on = run.next_id <= run.furthest_recorded and not self._runner.catching_up
+        # A history that goes on has got past the timer, if nothing else could have continued it.
+        goes_on = run.next_id <= run.furthest_recorded and not self._runner.catching_up
+        if run.host.dry or (goes_on and not self._calls):
             return call or (timer if goes_on else None)
         if timer.due > run.now() or (call is not None and (call.ready_at or 0) <= timer.due):
             return call
@@ -365,6 +391,7 @@ class BodyScheduler(BodyLoop):
         self.run_callbacks()
         while not self._has_returned and self._cancels < _MAX_CANCELS:
             self._cancels += 1
+            self._is_closing = self._finished is not None
             for task in [*self.tasks, *[self._body.main] * (self._finished is None)]:
                 task.cancel()
             self.run_callbacks()

@@ -88,6 +88,7 @@ class StartOrder:
         rank = fingerprint(coroutine.__qualname__, *values)
         identities = [rank if type(v) in (int, float, str, bytes) else id(v) for v in values]
         if self._arguments.setdefault(rank, identities) != identities:
+            coroutine.close()
             raise UsageError(
                 f"A replay could not tell these calls of {coroutine.__qualname__} apart. Give "
                 "asyncio.as_completed() a list, and not a generator or a set."

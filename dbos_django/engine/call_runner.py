@@ -39,7 +39,8 @@ class CallRunner:
     def add(self, call: PendingCall) -> None:
         """Queues a call that the body has awaited."""
         call.needs_saved = self._journal.changes
-        (self._recorded if call.id in self._run.history.steps else self._new).append(call)
+        call.is_recorded = call.id in self._run.history.steps
+        (self._recorded if call.is_recorded else self._new).append(call)
 
     @property
     def has_unstarted(self) -> bool:
@@ -58,7 +59,7 @@ class CallRunner:
         history = self._run.history
         if call.is_started or call.is_cancelled:
             return True
-        is_recorded = call.id in history.steps
+        is_recorded = call.is_recorded
         if not is_recorded:
             if self.holder is not None and (self.holder.is_barrier or call.is_barrier):
                 return False

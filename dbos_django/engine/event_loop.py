@@ -13,6 +13,7 @@ from contextvars import Context
 from typing import Any, TypeVar
 
 from ..errors import UsageError
+from . import async_generators
 from .body_tasks import BodyTask
 from .pending_calls import current_body
 from .scope import RunningStep, current
@@ -50,6 +51,14 @@ def _only_outside_bodies(name: str) -> Callable[..., Any]:
 
 class WorkflowLoop(_Base):
     """The event loop of a process that runs workflows."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self.call_soon(async_generators.install_hooks)  # Before the first task.
+
+    def run_forever(self) -> None:
+        self.call_soon(async_generators.install_hooks)  # Each call replaces the hooks.
+        super().run_forever()
 
     def call_soon(self, callback: Any, *args: Any, context: Context | None = None) -> Any:  # type: ignore[override]
         body = current_body.get() if context is None else context.get(current_body)

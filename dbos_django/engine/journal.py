@@ -51,6 +51,7 @@ class Journal:
         self.entries: list[Entry] = []
         #: The calls and timers that have yet to be replayed, in order.
         self.ahead = deque(entry for entry in recorded if entry.kind in ("call", "timer"))
+        self._calls = {entry.subject for entry in self.ahead if entry.kind == "call"}
         self._readings = {entry.subject: entry for entry in recorded if entry.kind == "clock"}
         #: The last time that the workflow was retried, forked or rewound.
         self.restarted_at = max((e.value for e in recorded if e.kind == "restart"), default=0)
@@ -83,6 +84,17 @@ class Journal:
     def follow(self) -> None:
         """Notes that the next recorded entry has been replayed."""
         self.entries.append(self.ahead.popleft())
+
+    def expects(self, step_id: int) -> bool:
+        """Returns whether an earlier run recorded when it handed over this call's result."""
+        return step_id in self._calls
+
+    def insert(self, entry: Entry) -> None:
+        """Puts an entry before those that have yet to be replayed."""
+        self.ahead.appendleft(entry)
+        self._calls.add(entry.subject)
+        self._must_rewrite = True
+        self.changes += 1
 
     def skip(self) -> None:
         """Drops the next recorded entry, which is about something that the code no longer does."""

@@ -44,6 +44,7 @@ class PendingCall:
     future: asyncio.Future[None]
     context: Context
     turn = 0
+    is_recorded = False
     #: How many of the journal's changes must be saved before it starts.
     needs_saved = 0
 
@@ -95,6 +96,8 @@ class AsyncBody:
         self.main: asyncio.Task[Any] = main
         #: The calls that have a step id and have not been awaited yet.
         self.unawaited: dict[int, PendingCall] = {}
+        #: See ``async_generators``.
+        self.generators: dict[int, tuple[Callable[[], Any], Context]] = {}
 
     def scheduled(self) -> Any:
         """Returns the scheduler, and creates it if there is none."""

@@ -127,7 +127,7 @@ async def _run_body(run: WorkflowRun, args: Any, kwargs: dict[str, Any]) -> RunR
     current.reset(token)
     if run.calls_after_end:
         forced_unwind.stop()
-    scheduler = run.scheduler
+    scheduler = concurrent.scheduled() if concurrent and concurrent.generators else run.scheduler
     if scheduler is not None:
         run.in_body = True  # The tasks that it has left are still part of the body.
         await scheduler.finish()

@@ -22,11 +22,14 @@ import dbos_django as dbos
 from dbos_django import serialization
 from dbos_django.engine.run_results import Released, Succeeded
 from dbos_django.inspection import export
-from dbos_django.models import Notification
+from dbos_django.models import JournalRow, Notification
 from dbos_django.testing.driving import Driver
 from dbos_django.testing.host import InlineHost
+from tests.support.common import wait_until
 
 MESSAGES = 3
+SWAPPED = "A call got the result of another"
+SEEDS = range(int(os.environ.get("DBOS_PROGRAMS", "8")))
 LEAVES = ["step"] * 5 + ["fail", "sync", "sleep", "nap", "recv", "recv", "child", "clock", "select"]
 BRANCHES = ["sequence", "gather", "group", "race", "completed", "anyio", "pipeline"]
 WRAPPERS = ["wait_for", "timeout", "move_on", "shield", "lock", "cleanup", "background"]
@@ -70,7 +73,8 @@ def child(digest):
 
 
 class Interpreter:
-    def __init__(self):
+    def __init__(self, long):
+        self.long = long
         self.notes, self.received, self.mutex, self.left = [], [], asyncio.Lock(), []
 
     @property
@@ -90,7 +94,8 @@ class Interpreter:
 
     async def own_result(self, fn):
         digest = self.digest
-        assert await fn(digest) == digest
+        if await fn(digest) != digest:
+            self.notes.append(SWAPPED)
 
     async def step(self):
         await self.own_result(echo)
@@ -108,13 +113,13 @@ class Interpreter:
         await asyncio.sleep(0.002)
 
     async def nap(self):
-        await dbos.asleep(30)
+        await dbos.asleep(self.long)
 
     async def clock(self):
         return asyncio.get_running_loop().time()
 
     async def recv(self):
-        if (message := await dbos.arecv(timeout=60, default=None)) is not None:
+        if (message := await dbos.arecv(timeout=2 * self.long, default=None)) is not None:
             self.received.append(message)
         return message
 
@@ -168,7 +173,7 @@ class Interpreter:
 
     async def timeout(self, branch):
         with suppress(TimeoutError):
-            async with asyncio.timeout(10):
+            async with asyncio.timeout(self.long / 3):
                 return await branch()
 
     async def move_on(self, branch):
@@ -195,8 +200,8 @@ class Interpreter:
 
 
 @dbos.workflow
-async def interpret(program):
-    interpreter = Interpreter()
+async def interpret(program, long=30):
+    interpreter = Interpreter(long)
     await interpreter.guarded(lambda: interpreter.run(program, "0"))
     return interpreter.notes, interpreter.received
 
@@ -221,15 +226,20 @@ class CrashingHost(InlineHost):
 
 def check(handle):
     notes, received = handle.result(0)
+    assert SWAPPED not in notes
     assert {key: seen for key, seen in digests.items() if len(seen) > 1} == {}
     replayed = export.replay_exported(export.export(handle.id))
     assert isinstance(replayed, Succeeded), replayed
     assert serialization.load(*replayed.output)[0] == notes
+    return received
+
+
+def check_messages(handle, received):
     taken = Notification.objects.filter(destination_uuid=handle.id, consumed=True).count()
     assert received == list(range(taken)), "A message was lost"
 
 
-@pytest.mark.parametrize("seed", range(int(os.environ.get("DBOS_PROGRAMS", "12"))))
+@pytest.mark.parametrize("seed", SEEDS)
 def test_a_concurrent_program_replays_after_a_crash_at_any_point(db, seed):
     program = generate(random.Random(seed), 3)
     timings.seed(seed)
@@ -239,7 +249,36 @@ def test_a_concurrent_program_replays_after_a_crash_at_any_point(db, seed):
             handle, host = interpret.start(program), CrashingHost(crash_at)
             dbos.send_many([(handle.id, number) for number in range(MESSAGES)])
             Driver(host).finish(handle)
-            check(handle)
+            check_messages(handle, check(handle))
             transaction.set_rollback(True)
         if host.points < crash_at:
             break
+
+
+@pytest.mark.parametrize("seed", SEEDS)
+def test_a_concurrent_program_can_be_forked_or_rewound_at_any_step(db, seed):
+    timings.seed(seed)
+    source = interpret.start(generate(random.Random(-seed - 1), 3))
+    dbos.send_many([(source.id, number) for number in range(MESSAGES)])
+    Driver().finish(source)
+    last = max((step.function_id for step in source.steps()), default=1)
+    for restart, step in [
+        *((dbos.fork, n) for n in range(1, last + 2)),
+        (dbos.rewind, last // 2 + 1),
+    ]:
+        digests.clear()
+        handle = restart(source.id, step)
+        Driver().finish(handle)
+        check(handle)
+
+
+def test_concurrent_programs_replay_when_their_commits_are_grouped(start_worker):
+    handles = interpret.start_many((generate(random.Random(seed), 3), 0.3) for seed in range(60))
+    dbos.send_many([(handle.id, number) for handle in handles for number in range(MESSAGES)])
+    first = start_worker()
+    wait_until(JournalRow.objects.filter(number=3).exists)
+    first.stop()
+    start_worker()
+    dbos.gather(handles, timeout=60)
+    for handle in handles:
+        check_messages(handle, check(handle))

@@ -64,6 +64,7 @@ _ORPHANS = " UNION ALL ".join(
     for table in (
         "dbos_operation_outputs",
         "dbos_step_attempts",
+        "dbos_journal",
         "dbos_workflow_input",
         "dbos_workflow_output",
     )
