@@ -12,12 +12,12 @@ from django.db import connection
 
 import dbos_django as dbos
 from dbos_django import testing
+from dbos_django.db import clock
 from dbos_django.engine import journal
 from dbos_django.engine.run_results import Released
-from dbos_django.db import clock
 from dbos_django.inspection import export
-from dbos_django.observability.logs import WorkflowFilter
 from dbos_django.models import JournalRow, OperationOutput
+from dbos_django.observability.logs import WorkflowFilter
 from dbos_django.testing.driving import Driver
 from dbos_django.testing.host import InlineHost
 from tests.support.common import marks, note, row, step_names
@@ -217,7 +217,7 @@ def test_coroutines_that_a_replay_could_not_tell_apart_are_refused():
     async def ambiguous():
         return [await one for one in asyncio.as_completed(branch(object()) for _ in range(2))]
 
-    with pytest.raises(dbos.UsageError, match="Give asyncio.as_completed.. a list"):
+    with pytest.raises(dbos.UsageError, match=r"Give asyncio\.as_completed\(\) a list"):
         testing.run(ambiguous)
 
 
