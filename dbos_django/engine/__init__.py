@@ -10,7 +10,8 @@ built from its ``read``, ``write`` and ``wait``.
 - History and replay: ``checkpoints``, ``large_reads``, ``fingerprints`` and ``dry_run``.
 - Waits: ``waiting``, ``suspending``, ``shared_poller`` and ``wakeups``.
 - Async workflows: ``event_loop``, ``pending_calls``, and for tasks and timers ``body_scheduler``,
-  ``body_loop``, ``body_tasks``, ``async_generators``, ``call_runner``, ``journal`` and ``turns``.
+  ``arrivals``, ``body_loop``, ``body_tasks``, ``async_generators``, ``call_runner``, ``journal``
+  and ``turns``.
 - Refusing code that would not replay the same way: ``guards`` and ``thread_origins``.
 - The end of a run: ``error_results``, ``failure_log``, ``forced_unwind``, ``endings``, ``releases``
   and ``reporting``.

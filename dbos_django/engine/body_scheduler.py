@@ -14,10 +14,10 @@ from typing import Any
 from .. import causes
 from ..errors import LimitExceeded, UsageError
 from . import async_generators, error_results, forced_unwind, suspending
+from .arrivals import Arrival, Arrivals, open_journal
 from .body_loop import BodyLoop, Timer
 from .body_tasks import BodyFuture
 from .call_runner import CallRunner
-from .journal import Entry, Journal
 from .pending_calls import AsyncBody, PendingCall, current_body
 from .run import MAX_STEPS, WorkflowRun
 from .run_results import Failed, Interrupt, Released, RunResult, Succeeded, Suspended, WaitCondition
@@ -42,12 +42,13 @@ class BodyScheduler(BodyLoop):
         run: WorkflowRun = body.run
         self._run = run
         self._body: AsyncBody = body
-        self._journal = journal = _open_journal(run)
+        self._journal = journal = open_journal(run)
         self._runner = runner = CallRunner(run, journal, self._advance_soon)
         self.start_beside, self.hold = runner.start_beside, runner.hold
         self.release = runner.release
-        #: The calls that the body is awaiting, by step id.
-        self._calls: dict[int, PendingCall] = {}
+        self._arrivals = Arrivals(run, self, journal, runner)
+        self._calls = self._arrivals.calls
+        #: The calls whose results the body will never get.
         self._dropped: list[PendingCall] = []
         self._turns = Turns()
         #: What the clock says in this turn, once it has been read.
@@ -199,7 +200,11 @@ class BodyScheduler(BodyLoop):
         try:
             if self.is_turning:
                 self._turn()
-            while run.result is None and not self._is_closed and self._hand_over_next():
+            while run.result is None and not self._has_returned:
+                # Replaying a call can end the run.
+                if (arrival := self._arrivals.take()) is None or run.result is not None:
+                    break
+                self._hand_over(arrival)
                 self._turn()
         except Interrupt:
             pass
@@ -251,92 +256,7 @@ class BodyScheduler(BodyLoop):
             self._poll_timer = self.call_at(self.time() + pause, int, (), None)
         self.is_turning = False
 
-    def _hand_over_next(self) -> bool:
-        """Hands the next arrival to the body. Returns False if there is none yet."""
-        journal, runner, calls = self._journal, self._runner, self._calls
-        if self._has_returned:
-            return False
-        if len(calls) == 1 and not self.timers:
-            (call,) = calls.values()
-            runner.start_recorded()
-            runner.start_new()
-            if not call.is_done or runner.holder is not None:
-                return False
-            runner.forget_finished()
-            if journal.ahead and journal.ahead[0].subject == call.id:
-                journal.follow()
-            return self._hand_over(call)
-        if (recorded := self._next_recorded()) is not None:
-            if isinstance(recorded, PendingCall) and not recorded.is_done:
-                return False
-            journal.follow()
-            return self._hand_over(recorded)
-        runner.start_recorded()
-        arrival = self._first_arrival()
-        if arrival is None or not journal.ahead:
-            runner.start_new()
-        is_held_back = bool(runner.catching_up) or runner.holder is not None
-        if arrival is None or (is_held_back and not getattr(arrival, "has_message", False)):
-            return False
-        if isinstance(arrival, Timer):
-            self._run.may_work()  # A body with only timers must also notice a shutdown.
-            journal.add(Entry(self._run.next_id, "timer", arrival.name))
-        else:
-            journal.add(Entry(self._run.next_id, "call", arrival.id))
-        return self._hand_over(arrival)
-
-    def _next_recorded(self) -> PendingCall | Timer | None:
-        """Returns the arrival that the journal has next, if the body has reached that point."""
-        run, journal = self._run, self._journal
-        while journal.ahead:
-            position, kind, subject, _ = journal.ahead[0]
-            while run.next_id < position and run.next_id in run.history.superseded:
-                run.next_id += 1
-            is_reached = position <= run.next_id
-            if is_reached and kind == "timer" and subject in self.timers:
-                return self.timers[subject]
-            if is_reached and kind == "call" and (call := self._calls.get(subject)) is not None:
-                self._runner.start(call)
-                # If its checkpoint is gone, it may have to wait for what the other calls will do.
-                if call.is_done or not suspending.is_in_long_wait(run, call):
-                    return call
-            elif (call := self._once_alone()) is not None:
-                journal.insert(Entry(run.next_id, "call", call.id))
-                return call
-            elif not is_reached:
-                break
-            journal.skip()
-        return None
-
-    def _once_alone(self) -> PendingCall | None:
-        """Returns a recorded call that has no entry, because nothing else was pending back then.
-
-        Something is now, after a retry or a deploy.
-        """
-        runner = self._runner
-        for call in self._calls.values():
-            if not self._journal.expects(call.id) and call.is_recorded:
-                runner.start(call)
-                if call.is_done or call in runner.catching_up:
-                    return call
-        return None
-
-    def _first_arrival(self) -> PendingCall | Timer | None:
-        """Returns the arrival that has been ready for longest."""
-        run, call, timer = self._run, self._runner.first_finished(self._calls), self.next_timer()
-        if timer is None:
-            return call
-        # A history that goes on has got past the timer, if nothing else could have continued it.
-        goes_on = run.next_id <= run.furthest_recorded and not self._runner.catching_up
-        if run.host.dry or (goes_on and not self._calls):
-            return call or (timer if goes_on else None)
-        if timer.due > run.now() or (call is not None and (call.ready_at or 0) <= timer.due):
-            return call
-        return timer
-
-    def _hand_over(self, arrival: PendingCall | Timer) -> bool:
-        if self._run.result is not None:
-            return False
+    def _hand_over(self, arrival: Arrival) -> None:
         self.is_turning, self._reading = True, None
         self._lingers_until = 0
         if isinstance(arrival, Timer):
@@ -347,7 +267,6 @@ class BodyScheduler(BodyLoop):
             del self._calls[arrival.id]
             if not arrival.future.done():
                 arrival.future.set_result(None)
-        return True
 
     # Waiting and ending
 
@@ -373,7 +292,8 @@ class BodyScheduler(BodyLoop):
             elif runner.is_saved(self._journal.changes):
                 run.halt(Suspended(conditions))
                 return
-        # While calls hold an overdue timer back, it is they that report the next change.
+        # While calls hold an overdue timer back, it is they that report the next change. A
+        # transaction that holds it back may have to start again, and reports nothing then.
         is_held_back = runner.catching_up or runner.holder or self._journal.ahead
         if seconds < math.inf and (seconds > 0 or not is_held_back or not runner.active):
             self._alarm = self.loop.call_later(max(seconds, 0.001), self._advance_soon)
@@ -411,14 +331,3 @@ class BodyScheduler(BodyLoop):
         for call in self._dropped:
             call.work.close()
         self._finished.set_result(None)
-
-
-def _open_journal(run: WorkflowRun) -> Journal:
-    recorded = run.history.journal
-    if run.host.dry or not recorded:
-        return Journal(recorded)
-    errors = {id for id, (_, outcome) in run.history.steps.items() if outcome.error is not None}
-    journal = Journal.after_retry(recorded, errors | run.replayed_failures)
-    if journal.is_retried or run.claim.fresh:
-        journal.restart(run.now())
-    return journal

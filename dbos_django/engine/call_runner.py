@@ -46,6 +46,11 @@ class CallRunner:
     def has_unstarted(self) -> bool:
         return bool(self._new)
 
+    @property
+    def is_committing(self) -> bool:
+        """Whether a ``@transaction`` step has got too far to be aborted."""
+        return any(call.attempt and call.attempt.is_committing for call in self.active)
+
     def start_recorded(self) -> None:
         while self._recorded:
             self.start(self._recorded.popleft())
