@@ -1,7 +1,7 @@
 """Adds the console to the Django admin: the pages for workflows, queues, schedules and workers.
 
 Each ``*_admin`` module holds one model admin. They build on ``base``, and every change that they
-offer is an ``actions.Action``.
+offer is an ``actions.Action``, which ``confirmation`` carries out.
 """
 
 from django.contrib import admin

@@ -5,20 +5,21 @@ from functools import partial
 from typing import Any, ClassVar
 
 from django.contrib import admin, messages
-from django.contrib.admin import helpers
 from django.core.exceptions import PermissionDenied
 from django.db import transaction
 from django.db.models import QuerySet
 from django.http import HttpRequest, HttpResponse, HttpResponseRedirect
 from django.urls import URLPattern
+from django.utils.translation import gettext as _
 
 from ..conf import config
-from . import once
+from . import display, once
 from .actions import Action
-from .base import ConsoleAdmin
+from .confirmation import Confirmation
+from .selection import SelectionAdmin
 
 
-class ActionAdmin(ConsoleAdmin):
+class ActionAdmin(SelectionAdmin):
     """This model admin lets users change its objects, but only through actions.
 
     For each of its ``action_classes``, a subclass also defines ``bulk_action(...)`` and
@@ -26,8 +27,6 @@ class ActionAdmin(ConsoleAdmin):
     """
 
     action_classes: ClassVar[list[type[Action[Any]]]] = []
-    #: The most objects that one action may change. It locks them all until it commits.
-    max_selection = 25_000
 
     def get_urls(self) -> list[URLPattern]:
         own = [
@@ -59,13 +58,7 @@ class ActionAdmin(ConsoleAdmin):
     ) -> HttpResponse:
         if not all(action.permitted(self, request, obj) for obj in chosen):
             raise PermissionDenied
-        return action(self, request, chosen).respond(back)
-
-    def selection(self, request: HttpRequest, queryset: QuerySet[Any]) -> list[Any]:
-        """Returns the objects that the user picked, including any that have no row yet."""
-        ticked = set(request.POST.getlist(helpers.ACTION_CHECKBOX_NAME))
-        unstored = [obj for obj in self.unstored() if obj.pk in ticked]
-        return [*unstored, *queryset]
+        return Confirmation(self, request, action, chosen, back).respond()
 
 
 def non_atomic(pattern: URLPattern) -> URLPattern:
@@ -77,19 +70,17 @@ def non_atomic(pattern: URLPattern) -> URLPattern:
 def bulk_action(action: type[Action[Any]]) -> Callable[..., HttpResponse]:
     """Makes the entry in a list's action menu. The admin also needs a ``has_<name>_permission``."""
 
-    @admin.action(
-        description=f"{action.label} selected %(verbose_name_plural)s", permissions=[action.name]
-    )
+    @admin.action(description=action.menu_label, permissions=[action.name])
     def run(self: ActionAdmin, request: HttpRequest, queryset: QuerySet[Any]) -> HttpResponse:
         if answer := once.earlier_answer(self, request):
             return answer
         back = request.get_full_path()
         if queryset.order_by()[: self.max_selection + 1].count() > self.max_selection:
-            messages.error(
-                request,
-                f"Nothing was changed: more than {self.max_selection:,} match, which is the limit "
-                "for one action. Narrow the list, by time for example.",
+            refusal = _(
+                "Nothing was changed: more than %(count)s match, which is the limit for one "
+                "action. Narrow the list, by time for example."
             )
+            messages.error(request, display.with_count(refusal, self.max_selection))
             return HttpResponseRedirect(back)
         return self.perform(request, action, self.selection(request, queryset), back)
 

@@ -11,17 +11,21 @@ from typing import Any, ClassVar
 
 from django import forms
 from django.db.models import Q
+from django.utils.translation import gettext, ngettext_lazy
+from django.utils.translation import gettext_lazy as _
 
 from .. import arguments
-from ..errors import InvalidArgument, WrongState
+from ..errors import InvalidArgument
 from ..features.fork import forking, previews, rewinding
 from ..features.fork.restart_points import FromStep, Landmark, RerunOptions
 from ..inspection.stuck import is_blocked
 from ..models import OperationOutput, WorkflowStatus
 from ..status import LIVE
 from . import payloads
-from .actions import SAMPLE_SIZE, ActionResult, ReasonForm
-from .workflow_actions import MoveForm, WorkflowAction
+from .actions import SAMPLE_SIZE, ActionResult, Data, Phrase, ReasonForm
+from .once import LookAgain
+from .plans import Plan
+from .workflow_actions import MoveForm, RerunAction
 
 #: How many steps the preview names on each side of the restart point.
 _STEPS_SHOWN = 12
@@ -32,17 +36,27 @@ class RestartForm(MoveForm):
 
     from_step = forms.CharField(
         required=False,
-        label="From step",
+        label=_("From step"),
         max_length=arguments.MAX_NAME_LENGTH,
-        help_text="A number, a name or “last step”. Empty: where it went wrong, or the last step.",
+        # Translators: The user has to type "last step" in English.
+        help_text=_(
+            "A number, a name or “last step”. Empty: where it went wrong, or the last step."
+        ),
     )
-    version = forms.CharField(required=False, help_text="Leave empty to keep the current version.")
+    version = forms.CharField(
+        required=False, label=_("Version"), help_text=_("Leave empty to keep the current version.")
+    )
     keep_keys = forms.BooleanField(
         required=False,
-        label="Keep the idempotency keys",
-        help_text="A service that has seen a step's key then answers as it did before.",
+        label=_("Keep the idempotency keys"),
+        help_text=_("A service that has seen a step's key then answers as it did before."),
     )
-    field_order = ["from_step"]
+    repeat_work = forms.BooleanField(
+        required=False,
+        label=_("Repeat the work that has succeeded"),
+        help_text=_("A payment is then made again, and a mail is sent again."),
+    )
+    field_order = ["from_step", "repeat_work"]
 
     def clean_from_step(self) -> FromStep | None:
         text = self.cleaned_data["from_step"]
@@ -57,14 +71,9 @@ class RestartForm(MoveForm):
 class ForkForm(RestartForm):
     """This form also lets the user choose the id of a single fork."""
 
-    new_id = forms.CharField(required=False, help_text="Leave empty to generate an id.")
-
-
-class RewindForm(RestartForm):
-    """This form also remembers how much repeated work the user was warned about."""
-
-    #: How many finished steps and children the page said would be repeated.
-    repeats = forms.IntegerField(required=False, widget=forms.HiddenInput)
+    new_id = forms.CharField(
+        required=False, label=_("New id"), help_text=_("Leave empty to generate an id.")
+    )
 
 
 @dataclass
@@ -79,42 +88,62 @@ class StepList:
         return self.total - len(self.nearest)
 
 
-def _points(rows: list[WorkflowStatus], from_step: FromStep | None) -> list[int]:
-    """Returns each workflow's restart point for the form's "From step", which may be empty."""
-    if from_step is None:
-        return previews.suggest_points(rows)
-    return previews.resolve_points(rows, from_step)
-
-
-class RestartAction(WorkflowAction):
-    """This is the base class of the fork and rewind actions."""
+class RestartAction(RerunAction):
+    """This is the base class of the fork and rewind actions. A plan's terms are restart points."""
 
     form_class: ClassVar[type[ReasonForm]] = RestartForm
+    plan_fields = ("from_step", "include_forked")
+    consent_fields = ("repeat_work",)
     preview_template = "admin/dbos_django/previews/restart.html"
-    preview_uses_form = True
 
-    def initial(self) -> dict[str, Any]:
+    def initial(self) -> Data:
         return {"from_step": self.request.GET.get("from_step")}
 
-    def preview(self, data: dict[str, Any]) -> dict[str, Any]:
-        if "from_step" not in data:
-            return {}
-        rows = self.targets[:SAMPLE_SIZE]
-        points = _points(rows, data["from_step"])
-        if len(self.targets) == 1:
-            return self._preview_one(rows[0], points[0])
-        at_point = Q(pk__in=[(row.pk, point) for row, point in zip(rows, points, strict=True)])
-        names = dict(
-            OperationOutput.objects.filter(at_point).values_list("workflow_uuid", "function_name")
+    def needless_fields(self, plan: Plan) -> set[str]:
+        return super().needless_fields(plan) | (set() if _repeats(plan) else {"repeat_work"})
+
+    def plan(self, data: Data) -> Plan:
+        self.leave_out_forked(data)
+        points = self._points(data["from_step"])
+        if len(points) > 1:
+            replaced = {row.id for row in previews.trees_started_from(points)}
+            reason = _("An ancestor that you also chose starts the same work anew.")
+            self.leave_out(lambda row: row.pk in replaced, reason)
+            points = {id: points[id] for id in self.ids}
+        repeated = previews.repeated_work(list(points), list(points.values()))
+        return Plan(
+            terms=points,
+            amounts={
+                "repeated_steps": repeated.steps,
+                "repeated_children": repeated.children,
+                "forked": sum(map(self.has_fork, self.targets)),
+            },
+            details={"repeated": repeated},
         )
-        return {
+
+    def _points(self, from_step: FromStep | None) -> dict[str, int]:
+        """Returns each target's restart point for the form's "From step", which may be empty."""
+        if from_step is None:
+            points = previews.suggest_points(self.targets)
+        else:
+            points = previews.resolve_points(self.targets, from_step)
+        return dict(zip(self.ids, points, strict=True))
+
+    def preview(self, plan: Plan) -> Data:
+        rows, shared = self.targets[:SAMPLE_SIZE], super().preview(plan)
+        if len(self.targets) == 1:
+            return shared | self._preview_one(rows[0], plan.terms[rows[0].pk])
+        points = [(row.pk, plan.terms[row.pk]) for row in rows]
+        at_points = OperationOutput.objects.filter(pk__in=points)
+        names = dict(at_points.values_list("workflow_uuid", "function_name"))
+        return shared | {
             "restarts": [
-                {"row": row, "point": point, "reused": point - 1, "name": names.get(row.pk, "")}
-                for row, point in zip(rows, points, strict=True)
+                {"row": row, "point": point, "reused": point - 1, "name": names.get(id, "")}
+                for row, (id, point) in zip(rows, points, strict=True)
             ]
         }
 
-    def _preview_one(self, row: WorkflowStatus, point: int) -> dict[str, Any]:
+    def _preview_one(self, row: WorkflowStatus, point: int) -> Data:
         steps = OperationOutput.objects.filter(workflow_uuid=row.pk)
         named = steps.exclude(superseded=True).values(
             "function_id", "function_name", failed=Q(error__isnull=False)
@@ -125,49 +154,77 @@ class RestartAction(WorkflowAction):
             "point": point,
             "reused": StepList(before.count(), [*map(dict, before.reverse()[:_STEPS_SHOWN])][::-1]),
             "again": StepList(after.count(), [*map(dict, after[:_STEPS_SHOWN])]),
-            "compensations": payloads.compensations([row.pk], None if row.undo_id else point),
+            "registered": payloads.compensations([row.pk], None if row.undo_id else point),
             "undone_from": previews.latest_allowed_points([row]).get(row.pk),
         }
 
-    def ids_by_point(self, data: dict[str, Any]) -> dict[int, list[str]]:
-        """Groups the workflows' ids by their restart points."""
+    def apply(self, plan: Plan, data: Data) -> ActionResult:
+        if _repeats(plan) and not data["repeat_work"]:
+            raise LookAgain(
+                gettext(
+                    "Nothing was changed, because this repeats work that has succeeded. To go "
+                    "ahead, tick the box that says so."
+                )
+            )
         ids_by_point = defaultdict(list)
-        for id, point in zip(self.ids, _points(self.targets, data["from_step"]), strict=True):
+        for id, point in plan.terms.items():
             ids_by_point[point].append(id)
-        return ids_by_point
-
-    def options(self, data: dict[str, Any]) -> RerunOptions:
-        return {
+        options: RerunOptions = {
             "queue": data["queue"] or None,
             "partition": data["partition"] or None,
             "version": data["version"] or None,
             "keep_keys": data["keep_keys"],
         }
+        return self.restart(plan, ids_by_point, options, data)
+
+    def restart(
+        self, plan: Plan, ids_by_point: dict[int, list[str]], options: RerunOptions, data: Data
+    ) -> ActionResult:
+        raise NotImplementedError
+
+
+def _repeats(plan: Plan) -> bool:
+    return bool(plan.amounts.get("repeated_steps") or plan.amounts.get("repeated_children"))
 
 
 class Fork(RestartAction):
     """This action starts a copy of each workflow."""
 
-    name, label, codename = "fork", "Fork", "fork_workflow"
-    effect = "A new workflow reuses the earlier steps and runs the rest. The original stays."
+    name, codename = "fork", "fork_workflow"
+    label, menu_label, yes = _("Fork"), _("Fork selected workflows"), _("Yes, fork")
+    question = Phrase(
+        _("Fork the workflow “%(id)s”?"),
+        ngettext_lazy("Fork %(count)s workflow?", "Fork %(count)s workflows?", "n"),
+    )
+    done = Phrase(
+        _("Forked the workflow “%(id)s”."),
+        ngettext_lazy("Forked %(count)s workflow.", "Forked %(count)s workflows.", "n"),
+    )
+    effect = _("A new workflow reuses the earlier steps and runs the rest. The original stays.")
+
+    def asks_about_forked(self) -> bool:
+        """A second fork of even a single workflow is most often a mistake."""
+        return True
 
     def form(self, data: Any = None, initial: Any = None) -> ReasonForm:
-        return (ForkForm if len(self.ids) == 1 else RestartForm)(data, initial=initial)
+        return (ForkForm if len(self.chosen) == 1 else RestartForm)(data, initial=initial)
 
-    def preview(self, data: dict[str, Any]) -> dict[str, Any]:
-        return super().preview(data) | {
-            "live": sum(r.status in LIVE and not is_blocked(r) for r in self.targets),
-            # ``was_forked_from`` marks the originals that have a fork, not the forks.
-            "forked": sum(row.was_forked_from for row in self.targets),
-        }
+    def plan(self, data: Data) -> Plan:
+        plan = super().plan(data)
+        blocked = sum(map(is_blocked, self.targets))
+        live = sum(row.status in LIVE for row in self.targets) - blocked
+        plan.amounts |= {"live": live, "blocked": blocked}
+        return plan
 
-    def apply(self, data: dict[str, Any]) -> ActionResult:
-        new_ids, result = [data["new_id"]] if data.get("new_id") else None, self.result("Forked")
-        for point, ids in self.ids_by_point(data).items():
-            forks = forking.fork_many(ids, point, new_ids, **self.options(data))
+    def restart(
+        self, plan: Plan, ids_by_point: dict[int, list[str]], options: RerunOptions, data: Data
+    ) -> ActionResult:
+        new_ids, result = [data["new_id"]] if data.get("new_id") else None, self.result("")
+        for point, ids in ids_by_point.items():
+            forks = forking.fork_many(ids, point, new_ids, **options)
             for id, fork in zip(ids, forks, strict=True):
                 result.log_entries[id] = f"Forked from step {point} as “{fork.id}”."
-            if len(self.ids) == 1:
+            if len(self.targets) == 1:
                 result.url = self.admin.url("change", forks[0].id)
         return result
 
@@ -175,42 +232,42 @@ class Fork(RestartAction):
 class Rewind(RestartAction):
     """This action runs each workflow again under its own id."""
 
-    name, label, codename = "rewind", "Rewind", "rewind_workflow"
-    effect = "A workflow runs again under its own id. The steps that run again lose their history."
-    exclusion = "Only a workflow that has ended can be rewound. Cancel it first, or fork it."
+    name, codename = "rewind", "rewind_workflow"
+    label, menu_label, yes = _("Rewind"), _("Rewind selected workflows"), _("Yes, rewind")
+    question = Phrase(
+        _("Rewind the workflow “%(id)s”?"),
+        ngettext_lazy("Rewind %(count)s workflow?", "Rewind %(count)s workflows?", "n"),
+    )
+    done = Phrase(
+        _("Rewound the workflow “%(id)s”."),
+        ngettext_lazy("Rewound %(count)s workflow.", "Rewound %(count)s workflows.", "n"),
+    )
+    effect = _(
+        "A workflow runs again under its own id. The steps that run again lose their history."
+    )
+    exclusion = _("Only a workflow that has ended can be rewound. Cancel it first, or fork it.")
     dangerous = True
-    form_class = RewindForm
 
     @classmethod
     def applies(cls, obj: WorkflowStatus) -> bool:
         return obj.status not in LIVE
 
-    def initial(self) -> dict[str, Any]:
-        return super().initial() | {"repeats": 0}
-
-    def _repeated(self, from_step: FromStep | None) -> previews.RepeatedWork:
-        return previews.repeated_work(self.ids, _points(self.targets, from_step))
-
-    def preview(self, data: dict[str, Any]) -> dict[str, Any]:
-        if not (preview := super().preview(data)):
-            return preview
-        count, warning = self._repeated(data["from_step"])
-        return preview | {"repeats": warning, "hidden_values": [("repeats", count)]}
-
-    def _preview_one(self, row: WorkflowStatus, point: int) -> dict[str, Any]:
-        ids = previews.children_to_cancel(row.pk, point)
-        return super()._preview_one(row, point) | {
-            "cancelled": ids,
-            "cancelled_compensations": payloads.compensations(ids),
+    def plan(self, data: Data) -> Plan:
+        plan = super().plan(data)
+        plan.relatives = [row.id for row in previews.trees_started_from(plan.terms) if row.live]
+        compensations = payloads.compensations(plan.relatives)
+        plan.amounts["to_run"] = compensations.total
+        plan.details |= {
+            "compensations": compensations,
+            "relatives": self.relatives_card(_("Live descendants, cancelled"), plan.relatives),
         }
+        return plan
 
-    def apply(self, data: dict[str, Any]) -> ActionResult:
-        # The step may have been changed in the form since the warning was shown.
-        shown = data["repeats"]
-        if shown is not None and self._repeated(data["from_step"]).total > shown:
-            raise WrongState("This repeats more than you were shown. Look again, then confirm.")
-        result = self.result("Rewound")
-        for point, ids in self.ids_by_point(data).items():
-            rewinding.rewind_many(ids, point, **self.options(data))
+    def restart(
+        self, plan: Plan, ids_by_point: dict[int, list[str]], options: RerunOptions, data: Data
+    ) -> ActionResult:
+        result = self.result("")
+        for point, ids in ids_by_point.items():
+            rewinding.rewind_many(ids, point, **options)
             result.log_entries |= dict.fromkeys(ids, f"Rewound to step {point}.")
-        return result
+        return self.with_relatives(result, plan.relatives, "Cancelled by an ancestor's rewind.")

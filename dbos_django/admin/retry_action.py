@@ -1,34 +1,42 @@
 """Defines the action that retries workflows."""
 
-from typing import Any
-
 from django import forms
+from django.utils.translation import gettext_lazy as _
+from django.utils.translation import ngettext_lazy
 
 from ..features.retry import retrying
-from ..formatting import counted
 from ..inspection import stuck
 from ..models import OperationOutput, WorkflowStatus
-from .actions import SAMPLE_SIZE, ActionResult, ReasonForm
-from .workflow_actions import WorkflowAction
-from .workflow_list import LIST_COLUMNS
+from .actions import SAMPLE_SIZE, ActionResult, Data, Phrase
+from .plans import Plan
+from .workflow_actions import RerunAction, RerunForm
 
 
-class RetryForm(ReasonForm):
+class RetryForm(RerunForm):
     """This form holds the options of a retry."""
 
     new_keys = forms.BooleanField(
         required=False,
-        label="Use new idempotency keys",
-        help_text="Use this if a service answers a repeated key with the same error as before.",
+        label=_("Use new idempotency keys"),
+        help_text=_("Use this if a service answers a repeated key with the same error as before."),
     )
 
 
-class Retry(WorkflowAction):
+class Retry(RerunAction):
     """This action retries workflows, after showing which steps and relatives will run again."""
 
-    name, label, codename = "retry", "Retry", "retry_workflow"
-    effect = "A workflow continues from its failure under the same id, and keeps what succeeded."
-    exclusion = (
+    name, codename = "retry", "retry_workflow"
+    label, menu_label, yes = _("Retry"), _("Retry selected workflows"), _("Yes, retry")
+    question = Phrase(
+        _("Retry the workflow “%(id)s”?"),
+        ngettext_lazy("Retry %(count)s workflow?", "Retry %(count)s workflows?", "n"),
+    )
+    done = Phrase(
+        _("Retried the workflow “%(id)s”."),
+        ngettext_lazy("Retried %(count)s workflow.", "Retried %(count)s workflows.", "n"),
+    )
+    effect = _("A workflow continues from its failure under the same id, and keeps what succeeded.")
+    exclusion = _(
         "Only a failed, blocked or crashed workflow that was not compensated can be retried."
     )
     form_class = RetryForm
@@ -38,42 +46,44 @@ class Retry(WorkflowAction):
     def applies(cls, obj: WorkflowStatus) -> bool:
         return stuck.is_retryable(obj)
 
-    def preview(self, data: dict[str, Any]) -> dict[str, Any]:
-        plan = retrying.preview(self.ids)
-        visible = self.admin.get_queryset(self.request).only(*LIST_COLUMNS)
-        failed = [(id, step) for id, trace in plan.traces.items() for step in trace["steps"]]
-        steps = OperationOutput.objects.filter(
-            pk__in=failed[:SAMPLE_SIZE], workflow_uuid__in=visible.values("pk")
+    def plan(self, data: Data) -> Plan:
+        self.leave_out_forked(data)
+        retry = retrying.preview(self.ids)
+        forked = WorkflowStatus.objects.filter(pk__in=retry.ids, was_forked_from=True)
+        return Plan(
+            terms={id: trace["steps"] for id, trace in retry.traces.items()},
+            relatives=self.others(retry.ids),
+            amounts={
+                "failed": sum(len(trace["steps"]) for trace in retry.traces.values()),
+                "forked": forked.count(),
+            },
+            details={"retry": retry},
         )
-        relatives = {
-            "Ancestors that failed because of it, retried too": plan.ancestors,
-            "Descendants that are needed, retried too": plan.descendants,
-            "Waited for, but outside the tree and not retried": plan.outsiders,
-        }
-        return {
-            "failed": len(failed),
+
+    def preview(self, plan: Plan) -> Data:
+        retry: retrying.Plan = plan.details["retry"]
+        failed = [(id, step) for id, trace in retry.traces.items() for step in trace["steps"]]
+        steps = OperationOutput.objects.filter(pk__in=failed[:SAMPLE_SIZE])
+        relatives = [
+            (_("Ancestors that failed because of it, retried too"), retry.ancestors),
+            (_("Descendants that are needed, retried too"), retry.descendants),
+            (_("Waited for, but outside the tree and not retried"), retry.outsiders),
+        ]
+        return plan.amounts | {
             "steps": steps.values("workflow_uuid", "function_id", "function_name"),
             "unnamed": max(len(failed) - SAMPLE_SIZE, 0),
-            "superseded": sum(len(trace["reactions"]) for trace in plan.traces.values()),
-            "blocked": any(plan.members[id].blocked for id in plan.traces),
-            # ``was_forked_from`` marks the originals that have a fork, not the forks.
-            "forked": WorkflowStatus.objects.filter(pk__in=plan.ids, was_forked_from=True).count(),
+            "superseded": sum(len(trace["reactions"]) for trace in retry.traces.values()),
+            "blocked": any(retry.members[id].blocked for id in retry.traces),
             "relatives": [
-                (
-                    title,
-                    len(ids),
-                    visible.filter(pk__in=list(ids)[:SAMPLE_SIZE]).order_by("position"),
-                )
-                for title, ids in relatives.items()
-                if ids
+                card for title, ids in relatives for card in self.relatives_card(title, list(ids))
             ],
         }
 
-    def apply(self, data: dict[str, Any]) -> ActionResult:
+    def apply(self, plan: Plan, data: Data) -> ActionResult:
         retried = retrying.retry_and_list(self.ids, new_keys=data["new_keys"])
-        note, asked = ", with new idempotency keys" * data["new_keys"], set(self.ids)
-        result = self.result("Retried", [id for id in retried if id in asked], note)
-        if relatives := [id for id in retried if id not in asked]:
-            result.message += f" {counted(len(relatives), 'related workflow')} went on too."
-            result.log_entries |= dict.fromkeys(relatives, f"Retried along with a relative{note}.")
-        return result
+        note = ", with new idempotency keys" * data["new_keys"]
+        return self.with_relatives(
+            self.result(f"Retried{note}."),
+            self.others(retried),
+            f"Retried along with a relative{note}.",
+        )

@@ -26,7 +26,6 @@ from . import (
     workflow_page,
 )
 from .action_admin import ActionAdmin, bulk_action, non_atomic, permission_check
-from .actions import ReasonForm
 from .base import Summary
 from .fork_and_rewind import Fork, Rewind
 from .position_filter import PositionFilter
@@ -86,12 +85,8 @@ class WorkflowAdmin(ActionAdmin):
         term = search_term.strip()
         return queryset.filter(search.condition(self.admin_site, term)) if term else queryset, False
 
-    def selection(self, request: HttpRequest, queryset: QuerySet[Any]) -> list[Any]:
-        """Leaves out the workflows that were created after the confirmation page was shown."""
-        form = ReasonForm({"as_of": request.POST.get("as_of")})
-        if form.is_valid() and (as_of := form.cleaned_data["as_of"]):
-            queryset = queryset.filter(created_at__lte=as_of)
-        return super().selection(request, newest_first(queryset.only(*LIST_COLUMNS)))
+    def for_action(self, queryset: QuerySet[Any]) -> QuerySet[Any]:
+        return newest_first(queryset.only(*LIST_COLUMNS))
 
     def get_urls(self) -> list[URLPattern]:
         return [

@@ -33,48 +33,17 @@ from tests.support.admin import (
     url,
     waiter,
 )
+from tests.support.admin_changes import CHANGES, everything, fill_world
 from tests.support.common import row
 
 pytestmark = pytest.mark.django_db
 
 VIEWS = ["view_workflowstatus", "view_queuestate", "view_schedule", "view_worker"]
-PERIOD = {"start": "2024-01-01", "end": "2024-01-02"}
-CHANGES = [
-    (WorkflowStatus, "live", "cancel", "cancel_workflow", {}),
-    (WorkflowStatus, "live", "resume", "resume_workflow", {}),
-    (WorkflowStatus, "live", "send", "send_message", {"message": "1"}),
-    (WorkflowStatus, "failed", "retry", "retry_workflow", {}),
-    (WorkflowStatus, "failed", "fork", "fork_workflow", {}),
-    (WorkflowStatus, "failed", "rewind", "rewind_workflow", {}),
-    (WorkflowStatus, "failed", "delete", "delete_workflow", {}),
-    (WorkflowStatus, "delayed", "release", "release_workflow", {}),
-    (QueueState, "mail", "pause", "pause_queue", {}),
-    (QueueState, "shipping", "resume", "pause_queue", {}),
-    (QueueState, "mail", "limits", "change_queue", {"concurrency": 3}),
-    (QueueState, "shipping", "reset", "change_queue", {}),
-    (Schedule, "on", "pause", "pause_schedule", {}),
-    (Schedule, "off", "resume", "pause_schedule", {}),
-    (Schedule, "on", "trigger", "trigger_schedule", {}),
-    (Schedule, "on", "backfill", "backfill_schedule", PERIOD),
-]
 
 
 @pytest.fixture
 def world():
-    ran(waiter, "live", "SECRET"), ran(sale, "failed", "SECRET"), ran(waiter, "delayed", delay=999)
-    dbos.send("live", "SECRET", "unread")
-    dbos.queues.update("shipping", concurrency=1), dbos.queues.pause("shipping")
-    for name in ("on", "off"):
-        dbos.schedules.create(name, dbos.named("elsewhere"), "0 6 * * *", args=("SECRET",))
-    dbos.schedules.pause("off")
-    Worker.objects.create(
-        id="one", host="h", pid=1, workflow_names=[], concurrency=1, lease_ms=9999
-    )
-
-
-def everything():
-    tables = (WorkflowStatus, QueueState, Schedule, Worker)
-    return [list(model.objects.order_by("pk").values()) for model in tables], log()
+    fill_world()
 
 
 def test_the_table_of_changes_is_complete():
@@ -122,7 +91,7 @@ def test_not_even_a_superuser_has_djangos_own_forms(world, admin_client):
     ]:
         assert admin_client.post(url(id, model=model), {"paused": "on"}).status_code == 403
         assert admin_client.post(url(None, "add", model), {"name": "x"}).status_code == 403
-        if model is not WorkflowStatus:
+        if model not in (WorkflowStatus, Schedule):
             assert admin_client.post(url(id, "delete", model), {"post": "yes"}).status_code == 403
             form = {"action": "delete_selected", "_selected_action": id, "post": "yes"}
             admin_client.post(url(None, "changelist", model), form)

@@ -16,6 +16,7 @@ from tests.support.admin import (
     act,
     ask,
     confirm,
+    insist,
     log,
     parent,
     pay,
@@ -69,7 +70,8 @@ def test_a_cancel_shows_its_compensations_and_logs_its_reason(admin_client):
 
 def test_a_cancel_without_compensations_is_a_pause(admin_client):
     handle = ran(saga, "s", True)
-    press(admin_client, url("s", "cancel"), skip_compensation="on")
+    cancel = url("s", "cancel")
+    insist(admin_client, admin_client.get(cancel), cancel, skip_compensation="on")
     dbos.queues.create("urgent")
     press(admin_client, url("s", "resume"), queue="urgent")
     press(admin_client, url("s", "send"), topic="go", message='{"n": 1}')
@@ -80,20 +82,18 @@ def test_a_cancel_without_compensations_is_a_pause(admin_client):
 def test_descendants_are_cancelled_and_logged_only_if_asked(admin_client):
     for id in "pq":
         ran(parent, id)
-    assert "1 live child workflow will keep running" in text(admin_client.get(url("p", "cancel")))
+    assert "1 live descendant will keep running" in text(admin_client.get(url("p", "cancel")))
     for action in ("cancel", "delete_selected"):
-        assert "child workflow" not in text(ask(admin_client, action, ["p", "p-child"]))
+        assert "descendant will" not in text(ask(admin_client, action, ["p", "p-child"]))
     act(admin_client, "cancel", ["p"])
-    act(admin_client, "cancel", ["q"], children="on")
+    insist(admin_client, ask(admin_client, "cancel", ["q"]), LIST, children="on")
     assert [id for id, _ in log()] == ["p", "q", "q-child"]
     assert row("p-child").status == Status.SUSPENDED
 
 
 def test_a_bulk_action_leaves_out_what_it_does_not_apply_to(admin_client):
     ran(waiter, "live"), ran(sale, "failed")
-    assert "leaves out the workflow “failed”" in text(
-        ask(admin_client, "cancel", ["live", "failed"])
-    )
+    assert "leaves out “failed”" in text(ask(admin_client, "cancel", ["live", "failed"]))
     act(admin_client, "cancel", ["live", "failed"])
     assert (row("failed").status, log()) == (Status.ERROR, [("live", "Cancelled.")])
 
@@ -109,7 +109,6 @@ def test_a_fork_previews_its_restart_point_and_continues_from_the_failure(admin_
     assert (dbos.handle("t").result(), len(marks("reserve a"))) == ("paid a", 1)
     assert "reused" in text(admin_client.get(url("t")), "step-1")
     assert "reused" not in text(admin_client.get(url("t")), "step-2")
-    assert "1 workflow has been forked before" in text(admin_client.get(url("s", "fork")))
 
 
 def test_a_bulk_fork_restarts_each_at_an_allowed_point(admin_client):
@@ -124,7 +123,7 @@ def test_a_bulk_fork_restarts_each_at_an_allowed_point(admin_client):
     assert "blocked Blocked Reuses 1 step, and runs from step 2 old name" in text(page)
     assert "New id" not in text(page)
     mark("mended")
-    confirm(admin_client, page, LIST)
+    confirm(admin_client, page, LIST, repeat_work="on")
     testing.drain()
     results = [fork_of(id).result() for id in ("plain", "undone", "blocked")]
     assert results == ["paid a", "paid saga", "paid b"]
@@ -144,8 +143,8 @@ def test_no_step_after_an_undone_one_offers_a_fork(admin_client):
         ("fork", {"from_step": "0"}, "from_step must be a whole number"),
         ("fork", {"from_step": "9" * 12}, "from_step must be a whole number"),
         ("fork", {"from_step": "nonesuch"}, "has no step named 'nonesuch'"),
-        ("fork", {"new_id": "s"}, "The id 's' is taken"),
-        ("fork", {"new_id": "x" * 300}, "the limit is 255"),
+        ("fork", {"new_id": "s", "repeat_work": "on"}, "The id 's' is taken"),
+        ("fork", {"new_id": "x" * 300, "repeat_work": "on"}, "the limit is 255"),
         ("fork", {"queue": "nonesuch"}, "Select a valid choice"),
         ("rewind", {"reason": "a\0b"}, "Null characters"),
     ],
@@ -166,10 +165,10 @@ def test_updating_the_preview_changes_nothing(admin_client):
 def test_a_rewind_names_the_children_that_it_cancels(admin_client):
     ran(parent, "p", False)
     page = admin_client.get(url("p", "rewind", from_step=1))
-    assert "1 live child workflow (p-child)" in text(page, "dbos-compensations")
-    confirm(admin_client, page, url("p", "rewind"), from_step=1)
+    assert "Live descendants, cancelled 1 p-child" in text(page, "dbos-relatives-1")
+    confirm(admin_client, page, url("p", "rewind"), from_step=1, repeat_work="on")
     assert (row("p").status, row("p-child").status) == (Status.ENQUEUED, Status.CANCELLED)
-    assert log() == [("p", "Rewound to step 1.")]
+    assert log() == [("p", "Rewound to step 1."), ("p-child", "Cancelled by an ancestor's rewind.")]
 
 
 def test_a_message_is_json_is_sent_once_and_stays_out_of_the_log(admin_client):
@@ -202,10 +201,10 @@ def test_a_delayed_workflow_is_released(admin_client):
 def test_a_delete_takes_the_steps_along(admin_client):
     ran(parent, "p"), ran(sale, "s")
     assert press(admin_client, url("s", "delete")).url == LIST
-    act(admin_client, "delete_selected", ["p"], children="on")
+    insist(admin_client, ask(admin_client, "delete_selected", ["p"]), LIST, children="on")
     assert not WorkflowStatus.objects.exists()
     assert not OperationOutput.objects.exists()
-    assert list(LogEntry.objects.values_list("action_flag", flat=True)) == [DELETION] * 2
+    assert list(LogEntry.objects.values_list("action_flag", flat=True)) == [DELETION] * 3
 
 
 def test_all_that_match_means_those_that_were_shown(admin_client):
@@ -221,16 +220,14 @@ def test_all_that_match_means_those_that_were_shown(admin_client):
     assert len(log()) == 60
 
 
-def test_more_matches_than_were_shown_are_asked_about_again(admin_client):
+def test_what_comes_to_match_later_is_left_out(admin_client):
     failed = f"{LIST}?status=ERROR"
-    ran(sale, "first"), sale.start()
+    ran(sale, "first"), sale.using(id="second").start()
     page = ask(admin_client, "delete_selected", ["first"], failed, across=True)
     testing.drain()
-    page = confirm(admin_client, page, failed)
-    assert "Delete 2 workflows? " in text(page)
-    assert WorkflowStatus.objects.count() == 2
-    confirm(admin_client, page, failed)
-    assert not WorkflowStatus.objects.exists()
+    page = admin_client.get(confirm(admin_client, page, failed).url)
+    assert b"1 more has come to match since you chose" in page.content
+    assert WorkflowStatus.objects.get().pk == "second"
 
 
 def test_a_selection_past_the_limit_is_refused(admin_client, monkeypatch):
@@ -260,18 +257,18 @@ def test_a_change_and_its_log_entry_commit_together_and_are_retried_together(adm
         failures = []
         return connection.execute_wrapper(wrapper)
 
-    sale.using(id="s").start()
+    sale.using(id="s").start(), sale.using(id="t").start()
     admin_client.raise_request_exception = False
     with failing_once("53100"):  # The disk is full.
         assert act(admin_client, "cancel", ["s"]).status_code == 500
     assert (row("s").status, log()) == (Status.ENQUEUED, [])
     for action in (
         lambda: act(admin_client, "fork", ["s"]),
-        lambda: press(admin_client, url("s", "fork")),
+        lambda: press(admin_client, url("t", "fork")),
     ):
         with failing_once("40P01"):  # A deadlock.
             assert action().status_code == 302
-    assert WorkflowStatus.objects.filter(forked_from="s").count() == len(log()) == 2
+    assert WorkflowStatus.objects.exclude(forked_from=None).count() == len(log()) == 2
 
 
 def test_a_queue_is_paused_before_any_worker_has_stored_it(admin_client):
@@ -287,7 +284,8 @@ def test_only_the_limits_that_are_changed_stop_following_the_code(admin_client):
     limits = url("shipping", "limits", QueueState)
     assert 'name="concurrency" value="10"' in admin_client.get(limits).content.decode()
     assert "such as 100/60" in text(press(admin_client, limits, rate_limit="fast"))
-    assert "must be a whole number" in text(press(admin_client, limits, rate_limit="0/5"))
+    for rate in ("0/5", "5/0"):
+        assert "must be above zero" in text(press(admin_client, limits, rate_limit=rate))
     press(admin_client, limits, concurrency=10, rate_limit="5/1.5")
     queue = dbos.queues.get("shipping")
     assert (queue.rate_limit, queue.overridden) == ((5, 1.5), ("rate_limit",))
@@ -327,13 +325,12 @@ def test_a_schedule_is_paused_triggered_and_backfilled(admin_client):
     )
     backfill, period = url(name, "backfill", Schedule), {"start": "2024-01-01", "end": "2024-01-04"}
     preview = text(press(admin_client, backfill, _preview="", **period))
-    assert (
-        "in this period: 3, from 2024-01-01 06:00:00 to 2024-01-03 06:00:00. Of those, 1" in preview
-    )
+    assert "3 ticks in this period, from 2024-01-01 06:00:00 to 2024-01-03 06:00:00." in preview
+    assert "Of those, 1 ran before and will not again. In all, 2 runs will start." in preview
     assert "before its end" in text(
         press(admin_client, backfill, start="2024-02-01", end="2024-01-01")
     )
-    press(admin_client, backfill, **period)
+    insist(admin_client, admin_client.get(backfill), backfill, **period)
     assert log()[-1] == (name, "Backfilled 2024-01-01 00:00 to 2024-01-04 00:00 UTC: 2 runs.")
     assert (
         text(admin_client.get(url(name, model=Schedule)), "dbos-workflows").count("Queued on") == 4

@@ -116,7 +116,7 @@ def test_the_admin_asks_before_a_rewind_repeats_work(top, admin_client):
     page = confirm(admin_client, page, address, from_step=1)
     assert "runs 1 step that succeeded again" in text(page, "dbos-repeats")
     assert row("bad").status == "ERROR"
-    assert confirm(admin_client, page, address, from_step=1).status_code == 302
+    assert confirm(admin_client, page, address, from_step=1, repeat_work="on").status_code == 302
     assert log() == [("bad", "Rewound to step 1.")]
 
 

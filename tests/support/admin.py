@@ -127,6 +127,11 @@ def confirm(client, page, url, **fields):
     return client.post(url, form | fields)
 
 
+def insist(client, page, url, **fields):
+    """Confirms with changed fields, which shows the page again, and confirms that one."""
+    return confirm(client, confirm(client, page, url, **fields), url, **fields)
+
+
 def press(client, url, **fields):
     """Follows a button, and confirms."""
     return confirm(client, client.get(url), url, **fields)

@@ -7,19 +7,43 @@ from typing import NamedTuple
 
 from ...causes import CallMoved, Diverged
 from ...db.django_connection import DjangoConnection
+from ...db.statements import Statement
+from ...formatting import counted
 from ...inspection.stuck import is_blocked
 from ...models import WorkflowStatus
-from ..lifecycle.targets import Target
+from ...status import StepName
+from ..lifecycle.targets import Target, read_trees
 from . import restart_points, rewinding
-from .restart_points import LAST_FAILURE, FromStep
+from .restart_points import LAST_FAILURE, RESTART_POINTS, FromStep, source_rows
 
 
 class RepeatedWork(NamedTuple):
-    """The finished steps and children that a rewind would run again."""
+    """The finished steps and children that a fork or a rewind would run again."""
 
-    total: int
-    #: Empty if nothing is repeated.
-    warning: str
+    steps: int
+    children: int
+    #: How many of the children had succeeded.
+    succeeded: int
+    #: The names of a few of the steps.
+    names: list[str]
+
+    @property
+    def total(self) -> int:
+        return self.steps + self.children
+
+    @property
+    def warning(self) -> str:
+        """What the command says before a rewind. It is empty if nothing is repeated."""
+        parts = [f"runs {counted(self.steps, 'step')} that succeeded again"] * bool(self.steps)
+        if self.children:
+            started = counted(self.children, "child workflow")
+            done = f", of which {self.succeeded:,} had succeeded" * bool(self.succeeded)
+            parts.append(f"starts {started} anew from step 1{done}")
+        warning = (
+            f"This rewind repeats finished work: it {', and '.join(parts)}. To run only what "
+            "failed, use retry."
+        )
+        return warning if parts else ""
 
 
 def _target(row: WorkflowStatus) -> Target:
@@ -60,13 +84,39 @@ def latest_allowed_points(rows: list[WorkflowStatus]) -> dict[str, int]:
     }
 
 
+# Of the engine's own calls, only those count that tell another workflow something. Nobody would
+# notice the others repeating.
+_REPEATED = Statement(
+    "repeated_work",
+    f"""
+    WITH point AS (SELECT * FROM {RESTART_POINTS})
+    SELECT count(*) FILTER (WHERE child_workflow_id IS NULL), count(child_workflow_id),
+        count(*) FILTER (WHERE (
+            SELECT status = 'SUCCESS' FROM dbos_workflow_status
+            WHERE workflow_uuid = child_workflow_id
+        )),
+        coalesce(to_json(
+            (array_agg(DISTINCT function_name) FILTER (WHERE child_workflow_id IS NULL))[:10]
+        ), '[]')
+    FROM {source_rows("dbos_operation_outputs")}
+    WHERE function_id >= point.step AND error IS NULL AND superseded IS NOT TRUE AND (
+        NOT starts_with(function_name, 'DBOS.')
+        OR function_name IN ('{StepName.SEND}', '{StepName.SEND_MANY}', '{StepName.ASK}')
+    )
+    """,
+)
+
+
 def repeated_work(ids: list[str], points: list[int]) -> RepeatedWork:
-    return RepeatedWork(*rewinding.repeated_work(DjangoConnection(), ids, points))
+    restarts = restart_points.restart_points(ids, ids, points)
+    return RepeatedWork(*DjangoConnection().run(_REPEATED, points=restarts)[0])
 
 
-def children_to_cancel(id: str, point: int) -> list[str]:
-    """Returns the live children that a rewind to this restart point would cancel."""
-    points = restart_points.restart_points([id], [id], [point])
-    started = rewinding.children_started_from(DjangoConnection(), points)
-    live = WorkflowStatus.objects.live().filter(pk__in=started).order_by("position")
-    return list(live.values_list("pk", flat=True))
+def trees_started_from(points: dict[str, int]) -> list[Target]:
+    """Returns the children that were started from these restart points on, and their descendants.
+
+    A fork or a rewind starts them anew, and a rewind also cancels those that are live.
+    """
+    db, ids = DjangoConnection(), list(points)
+    restarts = restart_points.restart_points(ids, ids, list(points.values()))
+    return read_trees(db, list(rewinding.children_started_from(db, restarts)), to_cancel=True)

@@ -9,7 +9,6 @@ from ...db.statements import Database, Statement, among
 from ...engine.durable_call import DurableCall, async_form, sync_form
 from ...engine.outcomes import STREAM_CLOSED
 from ...errors import WrongState
-from ...formatting import counted
 from ...status import StepName
 from .. import results
 from ..handles import Handle
@@ -172,37 +171,3 @@ def _truncate_histories(db: Database, points: list[RestartPoint], changes: Chang
     """Removes history from the restart points on. The workflows must be locked and requeued."""
     db.run(_REWIND, points=points, **asdict(changes))
     db.run(_RESTORE_EVENTS, ids=[point["id"] for point in points])
-
-
-# Of the engine's own calls only sends are counted, since nobody would notice the others repeating.
-_REPEATED = Statement(
-    "repeated_work",
-    f"""
-    WITH point AS (SELECT * FROM {RESTART_POINTS})
-    SELECT count(*) FILTER (WHERE child_workflow_id IS NULL), count(child_workflow_id),
-        count(*) FILTER (WHERE (
-            SELECT status = 'SUCCESS' FROM dbos_workflow_status
-            WHERE workflow_uuid = child_workflow_id
-        ))
-    FROM {source_rows("dbos_operation_outputs")}
-    WHERE function_id >= point.step AND error IS NULL AND superseded IS NOT TRUE AND (
-        NOT starts_with(function_name, 'DBOS.')
-        OR function_name IN ('{StepName.SEND}', '{StepName.SEND_MANY}')
-    )
-    """,
-)
-
-
-def repeated_work(db: Database, ids: list[str], from_steps: list[int]) -> tuple[int, str]:
-    """Returns how many steps and children a rewind would repeat, and a warning about them."""
-    steps, children, succeeded = db.run(_REPEATED, points=restart_points(ids, ids, from_steps))[0]
-    parts = [f"runs {counted(steps, 'step')} that succeeded again"] * bool(steps)
-    if children:
-        started = counted(children, "child workflow")
-        done = f", of which {succeeded:,} had succeeded" * bool(succeeded)
-        parts.append(f"starts {started} anew from step 1{done}")
-    warning = (
-        f"This rewind repeats finished work: it {', and '.join(parts)}. To run only what failed, "
-        "use retry."
-    )
-    return steps + children, warning if parts else ""

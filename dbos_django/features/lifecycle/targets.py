@@ -75,6 +75,11 @@ FOR_CHANGE = _lock_statement("NO KEY UPDATE")
 EXCLUSIVE = _lock_statement("UPDATE")
 #: Like ``EXCLUSIVE``, but it skips rows that are locked instead of waiting for them.
 IF_FREE = _lock_statement("UPDATE SKIP LOCKED")
+#: A preview reads the same rows without a lock.
+_UNLOCKED = Statement(
+    "read_targets",
+    f"SELECT {TARGET_COLUMNS} FROM dbos_workflow_status WHERE workflow_uuid = {among('ids')}",
+)
 
 
 def lock(db: Database, ids: list[str], mode: Statement = FOR_CHANGE) -> list[Target]:
@@ -186,24 +191,7 @@ class Targets:
     def _lock_trees(
         self, db: Database, roots: Mapping[str, str], mode: Statement, include: ChildFilter | None
     ) -> list[Target]:
-        """Locks the roots and then their descendants, one level at a time.
-
-        ``roots`` is a mapping like ``refuse_caller``'s. No child can be missed: starting a child
-        locks its parent's row, so once a level is locked, the next statement sees all of its
-        children. A start that comes later fails the parent's ownership check.
-        """
-        seen, level, locked = set(roots), roots, []
-        while level:
-            self.refuse_caller(level)
-            found = lock(db, list(level), mode)
-            locked += found
-            if include is None:
-                break
-            children = read_children(db, [target.id for target in found])
-            new = include([child for child in children if child.id not in seen])
-            level = {child.id: level[child.parent] for child in new}
-            seen.update(level)
-        return locked
+        return _walk_trees(db, roots, mode, include, self.refuse_caller)
 
     def _in_queryset(self, children: list[Child]) -> list[Child]:
         """Keeps the children that have come to match the queryset since it was evaluated.
@@ -220,6 +208,39 @@ class Targets:
                 f"A {self._verb} with children would miss new ones inside a REPEATABLE READ or "
                 "SERIALIZABLE transaction. Make the call outside it."
             )
+
+
+def _walk_trees(
+    db: Database,
+    roots: Mapping[str, str],
+    mode: Statement,
+    include: ChildFilter | None,
+    check_level: Callable[[Mapping[str, str]], None],
+) -> list[Target]:
+    """Locks the roots and then their descendants, one level at a time.
+
+    ``roots`` is a mapping like ``refuse_caller``'s. No child can be missed: starting a child locks
+    its parent's row, so once a level is locked, the next statement sees all of its children. A
+    start that comes later fails the parent's ownership check.
+    """
+    seen, level, locked = set(roots), roots, []
+    while level:
+        check_level(level)
+        found = lock(db, list(level), mode)
+        locked += found
+        if include is None:
+            break
+        children = read_children(db, [target.id for target in found])
+        new = include([child for child in children if child.id not in seen])
+        level = {child.id: level[child.parent] for child in new}
+        seen.update(level)
+    return locked
+
+
+def read_trees(db: Database, ids: list[str], *, to_cancel: bool) -> list[Target]:
+    """Returns what a cancel or a delete with ``children`` would lock, and locks nothing."""
+    include: ChildFilter = _without_undo if to_cancel else list
+    return _walk_trees(db, {id: id for id in ids}, _UNLOCKED, include, lambda level: None)
 
 
 def _without_undo(children: list[Child]) -> list[Child]:

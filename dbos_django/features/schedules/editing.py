@@ -281,8 +281,13 @@ async def _change(
     return await operations.write(call, StepName.SCHEDULES, work, repeatable=True)
 
 
+def is_declared(name: str, row: "Schedule | None" = None) -> bool:
+    """Returns whether this process's code, or a running worker's, declares the schedule."""
+    return name in declaring.declared or bool(row and row.declared and row.removed_at is None)
+
+
 def _refuse_declared(name: str, row: "Schedule | None" = None) -> None:
-    if name in declaring.declared or (row and row.declared and row.removed_at is None):
+    if is_declared(name, row):
         raise InvalidArgument(
             f"The schedule {name!r} is declared in the code, so change or remove it there. "
             "dbos.schedules.pause() stops it meanwhile."
