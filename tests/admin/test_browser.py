@@ -12,11 +12,12 @@ from playwright.sync_api import expect, sync_playwright
 
 import dbos_django as dbos
 from dbos_django import Status
-from dbos_django.models import Worker, WorkflowStatus
+from dbos_django.models import Notification, Worker, WorkflowStatus
 from project.models import Card, Order, Product
 from project.workflows import checkout
 from tests.support.admin import LIST, OVERVIEW, log, sale, url, waiter
 from tests.support.common import PATIENCE, mark, result, wait_for_status, wait_until
+from tests.support.lifecycle import held_open, plant, statuses, wait_for_lock
 from tests.support.programs import need
 
 QUIET = [
@@ -113,6 +114,7 @@ def test_from_order_123_is_stuck_to_shipped(page):
     expect(page.locator("#dbos-again")).to_contain_text("from step 1")
     page.wait_for_load_state()
     page.get_by_label("Reason").fill("The customer has a new card.")
+    page.get_by_label("Repeat the work that has succeeded").check()
     click(page, "Yes, fork", "button")
     expect(why).to_contain_text("Waiting for a message on the topic 'confirmation'")
     assert WorkflowStatus.objects.filter(forked_from="order-123").count() == 1
@@ -158,6 +160,82 @@ def test_all_the_failures_of_an_outage_are_retried_at_once(page):
     expect(page.locator(".messagelist")).to_contain_text("Retried 55 workflows.")
     mended = WorkflowStatus.objects.filter(name="console.sale", status=Status.SUCCESS)
     wait_until(lambda: mended.count() == 55)
+
+
+def test_a_message_is_sent_once_through_stop_reload_back_and_a_second_tab(page):
+    def fill_in(tab, message):
+        tab.goto(url("w", "send"))
+        tab.get_by_label("Message").fill(message)
+        return tab.get_by_role("button", name="Yes, send a message")
+
+    def lose_the_answer(route):
+        route.fetch(max_redirects=0)
+        route.fulfill(status=504, body="Gateway timeout")
+
+    plant(["w"], status="SUSPENDED")
+    other_tab, notices = page.context.new_page(), page.locator(".messagelist")
+    yes_in_other_tab, yes = fill_in(other_tab, "1"), fill_in(page, "1")
+    devtools = page.context.new_cdp_session(page)
+    with held_open(WorkflowStatus.objects.select_for_update().get):
+        yes.click(no_wait_after=True)
+        wait_for_lock()
+        devtools.send("Page.stopLoading")
+    yes.click()
+    expect(notices).to_contain_text("The change was made only once")
+    page.go_back()
+    expect(page.locator("#dbos-page")).to_contain_text("Already done")
+    yes_in_other_tab.click()
+    expect(other_tab.get_by_role("alert")).to_contain_text("has been done since the page was shown")
+    assert Notification.objects.count() == 1
+
+    yes = fill_in(page, "2")
+    page.route("**/send/*", lose_the_answer, times=1)
+    yes.click()
+    expect(page.locator("body")).to_have_text("Gateway timeout")
+    page.reload()
+    expect(notices).to_contain_text("The change was made only once")
+    assert Notification.objects.count() == len(log()) == 2
+
+
+def test_a_changed_field_or_tree_is_shown_before_it_is_cancelled(page):
+    plant(["root", "child"], status="SUSPENDED", parents={"child": "root"})
+    page.goto(url("root", "cancel"))
+    page.get_by_label("Cancel the descendants too").check()
+    click(page, "Yes, cancel", "button")
+    expect(page.locator("#dbos-relatives-1 li")).to_have_count(1)
+    plant(["grandchild"], status="SUSPENDED", parents={"grandchild": "child"})
+    click(page, "Yes, cancel", "button")
+    expect(page.locator("#dbos-relatives-1 li")).to_have_count(2)
+    assert set(statuses().values()) == {"SUSPENDED"}
+    click(page, "Yes, cancel", "button")
+    expect(page.locator(".messagelist")).to_contain_text("also changed 2 related workflows")
+    assert set(statuses().values()) == {"CANCELLED"}
+
+
+def test_a_page_tells_the_truth_or_says_that_it_is_stale(page, worker):
+    def after_a_refresh(locator):
+        """The page waits on the browser's clock, which this test moves."""
+        page.clock.fast_forward(2000)
+        return expect(locator)
+
+    stale, content = page.locator("#dbos-stale p"), page.locator("#dbos-page")
+    page.clock.install()
+    page.goto(LIST)
+    expect(stale).to_be_hidden()
+    page.clock.fast_forward(61_000)
+    expect(stale).to_contain_text("Reload to bring it up to date")
+
+    page.goto(url(None, "changelist", Worker))
+    expect(content).to_contain_text("Alive")
+    worker.kill()
+    Worker.objects.update(heartbeat_at=1)
+    page.context.set_offline(True)
+    after_a_refresh(stale).to_contain_text("The server does not answer")
+    page.context.set_offline(False)
+    after_a_refresh(content).to_contain_text("Gone")
+    expect(stale).to_be_hidden()
+    page.context.clear_cookies()
+    after_a_refresh(stale).to_contain_text("your session has ended")
 
 
 def test_every_page_fits_a_phone_and_obeys_the_policy(page):

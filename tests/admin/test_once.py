@@ -1,12 +1,12 @@
 """An action does exactly what its page showed, once."""
 
 import threading
-from concurrent.futures import ThreadPoolExecutor
 from datetime import timedelta
+from functools import partial
 
 import pytest
 from django.contrib.messages import get_messages
-from django.db import connection, connections, transaction
+from django.db import connection
 from django.test import Client
 
 import dbos_django as dbos
@@ -29,8 +29,8 @@ from tests.support.admin import (
     waiter,
 )
 from tests.support.admin_changes import CHANGES, everything, fill_world
-from tests.support.common import book, mark, marks, note, row, wait_until
-from tests.support.lifecycle import plant, statuses
+from tests.support.common import book, mark, marks, note, row
+from tests.support.lifecycle import elsewhere, held_open, plant, statuses, wait_for_lock
 
 pytestmark = pytest.mark.django_db
 
@@ -77,9 +77,7 @@ def test_two_posts_at_once_make_each_change_once(admin_client):
         client = Client()
         client.cookies.update(admin_client.cookies)
         with connection.execute_wrapper(meet):
-            response = confirm(client, page, address, **fields)
-        connections.close_all()
-        return response.url
+            return confirm(client, page, address, **fields).url
 
     def meet(execute, sql, *rest):
         """Neither request goes on until both are past the first look for a receipt."""
@@ -93,9 +91,9 @@ def test_two_posts_at_once_make_each_change_once(admin_client):
         fill_world()
         arrived, barrier, logged = set(), threading.Barrier(2), len(log())
         form = previewed(admin_client, model, id, action, fields, in_list=False)
-        with ThreadPoolExecutor(2) as pool:
-            one, other = [pool.submit(submit, *form, fields) for _ in range(2)]
-        assert (one.result(), len(log())) == (other.result(), logged + 1), action
+        one, other = [elsewhere(partial(submit, *form, fields)) for _ in range(2)]
+        assert one.result() == other.result(), action
+        assert len(log()) == logged + 1, action
 
 
 def test_the_same_change_can_be_made_again_on_purpose(admin_client):
@@ -275,24 +273,15 @@ def test_a_tree_that_has_grown_is_shown_again_and_one_that_has_shrunk_is_not(adm
 
 @pytest.mark.django_db(transaction=True)
 def test_a_child_that_commits_during_the_confirmation_is_not_cancelled_unseen(admin_client):
-    def submit():
-        try:
-            return confirm(admin_client, page, url("r", "cancel"), children="on")
-        finally:
-            connections.close_all()
-
-    def is_waiting():
-        cursor = connection.cursor()
-        cursor.execute("SELECT FROM pg_locks WHERE pg_backend_pid() = ANY(pg_blocking_pids(pid))")
-        return cursor.rowcount
+    def start_a_child():
+        WorkflowStatus.objects.select_for_update().get(pk="r.1")
+        plant(["late"], parents={"late": "r.1"})
 
     ran(branch, "r", 1)
     page = press(admin_client, url("r", "cancel"), children="on")
-    with ThreadPoolExecutor(1) as pool, transaction.atomic():
-        WorkflowStatus.objects.select_for_update().get(pk="r.1")  # As starting a child does.
-        plant(["late"], parents={"late": "r.1"})
-        answer = pool.submit(submit)
-        wait_until(is_waiting)
+    with held_open(start_a_child):
+        answer = elsewhere(lambda: confirm(admin_client, page, url("r", "cancel"), children="on"))
+        wait_for_lock()
     assert "cancelled too 2 " in text(answer.result(), "dbos-relatives-1")
     assert "CANCELLED" not in statuses().values()
 

@@ -1,0 +1,60 @@
+"""The words of the lists and of the actions are translated, and what is stored is not."""
+
+import re
+
+import pytest
+from django.utils.translation.trans_real import DjangoTranslation
+
+import dbos_django as dbos
+from dbos_django.causes import Message
+from dbos_django.models import QueueState, Schedule, Worker, WorkflowStatus
+from tests.support.admin import LIST, OVERVIEW, log, press, ran, text, url, waiter
+from tests.support.admin_changes import CHANGES, fill_world
+from tests.support.common import row
+
+pytestmark = pytest.mark.django_db
+
+#: The words that come from the tests' own objects, and the symbols of units.
+DATA = """
+    live failed delayed console waiter sale pay book Refused mail shipping default on off one
+    elsewhere UTC latest allow skip ms min
+"""
+
+
+@pytest.fixture(autouse=True)
+def _bracketing_language(monkeypatch):
+    """Translates each message by putting brackets around it."""
+
+    def gettext(self, message):
+        return message if message.isupper() or "_FORMAT" in message else f"⟦{message}⟧"
+
+    monkeypatch.setattr(DjangoTranslation, "gettext", gettext)
+    monkeypatch.setattr(DjangoTranslation, "ngettext", lambda self, *a: f"⟦{a[a[2] != 1]}⟧")
+
+
+def untranslated(page):
+    words, found = text(page), 1
+    while found:
+        words, found = re.subn("⟦[^⟦⟧]*⟧", " ", words)
+    names = " ".join(queue.name for queue in dbos.queues.list())
+    return set(re.findall("[A-Za-z]{2,}", words)) - set(re.findall(r"[A-Za-z]+", DATA + names))
+
+
+def test_no_word_of_a_list_or_an_action_is_left_untranslated(admin_client):
+    fill_world()
+    pages = [OVERVIEW, LIST, f"{LIST}deleted/"]
+    for model, id in [(QueueState, "shipping"), (Schedule, "on"), (Worker, "one")]:
+        pages += [url(None, "changelist", model), url(id, model=model)]
+    pages += [url(id, action, model) for model, id, action, _, _ in CHANGES]
+    found = {page: words for page in pages if (words := untranslated(admin_client.get(page)))}
+    print(*found.items(), sep="\n")
+    assert found == {}
+
+
+def test_what_is_stored_stays_english(admin_client):
+    handle = ran(waiter, "w")
+    assert "⟦Waiting for ⟦a message on the topic 'go'⟧.⟧" in text(admin_client.get(LIST))
+    assert handle.why() == "Waiting for a message on the topic 'go'."
+    assert (row("w").detail, row("w").current_cause) == ("a message on the topic 'go'", Message("go"))
+    press(admin_client, url("w", "cancel"), reason="Why not?")
+    assert log() == [("w", "Cancelled. Reason: Why not?")]
