@@ -8,13 +8,14 @@ from django.apps import AppConfig
 from django.conf import settings
 from django.db.models.signals import post_migrate, pre_migrate
 from django.utils.module_loading import autodiscover_modules, import_string
+from django.utils.translation import gettext_lazy as _
 
 
 class DbosConfig(AppConfig):
     """The app's configuration, which registers its system checks and finds the workflows."""
 
     name = "dbos_django"
-    verbose_name = "Workflows"
+    verbose_name = _("Workflows")
 
     def ready(self) -> None:
         from . import checks, forks  # noqa: F401

@@ -70,7 +70,8 @@ def token(request: HttpRequest) -> str:
 
 
 def _digest(request: HttpRequest) -> str:
-    fields = sorted(item for item in request.POST.lists() if item[0] not in _INCIDENTAL_FIELDS)
+    given = [*request.GET.lists(), *request.POST.lists()]
+    fields = sorted(item for item in given if item[0] not in _INCIDENTAL_FIELDS)
     return salted_hmac(__name__, json.dumps([request.path, fields]), algorithm="sha256").hexdigest()
 
 

@@ -44,7 +44,7 @@ class QueueAdmin(ActionAdmin):
     """This model admin lists the queues, including those that have no row yet."""
 
     list_display = [
-        "name",
+        "queue",
         "state",
         "waiting",
         "oldest_wait",
@@ -118,6 +118,10 @@ class QueueAdmin(ActionAdmin):
             return count
         url = links.workflows(self.admin_site, status=status, queue_name=queue.name)
         return format_html('<a href="{}">{}</a>', url, count)
+
+    @admin.display(description=gettext_lazy("Queue"))
+    def queue(self, queue: QueueState) -> str:
+        return queue.name
 
     @admin.display(description=gettext_lazy("Status"))
     def state(self, queue: Any) -> str:

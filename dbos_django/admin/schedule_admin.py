@@ -5,6 +5,7 @@ from typing import Any
 from django.contrib import admin
 from django.db.models import QuerySet
 from django.http import HttpRequest
+from django.utils import dateformat
 from django.utils.html import format_html
 from django.utils.translation import gettext as _
 from django.utils.translation import gettext_lazy
@@ -20,7 +21,7 @@ from .schedule_actions import Backfill, Delete, Pause, Resume, Trigger
 from .workflow_list import newest_first, visible_workflows
 
 _RUNS_SHOWN = 10
-_TIME_FORMAT = "%a %Y-%m-%d %H:%M:%S %Z"
+_TIME_FORMAT = "D Y-m-d H:i:s T"
 
 
 def _upcoming(row: Schedule, count: int) -> list[int]:
@@ -60,7 +61,7 @@ class ScheduleAdmin(ActionAdmin):
         upcoming = [
             format_html(
                 "{}, {}",
-                obj.ticks.local(at).strftime(_TIME_FORMAT),
+                dateformat.format(obj.ticks.local(at), _TIME_FORMAT),
                 display.relative_time(at, obj.now),
             )
             for at in _upcoming(obj, _RUNS_SHOWN)

@@ -1,6 +1,7 @@
 """Defines the tables that record which workers are alive and which workflows must be woken."""
 
 from django.db import models
+from django.utils.translation import gettext_lazy as _
 
 from .base import NOW, EngineManager, id_field
 
@@ -37,6 +38,8 @@ class Worker(models.Model):
 
     class Meta:
         db_table = "dbos_workers"
+        verbose_name = _("worker")
+        verbose_name_plural = _("workers")
         default_permissions = ("view",)
 
     def __str__(self) -> str:

@@ -1,6 +1,7 @@
 """Defines the tables that hold queues' limits and their use of rate limits."""
 
 from django.db import models
+from django.utils.translation import gettext_lazy as _
 
 from .base import EngineManager
 
@@ -23,7 +24,8 @@ class QueueState(models.Model):
 
     class Meta:
         db_table = "dbos_queues"
-        verbose_name = "queue"
+        verbose_name = _("queue")
+        verbose_name_plural = _("queues")
         default_permissions = ("view",)
         permissions = [
             ("pause_queue", "Can pause and resume queues"),

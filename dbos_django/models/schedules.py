@@ -7,6 +7,7 @@ from typing import Self
 
 from django.db import models
 from django.db.models import Q
+from django.utils.translation import gettext_lazy as _
 
 from ..arguments import subject_keys
 from ..conf import config
@@ -80,6 +81,8 @@ class Schedule(models.Model):
 
     class Meta:
         db_table = "dbos_schedules"
+        verbose_name = _("schedule")
+        verbose_name_plural = _("schedules")
         base_manager_name = "objects"
         default_permissions = ("view", "delete")
         permissions = [

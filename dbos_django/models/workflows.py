@@ -8,6 +8,7 @@ from django.db.models import F, Q, Value
 from django.db.models.functions import Coalesce, Collate, Left, Lower
 from django.db.models.lookups import Exact
 from django.db.models.signals import post_save
+from django.utils.translation import gettext_lazy as _
 
 from ..arguments import Reference, subject_keys
 from ..causes import Cause
@@ -173,7 +174,8 @@ class WorkflowStatus(Reference, models.Model):
 
     class Meta:
         db_table = "dbos_workflow_status"
-        verbose_name = "workflow"
+        verbose_name = _("workflow")
+        verbose_name_plural = _("workflows")
         base_manager_name = "objects"
         default_permissions = ()
         permissions = [

@@ -7,7 +7,8 @@ from django.utils.translation.trans_real import DjangoTranslation
 
 import dbos_django as dbos
 from dbos_django.causes import Message
-from dbos_django.models import QueueState, Schedule, Worker, WorkflowStatus
+from dbos_django.inspection.filters import known_names
+from dbos_django.models import QueueState, Schedule, Worker
 from tests.support.admin import LIST, OVERVIEW, log, press, ran, text, url, waiter
 from tests.support.admin_changes import CHANGES, fill_world
 from tests.support.common import row
@@ -33,10 +34,10 @@ def _bracketing_language(monkeypatch):
 
 
 def untranslated(page):
-    words, found = text(page), 1
+    words, found = text(page).partition(">")[2], 1
     while found:
         words, found = re.subn("⟦[^⟦⟧]*⟧", " ", words)
-    names = " ".join(queue.name for queue in dbos.queues.list())
+    names = " ".join([*(queue.name for queue in dbos.queues.list()), *known_names()])
     return set(re.findall("[A-Za-z]{2,}", words)) - set(re.findall(r"[A-Za-z]+", DATA + names))
 
 
@@ -47,7 +48,6 @@ def test_no_word_of_a_list_or_an_action_is_left_untranslated(admin_client):
         pages += [url(None, "changelist", model), url(id, model=model)]
     pages += [url(id, action, model) for model, id, action, _, _ in CHANGES]
     found = {page: words for page in pages if (words := untranslated(admin_client.get(page)))}
-    print(*found.items(), sep="\n")
     assert found == {}
 
 
@@ -55,6 +55,9 @@ def test_what_is_stored_stays_english(admin_client):
     handle = ran(waiter, "w")
     assert "⟦Waiting for ⟦a message on the topic 'go'⟧.⟧" in text(admin_client.get(LIST))
     assert handle.why() == "Waiting for a message on the topic 'go'."
-    assert (row("w").detail, row("w").current_cause) == ("a message on the topic 'go'", Message("go"))
+    assert (row("w").detail, row("w").current_cause) == (
+        "a message on the topic 'go'",
+        Message("go"),
+    )
     press(admin_client, url("w", "cancel"), reason="Why not?")
     assert log() == [("w", "Cancelled. Reason: Why not?")]
