@@ -5,7 +5,7 @@ from django.db import migrations
 
 class Migration(migrations.Migration):
     dependencies = [
-        ("dbos_django", "0011_start_permission"),
+        ("dbos_django", "0013_call_indexes"),
     ]
 
     operations = [
