@@ -53,6 +53,8 @@ def parse(text: str) -> Any:
     any of those goes to the slower parser of the standard library.
     """
     try:
+        if len(text) < len(_LONG_INTEGER):
+            return orjson.loads(text)
         data = text.encode()
         shapes = data.translate(_NUMBER_SHAPES)
         if shapes.find(b" " + _LONG_INTEGER) < 0 and not shapes.startswith(_LONG_INTEGER):
