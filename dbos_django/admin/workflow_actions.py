@@ -12,9 +12,10 @@ from django.utils.translation import ngettext, ngettext_lazy
 from ..features import messages
 from ..features.lifecycle import amending, cancelling, deleting, previews, resuming
 from ..features.queues import run_time
+from ..inspection import maps
 from ..inspection.stuck import is_blocked
 from ..models import OperationOutput, WorkflowStatus
-from ..status import LIVE, NO_TOPIC, Reason, Status
+from ..status import LIVE, NO_TOPIC, Status
 from . import display, payloads
 from .actions import SAMPLE_SIZE, Action, ActionResult, Data, Phrase, ReasonForm
 from .plans import Plan
@@ -137,11 +138,11 @@ class Cancel(WorkflowAction):
 
     @classmethod
     def applies(cls, obj: WorkflowStatus) -> bool:
-        return obj.status in LIVE
+        return obj.status in LIVE or maps.is_held(obj)
 
     def plan(self, data: Data) -> Plan:
         descendants = self.others(previews.cancelled_with_children(self.ids))
-        relatives = descendants if data["children"] else []
+        relatives = descendants if data["children"] else self.others(previews.withdrawn(self.ids))
         compensations = payloads.compensations([*self.ids, *relatives])
         return Plan(
             relatives=relatives,
@@ -246,7 +247,8 @@ class Release(WorkflowAction):
     @classmethod
     def applies(cls, obj: WorkflowStatus) -> bool:
         # A compensation that waits for a running step must not start before that step returns.
-        return obj.status == Status.DELAYED and obj.reason != Reason.AWAITING_STEP
+        # Nor may an item of a map start before its turn.
+        return obj.status == Status.DELAYED and obj.reason is None
 
     def apply(self, plan: Plan, data: Data) -> ActionResult:
         return self.result("Released.", [id for id in self.ids if amending.set_delay(id, 0)])

@@ -17,7 +17,7 @@ from ..inspection.failure_path import failure_path
 from ..models import Notification, StreamValue, WorkflowEvent, WorkflowStatus
 from ..serialization.text import shorten
 from ..status import LIVE, NO_TOPIC
-from . import display, failure_card, links, payloads, stored_values, subject_links
+from . import display, failure_card, links, map_cards, payloads, stored_values, subject_links
 from .access import Access
 from .base import ConsoleAdmin
 from .fork_and_rewind import Fork, Rewind
@@ -84,6 +84,7 @@ def context(admin: ConsoleAdmin, request: HttpRequest, row: WorkflowStatus) -> d
         "took": (row.completed_at or now) - row.created_at,
         "waited": (row.started_at_epoch_ms or now) - row.created_at,
         "can_view_payloads": can_view_payloads,
+        "maps": map_cards.cards(site, timeline),
         "tree": tree,
         "timeline": timeline,
         "page_numbers": list(pager.get_elided_page_range(timeline.page, on_each_side=2, on_ends=1)),

@@ -1,11 +1,14 @@
 """Counts the items of a workflow's calls of ``dbos.map``, for ``progress()`` and the admin."""
 
 from dataclasses import dataclass
-from typing import NamedTuple
+from typing import TYPE_CHECKING, NamedTuple
 
 from ..db.django_connection import DjangoConnection
 from ..db.statements import CALL_STATE, Database, Statement
 from ..status import LIVE, Reason, Status
+
+if TYPE_CHECKING:
+    from ..models import WorkflowStatus
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -27,10 +30,15 @@ class MapSummary(NamedTuple):
     step: int
     name: str
     on_error: str
-    is_over: bool
     total: int
     done: int
-    failed: int
+    #: The items that have failed or are blocked, and those that somebody has cancelled.
+    retryable: int
+    cancelled: int
+
+    @property
+    def failed(self) -> int:
+        return self.retryable + self.cancelled
 
 
 def _items(map_id: str, *states: str) -> str:
@@ -40,33 +48,44 @@ def _items(map_id: str, *states: str) -> str:
     """
 
 
-_FAILED = (
-    Status.ERROR,
-    Status.MAX_RECOVERY_ATTEMPTS_EXCEEDED,
-    Status.CANCELLED,
-    Reason.DEADLINE,
-    Reason.BLOCKED,
-)
+_RETRYABLE = Status.ERROR, Status.MAX_RECOVERY_ATTEMPTS_EXCEEDED, Reason.DEADLINE, Reason.BLOCKED
+_FAILED = (*_RETRYABLE, Status.CANCELLED)
 
 # A rewind and continue_as_new delete the record of the call, so only today's history counts.
 _SUMMARIES = Statement(
     "map_summaries",
     f"""
-    SELECT m.id, a.function_id, m.name, m.on_error, m.is_over, m.total,
+    SELECT id, function_id, name, on_error, total,
         (SELECT count(*) {_items("m.id", Status.SUCCESS)}),
-        (SELECT count(*) {_items("m.id", *_FAILED)})
+        (SELECT count(*) {_items("m.id", *_RETRYABLE)}),
+        (SELECT count(*) {_items("m.id", Status.CANCELLED)})
     FROM dbos_maps m, LATERAL (
         SELECT function_id FROM dbos_step_attempts WHERE call_id = m.id LIMIT 1
     ) a
     WHERE m.workflow_uuid = %(id)s::text
-    ORDER BY a.function_id
+    ORDER BY function_id
     """,
 )
 
 
 def summaries(id: str, db: Database | None = None) -> list[MapSummary]:
     """Describes each of a workflow's maps, in the order of the calls."""
-    return [MapSummary(*row) for row in (db or DjangoConnection()).run(_SUMMARIES, id=id)]
+    rows = (db or DjangoConnection()).run(_SUMMARIES, id=id)
+    return [MapSummary(*row) for row in rows]
+
+
+def is_held(row: "WorkflowStatus") -> bool:
+    """Whether a workflow is a failed item that its map is holding, and so can be cancelled."""
+    failed = row.status in (Status.ERROR, Status.MAX_RECOVERY_ATTEMPTS_EXCEEDED)
+    if not (failed or row.reason == Reason.DEADLINE) or row.call_id is None:
+        return False
+    return bool(DjangoConnection().run(_IS_HOLDING, id=row.call_id))
+
+
+_IS_HOLDING = Statement(
+    "map_is_holding",
+    "SELECT true FROM dbos_maps WHERE id = %(id)s::text AND on_error = 'hold' AND NOT is_over",
+)
 
 
 # Each part is one range of the index on a call's children, so the size of the map does not matter.

@@ -77,7 +77,9 @@ def test_the_next_item_begins_whenever_any_has_ended():
     testing.advance(150)
     assert (marks("began"), counts(handle)) == ([1000, 100, 101], (1, 0, 5))
     assert "nap over 5 items" in handle.why()
-    assert "its turn" in dbos.handle(items_of(handle, "DELAYED")[0]).why()
+    waiting = dbos.handle(items_of(handle, "DELAYED")[0])
+    assert "its turn" in waiting.why()
+    assert not dbos.set_delay(waiting, 0)
     testing.advance(1000)
     assert handle.result() == [1000, 100, 101, 102, 103]
 
@@ -216,7 +218,7 @@ def test_a_bug_in_an_item_blocks_a_parent_that_has_compensations_until_a_deploy(
 
     with testing.mock_step(load, side_effect=KeyError):
         handle = saga.start()
-        testing.drain()
+        testing.drain(raise_bugs=False)
     assert "Blocked: it raised KeyError" in handle.why()
     monkeypatch.setenv("MAP_FIXED", "1")
     testing.drain()

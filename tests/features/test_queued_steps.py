@@ -197,7 +197,7 @@ def test_a_bug_blocks_the_caller_until_a_deploy_unless_the_caller_catches_it(mon
 
     testing.run(careful)
     handle = saga.start("a", 1, "bug")
-    testing.drain()
+    testing.drain(raise_bugs=False)
     assert "Blocked: it raised KeyError in the step model" in handle.why()
     monkeypatch.setenv("QUEUED_STEPS_FIXED", "1")
     with testing.mock_step(model, return_value="mended"):

@@ -11,14 +11,14 @@ from ...engine.durable_call import DurableCall, async_form, sync_form
 from ...errors import InvalidArgument
 from ...serialization.plain import stored_attributes
 from ...status import StepName
-from .targets import MAY_MOVE
 
 _SET_DELAY = Statement(
     "set_delay",
     f"""
     UPDATE dbos_workflow_status w SET updated_at = dbos_now(),
         delay_until_epoch_ms = coalesce(%(until)s::bigint, dbos_now() + %(delay)s::bigint)
-    WHERE workflow_uuid = %(id)s::text AND {STATUS_NO_INDEX} = 'DELAYED' AND {MAY_MOVE}
+    WHERE workflow_uuid = %(id)s::text AND {STATUS_NO_INDEX} = 'DELAYED'
+        AND reason IS NULL -- With a reason, it is waiting for a step or for its turn.
     RETURNING true
     """,
 )

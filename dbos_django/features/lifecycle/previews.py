@@ -4,6 +4,7 @@ Each function walks the trees with the same code as the call itself, only withou
 """
 
 from ...db.django_connection import DjangoConnection
+from ...db.statements import LIVE, STATUS_NO_INDEX, Statement, each
 from . import cancelling, targets
 from .targets import Target
 
@@ -12,6 +13,29 @@ def cancelled_with_children(ids: list[str]) -> list[str]:
     """Returns the workflows that ``cancel_many(ids, children=True)`` would cancel."""
     trees = targets.read_trees(DjangoConnection(), ids, to_cancel=True)
     return [target.id for target in trees if target.live]
+
+
+_WITHDRAWN = Statement(
+    "withdrawn_with",
+    f"""
+    WITH RECURSIVE tree(id, is_below) AS (
+        SELECT id COLLATE "C", false FROM {each("ids")} id
+        UNION
+        SELECT child.workflow_uuid, true FROM tree, LATERAL (
+            SELECT workflow_uuid FROM dbos_workflow_status w
+            WHERE parent_workflow_id = tree.id AND call_id || '' IS NOT NULL
+                AND {STATUS_NO_INDEX} IN {LIVE}
+            OFFSET 0
+        ) child
+    )
+    SELECT id FROM tree WHERE is_below
+    """,
+)
+
+
+def withdrawn(ids: list[str]) -> list[str]:
+    """Returns the queued steps and the items of maps that any cancel of these workflows stops."""
+    return [id for (id,) in DjangoConnection().run(_WITHDRAWN, ids=ids)]
 
 
 def deleted_with_children(ids: list[str]) -> list[Target]:
