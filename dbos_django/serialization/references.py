@@ -137,13 +137,25 @@ def _attribute_in_body(reference: ModelReference, name: str) -> Any:
             "primary key and what its class defines."
         )
     if name in _ROW_METHODS and inspect.isfunction(found):
-        raise UsageError(
-            f"A workflow's body calls {name}() on {row}, and every replay would call it again. "
-            "Pass the instance to a @dbos.transaction function, and call it there."
-        )
+        found = _not_in_body(found)
     if isinstance(found, cached_property | functools.cached_property):
         return found.func(reference)
     return found.__get__(reference, row.model) if hasattr(type(found), "__get__") else found
+
+
+def _not_in_body(method: Callable[..., Any]) -> Callable[..., Any]:
+    """Wraps a method that a body cannot call, but can make a step of: ``step(order.delete)()``."""
+
+    @functools.wraps(method)
+    def checked(self: Any, *args: Any, **kwargs: Any) -> Any:
+        if type(self) is ModelReference:
+            raise UsageError(
+                f"A workflow's body calls {method.__name__}() on {self._dbos_row}, and every "
+                "replay would call it again. Call it in a @dbos.transaction function."
+            )
+        return method(self, *args, **kwargs)
+
+    return checked
 
 
 def _instance_to_change(reference: ModelReference, name: str) -> Model:

@@ -208,6 +208,10 @@ def test_a_row_that_has_gone_raises_in_the_step_and_leaves_results_readable(wall
         _ = gone.owner
 
 
+def test_a_step_can_be_made_of_a_references_method(wallet):
+    assert in_body(lambda given: dbos.transaction(given.delete)(), wallet) == (1, {"app.Wallet": 1})
+
+
 def test_what_has_no_row_is_refused(wallet):
     wallet.delete()
     for value in (Wallet(), Account(pk=7), wallet, Wallet.objects.all()):

@@ -20,6 +20,7 @@ from tests.support.lifecycle import (
     plant,
     statuses,
 )
+from tests.support.wallets import GiftWallet, Wallet
 
 pytestmark = [pytest.mark.django_db, pytest.mark.usefixtures("own_registry")]
 
@@ -197,6 +198,24 @@ def test_start_reads_arguments_by_their_annotations():
     assert ran.out == "t\n"
     assert dbos.handle("t").result() == repr(("123", Decimal("1.10"), {"a": [1]}, "007"))
     assert run("start typed a 1 -1 --id t --json").data == {"id": "t", "created": False}
+
+
+@dbos.workflow(name="command.pay")
+def pay(wallet: Wallet, other: "Wallet | None"):
+    return wallet, other
+
+
+def test_start_reads_model_instances_by_their_keys():
+    wallet = Wallet.objects.create()
+    run(f"start Wallet.double {wallet.pk} --id method")
+    run(f"start command.pay app.GiftWallet:{wallet.pk} {wallet.pk} --id both")
+    run(f"start command.pay {wallet.pk} null --id one")
+    testing.drain()
+    assert dbos.handle("method").result() == 0
+    assert [type(each) for each in dbos.handle("both").result()] == [GiftWallet, Wallet]
+    assert dbos.handle("one").result() == (wallet, None)
+    assert WorkflowStatus.objects.about(wallet).count() == 3
+    assert "There is no app.Wallet" in run(f"start Wallet.double {'0' * 32}").err
 
 
 def test_arguments_may_follow_options():

@@ -1,11 +1,16 @@
 """Defines the ``start`` and ``send`` subcommands."""
 
+import re
+import sys
 from argparse import ArgumentParser, Namespace
 from collections.abc import Callable
 from contextlib import suppress
 from decimal import Decimal
 from typing import Any
 from uuid import UUID
+
+from django.apps import apps
+from django.db.models import Model
 
 from ... import errors, signatures
 from ...engine import definitions
@@ -36,16 +41,40 @@ _PARSERS: dict[str, Callable[[str], object]] = {
 
 def _argument(text: str, annotation: object) -> Any:
     # Under "from __future__ import annotations" it is a string already.
+    annotation = getattr(annotation, "__forward_arg__", annotation)
     kind = str(getattr(annotation, "__name__", annotation))
     if kind.endswith(" | None") and text != "null":
         kind = kind.removesuffix(" | None")
     kind = kind.rpartition(".")[2]
+    if kind not in _PARSERS and (instance := _instance(text, annotation, kind)) is not None:
+        return instance
     try:
         return _PARSERS.get(kind, parse.value)(text)
     except InvalidArgument:
         raise
     except (ValueError, ArithmeticError, KeyError):
         raise InvalidArgument(f"The argument {text!r} is not a valid {kind}.") from None
+
+
+def _instance(text: str, annotation: object, kind: str) -> Model | None:
+    """Reads a key, or "shop.Order:42", if the parameter takes a model instance."""
+    models = [m for m in apps.get_models() if m is annotation] or [
+        m for m in apps.get_models() if m.__name__ == kind and not isinstance(annotation, type)
+    ]
+    if not models and not (isinstance(annotation, type) and issubclass(annotation, Model)):
+        return None
+    has_label = len(models) != 1 or re.match(r"\w+\.\w+:", text)
+    key = parse.subject(text if has_label else f"{models[0]._meta.label}:{text}")
+    if (instance := key._meta.base_manager.filter(pk=key.pk).first()) is None:
+        raise InvalidArgument(f"There is no {key._meta.label} with the key {key.pk}.")
+    return instance
+
+
+def _class_of(fn: Callable[..., Any]) -> object:
+    """Returns the model that defines a method, or ``Model`` for a mixin."""
+    name = getattr(fn, "__qualname__", "").rpartition(".")[0]
+    found = getattr(sys.modules.get(fn.__module__), name, None)
+    return found if isinstance(found, type) and issubclass(found, Model) else Model
 
 
 def _arguments(
@@ -55,8 +84,10 @@ def _arguments(
     found = definitions.workflows.get(name)
     parameters = signatures.signature(found.fn).parameters.values() if found else ()
     by_name = {p.name: p.annotation for p in parameters}
+    if found and found.first_parameter == "self":
+        by_name["self"] = _class_of(found.fn)
     by_position = dict(
-        enumerate(p.annotation for p in parameters if p.kind <= p.POSITIONAL_OR_KEYWORD)
+        enumerate(by_name[p.name] for p in parameters if p.kind <= p.POSITIONAL_OR_KEYWORD)
     )
     return (
         [_argument(text, by_position.get(position)) for position, text in enumerate(args)],
