@@ -90,6 +90,9 @@ async def model_methods(team: Team) -> None:
     assert_type(await team.notify.astart(loudly=True), Handle[str])
     assert_type(await team.store.acall("a"), int)
     assert_type(testing.run(team.rename, "a"), int)
+    assert_type(team.store.start("a"), Handle[int])
+    assert_type(team.mail.using(priority=1).start(1), Handle[str])
+    assert_type(dbos.map(team.rename, ["a"]), list[int])
     dbos.compensate(team.store, "a")
     team.rename.start(1)  # type: ignore[arg-type]
     team.rename.start(team, "a")  # type: ignore[call-arg,arg-type]

@@ -201,6 +201,16 @@ def test_waits_that_cannot_borrow_the_lock_are_refused(wallet, how, message):
         testing.run(misuse, wallet, how)
 
 
+def test_a_map_of_an_exclusive_method_locks_each_instance(wallet):
+    note("mended")
+    other, holder = Wallet.objects.create(), wallet.hold.start("holder")
+    each = dbos.workflow(lambda wallets: dbos.map(inner, wallets), name="each").start([wallet, other])
+    assert turns() == ["holder", "innermost"]
+    dbos.send(holder, None)
+    testing.drain()
+    assert each.result() == ["innermost"] * 2
+
+
 def test_bad_uses_are_refused(wallet):
     for use, message in [
         (lambda: dbos.workflow(lambda: 1, exclusive=True), "nothing to lock"),

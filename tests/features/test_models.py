@@ -17,6 +17,7 @@ from django.utils.functional import SimpleLazyObject
 
 import dbos_django as dbos
 from dbos_django import serialization, testing
+from dbos_django.features.start import starter
 from dbos_django.models import Schedule, WorkflowInput, WorkflowStatus
 from dbos_django.serialization import instances
 from tests.app.models import Account, SavingsAccount
@@ -366,6 +367,62 @@ def test_a_schedule_holds_references_and_is_erased_with_them(wallet):
     assert dbos.schedules.list() == []
 
 
+def test_a_step_that_is_a_method_can_be_started_and_debounced(wallet):
+    other = Wallet.objects.create()
+    assert testing.run(wallet.add, 1) == testing.run(wallet.read) == 11
+    for each, amount in ((wallet, 2), (other, 3), (wallet, 4)):
+        each.add.debounce("add", 5).start(amount)
+    handles = other.add.start_many([(10,), (20,)])
+    testing.advance(10)
+    assert (balance(wallet), balance(other)) == (15, 33)
+    assert {handle.id for handle in handles} < about(other)
+
+
+limited = dbos.Queue("wallets", partition_concurrency=1)
+
+
+@dbos.step(queue=limited)
+def queued_copy(wallet):
+    return wallet.balance, wallet
+
+
+@dbos.workflow(exclusive=True)
+def through_queues(wallet, others):
+    wallet.add.using(queue=limited)(1)
+    seen, same = queued_copy(wallet)
+    dbos.map(Wallet.double, others, concurrency=1)
+    dbos.map(wallet.add, [1, 2])
+    return seen, same == wallet, dbos.map(Wallet.read, [same, *others]), dbos.map(echo, others)
+
+
+@dbos.workflow
+def for_tenant(wallet, others):
+    return through_queues(wallet, others)
+
+
+def test_queued_steps_and_maps_take_references_and_the_tenant(wallet):
+    others = [Wallet.objects.create(balance=n) for n in (1, 2)]
+    tenants = for_tenant.using(partition="acme")
+    assert testing.run(tenants, wallet, others) == (11, True, [14, 2, 4], others)
+    on_queue = WorkflowStatus.objects.filter(queue_name="wallets")
+    assert list(on_queue.values_list("queue_partition_key", flat=True)) == ["acme"] * 2
+
+
+@dbos.step
+def next_in_chain(account):
+    if following := Account.objects.filter(pk__gt=account.pk).order_by("pk").first():
+        next_in_chain.start(following)
+
+
+def test_a_chain_of_jobs_does_not_collect_subjects(monkeypatch):
+    monkeypatch.setattr(starter, "_MAX_SUBJECTS", 2)
+    accounts = Account.objects.bulk_create(Account(name=n) for n in range(6))
+    next_in_chain.start(accounts[0])
+    testing.drain()
+    assert all(map(about, accounts))
+    assert max(len(row.subjects) for row in WorkflowStatus.objects.all()) == 2
+
+
 @dbos.step(isolate=True)
 def in_another_process(wallet):
     return wallet.owner, wallet
@@ -383,3 +440,6 @@ def test_concurrent_transactions_on_one_row_lose_no_update(worker, wallet):
     assert result(wallet.double.start()) == 100
     assert result(isolated.start(wallet)) == ("Ada", ("Wallet", "Ada"))
     assert marks("owner") == ["Ada"]
+    other = Wallet.objects.create(balance=1)
+    through = for_tenant.using(partition="acme").start(wallet, [other])
+    assert result(through) == (101, True, [104, 2], [other])

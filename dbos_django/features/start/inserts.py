@@ -81,7 +81,6 @@ _OPTIONAL = {
     "call_id": ("call_id", "%(call_id)s::text"),
     "reason": ("reason", "%(reason)s::text"),
 }
-_OWN = ("subjects", "partition")
 
 
 def _insert_workflows(
@@ -201,7 +200,7 @@ def insert(
     db.effects.new_work = True
     if call_checkpoint:
         (child,) = rows
-        fields = (*optional, *(f for f in _OWN if f in child and f not in optional))
+        fields = tuple(field for field in _OPTIONAL if field in optional or field in child)
         created = db.run(_start_child(fields), **(given | {**child, **call_checkpoint}))
     elif len(rows) == 1:
         (row,) = rows

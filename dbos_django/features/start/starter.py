@@ -5,7 +5,7 @@ key is already taken.
 """
 
 import os
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -192,11 +192,18 @@ class Starter:
         if self.definition is not None and self.definition.exclusive:
             new["partition"] = lock_key(self.definition, args, kwargs)
         if instances and self.options.subject is None:
-            own = subjects_among(instances, args, kwargs)
-            new["subjects"] = as_json(sorted({*self._parents_subjects(), *own}))
+            new["subjects"] = self._with_parents_subjects(subjects_among(instances, args, kwargs))
         return new
 
-    def _parents_subjects(self) -> Iterable[str]:
+    def _with_parents_subjects(self, own: set[str]) -> str:
+        inherited, caller = self._parents_subjects(), self.call.caller
+        is_child = caller is not None and (caller.definition.has_children or caller.acts_for)
+        # A chain of jobs, each of which starts the next, would otherwise collect subjects for ever.
+        if not is_child and len(inherited) >= _MAX_SUBJECTS:
+            inherited = ()
+        return as_json(sorted({*inherited, *own}))
+
+    def _parents_subjects(self) -> Sequence[str]:
         parent = self.call.caller
         return orjson.loads(parent.claim.subjects) if parent and parent.claim.subjects else ()
 
