@@ -130,7 +130,7 @@ def outer(wallet):
 
 def test_a_call_on_the_same_instance_borrows_the_lock(wallet):
     note("mended")
-    testing.assert_crash_safe(outer, wallet, observe=lambda: list(dict.fromkeys(marks("turns"))))
+    testing.assert_crash_safe(inner, wallet, observe=lambda: list(dict.fromkeys(marks("turns"))))
     handle = outer.start(wallet=wallet)
     wallet.visit.start("next")
     assert turns() == ["innermost", "outer", "next", "started"]
@@ -204,7 +204,9 @@ def test_waits_that_cannot_borrow_the_lock_are_refused(wallet, how, message):
 def test_a_map_of_an_exclusive_method_locks_each_instance(wallet):
     note("mended")
     other, holder = Wallet.objects.create(), wallet.hold.start("holder")
-    each = dbos.workflow(lambda wallets: dbos.map(inner, wallets), name="each").start([wallet, other])
+    each = dbos.workflow(lambda wallets: dbos.map(inner, wallets), name="each").start(
+        [wallet, other]
+    )
     assert turns() == ["holder", "innermost"]
     dbos.send(holder, None)
     testing.drain()

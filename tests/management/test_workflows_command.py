@@ -215,7 +215,7 @@ def test_start_reads_model_instances_by_their_keys():
     assert [type(each) for each in dbos.handle("both").result()] == [GiftWallet, Wallet]
     assert dbos.handle("one").result() == (wallet, None)
     assert WorkflowStatus.objects.about(wallet).count() == 3
-    assert "There is no app.Wallet" in run(f"start Wallet.double {'0' * 32}").err
+    assert "There is no app.Wallet" in run(f"start Wallet.double {'0' * 32}").error
 
 
 def test_arguments_may_follow_options():
