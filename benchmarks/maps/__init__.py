@@ -1,0 +1,1 @@
+"""Measures how the time and the memory of ``dbos.map`` grow with its items."""
