@@ -101,7 +101,9 @@ _REPEATED = Statement(
     FROM {source_rows("dbos_operation_outputs")}
     WHERE function_id >= point.step AND error IS NULL AND superseded IS NOT TRUE AND (
         NOT starts_with(function_name, 'DBOS.')
-        OR function_name IN ('{StepName.SEND}', '{StepName.SEND_MANY}', '{StepName.ASK}')
+        OR function_name IN (
+            '{StepName.SEND}', '{StepName.SEND_MANY}', '{StepName.ASK}', '{StepName.MAP}'
+        )
     )
     """,
 )
