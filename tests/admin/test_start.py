@@ -19,6 +19,7 @@ from dbos_django import testing
 from dbos_django.admin.arguments_form import ArgumentsForm, Call
 from dbos_django.models import WorkflowStatus
 from tests.support.admin import confirm, greet, log, pay, press, staff, text, url
+from tests.support.wallets import Wallet
 
 if TYPE_CHECKING:
     from django.contrib.auth.models import Permission
@@ -167,6 +168,15 @@ def test_a_start_happens_once_and_is_logged_without_its_arguments():
     assert dbos.handle(row.pk).result() == "Secret Secret"
 
 
+def test_an_exclusive_method_is_started_on_the_instance_with_a_key(admin_client):
+    wallet, page = Wallet.objects.create(), url(None, "start", name=Wallet.visit.name)
+    typed = {"argument-self": wallet.pk, "argument-label": '"a"', "id": "v"}
+    assert press(admin_client, page, **typed).url == url("v")
+    testing.drain()
+    assert dbos.handle("v").result() == "a"
+    assert f'{wallet.pk} label "a"' in text(admin_client.get(url("v")))
+
+
 def test_options_apply_and_a_refusal_keeps_what_was_typed(admin_client):
     typed = {"argument-name": "Ann", "id": "g", "queue": "default", "delay": "2999-01-01T00:00"}
     assert press(admin_client, GREET, **typed).url == url("g")
@@ -189,6 +199,7 @@ def test_who_may_start_what(admin_client, monkeypatch):
     strict.cookies = admin_client.cookies
     assert status(greet.name, strict) == 403
     assert [status(name) for name in ("dbos.undo", "unknown", "\0", pay.job.name)] == [404] * 4
+    assert status("dbos.unlock") == 404
     assert "cannot supply these arguments: data: bytes" in text(
         admin_client.post(url(None, "start", name=impossible.name))
     )
