@@ -102,7 +102,7 @@ def refund():
         raise Refused
 
 
-@dbos.workflow(name="truth.purchase")
+@dbos.workflow(name="truth.buying")
 def purchase():
     dbos.compensate(refund)
     raise Refused

@@ -239,7 +239,12 @@ def test_each_shipped_order_is_in_exactly_one_report(product):
 
 def test_orders_are_found_by_number(admin_client, product):
     wanted, other = order_of(product, pk=76), order_of(product, pk=176, tracking_code="TRK-765")
-    for term, found in [("76", [wanted]), ("Order #76", [wanted]), ("765", [other]), ("9" * 30, [])]:
+    for term, found in [
+        ("76", [wanted]),
+        ("Order #76", [wanted]),
+        ("765", [other]),
+        ("9" * 30, []),
+    ]:
         page = admin_client.get(reverse("admin:shop_order_changelist"), {"q": term})
         assert list(page.context["cl"].result_list) == found
 

@@ -199,7 +199,7 @@ def test_sets_of_tasks_and_coroutines_keep_their_order():
         listed, generated = [], []
         for one in asyncio.as_completed([branch(listed, n) for n in range(20)]):
             await one
-        for one in asyncio.as_completed(branch(generated, n) for n in range(20)):
+        for one in asyncio.as_completed(map(branch, [generated] * 20, range(20))):
             await one
         done, _ = await asyncio.wait([asyncio.create_task(work(n)) for n in range(20)])
         return listed, generated, [task.result() for task in done]
@@ -215,7 +215,7 @@ def test_coroutines_that_a_replay_could_not_tell_apart_are_refused():
 
     @dbos.workflow
     async def ambiguous():
-        return [await one for one in asyncio.as_completed(branch(object()) for _ in range(2))]
+        return [await one for one in asyncio.as_completed(map(branch, [object(), object()]))]
 
     with pytest.raises(dbos.UsageError, match=r"Give asyncio\.as_completed\(\) a list"):
         testing.run(ambiguous)

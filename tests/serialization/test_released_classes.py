@@ -15,6 +15,12 @@ from tests.serialization.released_classes import VALUES, stored_classes_of_error
 
 RELEASED = json.loads(Path(__file__).with_name("released_classes.json").read_text())
 BY_NAME = {type(value).__name__: value for value in VALUES}
+ADDED_SINCE = {
+    "dbos_django.calls.races:RequestArrival",
+    "dbos_django.calls.requests:Question",
+    "dbos_django.calls.requests:ReceivedRequest",
+    "dbos_django.calls.requests:Request",
+}
 
 
 @pytest.mark.parametrize("name", RELEASED["values"])
@@ -45,4 +51,4 @@ def test_an_error_opens_and_is_written_with_the_classes_of_the_release(name, cha
 
 def test_every_class_with_a_fixed_stored_name_is_covered():
     covered = {stored["class"] for stored in RELEASED["values"].values()}
-    assert set(classes._STORED_CLASSES) <= covered
+    assert set(classes._STORED_CLASSES) - covered == ADDED_SINCE
