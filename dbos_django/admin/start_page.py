@@ -133,7 +133,7 @@ def _start(
     given = {key: value for key, value in options.items() if value and key != "reason"}
     handle = named(name).using(id_reuse="reject", **given).start(*call.args, **call.kwargs)
     # The arguments stay out of the log, which users without ``view_payloads`` can read.
-    text = _("Started. Reason: %(reason)s") % options if options["reason"] else _("Started.")
+    text = f"Started. Reason: {options['reason']}" if options["reason"] else "Started."
     LogEntry.objects.create(
         user_id=str(request.user.pk),
         content_type=admin.content_type(),

@@ -5,28 +5,21 @@ from decimal import Decimal
 from uuid import uuid4
 
 import pytest
+from django.contrib.auth.models import User
 from django.core.servers.basehttp import ThreadedWSGIServer
-from django.db import connections
 from django.test.testcases import LiveServerThread
-from playwright.sync_api import expect, sync_playwright
+from playwright.sync_api import expect
 
 import dbos_django as dbos
 from dbos_django import Status
 from dbos_django.models import Notification, Worker, WorkflowStatus
 from project.models import Card, Order, Product
 from project.workflows import checkout
-from tests.support.admin import LIST, OVERVIEW, log, sale, url, waiter
-from tests.support.common import PATIENCE, mark, result, wait_for_status, wait_until
+from tests.support.admin import LIST, OVERVIEW, family, log, sale, url, waiter
+from tests.support.browser import browsing
+from tests.support.common import mark, result, wait_for_status, wait_until
 from tests.support.lifecycle import held_open, plant, statuses, wait_for_lock
 from tests.support.programs import need
-
-QUIET = [
-    "--disable-background-networking",
-    "--disable-component-update",
-    "--disable-sync",
-    "--disable-quic",
-    "--no-first-run",
-]
 
 
 def strict_policy(get_response):
@@ -54,27 +47,13 @@ def page(chromium, worker, admin_client, settings, monkeypatch):
     """The worker is forked first, so that it inherits neither the server nor the browser."""
     settings.MIDDLEWARE = [f"{__name__}.strict_policy", *settings.MIDDLEWARE]
     settings.ALLOWED_HOSTS = ["127.0.0.1"]
-    # Playwright keeps an event loop in this thread, which Django takes for async code.
-    monkeypatch.setenv("DJANGO_ALLOW_ASYNC_UNSAFE", "1")
     server = Server("127.0.0.1", lambda application: application)
     server.daemon = True
     server.start()
     server.is_ready.wait()
-    base, problems = f"http://127.0.0.1:{server.port}", []
-    with sync_playwright() as playwright:
-        browser = playwright.chromium.launch(executable_path=chromium, args=QUIET)
-        context = browser.new_context(base_url=base, viewport={"width": 1400, "height": 900})
-        session = admin_client.cookies[settings.SESSION_COOKIE_NAME]
-        context.add_cookies([{"name": session.key, "value": session.value, "url": base}])
-        expect.set_options(timeout=PATIENCE * 1000)
-        page = context.new_page()
-        page.on("pageerror", problems.append)
-        page.on("console", lambda said: "Security Policy" in said.text and problems.append(said))
+    with browsing(f"http://127.0.0.1:{server.port}", admin_client, monkeypatch) as page:
         yield page
-        browser.close()
-        connections.close_all()
     server.terminate()
-    assert not problems
 
 
 def click(page, name, role="link"):
@@ -238,12 +217,54 @@ def test_a_page_tells_the_truth_or_says_that_it_is_stale(page, worker):
     after_a_refresh(stale).to_contain_text("your session has ended")
 
 
+def test_a_failure_deep_in_a_tree_is_retried_and_the_tree_opens_in_place(page):
+    wait_for_status(family.using(id="top").start(2), Status.ERROR)
+    page.goto(url("top"))
+    expect(page.locator("#step-1-1-1")).to_contain_text("Refused")
+    mark("mended")
+    click(page, "Retry from there")
+    click(page, "Yes, retry", "button")
+    expect(page.locator("#dbos-why")).to_contain_text("Succeeded")
+    expect(page.locator("#step-2")).to_be_hidden()
+    page.get_by_label("Show 1 bookkeeping step").check()
+    page.evaluate("window.stayed = true")
+    page.get_by_role("button", name="The steps of top-1", exact=True).click()
+    page.get_by_role("button", name="The steps of top-1-1").click()
+    expect(page.locator("#step-1-1-1")).to_contain_text("paid family")
+    expect(page.locator("#step-2")).to_contain_text("Waited for the result of console.family")
+    expect(page.locator("#step-2")).to_be_visible()
+    assert page.evaluate("window.stayed")
+    page.reload()
+    expect(page.locator("#step-1-1-1")).to_be_visible()
+
+
+def test_a_workflow_is_started_once_and_found_on_its_functions_page(page):
+    page.goto(OVERVIEW)
+    for name in ("Functions", "Start a workflow", "console.waiter"):
+        click(page, name)
+    page.get_by_label("value").fill('"typed in"')
+    click(page, "Start", "button")
+    expect(page.locator("#dbos-input")).to_contain_text('value"typed in"')
+    expect(page.locator("#step-4")).to_contain_text("Waiting for the message go")
+    page.go_back()
+    expect(page.locator("#dbos-page")).to_contain_text("Already done")
+    page.go_forward()
+    click(page, "console.waiter")
+    expect(page.locator("#dbos-positions")).to_contain_text("After note")
+    page.locator("#dbos-positions li a").click()
+    expect(page.locator("#result_list tbody tr")).to_have_count(1)
+    assert WorkflowStatus.objects.count() == 1
+
+
 def test_every_page_fits_a_phone_and_obeys_the_policy(page):
     handle = sale.using(id="x" * 255, attributes={"long": "y" * 150}).start("z" * 500)
     wait_for_status(handle, Status.ERROR)
     dbos.schedules.create("daily", dbos.named("elsewhere"), "0 6 * * *")
     views = ("change", "retry", "fork", "delete", "payload")
     pages = [OVERVIEW, LIST, *(url(handle.id, view) for view in views)]
+    dbos.named(name := "a_name_" * 10).using(queue="mail", subject=User.objects.get()).start()
+    pages += [url(None, view, name=name) for view in ("functions", "function")]
+    pages += [url(None, "start", name=sale.name)]
     for model, key in [
         ("queuestate", "mail"),
         ("schedule", "daily"),
@@ -254,3 +275,7 @@ def test_every_page_fits_a_phone_and_obeys_the_policy(page):
     for address in pages:
         assert page.goto(address).ok
         assert page.evaluate("document.documentElement.scrollWidth") <= 375, address
+    for width in (375, 1280):
+        page.set_viewport_size({"width": width, "height": 700})
+        page.goto(LIST)
+        assert page.locator(".results").evaluate("list => list.scrollWidth <= list.clientWidth")

@@ -1,4 +1,4 @@
-"""The words of the lists and of the actions are translated, and what is stored is not."""
+"""The words of the pages and of the actions are translated, and what is stored is not."""
 
 import re
 
@@ -9,7 +9,7 @@ import dbos_django as dbos
 from dbos_django.causes import Message
 from dbos_django.inspection.filters import known_names
 from dbos_django.models import QueueState, Schedule, Worker
-from tests.support.admin import LIST, OVERVIEW, log, press, ran, text, url, waiter
+from tests.support.admin import LIST, OVERVIEW, family, log, press, ran, saga, text, url, waiter
 from tests.support.admin_changes import CHANGES, fill_world
 from tests.support.common import row
 
@@ -49,6 +49,35 @@ def test_no_word_of_a_list_or_an_action_is_left_untranslated(admin_client):
     pages += [url(id, action, model) for model, id, action, _, _ in CHANGES]
     found = {page: words for page in pages if (words := untranslated(admin_client.get(page)))}
     assert found == {}
+
+
+def test_no_word_of_a_workflows_or_a_functions_page_is_left_untranslated(admin_client):
+    ran(family, "failed", 1), ran(saga, "saga"), ran(waiter, "live")
+    pages = [url(id) for id in ("failed", "saga", "live")] + [url("live", "payload")]
+    for name in (None, family.name, waiter.name):
+        pages += [
+            url(None, view, name=name) for view in ("function" if name else "functions", "start")
+        ]
+    # What remains of these is code: tracebacks, values and the names of parameters.
+    data = {
+        "generations",
+        "wait",
+        "value",
+        "stage",
+        "log",
+        "inline",
+        "undo",
+        "look",
+        "do",
+        "no",
+        "money",
+        "for",
+        "note",
+    }
+    for address in pages:
+        page = admin_client.get(address)
+        page.content = re.sub(r"<(pre|code)>.*?</\1>", "", page.content.decode(), flags=re.DOTALL)
+        assert untranslated(page) - data <= {"tests", "support", "admin"}, address
 
 
 def test_what_is_stored_stays_english(admin_client):

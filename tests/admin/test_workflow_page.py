@@ -6,7 +6,6 @@ from decimal import Decimal
 
 import pytest
 from django.contrib.auth.models import Group
-from django.utils import translation
 
 import dbos_django as dbos
 from dbos_django import admin as console
@@ -254,11 +253,3 @@ def test_every_kind_of_long_value_can_be_read_to_its_end(admin_client):
     assert (
         staff("view_workflowstatus").get(url("w", "payload", download="value")).status_code == 403
     )
-
-
-def test_the_words_follow_the_language(admin_client, monkeypatch):
-    ran(waiter, "w")
-    with translation.override("de"):
-        catalog = translation.trans_real.translation("de")._catalog._catalogs[0]
-        monkeypatch.setitem(catalog, "Waiting for the message %(name)s", "Wartet auf %(name)s")
-        assert rows(admin_client.get(url("w")))["4"] == "Wartet auf go"
