@@ -78,9 +78,19 @@ _THE_REST = f"""
         workflow_uuid, function_id, function_name, output,
         started_at_epoch_ms, completed_at_epoch_ms
     )
-    SELECT workflow_uuid, n, 'step_' || n, '"done"', created_at + n * 100, created_at + n * 200
+    SELECT workflow_uuid, n, (ARRAY['reserve_stock', 'check_fraud', 'charge', 'settle'])[n],
+        '"done"', created_at + n * 100, created_at + n * 100 + n * 900 / (3 + mod(position, 97))
     FROM dbos_workflow_status, generate_series(1, 4) n
-    WHERE name = 'shop.checkout' AND started_at_epoch_ms IS NOT NULL;
+    WHERE name = 'shop.checkout' AND started_at_epoch_ms IS NOT NULL
+        AND n <= CASE cause ->> 'topic'
+            WHEN 'approval' THEN 2 WHEN 'confirmation' THEN 3 ELSE 4
+        END;
+
+    INSERT INTO dbos_step_attempts (
+        workflow_uuid, function_id, attempt, function_name, started_at_epoch_ms
+    )
+    SELECT workflow_uuid, 3, 1, 'charge', created_at + 250 FROM dbos_workflow_status
+    WHERE name = 'shop.checkout' AND completed_at IS NOT NULL AND mod(position, 17) = 0;
 
     INSERT INTO dbos_workflow_status (workflow_uuid, status, name, queue_name, completed_at)
     VALUES ('{LONG}', 'ERROR', 'shop.import', 'default', dbos_now());

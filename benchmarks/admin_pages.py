@@ -31,7 +31,7 @@ _ALL_CHECKOUTS = "name=shop.checkout&period=30d&deep=1"
 _WAITING = {
     "name": "shop.checkout",
     "status": "SUSPENDED",
-    "at": '["SUSPENDED", "step_4", "message", "confirmation"]',
+    "at": '["SUSPENDED", "charge", "message", "confirmation"]',
 }
 
 Request = tuple[str, str, dict[str, Any] | None]

@@ -13,7 +13,7 @@ from django.utils.translation import gettext
 from django.utils.translation import gettext_lazy as _
 
 from ..arguments import epoch_ms
-from ..engine.definitions import declared_queues
+from ..engine import definitions
 from ..formatting import DAY, HOUR, MINUTE
 from ..inspection import clock, labels
 from ..inspection.filters import known_names
@@ -77,7 +77,9 @@ class NameFilter(ColumnFilter):
     title, parameter_name = _("name"), "name"
 
     def known(self) -> Iterable[str | None]:
-        return known_names()
+        # Every step could be started as a job. Those that are, show among the newest workflows.
+        jobs = {name for name, found in definitions.workflows.items() if found.step}
+        return known_names() - jobs
 
 
 class QueueFilter(ColumnFilter):
@@ -89,7 +91,7 @@ class QueueFilter(ColumnFilter):
         stored = QueueState.objects.order_by("name").values_list("name", flat=True)
         if len(names := list(stored[: _QUEUES_OFFERED + 1])) > _QUEUES_OFFERED:
             self.title = _("queue (the Queues page has more)")
-        return [*declared_queues(), *names[:_QUEUES_OFFERED]]
+        return [*definitions.declared_queues(), *names[:_QUEUES_OFFERED]]
 
 
 class VersionFilter(ColumnFilter):

@@ -13,7 +13,7 @@ from ..inspection import clock, function_stats, labels, positions
 from ..inspection.function_stats import FunctionStats, Percentiles, Window
 from ..serialization.text import is_clean
 from ..status import BUILT_IN_WORKFLOW, LIVE, Status
-from . import display, links, position_filter, start_page, step_words
+from . import display, links, position_filter, start_page
 from .base import ConsoleAdmin
 from .chart import FAILED, PERIODS, Chart, Period
 from .workflow_list import SEARCH_ALL
@@ -164,7 +164,7 @@ def _failures(
         {
             "total": total,
             "error": error,
-            "step": step and step_words.title(step),
+            "step": step,
             "url": links.workflows(
                 admin.admin_site,
                 status=Status.ERROR,

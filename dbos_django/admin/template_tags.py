@@ -9,7 +9,8 @@ from django.utils.translation import gettext as _
 
 from ..formatting import counted
 from ..models import WorkflowStatus
-from . import display, links, subject_links
+from ..status import BUILT_IN
+from . import display, links, step_words, subject_links
 
 register = template.Library()
 
@@ -31,6 +32,12 @@ _TABS = ["WorkflowStatus", "QueueState", "Schedule", "Worker"]
 @register.filter
 def thousands(count: int) -> str:
     return display.number(count)
+
+
+@register.filter
+def step_name(name: str) -> str:
+    """Returns the name of one of the project's steps as it is, and a built-in call in words."""
+    return step_words.title(name) if name.startswith(BUILT_IN) else name
 
 
 @register.filter

@@ -41,7 +41,7 @@ _FACTS = [
 _RELATED_IDS = [
     (gettext_lazy("Parent"), "parent_workflow_id"),
     (gettext_lazy("Forked from"), "forked_from"),
-    (gettext_lazy("Undone by"), "undo_id"),
+    (gettext_lazy("Compensations"), "undo_id"),
 ]
 
 

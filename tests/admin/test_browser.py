@@ -22,6 +22,11 @@ from tests.support.lifecycle import held_open, plant, statuses, wait_for_lock
 from tests.support.programs import need
 
 
+#: Finds the page itself, or the tables in it, if they would have to be scrolled sideways.
+TOO_WIDE = """[...document.querySelectorAll("html, .results, .dbos-scroll, .dbos-card, .dbos-tabs")]
+    .filter(part => part.scrollWidth > part.clientWidth + 1).map(part => part.className)"""
+
+
 def strict_policy(get_response):
     def middleware(request):
         response = get_response(request)
@@ -271,11 +276,8 @@ def test_every_page_fits_a_phone_and_obeys_the_policy(page):
         ("worker", Worker.objects.get().pk),
     ]:
         pages += [f"/admin/dbos_django/{model}/", f"/admin/dbos_django/{model}/{key}/change/"]
-    page.set_viewport_size({"width": 375, "height": 700})
-    for address in pages:
-        assert page.goto(address).ok
-        assert page.evaluate("document.documentElement.scrollWidth") <= 375, address
-    for width in (375, 1280):
+    for width, addresses in [(375, pages), (1280, [LIST])]:
         page.set_viewport_size({"width": width, "height": 700})
-        page.goto(LIST)
-        assert page.locator(".results").evaluate("list => list.scrollWidth <= list.clientWidth")
+        for address in addresses:
+            assert page.goto(address).ok
+            assert page.evaluate(TOO_WIDE) == [], address

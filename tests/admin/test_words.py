@@ -53,31 +53,16 @@ def test_no_word_of_a_list_or_an_action_is_left_untranslated(admin_client):
 
 def test_no_word_of_a_workflows_or_a_functions_page_is_left_untranslated(admin_client):
     ran(family, "failed", 1), ran(saga, "saga"), ran(waiter, "live")
-    pages = [url(id) for id in ("failed", "saga", "live")] + [url("live", "payload")]
-    for name in (None, family.name, waiter.name):
-        pages += [
-            url(None, view, name=name) for view in ("function" if name else "functions", "start")
-        ]
-    # What remains of these is code: tracebacks, values and the names of parameters.
-    data = {
-        "generations",
-        "wait",
-        "value",
-        "stage",
-        "log",
-        "inline",
-        "undo",
-        "look",
-        "do",
-        "no",
-        "money",
-        "for",
-        "note",
-    }
+    pages = [url(id) for id in ("failed", "saga", "live")]
+    pages += [url("live", "payload"), url(None, "functions")]
+    for name in (family.name, waiter.name):
+        pages += [url(None, "function", name=name), url(None, "start", name=name)]
+    data = {"generations", "wait", "value", "stage", "log", "inline", "no", "money", "for"}
     for address in pages:
         page = admin_client.get(address)
-        page.content = re.sub(r"<(pre|code)>.*?</\1>", "", page.content.decode(), flags=re.DOTALL)
-        assert untranslated(page) - data <= {"tests", "support", "admin"}, address
+        # Tracebacks and values are code.
+        page.content = re.sub(r"<(pre|code)>.*?</\1>", "", page.text, flags=re.DOTALL)
+        assert untranslated(page) <= data, address
 
 
 def test_what_is_stored_stays_english(admin_client):
