@@ -101,6 +101,7 @@ class StepName(StrEnum):
     WRITE_STREAM = "DBOS.writeStream"
     CLOSE_STREAM = "DBOS.closeStream"
     READ_STREAM = "DBOS.readStream"
+    READ_HISTORY = "DBOS.readHistory"
     SELECT = "DBOS.waitFirst"
     PATCH = "DBOS.patch-"
     CANCEL = "DBOS.cancelWorkflow"

@@ -1,5 +1,6 @@
 """Starts a database, a worker and uvicorn, and prints the tables of docs/agents.md."""
 
+import argparse
 import asyncio
 import os
 import resource
@@ -7,8 +8,9 @@ import subprocess
 import sys
 import tempfile
 import time
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from functools import partial
 from pathlib import Path
 
 import django
@@ -48,7 +50,27 @@ def _token_streams() -> None:
                 print(asyncio.run(tokens.measure(socket, web, *case)), flush=True)
 
 
+def _conversations(*, in_one_body: bool) -> None:
+    from . import conversations, workflows
+
+    chat = workflows.chat_in_one_body if in_one_body else workflows.chat
+    conversations.measure(chat, 2)  # The worker's first turns are slower.
+    print(conversations.HEADER)
+    for turns in (50, 200) if in_one_body else (50, 200, 500):
+        print(conversations.measure(chat, turns), flush=True)
+
+
+_TABLES: dict[str, Callable[[], None]] = {
+    "tokens": _token_streams,
+    "conversation": partial(_conversations, in_one_body=False),
+    "one-body": partial(_conversations, in_one_body=True),
+}
+
+
 def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--only", choices=_TABLES)
+    names = [only] if (only := parser.parse_args().only) else list(_TABLES)
     _, most_files = resource.getrlimit(resource.RLIMIT_NOFILE)
     resource.setrlimit(resource.RLIMIT_NOFILE, (most_files, most_files))
     with server() as postgres:
@@ -57,7 +79,8 @@ def main() -> None:
         django.setup()
         call_command("migrate", verbosity=0)
         with _running("django", "runworkflows", "--verbosity", "0"):
-            _token_streams()
+            for name in names:
+                _TABLES[name]()
 
 
 main()

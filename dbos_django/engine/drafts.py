@@ -59,6 +59,8 @@ class Drafts:
         self._is_queued = False
         #: Set if values were dropped, because somebody had closed their stream while they waited.
         self.error: StreamClosed | None = None
+        #: The step has asked for them to be discarded even if no other attempt follows.
+        self.is_withdrawn = False
 
     @classmethod
     def of(cls, step: RunningStep) -> "Drafts":

@@ -8,7 +8,7 @@ asyncio passes the right context along with every callback.
 import asyncio
 import threading
 from collections.abc import Callable, Coroutine
-from concurrent.futures import ProcessPoolExecutor
+from concurrent.futures import ProcessPoolExecutor, ThreadPoolExecutor
 from contextvars import Context
 from typing import Any, TypeVar
 
@@ -47,6 +47,16 @@ def _only_outside_bodies(name: str) -> Callable[..., Any]:
         return method(self, *args, **kwargs)
 
     return guarded
+
+
+class LoopExecutor(ThreadPoolExecutor):
+    """An executor for a library that sends every sync function to a thread, even in a body.
+
+    On this loop it decides for itself how a function runs. On any other it is a thread pool.
+    """
+
+    def start(self, fn: Callable[..., Any], *args: Any) -> asyncio.Future[Any]:
+        raise NotImplementedError
 
 
 class WorkflowLoop(_Base):
@@ -109,6 +119,8 @@ class WorkflowLoop(_Base):
 
     def run_in_executor(self, executor: Any, func: Any, *args: Any) -> Any:  # type: ignore[override]
         """Records the threads that an async step uses, since cancelling it does not stop them."""
+        if isinstance(executor, LoopExecutor):
+            return executor.start(func, *args)
         _refuse_in_body(
             "runs code on a thread, as to_thread(), sync_to_async() and the async ORM do",
             "Move the query or the blocking call",

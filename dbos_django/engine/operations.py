@@ -17,11 +17,18 @@ from typing import Any, TypeVar
 
 from ..arguments import When
 from ..db.statements import Database
-from ..errors import WaitTimeout
-from . import suspending, waiting
+from ..errors import SerializationError, WaitTimeout
+from . import error_results, suspending, waiting
 from .durable_call import DurableCall
 from .outcomes import Outcome, Outcomes
-from .run_transactions import Shortcut, commit_unrecorded, commit_with_checkpoints, try_shortcut
+from .run_transactions import (
+    BodyTransaction,
+    Shortcut,
+    commit_unrecorded,
+    commit_with_checkpoints,
+    outside_body,
+    try_shortcut,
+)
 from .waiting import Wait
 
 T = TypeVar("T")
@@ -32,6 +39,23 @@ async def read(call: DurableCall, name: str, query: Callable[[Database], T]) -> 
     if call.run is None:
         return await commit_unrecorded(call, query, writes=False, single=True, repeatable=True)
     return await write(call, name, query)
+
+
+async def reread(call: DurableCall, name: str, query: Callable[[Database], T]) -> T:
+    """Reads rows that never change. A body saves no copy, so each replay reads them again."""
+    if (run := call.run) is None:
+        return await read(call, name, query)
+    found: list[T] = []
+    await write(call, name, lambda db: found.append(query(db)))
+    if found:
+        return found[-1]
+    try:
+        return await outside_body(
+            call, BodyTransaction(run, query, single=True, repeatable=True).commit
+        )
+    except Exception as error:  # The first run had no error here, so the body must not see one.
+        problem = SerializationError(str(error))
+        raise run.halt(error_results.for_unreadable(run, f"step {call.id}", problem)) from error
 
 
 async def write(

@@ -87,6 +87,8 @@ async def _commit_drafts(call: DurableCall, attempt: Attempt) -> None:
         await call.save(draft_writes.write_drafts, drafts.row())
     if attempt.error is None and not attempt.is_committing:
         attempt.error = drafts.error
+    if drafts.is_withdrawn:
+        await _discard_drafts(call)
 
 
 async def _discard_drafts(call: DurableCall) -> None:

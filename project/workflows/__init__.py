@@ -3,8 +3,9 @@
 An invoice's dunning is a method of its model, in `project.models.invoices`.
 """
 
+from project.support.workflows import chat
 from project.workflows import abandoned, release_0_1
 from project.workflows.orders import checkout
 from project.workflows.reports import nightly_report
 
-__all__ = ["abandoned", "checkout", "nightly_report", "release_0_1"]
+__all__ = ["abandoned", "chat", "checkout", "nightly_report", "release_0_1"]

@@ -218,9 +218,18 @@ def isolated():
     assert dbos.current().attempt == 2
 
 
+@dbos.step(retries=1, retry_delay=0, timeout=0.5)
+def overdue():
+    here = dbos.current()
+    dbos.write_stream("out", here.attempt)
+    if here.attempt == 1:
+        here.aborted.wait(PATIENCE)
+        dbos.write_stream("out", "late")
+
+
 @dbos.workflow
 def running(step):
-    {"in order": in_order, "isolated": isolated}[step]()
+    {"in order": in_order, "isolated": isolated, "overdue": overdue}[step]()
 
 
 @dbos.workflow
@@ -247,8 +256,9 @@ def test_values_are_batched_in_order_and_stored_before_the_checkpoint(worker):
 
     result(handle := running.start("in order"))
     assert list(dbos.read_stream(handle.id, "out")) == [*TOKENS[:3], "aside"]
-    result(handle := running.start("isolated"))
-    assert list(dbos.read_stream(handle.id, "out")) == [2]
+    for step in ("isolated", "overdue"):
+        result(handle := running.start(step))
+        assert list(dbos.read_stream(handle.id, "out")) == [2]
     with pytest.raises(dbos.StreamClosed):
         result(too_late.start())
 
@@ -287,7 +297,7 @@ def test_a_batch_is_stored_once_and_only_by_the_owner(transactional_db):
     with closing(WorkerConnection("test")) as db:
         backlog = claims.Backlog("default", False, {})
         [claim] = Claimer(Claimant("w", "c")).claim(db, backlog, [crashing.name], 1, 0).claims
-        run = Mock(with_owner={"id": claim.id, "owner": claim.owner}.__or__)
+        run = Mock(with_owner={"id": claim.id, "owner": claim.owner}.__or__, acts_for=None)
         unsaved = drafts.Drafts(Mock(step_id=1, latest_checkpoints=[], run=run))
 
         def write(value, times=1):

@@ -1,0 +1,29 @@
+// Shows the chat's stream as it grows. If a step runs again, its earlier words are taken back.
+
+const chat = document.getElementById("chat");
+const decision = document.getElementById("decision");
+const source = new EventSource(chat.dataset.url);
+const shown = new Map();
+
+function newBubble(kind) {
+  return Object.assign(chat.appendChild(document.createElement("li")), { className: kind });
+}
+
+source.onmessage = ({ data, lastEventId }) => {
+  const value = JSON.parse(data);
+  const isWord = typeof value === "string";
+  const kind = isWord ? "agent" : "customer" in value ? "customer" : "question";
+  const bubble = isWord && chat.lastChild?.className === kind ? chat.lastChild : newBubble(kind);
+  shown.set(lastEventId, bubble.appendChild(new Text(isWord ? value : value[kind])));
+  // The agent says nothing more until its question has been answered.
+  decision.hidden = kind !== "question";
+  decision.elements.question.value = lastEventId;
+  document.getElementById("message").hidden = kind === "question";
+};
+
+source.addEventListener("discard", ({ data }) => {
+  for (const id of JSON.parse(data)) shown.get(id)?.remove();
+  for (const bubble of chat.querySelectorAll("li:empty")) bubble.remove();
+});
+
+source.addEventListener("end", () => source.close());
