@@ -125,12 +125,8 @@ _IS_OVER = f"""
             SELECT FROM dbos_workflow_events
             WHERE workflow_uuid = t.target_uuid AND key = t.key OFFSET 0
         )
-        WHEN 'stream' THEN EXISTS (
-            SELECT FROM dbos_streams
-            WHERE workflow_uuid = t.target_uuid AND key = t.key AND "offset" >= t.stream_offset
-            OFFSET 0
-        ) OR (
-            SELECT value = '{STREAM_CLOSED.text}' FROM dbos_streams
+        WHEN 'stream' THEN (
+            SELECT "offset" >= t.stream_offset OR value = '{STREAM_CLOSED.text}' FROM dbos_streams
             WHERE workflow_uuid = t.target_uuid AND key = t.key ORDER BY "offset" DESC LIMIT 1
         )
     END

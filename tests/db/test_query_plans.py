@@ -178,6 +178,8 @@ def life_cycle(db):
 
 @pytest.mark.parametrize("statistics", ["none", "of empty tables", "of history alone", "current"])
 def test_hot_statements_read_few_rows(transactional_db, statistics):
+    # Emptying a table keeps the statistics of its columns, which earlier tests may have caused.
+    sql("DELETE FROM pg_statistic WHERE starelid::regclass::text LIKE 'dbos%'")
     own = WorkerConnection("test")
     if statistics == "of empty tables":
         planned.start_many([()] * 30)
