@@ -130,10 +130,9 @@ async def _ask(
         await operations.write(call, answer.name, send, single=True, repeatable=True)
         if moment is not None:
             span = moment - round(time.time() * 1000)
-        if run_in_test and await call.offload(
-            partial(run_in_test, answer.id, answer.is_over, span)
-        ):
-            timeout = 0
+        if run_in_test is not None:
+            has_run = await call.offload(partial(run_in_test, answer.id, answer.is_over, span))
+            timeout = 0 if has_run else timeout
     elif call.unrecorded(answer.name) and not _has_begun_waiting(call):
         # Sending has no checkpoint of its own, so that retrying a failed ask sends it again. A
         # replay may repeat it, and its key makes that harmless.

@@ -25,7 +25,7 @@ def on_cancel(workflow_id: str, **kwargs: Any) -> None:
 @dbos.workflow(name="shop.close_abandoned_orders")
 def close_abandoned_orders(tick: datetime) -> int:
     """Finds the rest: a crash can lose a signal, and a delete sends none. Returns how many."""
-    return sum(close_if_abandoned(order) for order in placed_orders())
+    return sum(dbos.map(close_if_abandoned, placed_orders(), concurrency=5))
 
 
 @dbos.step
@@ -33,7 +33,7 @@ def placed_orders() -> list[Order]:
     return list(Order.objects.filter(status=Order.Status.PLACED))
 
 
-@dbos.transaction
+@dbos.transaction(name="shop.close_if_abandoned")
 def close_if_abandoned(order: Order) -> bool:
     """An order that is only placed has no stock or money to put back."""
     if order.checkouts().live().exists():

@@ -93,7 +93,7 @@ def charge(order: Order) -> str:
     return gateway.charge(order.card, order.total, reference=key, key=key)
 
 
-@dbos.transaction(queue=shipping)
+@dbos.transaction(name="shop.dispatch", queue=shipping)
 def dispatch(order: Order, tracking_code: str, now: datetime) -> str:
     if order.status == Order.Status.RESERVED:
         order.status = Order.Status.SHIPPED
