@@ -16,6 +16,7 @@ from ..engine.durable_call import DurableCall, Work
 from ..engine.run import WorkflowRun
 from ..engine.run_results import ContinuedAsNew
 from ..engine.scope import current
+from .request_rows import KEEP_UNREAD_MS
 from ..errors import BadSignature
 
 
@@ -46,9 +47,10 @@ def acontinue_as_new(*args: Any, **kwargs: Any) -> Work[NoReturn]:
 
 
 # See ``request_rows`` for when a request expires. One that a rewind has made unread is kept.
-_EXPIRED_REQUEST = """coalesce(
-    expires_at <= (SELECT dbos_now()) AND (consumed OR request_state = 'open'), false
-)"""
+_EXPIRED_REQUEST = f"""coalesce(CASE
+    WHEN consumed THEN expires_at
+    WHEN request_state = 'open' THEN expires_at + {KEEP_UNREAD_MS}
+END <= (SELECT dbos_now()), false)"""
 # Of a message that was read, only its idempotency key is still needed.
 _IS_UNNEEDED = f"""CASE
     WHEN request_state IS NULL

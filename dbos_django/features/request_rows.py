@@ -10,7 +10,7 @@ Taking and withdrawing both update an open row, so its lock decides which of the
 
 ``expires_at`` is when the row stops being needed. An open request cannot be taken after it, even if
 the caller has died and so cannot withdraw it. For any other, ``continue_as_new`` drops what the row
-holds once that time has passed.
+holds once that time has passed. A missing row therefore never proves that a request was not taken.
 """
 
 from dataclasses import dataclass
@@ -25,8 +25,9 @@ from .publishing import statements_for
 
 #: How long the answer to a request with an idempotency key is kept after it was last read.
 KEEP_FOR_REPEATS_MS = 24 * 3600 * 1000
-#: How long an answer is kept for a caller that has not read it, such as a paused workflow.
-_KEEP_UNREAD_MS = 30 * KEEP_FOR_REPEATS_MS
+#: How long an answer, or a request that has timed out, is kept for a caller that has not yet seen
+#: it, such as a workflow on a paused queue.
+KEEP_UNREAD_MS = 30 * KEEP_FOR_REPEATS_MS
 
 
 @stored_in("dbos_django.calls.requests")
@@ -59,13 +60,12 @@ _ASK = Function(
     BEGIN
         SELECT status IN {LIVE} INTO is_live FROM dbos_workflow_status
         WHERE workflow_uuid = %(id)s::text FOR KEY SHARE;
-        SELECT topic, request_state, consumed, expires_at INTO earlier FROM dbos_notifications
+        SELECT topic, request_state INTO earlier FROM dbos_notifications
         WHERE message_uuid = %(row)s::text;
         fits := NOT FOUND OR earlier.request_state IS NOT NULL AND earlier.topic = %(topic)s::text;
-        IF NOT (is_live AND fits) OR is_live IS NULL THEN
-            NULL;
-        ELSIF NOT FOUND THEN
-            INSERT INTO dbos_notifications (
+        IF is_live AND fits AND coalesce(earlier.request_state IN ('open', 'withdrawn'), true) THEN
+            -- An earlier request that was never taken and no longer can be is replaced by this one.
+            INSERT INTO dbos_notifications AS n (
                 message_uuid, destination_uuid, topic, message, serialization, request_state,
                 expires_at
             )
@@ -73,21 +73,18 @@ _ASK = Function(
                 %(row)s::text, %(id)s::text, %(topic)s::text, %(text)s::text, %(format)s::text,
                 'open', due
             )
-            ON CONFLICT DO NOTHING;
-            INSERT INTO dbos_wakeups (workflow_uuid) VALUES (%(id)s::text);
-        ELSIF earlier.request_state IN ('open', 'withdrawn') THEN
-            -- A request that was never taken and no longer can be is replaced by this one.
-            UPDATE dbos_notifications SET
-                message = %(text)s::text, serialization = %(format)s::text, consumed = false,
-                request_state = 'open', expires_at = due, created_at_epoch_ms = dbos_now(),
-                position = nextval('dbos_position')
-            WHERE message_uuid = %(row)s::text AND (
-                request_state = 'withdrawn' OR request_state = 'open' AND expires_at <= dbos_now()
-            );
+            ON CONFLICT (message_uuid) DO UPDATE SET
+                message = excluded.message, serialization = excluded.serialization,
+                consumed = false, request_state = 'open', expires_at = due,
+                created_at_epoch_ms = excluded.created_at_epoch_ms, position = excluded.position
+            WHERE n.request_state = 'withdrawn'
+                OR n.request_state = 'open' AND n.expires_at <= dbos_now();
             -- One that is still open stays so for as long as either caller waits.
-            UPDATE dbos_notifications SET expires_at = due
-            WHERE message_uuid = %(row)s::text AND request_state = 'open'
-                AND expires_at IS NOT NULL AND (due IS NULL OR due > expires_at);
+            IF NOT FOUND THEN
+                UPDATE dbos_notifications SET expires_at = due
+                WHERE message_uuid = %(row)s::text AND request_state = 'open'
+                    AND expires_at IS NOT NULL AND (due IS NULL OR due > expires_at);
+            END IF;
             INSERT INTO dbos_wakeups (workflow_uuid) VALUES (%(id)s::text);
         END IF;
         RETURN NEXT;
@@ -192,7 +189,7 @@ _ANSWER = statements_for(
         UPDATE dbos_notifications SET
             request_state = %(state)s::text, answer = %(text)s::text,
             answer_serialization = %(format)s::text,
-            expires_at = coalesce(expires_at, dbos_now() + {_KEEP_UNREAD_MS})
+            expires_at = coalesce(expires_at, dbos_now() + {KEEP_UNREAD_MS})
         WHERE message_uuid = %(row)s::text AND request_state = 'taken'
             AND destination_uuid = (SELECT id FROM writer)
         RETURNING true

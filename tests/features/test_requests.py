@@ -333,6 +333,26 @@ def test_answers_outlive_continue_as_new_but_do_not_pile_up():
     assert caller.result() == PRICES["gold"]
 
 
+def test_a_caller_that_wakes_late_still_learns_that_its_request_was_not_taken():
+    @dbos.workflow
+    def restless():
+        dbos.recv("again")
+        dbos.continue_as_new()
+
+    handle = restless.start()
+    dbos.queues.create("held")
+    caller = customer.using(queue="held").start(handle.id, timeout=3)
+    testing.drain()
+    dbos.queues.pause("held")
+    testing.advance(3 * DAY)
+    dbos.send(handle, None, "again")
+    testing.drain()
+    dbos.queues.resume("held")
+    testing.drain()
+    with pytest.raises(dbos.WaitTimeout, match="withdrawn"):
+        caller.result()
+
+
 def test_the_answer_to_a_key_is_kept_for_a_day_and_the_key_for_good():
     handle = endless.start()
     for key in ["first", "second", "first"]:
