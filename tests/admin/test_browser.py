@@ -21,7 +21,6 @@ from tests.support.common import mark, result, wait_for_status, wait_until
 from tests.support.lifecycle import held_open, plant, statuses, wait_for_lock
 from tests.support.programs import need
 
-
 #: Finds the page itself, or the tables in it, if they would have to be scrolled sideways.
 TOO_WIDE = """[...document.querySelectorAll("html, .results, .dbos-scroll, .dbos-card, .dbos-tabs")]
     .filter(part => part.scrollWidth > part.clientWidth + 1).map(part => part.className)"""
