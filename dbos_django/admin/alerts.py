@@ -2,10 +2,11 @@
 
 from typing import Any, NamedTuple
 
-from django.db.models import QuerySet
+from django.db.models import Q, QuerySet
 from django.http import HttpRequest
 
 from ..conf import config
+from ..formatting import DAY
 from ..inspection import stuck, workers
 from ..inspection.queue_stats import QueueStats
 from ..inspection.why import HeldBy
@@ -16,6 +17,9 @@ from .base import ConsoleAdmin
 
 #: How many queues, and how many schedules, get a note each.
 _NAMED = 5
+#: Failed compensations are looked for this far back, whatever the chosen period. No index holds
+#: just them, so the search reads every failure in that time.
+_UNDO_WINDOW_MS = 7 * DAY
 
 
 class Excerpt(NamedTuple):
@@ -51,7 +55,7 @@ def context(
         "workers": workers.of_this_app(live),
         "application": config().app_name,
         "other_applications": sorted({worker.application_name or "" for worker in live}),
-        "failed_undos": _failed_undos(admin, rows),
+        "failed_undos": _failed_undos(admin, rows, now),
         "blocked": _trouble(admin, stuck.blocked(rows, now)),
         "in_outage": _trouble(admin, stuck.in_outage(rows, now)),
         "held_queues": _held_queues(admin, queues),
@@ -66,9 +70,11 @@ def _trouble(admin: ConsoleAdmin, found: stuck.StuckWorkflows | None) -> Trouble
     return Trouble(found.total, row.pk, admin.url("change", row.pk), age, display.why(row))
 
 
-def _failed_undos(admin: ConsoleAdmin, rows: QuerySet[Any]) -> Trouble | None:
-    """Looks at all of them, whatever the period: they stay undone until somebody acts."""
-    ids = list(rows.filter(stuck.UNDO_FAILED).values_list("pk", flat=True)[: stuck.CAP + 1])
+def _failed_undos(admin: ConsoleAdmin, rows: QuerySet[Any], now: int) -> Trouble | None:
+    recent = (
+        Q(status__in=stuck.ENDED_BADLY, completed_at__gte=now - _UNDO_WINDOW_MS) | stuck.BLOCKED
+    )
+    ids = list(rows.filter(recent, stuck.UNDO_FAILED).values_list("pk", flat=True)[: stuck.CAP + 1])
     return Trouble(len(ids), min(ids), admin.url("change", min(ids))) if ids else None
 
 

@@ -44,7 +44,7 @@ class QueueAdmin(ActionAdmin):
     """This model admin lists the queues, including those that have no row yet."""
 
     list_display = [
-        "queue",
+        "title",
         "state",
         "waiting",
         "oldest_wait",
@@ -120,8 +120,8 @@ class QueueAdmin(ActionAdmin):
         return format_html('<a href="{}">{}</a>', url, count)
 
     @admin.display(description=gettext_lazy("Queue"))
-    def queue(self, queue: QueueState) -> str:
-        return queue.name
+    def title(self, queue: QueueState) -> str:
+        return format_html('<span class="dbos-id" title="{0}">{0}</span>', queue.name)
 
     @admin.display(description=gettext_lazy("Status"))
     def state(self, queue: Any) -> str:

@@ -102,7 +102,8 @@ class ScheduleAdmin(ActionAdmin):
     @admin.display(description=gettext_lazy("Schedule"))
     def schedule(self, row: Schedule) -> str:
         other = row.workflow_name if row.workflow_name != row.name else ""
-        return format_html("{}<small>{}</small>", row.name, other)
+        markup = '<span class="dbos-id" title="{0}">{0}</span><small class="dbos-hint">{1}</small>'
+        return format_html(markup, row.name, other)
 
     @admin.display(description=gettext_lazy("Status"))
     def state(self, row: Any) -> str:

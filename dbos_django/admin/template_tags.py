@@ -7,7 +7,6 @@ from django.template.loader import render_to_string
 from django.urls import reverse
 from django.utils.translation import gettext as _
 
-from ..formatting import counted
 from ..models import WorkflowStatus
 from ..status import BUILT_IN
 from . import display, links, step_words, subject_links
@@ -23,7 +22,6 @@ register.filter("explained", display.explained)
 register.filter("queue_badge", lambda queue: display.queue_badge(queue).html())
 register.filter("queue_depth", display.queue_depth)
 register.filter("queue_problem", display.queue_problem)
-register.filter("counted", counted)
 register.filter("quoted", links.quote)
 
 _TABS = ["WorkflowStatus", "QueueState", "Schedule", "Worker"]

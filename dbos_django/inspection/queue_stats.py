@@ -88,7 +88,7 @@ def _workflows() -> QuerySet[Any]:
 
 def _summarize_enqueued(queue: str) -> dict[str, Any]:
     columns = Requirements._fields
-    head = enqueued(_workflows(), queue).values(_READY_SINCE, *columns)[: DEPTH_CAP + 1]
+    head = _by_partition(_workflows(), queue).values(_READY_SINCE, *columns)[: DEPTH_CAP + 1]
     return head.aggregate(
         depth=Count(_READY_SINCE),
         since=Min(_READY_SINCE),
@@ -96,16 +96,20 @@ def _summarize_enqueued(queue: str) -> dict[str, Any]:
     )
 
 
-def enqueued(workflows: QuerySet[Any], queue: str) -> QuerySet[Any]:
+def _by_partition(workflows: QuerySet[Any], queue: str, *then: Any) -> QuerySet[Any]:
     """Selects a queue's enqueued workflows.
 
-    They are ordered like the ``dbos_ready`` index: by partition, and within each as workers claim
-    them. Postgres then uses that index even when its statistics are out of date.
+    They are ordered like the ``dbos_ready`` index, so that Postgres uses that index even when its
+    statistics are out of date.
     """
     partition = Coalesce("queue_partition_key", Value(""), output_field=TextField())
+    return workflows.filter(status=Status.ENQUEUED, queue_name=queue).order_by(partition, *then)
+
+
+def enqueued(workflows: QuerySet[Any], queue: str) -> QuerySet[Any]:
+    """Selects a queue's enqueued workflows: by partition, and within each as workers claim them."""
     fresh = ExpressionWrapper(Q(started_at_epoch_ms__isnull=True), output_field=BooleanField())
-    found = workflows.filter(status=Status.ENQUEUED, queue_name=queue)
-    return found.order_by(partition, fresh, "priority", "position")
+    return _by_partition(workflows, queue, fresh, "priority", "position")
 
 
 def nonempty_queues() -> list[str]:

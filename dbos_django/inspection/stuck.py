@@ -17,10 +17,9 @@ BLOCKED = Q(status__in=_BLOCKED_STATUSES, reason=Reason.BLOCKED)
 #: Workflows that are still live, and whose worker has died more than once.
 CRASH_LOOPING = Q(status__in=[Status.ENQUEUED, Status.PENDING], recovery_attempts__gte=2)
 
+ENDED_BADLY = (Status.ERROR, Status.CANCELLED, Status.MAX_RECOVERY_ATTEMPTS_EXCEEDED)
 #: Undo workflows that will not finish without help, so that something has not been undone.
-UNDO_FAILED = Q(name=UNDO_WORKFLOW) & (
-    Q(status__in=[Status.ERROR, Status.CANCELLED, Status.MAX_RECOVERY_ATTEMPTS_EXCEEDED]) | BLOCKED
-)
+UNDO_FAILED = Q(name=UNDO_WORKFLOW) & (Q(status__in=ENDED_BADLY) | BLOCKED)
 
 #: Counting stops here, so that a health probe stays quick however many are stuck.
 CAP = 10_000

@@ -290,12 +290,18 @@ def _partition_is_full(queue: str, key: str, holders: list[str]) -> str:
 
 def _rate_is_reached(queue: str, key: str, starts: int, period_ms: int) -> str:
     if key:
-        sentence = _(
+        sentence = ngettext(
             "Queued on {queue!r}, whose partition {key!r} is at its rate limit of {starts:,} "
-            "starts in {seconds:g} s."
+            "start in {seconds:g} s.",
+            "Queued on {queue!r}, whose partition {key!r} is at its rate limit of {starts:,} "
+            "starts in {seconds:g} s.",
+            starts,
         )
     else:
-        sentence = _(
-            "Queued on {queue!r}, which is at its rate limit of {starts:,} starts in {seconds:g} s."
+        sentence = ngettext(
+            "Queued on {queue!r}, which is at its rate limit of {starts:,} start in {seconds:g} s.",
+            "Queued on {queue!r}, which is at its rate limit of {starts:,} starts in "
+            "{seconds:g} s.",
+            starts,
         )
     return sentence.format(queue=queue, key=key, starts=starts, seconds=period_ms / 1000)

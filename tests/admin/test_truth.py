@@ -44,7 +44,7 @@ def add_worker(**fields):
     [
         ({"application_version": "v2"}, {}, "has the application version 'v1'", "Stuck"),
         ({"application_name": "theirs"}, {}, "has the application name 'ours'", "Stuck"),
-        ({}, {"rate_limit": (1, 60)}, "is at its rate limit of 1 starts in 60 s", "At its limit"),
+        ({}, {"rate_limit": (1, 60)}, "is at its rate limit of 1 start in 60 s", "At its limit"),
         ({}, {"partition_concurrency": 1}, "'held' must first leave", "At its limit"),
     ],
 )
@@ -108,7 +108,7 @@ def purchase():
     raise Refused
 
 
-def test_a_failed_compensation_stays_on_the_overview_until_it_is_retried(admin_client):
+def test_a_failed_compensation_is_on_the_overview_until_it_is_retried(admin_client):
     handle = ran(purchase, "p")
     testing.advance(timedelta(days=2))
     page = admin_client.get(OVERVIEW)
