@@ -100,7 +100,7 @@ def plain_field(annotation: Any, choices: Choices) -> Callable[..., forms.Field]
     if _is_subclass(annotation, Enum):
         return partial(OneOfField, annotation)
     if _is_subclass(annotation, Model):
-        if annotation._meta.abstract or annotation._meta.is_composite_pk:
+        if annotation is Model or annotation._meta.abstract or annotation._meta.is_composite_pk:
             return None
         # A select would list the whole table.
         missing = _("There is no %(name)s with this primary key.")
@@ -187,6 +187,8 @@ def name_of(annotation: Any) -> str:
         return " | ".join(map(name_of, parts))
     if parts:
         return f"{name_of(origin)}[{', '.join(map(name_of, parts))}]"
+    if isinstance(annotation, list):  # These are the parameters of a Callable.
+        return f"[{', '.join(map(name_of, annotation))}]"
     special: dict[Any, str] = {NoneType: "None", ...: "..."}
     return special.get(annotation) or getattr(annotation, "__name__", repr(annotation))
 

@@ -133,7 +133,9 @@ class ArgumentsForm(forms.Form):
         value = self.cleaned_data[parameter.name]
         is_empty = value is _OMITTED if isinstance(field, JsonField) else value in (None, "")
         if not is_empty:
-            return value
+            # As in a call from code, a default is left out, and so is not stored.
+            is_default = type(value) is type(parameter.default) and value == parameter.default
+            return _OMITTED if is_default else value
         if is_optional and parameter.default is not None:
             return None
         return "" if annotation is str and field.initial else _OMITTED

@@ -28,6 +28,8 @@ def failure(
     # A retry is refused if it would continue one of these, so the page does not recommend it.
     compensated = next((hop.row for hop in path if hop.row.undo_id), None)
     cancelled = origin.row.status == Status.CANCELLED and origin.row.reason is None
+    # It was blocked without an exception, so a retry with the same code would only block again.
+    needs_other_code = stuck.is_blocked(row) and row.error_type is None
     advice = None
     if compensated:
         advice = step_words.sentence(
@@ -47,7 +49,7 @@ def failure(
         "path": path if len(path) > 1 else [],
         "error": error,
         "advice": advice,
-        "retry_url": None if advice else _retry_url(admin, request, row),
+        "retry_url": None if advice or needs_other_code else _retry_url(admin, request, row),
     }
 
 

@@ -3,7 +3,7 @@
 from collections import Counter
 from typing import Any, NamedTuple
 
-from django.db.models import Case, Count, OuterRef, Q, QuerySet, Subquery, TextField, Value, When
+from django.db.models import Case, OuterRef, Q, QuerySet, Subquery, TextField, Value, When
 from django.db.models.fields.json import KT
 from django.db.models.functions import Coalesce
 
@@ -14,9 +14,12 @@ from .function_stats import sample
 
 #: Finding a position takes a look at the history, so with more live workflows they are sampled.
 SAMPLE_SIZE = 10_000
-#: These have no history to look at, however many they are.
-_NOT_BEGUN = (Q(status=Status.ENQUEUED) | Q(status=Status.DELAYED)) & Q(
-    started_at_epoch_ms=None, forked_from=None, claims=0
+#: These have no history to look at.
+_NOT_BEGUN = Q(
+    status__in=[Status.ENQUEUED, Status.DELAYED],
+    started_at_epoch_ms=None,
+    forked_from=None,
+    claims=0,
 )
 BLOCKED = "blocked"
 
@@ -58,20 +61,21 @@ class Positions(NamedTuple):
 
     counts: Counter[Position]
     total: int
-    #: True if the counts of workflows that have begun are scaled up from a random sample.
+    #: True if the counts, apart from that of the backlog, are scaled up from a random sample.
     is_sampled: bool
 
 
 def count(rows: QuerySet[Any]) -> Positions:
     live = rows.filter(labels.FILTERS["live"]).order_by()
-    new = rows.filter(_NOT_BEGUN).order_by().values_list("status").annotate(n=Count("*"))
-    counts = Counter({Position(status): n for status, n in new})
-    begun, columns = live.exclude(_NOT_BEGUN), _columns().values()
-    found = Counter(begun.values_list(*columns)[: SAMPLE_SIZE + 1])
+    backlog = _NOT_BEGUN & Q(status=Status.ENQUEUED)
+    # A backlog can be huge, and needs only counting. The unary plus drops a count of zero.
+    counts = +Counter({Position(Status.ENQUEUED): rows.filter(backlog).count()})
+    others, columns = live.exclude(backlog), _columns().values()
+    found = Counter(others.values_list(*columns)[: SAMPLE_SIZE + 1])
     total = found.total()
     if is_sampled := total > SAMPLE_SIZE:
-        total = begun.count()
-        found = Counter(sample(begun, total, SAMPLE_SIZE).values_list(*columns))
+        total = others.count()
+        found = Counter(sample(others, total, SAMPLE_SIZE).values_list(*columns))
     everything, scale = counts.total() + total, total / max(found.total(), 1)
     counts.update({Position(*fields): round(n * scale) for fields, n in found.items()})
     return Positions(counts, everything, is_sampled)

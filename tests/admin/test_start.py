@@ -1,6 +1,7 @@
 """Starting a workflow from the admin, and the form that is made from a signature."""
 
 import enum
+from collections.abc import Callable
 from dataclasses import dataclass
 from datetime import UTC, date, datetime, time, timedelta
 from decimal import Decimal
@@ -11,6 +12,7 @@ import pydantic
 import pytest
 from django.contrib.auth.admin import GroupAdmin
 from django.contrib.auth.models import Group
+from django.db.models import Model
 from django.test import Client
 
 import dbos_django as dbos
@@ -51,7 +53,7 @@ def invite(group: Group):
 
 
 @dbos.workflow(name="start.impossible")
-def impossible(data: bytes):
+def impossible(data: bytes, then: Callable[[int], None] | None = None, any: Model = None):
     pass
 
 
@@ -133,8 +135,9 @@ def test_empty_fields_defaults_and_every_kind_of_parameter():
     assert call(a=1) == ((1, 2, None), {"d": "", "f": False})
     assert call(a=1, b=5, c=6, rest="[1]", d="y", e="7", f="on", more='{"g": 8}') == (
         (1, 5, 6, Size.SMALL),
-        {"d": "y", "e": 7, "f": True, "g": 8},
+        {"d": "y", "e": 7, "g": 8},
     )
+    assert call(a=1, b=2, c=3, d="x", f="on") == ((1,), {})
     edited = ArgumentsForm(fn, given=Call([9], {"d": "z"}), skip=1)
     assert ("a" in edited.fields, edited["b"].value(), edited["d"].value()) == (False, 9, "z")
 

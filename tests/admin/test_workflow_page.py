@@ -163,6 +163,14 @@ def test_maps_queued_steps_and_the_children_of_steps_open_too(admin_client):
     assert f"began in the step page.even of {item.pk}" in text(admin_client.get(url("raised")))
 
 
+def test_retry_is_not_recommended_for_code_that_does_not_fit_the_history(admin_client):
+    ran(waiter, "w")
+    WorkflowStatus.objects.update(reason="blocked")
+    assert b"dbos-primary" not in admin_client.get(url("w")).content
+    WorkflowStatus.objects.update(error_type="KeyError")
+    assert "began in its own code, outside any step. Retry" in text(admin_client.get(url("w")))
+
+
 def test_a_failed_gather_leaves_no_wait_behind(admin_client):
     ran(gathers, "g")
     assert list(rows(admin_client.get(url("g")))) == ["1", "2", "2-1", "4"]
