@@ -105,6 +105,7 @@ _BOOKKEEPING = {
     StepName.PROGRESS: gettext_lazy("Read a workflow's progress"),
     StepName.LIST_WORKFLOWS: gettext_lazy("Listed workflows"),
     StepName.LIST_STEPS: gettext_lazy("Listed a workflow's steps"),
+    StepName.READ_HISTORY: gettext_lazy("Read an agent's conversation"),
     StepName.SET_ATTRIBUTES: gettext_lazy("Set attributes"),
     StepName.WRITE_STREAM: gettext_lazy("Wrote to a stream"),
     StepName.CLOSE_STREAM: gettext_lazy("Closed a stream"),
