@@ -116,7 +116,9 @@ def withdrawn_if_cancelled(call: DurableCall, call_id: str, unstarted: Statement
         yield
     except asyncio.CancelledError:
         if run.result is None:
-            work = partial(withdraw, selection=_LIVE if run.in_body else unstarted, call_id=call_id)
+            is_cancelled = call.pending is None or call.pending.is_cancelled
+            selection = _LIVE if is_cancelled else unstarted
+            work = partial(withdraw, selection=selection, call_id=call_id)
             run.host.report(partial(_commit, work))
         raise
 

@@ -8,6 +8,7 @@ from django.test.utils import CaptureQueriesContext
 
 import dbos_django as dbos
 from dbos_django import MapProgress, testing
+from dbos_django.features.fork import previews
 from dbos_django.features.maps import mapping
 from dbos_django.models import MapCall, WakeUp, WorkflowStatus
 from tests.app.models import Account
@@ -258,6 +259,29 @@ def test_a_fork_after_the_map_needs_none_of_its_items_and_one_before_it_has_its_
     testing.drain()
     assert later.result() == earlier.result() == [(1, "ok"), (2, "ok")]
     assert marks("loaded") == [1, 2, 1, 2]
+
+
+def test_starting_a_failed_map_over_is_known_to_repeat_the_items_that_succeeded():
+    handle = each.start("load", [1, 2, -3], concurrency=1)
+    testing.drain()
+    assert previews.repeated_work([handle.id], [1])[:3] == (0, 2, 2)
+
+
+@pytest.mark.parametrize(("by", "loaded"), [("timeout", []), ("failure", [100])])
+def test_an_async_body_that_stops_waiting_begins_no_more_items(by, loaded):
+    async def fail():
+        await dbos.asleep(95)
+        raise TimeoutError
+
+    @dbos.workflow
+    async def impatient():
+        await dbos.acompensate(load, 0)
+        items = dbos.amap(nap, [100, 101], concurrency=1)
+        await (asyncio.wait_for(items, 10) if by == "timeout" else asyncio.gather(items, fail()))
+
+    impatient.start()
+    testing.advance(300)
+    assert (marks("began"), marks("loaded")) == ([100], [*loaded, 0])
 
 
 def test_a_deploy_that_changes_the_items_blocks_the_workflow():

@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 from ...causes import CallMoved, Diverged
 from ...db.django_connection import DjangoConnection
-from ...db.statements import Statement
+from ...db.statements import CALL_STATE, Statement
 from ...formatting import counted
 from ...inspection.stuck import is_blocked
 from ...models import WorkflowStatus
@@ -89,9 +89,18 @@ def latest_allowed_points(rows: list[WorkflowStatus]) -> dict[str, int]:
 _REPEATED = Statement(
     "repeated_work",
     f"""
-    WITH point AS (SELECT * FROM {RESTART_POINTS})
-    SELECT count(*) FILTER (WHERE child_workflow_id IS NULL), count(child_workflow_id),
-        count(*) FILTER (WHERE (
+    WITH point AS (SELECT * FROM {RESTART_POINTS}),
+    -- The items of a map are in no checkpoint, and many may have succeeded although the map failed.
+    items AS (
+        SELECT count(*) AS succeeded FROM dbos_workflow_status
+        WHERE {CALL_STATE} = 'SUCCESS' AND call_id = ANY(ARRAY(
+            SELECT call_id FROM {source_rows("dbos_step_attempts")}
+            WHERE function_id >= point.step AND function_name = '{StepName.MAP}'
+        ))
+    )
+    SELECT count(*) FILTER (WHERE child_workflow_id IS NULL),
+        (SELECT succeeded FROM items) + count(child_workflow_id),
+        (SELECT succeeded FROM items) + count(*) FILTER (WHERE (
             SELECT status = 'SUCCESS' FROM dbos_workflow_status
             WHERE workflow_uuid = child_workflow_id
         )),
