@@ -13,6 +13,7 @@ from tests.app.models import Account
 from tests.support.commands import run
 from tests.support.common import book, mark, marks, row, step_names
 from tests.support.lifecycle import own_registry  # noqa: F401
+from tests.support.wallets import Wallet
 
 pytestmark = [pytest.mark.django_db, pytest.mark.usefixtures("own_registry")]
 
@@ -122,6 +123,26 @@ def test_a_job_gets_fresh_instances_and_its_successor_is_not_its_child():
     assert marks("names") == ["new", "new"]
     assert row(first.result()).parent_workflow_id is None
     assert len(dbos.list_workflows(subject=account)) == 2
+
+
+def test_a_models_step_is_started_debounced_queued_and_mapped_for_its_own_row():
+    @dbos.workflow
+    def top_up(wallet, other):
+        dbos.compensate(wallet.add.using(queue=locked, partition=1), -1000)
+        wallet.add.using(queue=locked, partition=1)(100)
+        dbos.map(wallet.add, [10, 20], concurrency=1)
+        mark("balances", dbos.map(Wallet.read, [wallet, other]))
+        raise ValueError
+
+    ann, bob = (Wallet.objects.create(owner=name) for name in ("Ann", "Bob"))
+    ann.add.start(1)
+    for wallet, amount in ((ann, 999), (ann, 2), (bob, 5)):
+        wallet.add.debounce("key", 10).start(amount)
+    testing.advance(10)
+    top_up.start(ann, bob)
+    testing.drain()
+    assert marks("balances") == [[133, 5]]
+    assert testing.run(ann.read) == -867
 
 
 def test_the_command_starts_a_step_but_prefers_a_workflow_with_the_same_last_name():
