@@ -11,7 +11,7 @@ from dbos_django import testing
 from dbos_django.engine import definitions
 from tests.app.models import Account
 from tests.support.commands import run
-from tests.support.common import book, mark, marks, row, step_names
+from tests.support.common import book, mark, marks, note, row, step_names
 from tests.support.lifecycle import own_registry  # noqa: F401
 from tests.support.wallets import Wallet
 
@@ -131,7 +131,7 @@ def test_a_models_step_is_started_debounced_queued_and_mapped_for_its_own_row():
         dbos.compensate(wallet.add.using(queue=locked, partition=1), -1000)
         wallet.add.using(queue=locked, partition=1)(100)
         dbos.map(wallet.add, [10, 20], concurrency=1)
-        mark("balances", dbos.map(Wallet.read, [wallet, other]))
+        note("balances", dbos.map(Wallet.read, [wallet, other]))
         raise ValueError
 
     ann, bob = (Wallet.objects.create(owner=name) for name in ("Ann", "Bob"))

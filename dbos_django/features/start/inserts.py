@@ -81,6 +81,9 @@ _OPTIONAL = {
     "call_id": ("call_id", "%(call_id)s::text"),
     "reason": ("reason", "%(reason)s::text"),
 }
+# A project's data migration may start a workflow when only our first migration has been applied, so
+# an ordinary start names no later column.
+_ORDINARY = [field for field in _OPTIONAL if field not in ("call_id", "reason")]
 
 
 def _insert_workflows(
@@ -117,7 +120,7 @@ _START_ONE = Function(
     "bool",
     f"""
     BEGIN
-        {_insert_workflows(_OPTIONAL, "%(id)s::text", "%(format)s::text")};
+        {_insert_workflows(_ORDINARY, "%(id)s::text", "%(format)s::text")};
         IF FOUND THEN
             INSERT INTO dbos_workflow_input (workflow_uuid, inputs)
             VALUES (%(id)s::text, %(inputs)s::text);
@@ -127,35 +130,34 @@ _START_ONE = Function(
     """,
 )
 
-_INSERT_GIVEN = _insert_workflows(
-    _OPTIONAL,
-    "id",
-    "format",
-    "FROM given",
-    subjects="given.subjects::jsonb",
-    partition="given.partition",
-)
 
-_START_MANY = Function(
-    "start_many",
-    "TABLE (created_id text)",
-    f"""
-    BEGIN
-        RETURN QUERY
-        WITH given AS (
-            SELECT * FROM json_to_recordset(%(rows)s::json)
-                AS r(id text, inputs text, format text, subjects text, partition text)
-        ),
-        created AS (
-            {_INSERT_GIVEN} RETURNING workflow_uuid
-        )
-        INSERT INTO dbos_workflow_input (workflow_uuid, inputs)
-        -- IS TRUE makes the IN one hashed lookup, not a join that could be a nested loop.
-        SELECT id, inputs FROM given WHERE id IN (SELECT * FROM created) IS TRUE
-        RETURNING workflow_uuid;
-    END
-    """,
-)
+def _start_many(name: str, fields: Iterable[str]) -> Function:
+    own = {"subjects": "given.subjects::jsonb", "partition": "given.partition"}
+    return Function(
+        name,
+        "TABLE (created_id text)",
+        f"""
+        BEGIN
+            RETURN QUERY
+            WITH given AS (
+                SELECT * FROM json_to_recordset(%(rows)s::json)
+                    AS r(id text, inputs text, format text, subjects text, partition text)
+            ),
+            created AS (
+                {_insert_workflows(fields, "id", "format", "FROM given", **own)}
+                RETURNING workflow_uuid
+            )
+            INSERT INTO dbos_workflow_input (workflow_uuid, inputs)
+            -- IS TRUE makes the IN one hashed lookup, not a join that could be a nested loop.
+            SELECT id, inputs FROM given WHERE id IN (SELECT * FROM created) IS TRUE
+            RETURNING workflow_uuid;
+        END
+        """,
+    )
+
+
+_START_MANY = _start_many("start_many", _ORDINARY)
+_START_FOR_CALL = _start_many("start_for_call", _OPTIONAL)
 
 
 @cache
@@ -202,12 +204,13 @@ def insert(
         (child,) = rows
         fields = tuple(field for field in _OPTIONAL if field in optional or field in child)
         created = db.run(_start_child(fields), **(given | {**child, **call_checkpoint}))
-    elif len(rows) == 1:
+    elif len(rows) == 1 and shared.call_id is None:
         (row,) = rows
         [(was_created,)] = _START_ONE.run(db, **(given | {**row}))
         return {row["id"]} if was_created else set()
     else:
-        created = [r for batch in _batches(rows) for r in _START_MANY.run(db, rows=batch, **given)]
+        function = _START_MANY if shared.call_id is None else _START_FOR_CALL
+        created = [r for batch in _batches(rows) for r in function.run(db, rows=batch, **given)]
     return {id for (id,) in created}
 
 
