@@ -155,6 +155,10 @@ class BodyScheduler(BodyLoop):
     def is_replaying(self) -> bool:
         return self._journal.goes_past(self._run.next_id)
 
+    @property
+    def active_calls(self) -> int:
+        return len(self._runner.active)
+
     def paused(self, call: PendingCall, lingers_until: float) -> None:
         """Notes that a call has begun to wait."""
         self._runner.catching_up.discard(call)

@@ -20,6 +20,9 @@ _MAX_LINGER_SECONDS = 0.5
 #: How often a wait checks again when it cannot be suspended, because a step of the same workflow is
 #: still running.
 _POLL_SECONDS = 0.5
+#: Many waits check less often. Otherwise some would always be checking, and the workflow could
+#: never be suspended.
+_MAX_POLLS_PER_SECOND = 100
 _LONGEST_PAUSE_SECONDS = 3600
 
 
@@ -44,7 +47,8 @@ async def pause(
             _join_batch(condition, pending)
             pending.wake_event, pending.paused_at = wake_event, call.id
             scheduler.paused(pending, lingers_until)
-            seconds = _POLL_SECONDS if condition.waits else _LONGEST_PAUSE_SECONDS
+            poll_seconds = max(_POLL_SECONDS, scheduler.active_calls / _MAX_POLLS_PER_SECOND)
+            seconds = poll_seconds if condition.waits else _LONGEST_PAUSE_SECONDS
             await _wait_for_change(call, condition, wake_event, seconds)
             return
         try:
