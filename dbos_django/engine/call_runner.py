@@ -40,7 +40,11 @@ class CallRunner:
         """Queues a call that the body has awaited."""
         call.needs_saved = self._journal.changes
         call.is_recorded = call.id in self._run.history.steps
-        (self._recorded if call.is_recorded else self._new).append(call)
+        queue = self._recorded if call.is_recorded else self._new
+        place = len(queue)
+        if call.is_barrier:  # The body may have awaited a later call first.
+            place = next((at for at, other in enumerate(queue) if other.id > call.id), place)
+        queue.insert(place, call)
 
     @property
     def has_unstarted(self) -> bool:

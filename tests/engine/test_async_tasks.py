@@ -410,14 +410,25 @@ def test_the_compensations_of_every_task_run():
     assert marks("undone") == ["flight", "hotel"]
 
 
-def test_a_patch_in_one_task_survives_any_crash():
-    async def patched():
-        return await work("new" if await dbos.apatch("new") else "old")
+def test_no_later_call_is_saved_before_the_marker_of_a_patch():
+    """A replay would take such a history for one that had passed the patch without it."""
+    saved = []
+
+    async def other():
+        return await work("other")
 
     @dbos.workflow
     async def beside():
-        return await asyncio.gather(patched(), work("other"))
+        return await asyncio.gather(other(), dbos.apatch("new"))
 
+    class SlowMarkerHost(InlineHost):
+        async def asave(self, writer, values):
+            await asyncio.sleep(0.1 if values.get("step") == 1 else 0)
+            saved.append(values.get("name"))
+            return await super().asave(writer, values)
+
+    Driver(SlowMarkerHost()).finish(beside.start())
+    assert saved[:2] == ["DBOS.patch-new", "work"]
     testing.assert_crash_safe(beside)
 
 
