@@ -28,7 +28,7 @@ from ..models import OperationOutput, StepAttempt, WorkflowStatus
 from ..status import BUILT_IN, Status
 
 #: A window holds at most this many ended workflows, of all functions together.
-WINDOW_SIZE = 250_000
+WINDOW_SIZE = 150_000
 #: Durations come from about this many of the function's workflows.
 DURATION_SAMPLE = 5000
 #: The figures for steps come from at most this many workflows, with this many checkpoints in all.
