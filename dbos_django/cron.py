@@ -6,7 +6,10 @@ All times are milliseconds since the epoch.
 import re
 from bisect import bisect_right
 from collections.abc import Iterator
-from datetime import datetime, tzinfo
+from dataclasses import dataclass
+from datetime import datetime, timedelta, tzinfo
+from itertools import takewhile
+from typing import Self
 from zoneinfo import ZoneInfo, ZoneInfoNotFoundError
 
 from cronsim import CronSim, CronSimError
@@ -26,6 +29,10 @@ _NICKNAMES = {
 }
 #: The stored form of ``every=``.
 _INTERVAL = re.compile(r"@every ([1-9][0-9]{0,10})s")
+_MOMENT = r"([0-9]{4}-[0-9-]{5}T[0-9:]{8}Z)"
+#: The stored form of ``at=``.
+_SINGLE_TIME = re.compile(f"@at {_MOMENT}")
+_BOUNDED = re.compile(f"(.*?)(?: from {_MOMENT})?(?: until {_MOMENT})?", re.DOTALL)
 #: The year 9000, which leaves a datetime room for any time zone.
 _END_OF_TIME = 221_845_392_000_000
 _MAX_LENGTH = 1000
@@ -54,17 +61,94 @@ def interval_expression(every: object) -> str:
     return f"@every {int(seconds)}s"
 
 
-class Cron:
-    """A validated cron expression, or interval, in a time zone."""
+def single_time_expression(at: object) -> str:
+    """Returns the expression that stands for ``at=``."""
+    return f"@at {_written(whole_second(at, 'at'))}"
 
-    def __init__(self, expression: str, zone: str) -> None:
+
+def whole_second(moment: object, what: str) -> int:
+    """Validates a datetime, and rounds it up to a second, since ticks are no finer than that."""
+    ms = arguments.epoch_ms(moment, what)
+    if not 0 <= ms < _END_OF_TIME:
+        raise InvalidArgument(f"{what} must be between the years 1970 and 9000, not {moment}.")
+    return ms + -ms % 1000
+
+
+def _written(moment: int) -> str:
+    return f"{from_epoch_ms(moment):%Y-%m-%dT%H:%M:%SZ}"
+
+
+def _read(text: str) -> int:
+    try:
+        return whole_second(datetime.fromisoformat(text), "The time")
+    except ValueError as error:
+        raise InvalidArgument(f"{text} is not a valid time: {error}") from None
+
+
+@dataclass(frozen=True)
+class Timing:
+    """A timing says when a schedule fires: by which rule, in which zone and in which period."""
+
+    #: A cron expression, or what stands for an interval or a single time.
+    rule: str
+    timezone: str
+    #: No tick is before ``start``, and none is at or after ``end``.
+    start: int | None = None
+    end: int | None = None
+
+    @classmethod
+    def from_columns(cls, cron: str, timezone: str) -> Self:
+        parts = _BOUNDED.fullmatch(cron)
+        assert parts is not None
+        start, end = (_read(text) if text else None for text in (parts[2], parts[3]))
+        return cls(parts[1], timezone, start, end)
+
+    @property
+    def columns(self) -> dict[str, str]:
+        """The values for a schedule's row.
+
+        The period is a part of ``cron``. A worker that knows nothing of periods therefore cannot
+        read the timing, and leaves it to one that can, where it would otherwise fire past the end.
+        """
+        bounds = [("from", self.start), ("until", self.end)]
+        period = "".join(f" {word} {_written(at)}" for word, at in bounds if at is not None)
+        return {"cron": self.rule + period, "timezone": self.timezone}
+
+    @property
+    def every(self) -> timedelta | None:
+        found = _INTERVAL.fullmatch(self.rule)
+        return timedelta(seconds=int(found[1])) if found else None
+
+    @property
+    def at(self) -> int | None:
+        found = _SINGLE_TIME.fullmatch(self.rule)
+        return _read(found[1]) if found else None
+
+    @property
+    def ticks(self) -> "Cron":
+        return Cron(self.rule, self.timezone, self.start, self.end)
+
+    def local(self, moment: int | None) -> datetime | None:
+        return None if moment is None else from_epoch_ms(moment).astimezone(ZoneInfo(self.timezone))
+
+
+class Cron:
+    """A validated cron expression, interval or single time, in a time zone and a period."""
+
+    def __init__(
+        self, expression: str, zone: str, start: int | None = None, end: int | None = None
+    ) -> None:
         if not isinstance(expression, str) or len(expression) > _MAX_LENGTH:
             raise InvalidArgument(f"{expression!r:.80} is not a cron expression. {_FORMAT}.")
         self.zone = ZoneInfo(zone)
-        interval = _INTERVAL.fullmatch(expression)
-        #: For an interval, the milliseconds between its ticks. They are counted from the epoch.
-        self._period = interval and int(interval[1]) * 1000
-        if interval:
+        self._start, self._end = start or 0, _END_OF_TIME if end is None else end
+        #: Every tick of an interval or a single time. A cron expression has no such list.
+        self._listed: range | None = None
+        if interval := _INTERVAL.fullmatch(expression):
+            self._listed = range(self._start, _END_OF_TIME, int(interval[1]) * 1000)
+        elif single := _SINGLE_TIME.fullmatch(expression):
+            self._listed = range(at := _read(single[1]), at + 1)
+        if self._listed is not None:
             return
         full = cron_syntax.normalized(_NICKNAMES.get(expression.strip().lower(), expression))
         try:
@@ -79,8 +163,12 @@ class Cron:
 
     def after(self, moment: int) -> Iterator[int]:
         """Yields the ticks that are later than ``moment``, in order."""
-        if period := self._period:
-            yield from range(moment - moment % period + period, _END_OF_TIME, period)
+        ticks = self._unbounded(max(moment, self._start - 1))
+        return takewhile(lambda tick: tick < self._end, ticks)
+
+    def _unbounded(self, moment: int) -> Iterator[int]:
+        if (listed := self._listed) is not None:
+            yield from listed[max((moment - listed.start) // listed.step + 1, 0) :]
             return
         for minute in CronSim(self._minutes, self.local(moment - moment % 60_000 - 1000)):
             for second in self._seconds:

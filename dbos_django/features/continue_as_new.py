@@ -16,8 +16,8 @@ from ..engine.durable_call import DurableCall, Work
 from ..engine.run import WorkflowRun
 from ..engine.run_results import ContinuedAsNew
 from ..engine.scope import current
-from .request_rows import KEEP_UNREAD_MS
 from ..errors import BadSignature
+from .request_rows import KEEP_UNREAD_MS
 
 
 def continue_as_new(*args: Any, **kwargs: Any) -> NoReturn:

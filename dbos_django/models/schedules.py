@@ -11,7 +11,8 @@ from django.utils.translation import gettext_lazy as _
 
 from ..arguments import subject_keys
 from ..conf import config
-from ..cron import Cron
+from ..cron import Cron, Timing
+from ..errors import InvalidArgument
 from .base import NOW, EngineManager
 
 
@@ -45,6 +46,7 @@ class Schedule(models.Model):
 
     name = models.TextField(primary_key=True, db_collation="C")
     workflow_name = models.TextField()
+    # The timing that is in force, as ``Timing.columns`` writes it.
     cron = models.TextField()
     timezone = models.TextField()
     catch_up = models.TextField()
@@ -63,6 +65,8 @@ class Schedule(models.Model):
     # The workers whose code has exactly that declaration. It stays in force while any of them is
     # alive.
     declared_by = models.JSONField(default=list)
+    # Set while a declared schedule's timing is overridden. See ``features/schedules/timings.py``.
+    override = models.JSONField(null=True)
     # Set when a worker finds that none of those is alive, and its own code does not declare the
     # schedule.
     removed_at = models.BigIntegerField(null=True)
@@ -84,7 +88,7 @@ class Schedule(models.Model):
         verbose_name = _("schedule")
         verbose_name_plural = _("schedules")
         base_manager_name = "objects"
-        default_permissions = ("view", "delete")
+        default_permissions = ("view", "add", "change", "delete")
         permissions = [
             ("pause_schedule", "Can pause and resume schedules"),
             ("trigger_schedule", "Can run schedules now"),
@@ -113,8 +117,16 @@ class Schedule(models.Model):
         return not self.paused and self.removed_at is None
 
     @property
+    def timing(self) -> Timing:
+        return Timing.from_columns(self.cron, self.timezone)
+
+    @property
     def ticks(self) -> Cron:
-        return Cron(self.cron, self.timezone)
+        try:
+            return self.timing.ticks
+        except InvalidArgument as error:
+            # ``schedule_rows`` tells this from the error of an older worker by how it begins.
+            raise InvalidArgument(f"The stored timing cannot be read. {error}") from None
 
     def next_runs(self, count: int = 5) -> list[datetime]:
         """Returns the next ticks, in the schedule's time zone, or none if it is not active.

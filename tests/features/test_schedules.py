@@ -244,7 +244,7 @@ def test_only_the_code_changes_a_declared_schedule():
     dbos.schedule("@hourly", name="s")(report)
     assert [info.next_run for info in schedules.list()] == [at("01-01T01:00")]
     for call in (
-        lambda: schedules.update("s", cron="@daily"),
+        lambda: schedules.update("s", overlap="skip"),
         lambda: schedules.apply("s", report, "@daily"),
         lambda: schedules.create("s", report, "@daily"),
         lambda: schedules.delete("s"),

@@ -7,19 +7,16 @@ stores them when it starts. ``dbos.schedules`` stores its plans at once.
 import hashlib
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import asdict, replace
-from datetime import tzinfo
+from datetime import datetime, tzinfo
 from typing import TYPE_CHECKING, Any, Literal, TypeAlias, TypedDict, TypeVar, Unpack
 
 import orjson
-from django.conf import settings
 from django.db.models import Model
-from django.utils import timezone
 
 from ... import arguments
 from ...arguments import Duration
 from ...conf import config
-from ...cron import Cron, interval_expression, zone_name
-from ...cron_syntax import check_steps
+from ...cron import Timing
 from ...engine import definitions
 from ...errors import BadSignature, InvalidArgument
 from ...serialization import references
@@ -27,7 +24,7 @@ from ..jobs import Startable, as_workflow
 from ..queues.limits import Queue
 from ..start.starter import Options
 from ..workflows import Workflow, named
-from . import schedule_rows
+from . import schedule_rows, timings
 
 if TYPE_CHECKING:
     from ...models import Schedule
@@ -48,6 +45,11 @@ class Policies(TypedDict, total=False):
 
     #: A fixed interval between ticks, in place of a cron expression.
     every: Duration
+    #: A single time, in place of a cron expression.
+    at: datetime
+    #: No tick is before ``start``, and none is at or after ``end``.
+    start: datetime | None
+    end: datetime | None
     #: Defaults to ``settings.TIME_ZONE``.
     timezone: str | tzinfo | None
     #: Which of the ticks that were missed while no worker was running still fire.
@@ -100,21 +102,21 @@ def schedule_name(value: object) -> str:
 
 
 def make_plan(
-    name: str, workflow: Scheduled, cron: str | None, policies: Mapping[str, Any]
+    name: str,
+    workflow: Scheduled,
+    cron: str | None,
+    policies: Mapping[str, Any],
+    base: Timing | None = None,
 ) -> Plan:
-    """Checks a schedule's workflow, cron expression and options, and returns its plan."""
+    """Checks a schedule's workflow, cron expression and options, and returns its plan.
+
+    The parts of the timing that are not given come from ``base``.
+    """
     try:
         if unknown := policies.keys() - Policies.__annotations__.keys():
             known = ", ".join(Policies.__annotations__)
             raise InvalidArgument(f"There is no option {min(unknown)!r}. There are {known}.")
-        zone = policies.get("timezone")
-        zone = zone_name(settings.TIME_ZONE if zone is None else zone)
-        if (cron is None) == ("every" not in policies):
-            raise InvalidArgument("Give it either a cron expression or every=.")
-        cron = interval_expression(policies["every"]) if cron is None else cron
-        if Cron(cron, zone).next(arguments.epoch_ms(timezone.now(), "now")) is None:
-            raise InvalidArgument(f"The cron expression {cron!r} names no day that exists.")
-        check_steps(cron)
+        timing = timings.combine(timings.parts_of(cron, policies), base)
         catch_up, overlap = policies.get("catch_up", "latest"), policies.get("overlap", "allow")
         target = _target(workflow)
         if "queue" in policies:
@@ -122,8 +124,7 @@ def make_plan(
         return {
             "workflow_name": target.name,
             "options": _stored_options(target.options),
-            "cron": cron,
-            "timezone": zone,
+            **timing.columns,
             "catch_up": arguments.choice(catch_up, "catch_up", "latest", "all", "none"),
             "overlap": arguments.choice(overlap, "overlap", "allow", "skip"),
         }
@@ -197,15 +198,16 @@ def insert_if_missing(row: "Schedule") -> None:
 def apply_plan(row: "Schedule", plan: Plan, now: int) -> None:
     """Copies a plan onto a schedule's row, without saving it.
 
-    If the cron expression or the time zone has changed, ticks start again from now. After any other
-    change, ticks that were due still fire.
+    If the timing has changed, ticks start again from now. After any other change, ticks that were
+    due still fire. An override lasts for as long as the schedule is a declared one.
     """
-    times = row.cron, row.timezone
+    timing = Timing.from_columns(plan["cron"], plan["timezone"])
+    overridden = timings.overridden_parts(row) if plan["declaration"] else {}
+    for field in plan.keys() - timing.columns.keys():
+        setattr(row, field, plan[field])
+    timings.set_declared(row, timing, overridden, now)
     # A schedule that was missing from the code only briefly, as during a deploy, catches up on its
     # ticks. One that was missing for longer starts again from now.
-    long_gone = row.removed_at is not None and row.removed_at < now - _MAX_DEPLOY_GAP_MS
-    for field, value in plan.items():
-        setattr(row, field, value)
-    if long_gone or (row.cron, row.timezone) != times:
+    if row.removed_at is not None and row.removed_at < now - _MAX_DEPLOY_GAP_MS:
         row.next_tick_at = row.ticks.next(now)
     row.problem = row.retry_at = row.removed_at = None

@@ -1,18 +1,18 @@
 """``dbos.schedules``: the calls that list, create, change and trigger schedules at run time.
 
-A schedule that ``@schedule`` declares can be paused, triggered and backfilled here, but its
-definition can be changed only in the code.
+A schedule that ``@schedule`` declares can be paused, triggered and backfilled here, and its
+timing can be overridden. The rest of its definition can be changed only in the code.
 """
 
 import builtins
 import os
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass, field
 from datetime import datetime
 from typing import TYPE_CHECKING, Any, Unpack
 
 from ... import context, serialization
 from ...conf import config
+from ...cron import Timing
 from ...db import clock
 from ...db.statements import Database
 from ...engine import definitions, operations
@@ -20,55 +20,17 @@ from ...engine.durable_call import DurableCall, async_form, sync_form
 from ...errors import InvalidArgument, UnknownSchedule
 from ...formatting import did_you_mean
 from ...serialization import references
-from ...serialization.classes import stored_in
 from ...status import DEFAULT_QUEUE, StepName
 from ..handles import Handle
 from ..queues.limits import check_destination
 from ..start.starter import subjects_among
-from . import backfill_ticks, declaring, schedule_rows, ticks
+from . import backfill_ticks, declaring, schedule_rows, ticks, timings
 from .declaring import Plan, Policies, schedule_name
+from .info import ScheduleInfo as ScheduleInfo
+from .info import describe
 
 if TYPE_CHECKING:
     from ...models import Schedule
-
-
-@stored_in("dbos_django.calls.schedules")
-@dataclass(frozen=True, kw_only=True)
-class ScheduleInfo:
-    """A schedule info describes one schedule, as it was when the call was made."""
-
-    name: str
-    workflow: str
-    cron: str
-    timezone: str
-    catch_up: str
-    overlap: str
-    #: None means the workflow's own queue.
-    queue: str | None
-    paused: bool
-    #: Whether it comes from ``@schedule``.
-    declared: bool
-    #: Whether it was declared once, but no running worker's code declares it any more.
-    removed: bool
-    #: The error, if the workflow of a due tick cannot be started.
-    problem: str | None
-    last_run: datetime | None
-    #: The next five ticks. This is empty while the schedule is paused or removed.
-    next_runs: tuple[datetime, ...]
-    #: The arguments are decoded on demand, so that listing works without their classes.
-    stored_arguments: tuple[str | None, str | None] = field(repr=False, compare=False)
-
-    @property
-    def next_run(self) -> datetime | None:
-        return next(iter(self.next_runs), None)
-
-    @property
-    def args(self) -> tuple[Any, ...]:
-        return ticks.arguments_of(*self.stored_arguments)[0]
-
-    @property
-    def kwargs(self) -> dict[str, Any]:
-        return ticks.arguments_of(*self.stored_arguments)[1]
 
 
 # The public calls
@@ -77,7 +39,7 @@ class ScheduleInfo:
 async def _get(call: DurableCall, name: str) -> ScheduleInfo:
     """Returns one schedule, or raises ``UnknownSchedule``."""
     name = schedule_name(name)
-    return await operations.read(call, StepName.SCHEDULES, lambda db: _info(_find(db, name)))
+    return await operations.read(call, StepName.SCHEDULES, lambda db: describe(_find(db, name)))
 
 
 async def _list(call: DurableCall) -> builtins.list[ScheduleInfo]:
@@ -86,7 +48,7 @@ async def _list(call: DurableCall) -> builtins.list[ScheduleInfo]:
     def work(db: Database) -> builtins.list[ScheduleInfo]:
         found = {row.name: row for row in schedule_rows.rows()}
         found |= {name: _unstored(db, name) for name in declaring.declared.keys() - found.keys()}
-        return [_info(found[name]) for name in sorted(found)]
+        return [describe(found[name]) for name in sorted(found)]
 
     return await operations.read(call, StepName.SCHEDULES, work)
 
@@ -131,21 +93,45 @@ async def _update(
     kwargs: Mapping[str, Any] | None = None,
     **policies: Unpack[Policies],
 ) -> ScheduleInfo:
-    """Changes the parts of a schedule that are given, and keeps the rest."""
+    """Changes the parts of a schedule that are given, and keeps the rest.
+
+    Of a declared schedule only the timing can be changed. That overrides the code until ``reset``.
+    """
+    is_timing = (workflow, args, kwargs) == (
+        None,
+        None,
+        None,
+    ) and policies.keys() <= timings.OPTIONS
 
     def change(db: Database, row: "Schedule") -> None:
+        declared, now = is_declared(row.name, row), clock.now(db)
+        # A schedule that was removed from the code gets a whole new definition, as a run-time one.
+        if is_timing and (declared or not row.declared):
+            parts = timings.parts_of(cron, policies)
+            timings.change(row, parts, now, as_override=row.declared)
+            return
         _refuse_declared(row.name, row)
-        kept = {"timezone": row.timezone, "catch_up": row.catch_up, "overlap": row.overlap}
+        options = {"catch_up": row.catch_up, "overlap": row.overlap, **policies}
         target = declaring.workflow_of(row) if workflow is None else workflow
-        plan = declaring.make_plan(
-            row.name,
-            target,
-            row.cron if cron is None and "every" not in policies else cron,
-            kept | {**policies},
-        )
-        old = _info(row)
+        plan = declaring.make_plan(row.name, target, cron, options, row.timing)
+        timings.check_not_past(row.name, _timing(plan), row.timing, now)
+        old = describe(row)
         given = old.args if args is None else args, old.kwargs if kwargs is None else kwargs
-        declaring.apply_plan(row, _with_arguments(db, row.name, plan, *given), clock.now(db))
+        declaring.apply_plan(row, _with_arguments(db, row.name, plan, *given), now)
+
+    return await _change(call, name, change)
+
+
+async def _reset(call: DurableCall, name: str) -> ScheduleInfo:
+    """Drops the override of a declared schedule. The code's timing applies again, from now on."""
+
+    def change(db: Database, row: "Schedule") -> None:
+        if not row.declared:
+            raise InvalidArgument(
+                f"The schedule {row.name!r} is not declared in the code, so it has no timing to "
+                "go back to. Change it with dbos.schedules.update()."
+            )
+        timings.set_declared(row, timings.declared_timing(row), {}, clock.now(db))
 
     return await _change(call, name, change)
 
@@ -221,23 +207,8 @@ async def _delete(call: DurableCall, name: str) -> bool:
 # What they share
 
 
-def _info(row: "Schedule") -> ScheduleInfo:
-    return ScheduleInfo(
-        name=row.name,
-        workflow=row.workflow_name,
-        cron=row.cron,
-        timezone=row.timezone,
-        catch_up=row.catch_up,
-        overlap=row.overlap,
-        queue=row.options.get("queue"),
-        paused=row.paused,
-        declared=row.declared,
-        removed=row.removed_at is not None,
-        problem=row.problem,
-        last_run=None if row.last_tick_at is None else row.ticks.local(row.last_tick_at),
-        next_runs=tuple(row.next_runs()),
-        stored_arguments=(row.inputs, row.serialization),
-    )
+def _timing(plan: Plan) -> Timing:
+    return Timing.from_columns(plan["cron"], plan["timezone"])
 
 
 def _find(db: Database, name: str) -> "Schedule":
@@ -276,7 +247,7 @@ async def _change(
             row = _lock(name)
         change(db, row)
         row.save(using=config().database)
-        return _info(row)
+        return describe(row)
 
     return await operations.write(call, StepName.SCHEDULES, work, repeatable=True)
 
@@ -290,7 +261,7 @@ def _refuse_declared(name: str, row: "Schedule | None" = None) -> None:
     if is_declared(name, row):
         raise InvalidArgument(
             f"The schedule {name!r} is declared in the code, so change or remove it there. "
-            "dbos.schedules.pause() stops it meanwhile."
+            "Meanwhile, dbos.schedules.pause() stops it, and update() can override its timing."
         )
 
 
@@ -338,9 +309,13 @@ async def _put(
                 "apply(), which creates or replaces."
             )
         _refuse_declared(name, row)
+        timings.check_not_past(name, _timing(plan), row.timing, now)
         declaring.apply_plan(row, full, now)
+        # ``apply`` may be in a script that goes on running after the schedule has ended.
+        if row.next_tick_at is None and not replace:
+            raise InvalidArgument(f"The schedule {name!r} has no tick between now and its end.")
         row.save(using=config().database)
-        return _info(row)
+        return describe(row)
 
     return await operations.write(call, StepName.SCHEDULES, work, repeatable=replace)
 
@@ -348,6 +323,7 @@ async def _put(
 create, acreate = sync_form(_create), async_form(_create)
 apply, aapply = sync_form(_apply), async_form(_apply)
 update, aupdate = sync_form(_update), async_form(_update)
+reset, areset = sync_form(_reset), async_form(_reset)
 get, aget = sync_form(_get), async_form(_get)
 list, alist = sync_form(_list), async_form(_list)
 pause, apause = sync_form(_pause), async_form(_pause)

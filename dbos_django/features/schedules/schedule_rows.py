@@ -31,6 +31,13 @@ _CAN_FIRE = f"""
     END
 """
 
+# A worker of 0.1.0 fails on a kind of timing that it does not know, and sets a time to try again.
+# That must hold back only itself.
+_RETRY_AT = """
+    CASE WHEN NOT starts_with(coalesce(problem, ''), 'InvalidArgument: The cron expression')
+    THEN retry_at END
+"""
+
 # Whether a live worker has the stored declaration.
 _STILL_DECLARED = "EXISTS (SELECT FROM dbos_workers w WHERE s.declared_by ? w.id AND NOT stopping)"
 
@@ -40,7 +47,7 @@ _SNAPSHOT = Statement(
     SELECT dbos_now(),
         (
             SELECT min(greatest(next_tick_at, retry_at)) FROM (
-                SELECT next_tick_at, retry_at FROM dbos_schedules
+                SELECT next_tick_at, {_RETRY_AT} AS retry_at FROM dbos_schedules
                 WHERE next_tick_at IS NOT NULL AND {_CAN_FIRE} ORDER BY next_tick_at LIMIT 1000
             ) soonest
         ),
@@ -101,7 +108,7 @@ _LOCK_DUE = Statement(
         END
     )
     FROM dbos_schedules s
-    WHERE next_tick_at <= %(now)s::bigint AND coalesce(retry_at, 0) <= %(now)s::bigint
+    WHERE next_tick_at <= %(now)s::bigint AND coalesce({_RETRY_AT}, 0) <= %(now)s::bigint
         AND {_CAN_FIRE}
     ORDER BY next_tick_at, name LIMIT %(limit)s::int FOR UPDATE OF s SKIP LOCKED
     """,
