@@ -119,6 +119,13 @@ class Answer(Cause):
 
 
 @dataclass(frozen=True)
+class Person(Cause):
+    """The workflow has assigned a form in the inbox, and is waiting for the answer."""
+
+    code, words = "person", gettext_noop("a person to answer a form")
+
+
+@dataclass(frozen=True)
 class Event(Cause):
     """The workflow is waiting for a workflow to set an event."""
 

@@ -41,6 +41,10 @@ _RULES: dict[str, tuple[Callable[[Any], bool], str]] = {
         lambda v: isinstance(v, list | tuple) and all(isinstance(path, str) for path in v),
         "a list of dotted paths",
     ),
+    "SITE_URL": (
+        lambda v: v is None or (isinstance(v, str) and v.startswith(("http://", "https://"))),
+        'an address such as "https://example.com", or None',
+    ),
 }
 
 

@@ -24,6 +24,7 @@ class Config:
     max_payload_bytes: int = 16 * 1024 * 1024
     serializer: str | None = None
     context: Sequence[str] = ()
+    site_url: str | None = None
 
     @property
     def lease_ms(self) -> int:

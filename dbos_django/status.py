@@ -67,6 +67,9 @@ class RequestState(StrEnum):
 #: The reasons that take the place of the status in the index of the children that do a call's work.
 CALL_REASONS = (Reason.AWAITING_TURN, Reason.BLOCKED, Reason.DEADLINE, Reason.WITHDRAWN)
 
+#: The optional app with which workflows assign forms to people.
+INBOX_APP = "dbos_django.inbox"
+
 DEFAULT_QUEUE = "default"
 #: DBOS's own clients put workflows here when they name no queue.
 INTERNAL_QUEUE = "_dbos_internal_queue"
@@ -94,6 +97,7 @@ class StepName(StrEnum):
     SEND_MANY = "DBOS.send_bulk"
     RECV = "DBOS.recv"
     ASK = "DBOS.ask"
+    ASSIGN = "DBOS.assign"
     REPLY = "DBOS.reply"
     REJECT = "DBOS.reject"
     SET_EVENT = "DBOS.setEvent"

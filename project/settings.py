@@ -51,6 +51,7 @@ INSTALLED_APPS = [
     "django.contrib.sessions",
     "django.contrib.staticfiles",
     "dbos_django",
+    "dbos_django.inbox",
     "project.apps.ShopConfig",
 ]
 

@@ -5,6 +5,7 @@ from functools import partial, update_wrapper
 from typing import TYPE_CHECKING, Any, ClassVar, NamedTuple
 
 from django import forms
+from django.apps import apps
 from django.contrib import admin, messages
 from django.contrib.admin.models import LogEntry
 from django.contrib.admin.options import IncorrectLookupParameters
@@ -19,6 +20,7 @@ from django.utils.translation import gettext as _
 
 from ..inspection import clock
 from ..serialization.text import is_clean
+from ..status import INBOX_APP
 from . import display, links
 
 if TYPE_CHECKING:
@@ -122,6 +124,7 @@ class ConsoleAdmin(ModelAdmin):
         request.current_app = self.admin_site.name
         shared = self.admin_site.each_context(request)
         shared |= {"opts": self.opts, "now": clock.now(), "console_site": self.admin_site}
+        shared["has_inbox"] = apps.is_installed(INBOX_APP)
         return TemplateResponse(request, f"admin/dbos_django/{template}", shared | context)
 
     def get_object(self, request: HttpRequest, object_id: str, from_field: Any = None) -> Any:

@@ -77,6 +77,11 @@ _WAITS = {
         gettext_lazy("Running a map"),
         gettext_lazy("Running %(name)s for each item"),
     ),
+    StepName.ASSIGN: Words(
+        Kind.WAIT,
+        gettext_lazy("Assigned a form, and waited for its answer"),
+        waiting=gettext_lazy("Waiting for a person to answer a form"),
+    ),
     StepName.ASK: Words(
         Kind.WAIT,
         gettext_lazy("Asked a workflow, and waited for its answer"),

@@ -219,9 +219,10 @@ class WorkflowRun:
         """
         found = self.history.steps.pop(position, None)
         if found is None:
-            # A call that has started children gets their result, so it is compared too.
+            # A call that has started children or assigned a form gets the result of that, so it is
+            # compared too.
             begun = self.history.unfinished.get(position)
-            before = begun.fingerprint if begun and begun.call_id and begun.name == name else None
+            before = begun.fingerprint if begun and begun.name == name else None
             if fingerprint not in (None, before) and (self._swaps or before is not None):
                 self._check_for_swap(position, name, before, fingerprint or 0)
             return None

@@ -5,6 +5,7 @@ from contextlib import closing
 
 from ..db.django_connection import DjangoConnection, engine_connection
 from ..db.worker_connection import WorkerConnection
+from . import chores
 from .retention import PrunePass
 
 
@@ -16,4 +17,6 @@ def prune(cutoff: int, *, dry_run: bool, on_progress: Callable[[PrunePass], None
         pruning = PrunePass(db, dry_run=dry_run)
         while pruning.advance(cutoff):
             on_progress(pruning)
+        if not dry_run:
+            chores.do_all(db)
     return pruning

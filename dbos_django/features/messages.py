@@ -137,6 +137,11 @@ async def _send_many(
     )
 
 
+def send_through(db: Database, messages: Iterable[Message]) -> None:
+    """Sends messages as a part of another feature's work, which has its own transaction."""
+    _deliver(db, [_stored(entry) for entry in messages], to_forks=False)
+
+
 def _as_message(entry: object) -> Message:
     try:
         if isinstance(entry, Mapping):

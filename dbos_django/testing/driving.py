@@ -13,7 +13,7 @@ from ..engine import definitions
 from ..engine.definitions import declared_queues
 from ..engine.durable_call import Work
 from ..errors import InvalidArgument
-from ..features import results
+from ..features import chores, results
 from ..features.blocking import requeue_blocked
 from ..features.handles import Handle
 from ..features.jobs import Startable, as_workflow
@@ -102,6 +102,7 @@ class Driver:
         self._ticker = Ticker(self.host) if ticking else None
         queue_rows.declare(self.db, declared_queues())
         pacing.nudge_idle(self.db)
+        chores.do_all(self.db)
         while requeue_blocked(self.db, self.host.code, None):
             pass
 

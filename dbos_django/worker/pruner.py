@@ -7,6 +7,7 @@ from datetime import timedelta
 from ..conf import config
 from ..db import clock
 from ..db.worker_connection import WorkerConnection
+from ..features.chores import Chore, chores
 from ..features.retention import PrunePass
 from .service import Service
 
@@ -14,10 +15,15 @@ from .service import Service
 #: over. The more the last one had to leave behind, the later that is.
 _RESTART_SECONDS = 60
 _RESTART_SECONDS_PER_KEPT = 0.005
+#: A slow chore is done less often, so that it takes at most about 1% of the time.
+_REST_PER_WORK = 100
 
 
 class Pruner(Service):
-    """It prunes a little at each turn, if the project has set a retention."""
+    """It prunes a little at each turn, if the project has set a retention.
+
+    It also does the chores of optional apps.
+    """
 
     vital = False
 
@@ -26,8 +32,26 @@ class Pruner(Service):
         self._db = WorkerConnection("retention")
         self._pass = PrunePass(self._db)
         self._restart_at = math.inf
+        self._chores_due: dict[Chore, float] = {}
 
     def turn(self) -> float:
+        pause = self._prune()
+        for chore in chores:
+            if (began := time.monotonic()) >= self._chores_due.get(chore, 0):
+                self._do(chore, began)
+        return pause
+
+    def _do(self, chore: Chore, began: float) -> None:
+        try:
+            has_more = chore.work(self._db)
+        finally:
+            now = time.monotonic()
+            self._chores_due[chore] = now + max(chore.seconds, (now - began) * _REST_PER_WORK)
+        if has_more:
+            self._chores_due[chore] = now
+        self._db.take_effects()  # Workers find what it has woken at their next poll.
+
+    def _prune(self) -> float:
         if (retention := config().retention) is None:
             return 1
         if time.monotonic() >= self._restart_at:
