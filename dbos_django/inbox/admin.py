@@ -37,7 +37,9 @@ class ReassignForm(forms.Form):
         required=False,
         max_length=20_000,
     )
-    groups = forms.ModelMultipleChoiceField(None, label=gettext_lazy("Groups"), required=False)
+    groups: forms.Field = forms.ModelMultipleChoiceField(
+        None, label=gettext_lazy("Groups"), required=False
+    )
 
     def __init__(self, *args: Any, **kwargs: Any) -> None:
         super().__init__(*args, **kwargs)

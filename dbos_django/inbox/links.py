@@ -6,6 +6,7 @@ from typing import Any
 from django.apps import apps
 from django.conf import settings
 from django.urls import NoReverseMatch, get_script_prefix, reverse
+from django.utils.module_loading import import_string
 
 from ..conf import config
 from .models import Assignment
@@ -20,7 +21,8 @@ def site_url() -> str:
     hosts = [host.lstrip(".") for host in settings.ALLOWED_HOSTS if host != "*"]
     if apps.is_installed("django.contrib.sites") and (id := getattr(settings, "SITE_ID", None)):
         # Until somebody edits it, the site that Django creates is example.com.
-        sites = apps.get_model("sites.Site").objects.filter(pk=id).exclude(domain="example.com")
+        model: Any = import_string("django.contrib.sites.models.Site")
+        sites = model.objects.filter(pk=id).exclude(domain="example.com")
         hosts = [*sites.values_list("domain", flat=True), *hosts]
     public = [host for host in hosts if not host.startswith(_LOCAL_HOSTS)]
     origin = f"https://{public[0]}" if public else "http://localhost:8000"

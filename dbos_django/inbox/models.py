@@ -10,7 +10,7 @@ from typing import Any, Self
 
 from asgiref.sync import sync_to_async
 from django.db import models
-from django.db.models import Q
+from django.db.models import Q, Value
 from django.forms import BaseForm
 from django.utils.translation import gettext as _
 from django.utils.translation import gettext_lazy
@@ -42,22 +42,27 @@ _IS_OPEN = Q(_IsAwaited("workflow_uuid", "function_id"), ~_IS_OVERDUE, state=Sta
 class AssignmentQuerySet(models.QuerySet["Assignment"]):
     """A queryset of assignments."""
 
+    def _of_this_site(self) -> Self:
+        found = self.filter(tenant=people.current_tenant())
+        if (name := config().app_name) is None:
+            return found
+        return found.filter(Q(workflow__application_name=name) | Q(workflow__application_name=None))
+
     def visible(self) -> Self:
         """Returns those of this tenant and this ``APP_NAME``. Each knows whether it is open."""
-        found = self.filter(tenant=people.current_tenant())
-        if (name := config().app_name) is not None:
-            found = found.filter(
-                Q(workflow__application_name=name) | Q(workflow__application_name=None)
-            )
         flag = models.BooleanField()
-        return found.annotate(
+        return self._of_this_site().annotate(
             is_open=models.ExpressionWrapper(_IS_OPEN, flag),
             is_overdue=models.ExpressionWrapper(_IS_OVERDUE, flag),
         )
 
     def open(self) -> Self:
-        """Returns those that can be answered at this moment."""
-        return self.visible().filter(_IS_OPEN)
+        """Returns those of ``visible()`` that can be answered at this moment."""
+        return (
+            self._of_this_site()
+            .filter(_IS_OPEN)
+            .annotate(is_open=Value(True), is_overdue=Value(False))
+        )
 
     def assigned_to(self, keys: list[str]) -> Self:
         return self.filter(assignees__has_any_keys=keys) if keys else self.none()

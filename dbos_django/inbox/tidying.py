@@ -4,6 +4,7 @@ from ..db.statements import Database, Statement, among
 from ..engine import definitions
 from ..errors import CodeChanged
 from ..features.chores import Chore
+from ..status import Reason
 from . import forms, rows, uploads
 from .rows import State
 
@@ -100,7 +101,7 @@ _CALLS_WITH_FORMS = Statement(
     SELECT workflow_uuid, function_id FROM dbos_inbox_assignments a
     WHERE state = '{State.OPEN}' AND form = {among("forms")} AND EXISTS (
         SELECT FROM dbos_workflow_status
-        WHERE workflow_uuid = a.workflow_uuid AND reason = 'waiting'
+        WHERE workflow_uuid = a.workflow_uuid AND reason = '{Reason.WAITING}'
             AND name = {among("names")}
         FOR KEY SHARE SKIP LOCKED
     )

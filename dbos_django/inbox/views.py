@@ -16,8 +16,8 @@ from .models import for_user
 
 
 def _url(request: HttpRequest, name: str, *args: object) -> str:
-    match = request.resolver_match
-    return reverse(f"dbos_inbox:{name}", args=args, current_app=match and match.namespace)
+    namespace = request.resolver_match.namespace if request.resolver_match else None
+    return reverse(f"dbos_inbox:{name}", args=args, current_app=namespace)
 
 
 @never_cache

@@ -1,19 +1,18 @@
 """An approval in Chromium, against a real worker and a strict content security policy."""
 
+from django.db import transaction
 from playwright.sync_api import expect
 
-from dbos_django import inbox
-from dbos_django.db import clock
-from dbos_django.db.django_connection import DjangoConnection
+from dbos_django import Status, inbox
+from dbos_django.models import StepAttempt, WorkflowStatus
 from tests.admin.test_browser import chromium, page  # noqa: F401
-from tests.support.common import result, wait_until
+from tests.support.common import result, wait_for_status, wait_until
 from tests.support.inbox import escalating, titles
 
 
 def signed_in(page, client, settings, user):
     client.cookies.clear()
     client.force_login(user)
-    page.goto("/")
     context = page.context.browser.new_context(base_url=page.url)
     session = client.cookies[settings.SESSION_COOKIE_NAME]
     context.add_cookies([{"name": session.key, "value": session.value, "url": page.url}])
@@ -25,7 +24,17 @@ def send(tab, verdict):
     tab.get_by_role("button", name="Send answer").click()
 
 
+def let_the_day_pass(handle):
+    """A real worker's clock cannot be moved, so this moves the wait's times instead."""
+    wait_for_status(handle, Status.SUSPENDED)
+    with transaction.atomic():
+        WorkflowStatus.objects.filter(pk=handle.id).update(delay_until_epoch_ms=1)
+        StepAttempt.objects.filter(workflow_uuid=handle.id).update(due_at_epoch_ms=1)
+        inbox.Assignment.objects.filter(workflow_uuid=handle.id).update(due_at=1)
+
+
 def test_two_competing_users_and_an_escalation(page, client, settings, ann, bob, eve):
+    page.goto("/")
     anns, bobs, eves = (signed_in(page, client, settings, user) for user in (ann, bob, eve))
     handle = escalating.start(eve)
     wait_until(lambda: titles(ann))
@@ -44,7 +53,7 @@ def test_two_competing_users_and_an_escalation(page, client, settings, ann, bob,
     handle = escalating.start(eve)
     ignored = wait_until(lambda: inbox.for_user(bob).first())
     bobs.goto(f"/tasks/{ignored.pk}/")
-    clock.move_to(DjangoConnection(), ignored.due_at)
+    let_the_day_pass(handle)
     send(bobs, "Yes")
     expect(bobs.get_by_role("alert")).to_contain_text("The time to answer this has run out.")
     wait_until(lambda: titles(eve))

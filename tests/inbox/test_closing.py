@@ -110,7 +110,7 @@ def rounds(verdicts):
     if len(verdicts) == 2:
         return verdicts
     got = inbox.assign(Verdict, "reviewers", f"Round {len(verdicts)}")
-    dbos.continue_as_new([*verdicts, got.data["verdict"]])
+    return dbos.continue_as_new([*verdicts, got.data["verdict"]])
 
 
 def test_each_round_of_continue_as_new_gets_its_own_answer(ann):
