@@ -1,4 +1,4 @@
-"""The back office. Approvals, dunning and the sales report are driven from here."""
+"""The back office. Dunning and the sales report are driven from here, and approvals in the inbox."""
 
 import re
 from contextlib import suppress
@@ -21,7 +21,6 @@ from project import gateway
 from project.forms import ProductForm
 from project.models import Charge, Invoice, Order, Product, SalesReport
 from project.models.invoices import CHARGE_NOW, PAID
-from project.models.orders import DECISION
 from project.workflows import release_0_1
 from project.workflows.reports import nightly_report
 
@@ -66,26 +65,26 @@ class OrderAdmin(WorkflowsMixin, NumberedAdmin, RecordAdmin):
     search_fields = ["email", "tracking_code"]
     actions = ["approve", "reject"]
 
-    @admin.action(description="Approve selected orders", permissions=["change"])
+    def has_decide_permission(self, request: HttpRequest) -> bool:
+        """Only the orders of the first release are decided here. Later ones are in the inbox."""
+        return self.has_change_permission(request) and release_0_1.waiting_approvals().exists()
+
+    @admin.action(description="Approve selected orders", permissions=["decide"])
     def approve(self, request: HttpRequest, orders: QuerySet[Order]) -> None:
         self.decide(request, orders, approved=True)
 
-    @admin.action(description="Reject selected orders", permissions=["change"])
+    @admin.action(description="Reject selected orders", permissions=["decide"])
     def reject(self, request: HttpRequest, orders: QuerySet[Order]) -> None:
         self.decide(request, orders, approved=False)
 
     def decide(self, request: HttpRequest, orders: QuerySet[Order], *, approved: bool) -> None:
-        verdicts = {True: "approved", False: "rejected"}
+        verdict = "approved" if approved else "rejected"
         for order in orders.order_by("pk"):
-            is_asked = order.needs_approval and order.status == Order.Status.RESERVED
-            if is_asked and order.decision is None and order.answer(DECISION, approved) == approved:
-                release_0_1.forward_decision(order)
-                self.log_change(request, order, f"{verdicts[approved].capitalize()}.")
-                messages.success(request, f"{order} is {verdicts[approved]}.")
-            elif order.decision is not None:
-                messages.warning(request, f"{order} was {verdicts[order.decision]} already.")
+            if release_0_1.decide(order, approved):
+                self.log_change(request, order, f"{verdict.capitalize()}.")
+                messages.success(request, f"{order} is {verdict}.")
             else:
-                messages.warning(request, f"{order} is not waiting for approval.")
+                messages.warning(request, f"{order} is not waiting here. Look in the inbox.")
 
 
 @admin.register(Invoice)

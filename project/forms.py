@@ -32,6 +32,17 @@ class OrderForm(forms.ModelForm):
         return uuid5(self.cleaned_data.get("token") or uuid4(), ascii(values))
 
 
+class DecisionForm(forms.Form):
+    """What a manager answers in the inbox."""
+
+    approved = forms.TypedChoiceField(
+        label="Your decision",
+        choices=[("yes", "Approve"), ("no", "Reject")],
+        coerce=lambda choice: choice == "yes",
+        widget=forms.RadioSelect,
+    )
+
+
 class ProgressForm(forms.Form):
     offset = forms.IntegerField(min_value=0, max_value=2**31 - 1, required=False)
 

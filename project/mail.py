@@ -4,7 +4,6 @@ from django.core.mail import send_mail
 
 import dbos_django as dbos
 
-MANAGER = "manager@example.com"
 OWNER = "owner@example.com"
 
 outbox = dbos.Queue("mail", rate_limit=(30, 60))

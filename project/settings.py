@@ -6,6 +6,7 @@ POSTGRES_BIN              Another version's programs to run it with, and with an
 POSTGRES_MAX_CONNECTIONS  Its connection limit (100), set by whichever process starts it.
 SECRET_KEY                Unset, a random one is kept in .data/.
 DEBUG, ALLOWED_HOSTS      As in Django.
+SITE_URL                  The address in the links of mails (http://127.0.0.1:8000).
 GATEWAY_FAILURE_RATE      The share of the pretend gateway's answers that get lost (0.3).
 """
 
@@ -102,5 +103,6 @@ if django.VERSION >= (6, 1):
 else:
     EMAIL_BACKEND = "django.core.mail.backends.console.EmailBackend"
 DEFAULT_FROM_EMAIL = "shop@example.com"
+DBOS = {"SITE_URL": env.str("SITE_URL", default="http://127.0.0.1:8000")}
 
 GATEWAY_FAILURE_RATE = env.float("GATEWAY_FAILURE_RATE", default=0.3)

@@ -14,6 +14,7 @@ EXAMPLES = {
     causes.EndOfHistory(): "the end of its history",
     causes.Message(None): "a message",
     causes.Message("it's {odd}"): 'a message on the topic "it\'s {odd}"',
+    causes.Person(): "a person to answer a form",
     causes.Answer("a", "price"): "the answer of 'a' to the request 'price'",
     causes.Event("a", "paid"): "the event 'paid' of 'a'",
     causes.StreamValue("a", "log", 3): "value 3 of the stream 'log' of 'a'",

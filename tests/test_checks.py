@@ -55,6 +55,7 @@ class ShopOnlyRouter:
 
 
 GOOD = {
+    "SITE_URL": "https://example.com",
     "DATABASE": "default",
     "LISTEN_DATABASE": "default",
     "APP_VERSION": "v1",
@@ -66,6 +67,7 @@ GOOD = {
     "CONTEXT": [f"{__name__}.Tenant"],
 }
 BAD = {
+    "SITE_URL": ["example.com", 3],
     "DATABASE": ["missing", None, ["default"]],
     "LISTEN_DATABASE": ["missing", 1],
     "APP_VERSION": ["", 2],

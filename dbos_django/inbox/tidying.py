@@ -128,6 +128,6 @@ def _exists(path: str) -> bool:
 
 CHORES = [
     Chore(set_aside_unwanted, 30),
-    Chore(delete_orphan_files, 5),
+    Chore(delete_orphan_files, 10),
     Chore(follow_renamed_forms, 30),
 ]

@@ -15,8 +15,10 @@ from .service import Service
 #: over. The more the last one had to leave behind, the later that is.
 _RESTART_SECONDS = 60
 _RESTART_SECONDS_PER_KEPT = 0.005
-#: A slow chore is done less often, so that it takes at most about 1% of the time.
+#: A slow chore is done up to ten times less often, so that it takes about 1% of the time.
 _REST_PER_WORK = 100
+#: Chores leave a new process alone while it opens its connections and claims its first work.
+_FIRST_CHORES_SECONDS = 3
 
 
 class Pruner(Service):
@@ -32,24 +34,28 @@ class Pruner(Service):
         self._db = WorkerConnection("retention")
         self._pass = PrunePass(self._db)
         self._restart_at = math.inf
-        self._chores_due: dict[Chore, float] = {}
+        self._chores_due = dict.fromkeys(chores, time.monotonic() + _FIRST_CHORES_SECONDS)
 
     def turn(self) -> float:
         pause = self._prune()
-        for chore in chores:
-            if (began := time.monotonic()) >= self._chores_due.get(chore, 0):
-                self._do(chore, began)
+        try:
+            for chore, due in self._chores_due.items():
+                if time.monotonic() >= due:
+                    self._do(chore)
+        finally:
+            if config().retention is None:
+                self._db.close()  # Chores are too rare to keep a connection for.
         return pause
 
-    def _do(self, chore: Chore, began: float) -> None:
+    def _do(self, chore: Chore) -> None:
+        began, has_more = time.monotonic(), False
         try:
             has_more = chore.work(self._db)
         finally:
             now = time.monotonic()
-            self._chores_due[chore] = now + max(chore.seconds, (now - began) * _REST_PER_WORK)
-        if has_more:
-            self._chores_due[chore] = now
-        self._db.take_effects()  # Workers find what it has woken at their next poll.
+            rest = 0 if has_more else max(chore.seconds, (now - began) * _REST_PER_WORK)
+            self._chores_due[chore] = now + min(rest, 10 * chore.seconds)
+            self._db.take_effects()  # Workers find what it has woken at their next poll.
 
     def _prune(self) -> float:
         if (retention := config().retention) is None:

@@ -12,8 +12,7 @@ from project.gateway import Card
 APPROVAL_THRESHOLD = Decimal(500)
 CHECKOUT = "shop.checkout"
 
-# The two questions that a checkout waits on. Each has the name of the field for its answer.
-DECISION = dbos.Topic[bool]("decision")
+# The question that a checkout asks the customer. It has the name of the field for its answer.
 CONFIRMATION = dbos.Topic[bool]("confirmation")
 
 

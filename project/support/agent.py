@@ -1,35 +1,22 @@
 """The agent and its tools. Each request to the model and each call of a tool is a step."""
 
-from datetime import timedelta
-
 from pydantic_ai import Agent, DeferredToolRequests, RunContext
-from pydantic_ai.capabilities import HandleDeferredToolCalls
 
-import dbos_django as dbos
 from dbos_django.contrib.pydantic_ai import DjangoDurability
 from project import gateway
 from project.models.orders import Order
 from project.support import script
 from project.support.workflows import CHAT
 
-
-def ask_customer(ctx: RunContext[int], requests: DeferredToolRequests, token: str) -> None:
-    """Puts the question on the page. The run then waits, and `views.decide` ends the wait."""
-    question = f"Refund ${Order.objects.get(pk=ctx.deps).total} to your card?"
-    calls = [call.tool_call_id for call in requests.approvals]
-    dbos.write_stream(CHAT, {"question": question, "token": token, "calls": calls}, root=True)
-
-
 # The order comes from the view as `deps`, never from the model, so no prompt can reach another's.
-agent = Agent(
+agent: Agent[int, str | DeferredToolRequests] = Agent(
     script.model,  # To use a real model, put its name here.
     name="support",
     deps_type=int,
     instructions="You help a customer of a coffee shop with one order. Look it up first.",
-    capabilities=[
-        HandleDeferredToolCalls(ask_customer, timeout=timedelta(days=3)),
-        DjangoDurability(stream=CHAT, root=True),
-    ],
+    # A run that needs an approval ends with a request for it. See `workflows.answer`.
+    output_type=[str, DeferredToolRequests],
+    capabilities=[DjangoDurability(stream=CHAT, root=True)],
 )
 
 

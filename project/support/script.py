@@ -29,7 +29,8 @@ def next_reply(messages: list[ModelMessage]) -> str | DeltaToolCall:
     if not isinstance(returned := parts[-1], ToolReturnPart):
         return DeltaToolCall("look_up_order", "{}")
     if returned.tool_name == "refund_order":
-        return "All right, no refund." if returned.outcome == "denied" else str(returned.content)
+        is_denied = returned.outcome == "denied"
+        return "I am sorry, the refund was not approved." if is_denied else str(returned.content)
     order = cast(dict[str, Any], returned.content)
     if order["is_refunded"]:
         return f"Your order of {order['goods']} has been refunded."

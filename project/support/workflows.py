@@ -7,6 +7,9 @@ from datetime import timedelta
 from typing import TYPE_CHECKING
 
 import dbos_django as dbos
+from dbos_django import inbox
+from project.apps import MANAGERS
+from project.forms import DecisionForm
 
 if TYPE_CHECKING:
     from dbos_django.contrib.pydantic_ai import History
@@ -33,7 +36,35 @@ async def chat(order_id: int) -> None:
 
 @dbos.workflow(name="shop.support.answer")
 async def answer(order_id: int, history: "History", text: str) -> str:
+    from pydantic_ai import DeferredToolResults, ModelMessagesTypeAdapter
+
     from project.support.agent import agent
 
     result = await agent.run(text, deps=order_id, message_history=await history.aread())
-    return result.new_messages_json().decode()
+    new_messages = result.new_messages()
+    while not isinstance(result.output, str):
+        calls = [call.tool_call_id for call in result.output.approvals]
+        decided = DeferredToolResults(
+            approvals=dict.fromkeys(calls, await may_refund(order_id, text))
+        )
+        result = await agent.run(
+            deps=order_id, message_history=result.all_messages(), deferred_tool_results=decided
+        )
+        new_messages += result.new_messages()
+    return ModelMessagesTypeAdapter.dump_json(new_messages).decode()
+
+
+async def may_refund(order_id: int, text: str) -> bool:
+    """Asks the managers, in their inbox. Three days of silence are a no."""
+    await dbos.awrite_stream(
+        CHAT, {"waiting": "I have asked a manager to approve that."}, root=True
+    )
+    decision = await inbox.aassign(
+        DecisionForm,
+        to=MANAGERS,
+        title=f"Refund order {order_id}",
+        description=f"The customer writes: {text}",
+        timeout=timedelta(days=3),
+        default=None,
+    )
+    return decision is not None and decision.data["approved"]

@@ -6,24 +6,32 @@ These functions are parts of the checkout's body, so cancelling the checkout end
 from datetime import timedelta
 
 import dbos_django as dbos
-from project.mail import MANAGER, OWNER, send_email
-from project.models.orders import CONFIRMATION, DECISION, Order
+from dbos_django import inbox
+from project.apps import MANAGERS, OWNERS
+from project.forms import DecisionForm
+from project.models.orders import CONFIRMATION, Order
 
-# Whom to ask, how, and how long to wait for an answer.
-REQUESTS = [
-    (MANAGER, "Please approve", timedelta(days=1)),
-    (MANAGER, "Reminder: please approve", timedelta(days=2)),
-    (OWNER, "Escalated: please approve", timedelta(days=4)),
-]
+DAY = timedelta(days=1)
 
 
 def is_approved(order: Order) -> bool:
-    """Asks, reminds and escalates. A week of silence is a no."""
-    for to, request, patience in REQUESTS:
-        send_email.start(to, f"{request} order {order.pk}", "Decide in the admin, under Orders.")
-        if (decision := dbos.recv(DECISION, timeout=patience, default=None)) is not None:
-            return settle(order, DECISION, decision)
-    return settle(order, DECISION, False)
+    """Asks and reminds the managers, and then the owners. A week of silence is a no."""
+    for group, request, days in [(MANAGERS, "Approve", 3), (OWNERS, "Escalated: approve", 4)]:
+        title = f"{request} order {order.pk}"
+        if answer := inbox.assign(
+            DecisionForm, group, title, timeout=days * DAY, remind_every=2 * DAY, default=None
+        ):
+            return record_decision(order, answer.data["approved"])
+    return record_decision(order, False)
+
+
+@dbos.transaction
+def record_decision(order: Order, approved: bool) -> bool:
+    """A fork of the checkout asks too, and the first decision counts."""
+    if order.decision is None:
+        order.decision = approved
+        order.save()
+    return order.decision
 
 
 def is_confirmed(order: Order) -> bool:

@@ -12,15 +12,23 @@ from itertools import pairwise
 from django.utils import timezone
 
 import dbos_django as dbos
+from dbos_django.models import WorkflowQuerySet, WorkflowStatus
 from project import gateway
-from project.mail import send_email
+from project.mail import OWNER, send_email
 from project.models.invoices import PAID, RETRY_DAYS, Invoice
-from project.models.orders import APPROVAL_THRESHOLD, CONFIRMATION, DECISION, Order
+from project.models.orders import APPROVAL_THRESHOLD, CONFIRMATION, Order
 from project.workflows import orders
-from project.workflows.approvals import REQUESTS
 from project.workflows.orders import JOURNAL, OrderFailed, announce
 
 PAYMENT_ERRORS = (gateway.CardDeclined, gateway.GatewayTimeout)
+
+DECISION = dbos.Topic[bool]("decision")
+# Whom to ask, how, and how long to wait for an answer.
+REQUESTS = [
+    ("manager@example.com", "Please approve", timedelta(days=1)),
+    ("manager@example.com", "Reminder: please approve", timedelta(days=2)),
+    (OWNER, "Escalated: please approve", timedelta(days=4)),
+]
 
 
 def checkout(order_id: int) -> str:
@@ -51,10 +59,17 @@ def approval_id(order_id: int) -> str:
     return f"order-{order_id}-approval"
 
 
-def forward_decision(order: Order) -> None:
-    """This release waited for a manager in a child workflow."""
-    with suppress(dbos.WorkflowNotFound):
-        dbos.send(approval_id(order.pk), bool(order.decision), DECISION)
+def waiting_approvals() -> WorkflowQuerySet:
+    return WorkflowStatus.objects.live().filter(name=approval.name)
+
+
+def decide(order: Order, approved: bool) -> bool:
+    """This release waited for a message, not in the inbox. Returns whether this decision counts."""
+    undecided = Order.objects.filter(pk=order.pk, decision=None)
+    is_waiting = waiting_approvals().filter(pk=approval_id(order.pk)).exists()
+    if is_waiting and undecided.update(decision=approved):
+        return dbos.send(approval_id(order.pk), approved, DECISION)
+    return False
 
 
 @dbos.workflow(name="shop.approval")

@@ -160,7 +160,8 @@ def test_queries_do_not_grow_with_rows(admin_client, page):
         ran(parent, f"p{number}"), ran(sale, f"s{number}")
     assert len(queries()) == len(few)
     if "change" not in page:
-        assert not [sql for sql in few if re.search("_input|_output", sql)]
+        own = [sql for sql in few if "dbos_inbox" not in sql]  # The menu counts the user's inbox.
+        assert not [sql for sql in own if re.search("_input|_output", sql)]
 
 
 @pytest.fixture

@@ -6,13 +6,14 @@ import pytest
 
 import dbos_django as dbos
 from dbos_django import testing
+from dbos_django.inbox.testing import answer
 from dbos_django.models import WorkflowStatus
 from project import gateway
+from project.apps import MANAGERS, OWNERS
 from project.mail import send_email
 from project.models import Card, Charge, Invoice, Order, SalesReport, invoices
-from project.models.orders import DECISION
 from project.workflows import checkout, orders
-from tests.support.shop import books, confirm, order_of, place, product, start  # noqa: F401
+from tests.support.shop import books, confirm, member_of, order_of, place, product, start  # noqa: F401
 
 pytestmark = pytest.mark.django_db
 
@@ -90,18 +91,16 @@ def test_an_order_in_flight_fits_the_code(product):
 
 
 def test_a_large_order_is_reminded_of_and_escalated(product, mailoutbox):
-    order = order_of(product, quantity=5)
-    confirm(start(order))
+    member_of(MANAGERS, "manager")
+    owner = member_of(OWNERS, "owner")
+    confirm(start(order := order_of(product, quantity=5)))
     testing.advance(3.5 * DAY)
-    requests = [
-        (mail.to[0], mail.subject.split()[0]) for mail in mailoutbox if "approve" in mail.subject
+    assert [(mail.to[0], mail.subject) for mail in mailoutbox] == [
+        ("manager@example.com", f"Approve order {order.pk}"),
+        ("manager@example.com", f"Reminder: Approve order {order.pk}"),
+        ("owner@example.com", f"Escalated: approve order {order.pk}"),
     ]
-    assert requests == [
-        ("manager@example.com", "Please"),
-        ("manager@example.com", "Reminder:"),
-        ("owner@example.com", "Escalated:"),
-    ]
-    assert order.answer(DECISION, True)
+    answer(owner, {"approved": "yes"})
     testing.advance(timedelta(minutes=1))
     assert books() == ("shipped", 5, [False])
 

@@ -13,12 +13,13 @@ from django.test import Client
 from django.urls import reverse
 
 import dbos_django as dbos
-from dbos_django import testing
+from dbos_django import inbox, testing
 from dbos_django.models import WorkflowStatus
+from project.apps import MANAGERS
 from project.models import Card, Charge, Invoice, Order, Product, SalesReport
 from project.workflows import nightly_report
 from project.workflows.abandoned import close_abandoned_orders
-from tests.support.shop import books, confirm, order_of, place, product, start  # noqa: F401
+from tests.support.shop import books, confirm, member_of, order_of, place, product, start  # noqa: F401
 
 pytestmark = pytest.mark.django_db
 
@@ -119,15 +120,15 @@ def test_the_customers_first_answer_counts(client, product, first, second, outco
 
 
 @pytest.mark.parametrize(
-    ("first", "second", "verdict", "status"),
-    [("approve", "reject", "approved", "shipped"), ("reject", "approve", "rejected", "cancelled")],
+    ("first", "second", "status"), [("yes", "no", "shipped"), ("no", "yes", "cancelled")]
 )
-def test_the_managers_first_answer_counts(admin_client, product, first, second, verdict, status):
-    confirm(start(order := order_of(product, quantity=5)))
-    assert act(admin_client, first, order) == f"{order} is not waiting for approval."
+def test_the_managers_first_answer_counts(client, product, first, second, status):
+    client.force_login(manager := member_of(MANAGERS, "manager"))
+    confirm(start(order_of(product, quantity=5)))
     testing.drain()
-    assert act(admin_client, first, order) == f"{order} is {verdict}."
-    assert act(admin_client, second, order) == f"{order} was {verdict} already."
+    page = reverse("admin:dbos_inbox_assignment_change", args=[inbox.for_user(manager).get().pk])
+    assert "Thank you" in said(client.post(page, {"approved": first}))
+    assert "Your first answer" in said(client.post(page, {"approved": second}))
     testing.advance(MINUTE)
     assert books()[0] == status
 
@@ -143,11 +144,12 @@ def test_an_answer_that_comes_as_the_time_runs_out_counts(product):
 # Cancels
 
 
-def test_a_cancel_ends_the_approval(admin_client, product, mailoutbox):
-    handle = start(order := order_of(product, quantity=5))
+def test_a_cancel_ends_the_approval(product, mailoutbox):
+    manager = member_of(MANAGERS, "manager")
+    handle = start(order_of(product, quantity=5))
     testing.drain()
     dbos.cancel(handle)
-    assert "not waiting" in act(admin_client, "approve", order)
+    assert not inbox.for_user(manager)
     testing.advance(10 * DAY)
     assert (books(), len(mailoutbox)) == (("cancelled", 10, []), 1)
 

@@ -8,11 +8,13 @@ from django.test import Client
 from django.urls import reverse
 
 import dbos_django as dbos
-from dbos_django import testing
+from dbos_django import inbox, testing
 from project import gateway
+from project.apps import MANAGERS
 from project.models.orders import Order, Product
 from project.support import script
 from project.support.workflows import CHAT, chat_id
+from tests.support.shop import member_of
 
 
 @pytest.fixture
@@ -28,17 +30,24 @@ def order(db, client, monkeypatch, settings):
     return order
 
 
-def post(client, name, order, **data):
-    """Returns what the chat has gained, and the id of its last event."""
+def said_after(order, action):
+    """Returns what the agent adds to the chat."""
     handle = dbos.handle(chat_id(order.pk))
     offset = handle.progress(CHAT).offset if dbos.list_workflows(ids=[handle.id]) else 0
-    assert client.post(reverse(name, args=[order.pk]), data).status_code == 302
+    action()
     testing.drain()
-    progress = handle.progress(CHAT, offset)
-    words = [
-        each if isinstance(each, str) else each.get("question", "") for each in progress.values
-    ]
-    return "".join(words), progress.offset
+    values = handle.progress(CHAT, offset).values
+    return "".join(each if isinstance(each, str) else each.get("waiting", "") for each in values)
+
+
+def write(client, order, text):
+    page = reverse("support", args=[order.pk])
+    return said_after(order, lambda: client.post(page, {"text": text}))
+
+
+def decide(manager, order, approved):
+    assignment = inbox.for_user(manager).about(order).get()
+    return said_after(order, lambda: assignment.submit(manager, {"approved": approved}))
 
 
 def is_refunded():
@@ -46,33 +55,31 @@ def is_refunded():
 
 
 def test_the_agent_looks_the_order_up_and_asks_before_it_refunds(client, order):
-    said, _ = post(client, "support", order, text="Where is it?")
+    manager = member_of(MANAGERS, "manager")
+    said = write(client, order, "Where is it?")
     assert said == "Your order of 1 x Kettle is shipped. Its tracking code is TRK-1."
-    said, refused = post(client, "support", order, text="A refund, please.")
-    assert said == "Refund $10.00 to your card?"
-    assert post(client, "support-decide", order, question=refused)[0] == "All right, no refund."
+    assert write(client, order, "A refund, please.") == "I have asked a manager to approve that."
+    assert inbox.for_user(manager).get().description == "The customer writes: A refund, please."
+    assert decide(manager, order, "no") == "I am sorry, the refund was not approved."
 
-    _, question = post(client, "support", order, text="I do want my money back.")
-    assert post(client, "support-decide", order, question=refused, approve="")[0] == ""
+    write(client, order, "I do want my money back.")
     testing.advance(2 * 86400)
     assert not is_refunded()
-    said, _ = post(client, "support-decide", order, question=question, approve="")
+    said = decide(manager, order, "yes")
     assert (said, is_refunded()) == ("$10.00 is on its way back to your card.", True)
+    assert write(client, order, "And now?") == "Your order of 1 x Kettle has been refunded."
 
     events = client.get(reverse("support-events", args=[order.pk])).streaming_content
     assert json.dumps({"customer": "Where is it?"}) in (next(events) + next(events)).decode()
 
 
 def test_only_its_customer_can_chat_and_an_old_chat_is_replaced(client, order):
-    post(client, "support", order, text="Hello")
+    write(client, order, "Hello")
     for name in ("support", "support-events"):
         assert Client().get(reverse(name, args=[order.pk])).status_code == 404
-    decide = reverse("support-decide", args=[order.pk])
-    assert Client().post(decide, {"question": 1}).status_code == 404
-    assert {client.post(decide, {"question": n}).status_code for n in ("x", 0, 1, 2, 99)} == {404}
     page = client.post(reverse("support", args=[order.pk]), {"text": "\0"}, follow=True)
     assert "up to 500 characters" in page.text
 
     testing.advance(31 * 86400)
-    post(client, "support", order, text="Again")
+    write(client, order, "Again")
     assert dbos.handle(chat_id(order.pk)).progress(CHAT).values[0] == {"customer": "Again"}

@@ -69,7 +69,7 @@ def test_assignees_are_judged_when_they_look_and_when_they_answer(ann, bob, eve,
 def test_to_takes_users_groups_and_names(ann, eve, reviewers):
     for title, to in {"a": eve, "b": reviewers, "c": [eve, "reviewers", ann]}.items():
         waiting(review, to, title)
-    Group.objects.update(name="renamed")
+    Group.objects.filter(pk=reviewers.pk).update(name="renamed")
     assert (titles(ann), titles(eve)) == (["b", "c"], ["a", "c"])
 
 

@@ -20,6 +20,7 @@ ADDED_SINCE = {
     "dbos_django.calls.requests:Question",
     "dbos_django.calls.requests:ReceivedRequest",
     "dbos_django.calls.requests:Request",
+    "dbos_django.inbox:Answer",
 }
 
 

@@ -4,6 +4,7 @@ from decimal import Decimal
 from uuid import uuid4
 
 import pytest
+from django.contrib.auth.models import Group, User
 from django.urls import reverse
 
 import dbos_django as dbos
@@ -15,6 +16,12 @@ from project.workflows import checkout
 @pytest.fixture
 def product():
     return Product.objects.create(name="Kettle", price=Decimal(100), stock=10)
+
+
+def member_of(group, name):
+    user = User.objects.create_user(name, f"{name}@example.com", is_staff=True)
+    user.groups.add(Group.objects.get(name=group))
+    return user
 
 
 def order_of(product, quantity=1, card=Card.GOOD, **fields):

@@ -9,12 +9,13 @@ import time
 from typing import Any
 
 from django.conf import settings
-from django.contrib.auth.models import User
+from django.contrib.auth.models import Group, User
 from django.core.management import call_command
 from django.core.management.base import BaseCommand, CommandError, CommandParser
 from django.db import connection
 
 from dbos_django.models import WorkflowStatus
+from project.apps import MANAGERS, OWNERS
 from project.models import Product
 from project.secret import stored_secret
 
@@ -43,6 +44,10 @@ class Command(BaseCommand):
                 self.say("Giving the shop three days of history ...")
                 call_command("seed")
         password = admin_password()
+        User.objects.get(username="admin").groups.add(
+            *Group.objects.filter(name__in=[MANAGERS, OWNERS])
+        )
+        os.environ.setdefault("SITE_URL", f"http://{HOST}:{port}")  # The worker's mails link here.
         connection.close()
 
         for number in (signal.SIGINT, signal.SIGTERM, signal.SIGHUP):
@@ -94,7 +99,7 @@ def admin_password() -> str:
     password = stored_secret(settings.DATA_DIR / "admin_password", nbytes=12)
     user = User.objects.filter(username="admin").first()
     if user is None:
-        User.objects.create_superuser("admin", password=password)
+        User.objects.create_superuser("admin", "admin@example.com", password=password)
     elif not user.check_password(password):
         return "(your own; `manage.py changepassword admin` resets it)"
     return password

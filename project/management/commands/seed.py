@@ -14,16 +14,18 @@ from typing import Any
 from unittest import mock
 from uuid import uuid4
 
+from django.contrib.auth.models import Group, User
 from django.core.management.base import BaseCommand, CommandError
 from django.db import connection, transaction
 from django.test import override_settings
 
 import dbos_django as dbos
-from dbos_django import testing
+from dbos_django import inbox, testing
 from dbos_django.models import WorkflowStatus
+from project.apps import MANAGERS
 from project.mail import OWNER, send_email
 from project.models import Card, Invoice, Order, Product
-from project.models.orders import CONFIRMATION, DECISION
+from project.models.orders import CONFIRMATION
 from project.workflows import checkout, orders
 
 HOURS = 72
@@ -118,7 +120,9 @@ class History:
     def approved(self) -> None:
         order = self.order(product=self.dear)
         testing.advance(timedelta(minutes=12))
-        order.answer(DECISION, True)
+        manager = User.objects.get_or_create(username="maria")[0]
+        manager.groups.add(Group.objects.get(name=MANAGERS))
+        inbox.for_user(manager).about(order).get().submit(manager, {"approved": "yes"})
         self.confirm(order)
 
     def cancelled(self) -> None:

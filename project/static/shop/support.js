@@ -1,7 +1,6 @@
 // Shows the chat's stream as it grows. If a step runs again, its earlier words are taken back.
 
 const chat = document.getElementById("chat");
-const decision = document.getElementById("decision");
 const source = new EventSource(chat.dataset.url);
 const shown = new Map();
 
@@ -12,13 +11,12 @@ function newBubble(kind) {
 source.onmessage = ({ data, lastEventId }) => {
   const value = JSON.parse(data);
   const isWord = typeof value === "string";
-  const kind = isWord ? "agent" : "customer" in value ? "customer" : "question";
+  const kind = isWord ? "agent" : "customer" in value ? "customer" : "waiting";
   const bubble = isWord && chat.lastChild?.className === kind ? chat.lastChild : newBubble(kind);
   shown.set(lastEventId, bubble.appendChild(new Text(isWord ? value : value[kind])));
-  // The agent says nothing more until its question has been answered.
-  decision.hidden = kind !== "question";
-  decision.elements.question.value = lastEventId;
-  document.getElementById("message").hidden = kind === "question";
+  // The agent says nothing more until a manager has decided.
+  document.getElementById("waiting").hidden = kind !== "waiting";
+  document.getElementById("message").hidden = kind === "waiting";
 };
 
 source.addEventListener("discard", ({ data }) => {
