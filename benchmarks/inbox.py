@@ -73,7 +73,12 @@ def load(closed: int, open: int) -> Any:
     group = user.groups.create(name="support")
     product = Product.objects.create(name="Mug", price=1, stock=1)
     Order.objects.create(pk=1, customer="0" * 32, product=product, total=1)
-    values = {"open": open, "closed": closed, "form": path_of(Decision), "key": f"group:{group.pk}"}
+    values: dict[str, Any] = {
+        "open": open,
+        "closed": closed,
+        "form": path_of(Decision),
+        "key": f"group:{group.pk}",
+    }
     with connection.cursor() as cursor:
         cursor.execute(_LOAD, values)
     return user

@@ -1,4 +1,4 @@
-"""The back office. Dunning and the sales report are driven from here, and approvals in the inbox."""
+"""The back office. Dunning and the sales report are driven from here."""
 
 import re
 from contextlib import suppress
