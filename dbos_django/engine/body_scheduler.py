@@ -61,7 +61,7 @@ class BodyScheduler(BodyLoop):
         self._lingers_until = 0.0
         self._alarm: asyncio.TimerHandle | None = None
         self._cancels = 0
-        self._is_closing = self._is_closed = self._is_advance_due = False
+        self._is_closing = self._is_closed = self._is_advance_due = self._has_raised = False
         #: Is created when the body's function has ended, and completed when the rest has.
         self._finished: asyncio.Future[None] | None = None
         self._engine_context = Context()
@@ -102,7 +102,10 @@ class BodyScheduler(BodyLoop):
         self._dropped.append(call)
         if self._run.result is None and not call.is_barrier:
             # When the body has ended, the steps that it has begun may still save their checkpoints.
-            call.stop(abort=not self._is_closing)
+            # But a failure may have let a task go on, by freeing a semaphore. A retry would give
+            # that task's new step id to another call, so nothing must be saved under it.
+            follows_failure = self._has_raised and self._turns.is_after_failure(call)
+            call.stop(abort=not self._is_closing or follows_failure)
             self._run.waiting.pop(call.paused_at, None)
 
     def time(self) -> float:
@@ -170,8 +173,9 @@ class BodyScheduler(BodyLoop):
         with suppress(RuntimeError):  # The loop has closed.
             self.loop.call_soon_threadsafe(self._advance_soon, context=Context())
 
-    async def finish(self) -> None:
+    async def finish(self, *, has_raised: bool) -> None:
         """Cancels the tasks that the body's function has left, and waits for them and all calls."""
+        self._has_raised = has_raised
         finished = self._finished = asyncio.Future(loop=self.loop)
         while not finished.done():
             with suppress(asyncio.CancelledError):  # It was meant for the body.

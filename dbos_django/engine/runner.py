@@ -130,7 +130,7 @@ async def _run_body(run: WorkflowRun, args: Any, kwargs: dict[str, Any]) -> RunR
     scheduler = concurrent.scheduled() if concurrent and concurrent.generators else run.scheduler
     if scheduler is not None:
         run.in_body = True  # The tasks that it has left are still part of the body.
-        await scheduler.finish()
+        await scheduler.finish(has_raised=error is not None)
         run.in_body = False
     if concurrent and concurrent.unawaited and (forgotten := concurrent.drop_unawaited()):
         run.deferred_error = UsageError(

@@ -54,6 +54,10 @@ class Turns:
     def note_failure(self, call: PendingCall, task: asyncio.Task[Any]) -> None:
         self._failures.append(_SeenFailure(call.error, self.number, task))
 
+    def is_after_failure(self, call: PendingCall) -> bool:
+        """Returns whether a call was made in this turn, and a failure began the turn."""
+        return bool(self._failures) and call.turn == self._failures[-1].turn == self.number
+
     def for_retry(self, run: WorkflowRun, failed: Failed, dropped: list[PendingCall]) -> Entry:
         """Adds to a failure's trace what only the scheduler knows, and returns its journal entry.
 
