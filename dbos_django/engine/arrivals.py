@@ -19,6 +19,7 @@ Arrival: TypeAlias = PendingCall | Timer
 def open_journal(run: WorkflowRun) -> Journal:
     """Returns a run's journal, adjusted if the workflow has been started again by hand."""
     recorded = run.history.journal
+    run.exact_steps = [range(e.position, e.subject) for e in recorded if e.kind == "exact"]
     if run.host.dry or not recorded:
         return Journal(recorded)
     errors = {id for id, (_, outcome) in run.history.steps.items() if outcome.error is not None}

@@ -186,9 +186,9 @@ class BodyScheduler(BodyLoop):
         run, journal = self._run, self._journal
         failed = getattr(result, "bug", result)
         if isinstance(failed, Failed):
-            failure = self._turns.for_retry(run, failed, self._dropped)
-            if journal.entries:
-                journal.end_with(failure)
+            ending = self._turns.for_retry(run, failed, self._dropped)
+            if journal.entries or len(ending) > 1:
+                journal.end_with(ending)
         has_ended = isinstance(failed, Failed | Succeeded)
         if has_ended and journal.saved < journal.changes and not run.host.dry:
             await self._runner.save()

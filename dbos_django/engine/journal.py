@@ -27,12 +27,13 @@ class Entry(NamedTuple):
     | clock   | The body read the clock                            | A name      | Milliseconds   |
     | restart | The workflow was retried, forked or rewound        |             | Milliseconds   |
     | failure | The workflow failed. A retry drops some entries    | Step ids    | Their keys     |
+    | exact   | Calls from here on followed from a failure         | Last id + 1 |                |
     | reset   | The entries that follow replace all earlier ones   |             |                |
     """
 
     #: The step id that the body's next call would have got at that moment.
     position: int
-    kind: Literal["call", "timer", "clock", "restart", "failure", "reset"]
+    kind: Literal["call", "timer", "clock", "restart", "failure", "exact", "reset"]
     subject: Any = None
     value: Any = None
 
@@ -55,6 +56,7 @@ class Journal:
         self._readings = {entry.subject: entry for entry in recorded if entry.kind == "clock"}
         #: The last time that the workflow was retried, forked or rewound.
         self.restarted_at = max((e.value for e in recorded if e.kind == "restart"), default=0)
+        self._exact = [entry for entry in recorded if entry.kind == "exact"]
         #: How many changes this run has made, and how many of them are committed.
         self.changes = self.saved = 0
         self._unsaved: list[Entry] = []
@@ -121,10 +123,11 @@ class Journal:
         last = [*islice(reversed(self.ahead), 1), *islice(reversed(self._readings.values()), 1)]
         return any(entry.position >= position for entry in last)
 
-    def end_with(self, failure: Entry) -> None:
+    def end_with(self, failure: list[Entry]) -> None:
         self._must_rewrite |= bool(self.ahead)
         self.ahead.clear()
-        self.add(failure)
+        for entry in failure:
+            self.add(entry)
 
     def take_unsaved(self) -> list[Entry]:
         """Returns the entries that the next write must append."""
@@ -133,7 +136,8 @@ class Journal:
             return unsaved
         self._must_rewrite = False
         restart = [Entry(1, "restart", value=self.restarted_at)] * bool(self.restarted_at)
-        return [Entry(1, "reset"), *restart, *self._readings.values(), *self.entries, *self.ahead]
+        kept = [*restart, *self._exact, *self._readings.values()]
+        return [Entry(1, "reset"), *kept, *self.entries, *self.ahead]
 
 
 def parse(rows: Iterable[list[list[Any]]]) -> list[Entry]:

@@ -2,7 +2,7 @@
 
 import threading
 import time
-from collections.abc import Awaitable, Callable
+from collections.abc import Awaitable, Callable, Sequence
 from typing import Any, NamedTuple, NoReturn, Protocol
 
 from .. import causes
@@ -82,6 +82,8 @@ class WorkflowRun:
     concurrent: AsyncBody | None = None
     _failures: FailureLog | None = None
     _swaps: SwapDetector | None = None
+    #: The step ids at which changed arguments mean another call. See ``turns``.
+    exact_steps: Sequence[range] = ()
     #: A function to call once the result has been saved.
     after_saving: Callable[[], None] | None = None
     #: A ``UsageError`` that could not be raised in the body itself. It fails the workflow when the
@@ -233,6 +235,8 @@ class WorkflowRun:
                 raise self.halt(self.divergence(position, found[0], name))
         before = self.history.fingerprints.get(position)
         if before != fingerprint and before is not None and fingerprint is not None:
+            if any(position in steps for steps in self.exact_steps):
+                raise self.halt(self.divergence(position, name, f"{name} with other arguments"))
             self._check_for_swap(position, name, before, fingerprint)
         if found[1].error is not None:
             self.replayed_failures.add(position)

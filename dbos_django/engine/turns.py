@@ -58,8 +58,8 @@ class Turns:
         """Returns whether a call was made in this turn, and a failure began the turn."""
         return bool(self._failures) and call.turn == self._failures[-1].turn == self.number
 
-    def for_retry(self, run: WorkflowRun, failed: Failed, dropped: list[PendingCall]) -> Entry:
-        """Adds to a failure's trace what only the scheduler knows, and returns its journal entry.
+    def for_retry(self, run: WorkflowRun, failed: Failed, dropped: list[PendingCall]) -> list[Entry]:
+        """Adds to a failure's trace what only the scheduler knows, and returns journal entries.
 
         ``dropped`` are the calls whose results the body never got.
         """
@@ -86,8 +86,26 @@ class Turns:
                 affected.add(number)
                 keys += [turn.arrival] * turn.arrival.startswith("timer")
         keys += [key for number, key in self._readings.items() if number in affected]
+        exact = self._followed_failure(run, failed, dropped)
         self._failures.clear()
-        return Entry(run.next_id, "failure", trace["steps"], keys)
+        return [*exact, Entry(run.next_id, "failure", trace["steps"], keys)]
+
+    def _followed_failure(
+        self, run: WorkflowRun, failed: Failed, dropped: list[PendingCall]
+    ) -> list[Entry]:
+        """Returns an entry if calls that a retry keeps were made because of the failure.
+
+        A task that fails frees its semaphore, for example, and so another begins. After a retry the
+        tasks may make their calls in another order, and none must get the result of another.
+        """
+        trace = failed.trace
+        gone = {*trace["reactions"], *(call.id for call in dropped if not call.is_started)}
+        starts = [*(turn.position for turn in self._turns), run.next_id]
+        for seen in self._failures:
+            made = range(starts[seen.turn], starts[seen.turn + 1])
+            if run.failures.position_of(seen.error) in trace["steps"] and set(made) - gone:
+                return [Entry(made.start, "exact", run.next_id)]
+        return []
 
     def _last_timer(self) -> list[int]:
         """Returns the nearest turn that a timer began, among those that led to this one."""

@@ -339,6 +339,50 @@ def test_a_retry_keeps_what_other_tasks_did_after_the_failure():
     assert marks("sibling") == [0, 1, 2]
 
 
+def test_a_retry_continues_tasks_that_share_a_semaphore():
+    async def item(semaphore, name):
+        async with semaphore:
+            return await work(f"{name} 1"), await work(f"{name} 2")
+
+    @dbos.workflow
+    async def limited():
+        semaphore = asyncio.Semaphore(2)
+        return await asyncio.gather(*(item(semaphore, name) for name in "abcd"))
+
+    broken.add("b 1")
+    assert retried(limited.start()) == [(f"{name} 1", f"{name} 2") for name in "abcd"]
+
+
+def test_after_a_retry_no_task_gets_the_result_of_one_that_went_on_in_its_place():
+    async def long(lock):
+        async with lock:
+            await work("bad")
+            await note("got", await work(1))
+
+    async def short(lock):
+        async with lock:
+            await work(2)
+
+    @dbos.workflow
+    async def locking():
+        lock = asyncio.Lock()
+        error, _ = await asyncio.gather(long(lock), short(lock), return_exceptions=True)
+        if error:
+            raise error
+
+    broken.add("bad")
+    handle = locking.start()
+    testing.drain()
+    broken.clear()
+    dbos.retry(handle.id)
+    testing.drain()
+    assert "work with other arguments" in row(handle).detail
+    assert marks("got") == []
+    dbos.cancel(handle.id)
+    Driver().finish(dbos.fork(handle.id, 2))
+    assert marks("got") == [1]
+
+
 def test_a_retry_gives_a_call_that_timed_out_its_time_again():
     @dbos.workflow
     async def limited():
