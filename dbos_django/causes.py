@@ -123,6 +123,8 @@ class Person(Cause):
     """The workflow has assigned a form in the inbox, and is waiting for the answer."""
 
     code, words = "person", gettext_noop("a person to answer a form")
+    #: True if it will next wake to send a reminder, and not because its time has run out.
+    reminds: bool = False
 
 
 @dataclass(frozen=True)

@@ -18,7 +18,6 @@ from django.utils.translation import gettext_lazy
 
 from ..admin import links, subject_links
 from ..admin.base import ModelAdmin
-from ..arguments import from_epoch_ms
 from ..conf import config
 from ..errors import InvalidArgument, WrongState
 from ..models import WorkflowStatus
@@ -164,7 +163,7 @@ def _history(assignment: Assignment) -> list[dict[str, Any]]:
     names = people.names(key for each in entries for key in [*each["from"], each["by"]] if key)
     return [
         {
-            "at": from_epoch_ms(each["at"]),
+            "at": pages.moment(each["at"]),
             "by": names.get(each["by"]),
             "before": ", ".join(names[key] for key in each["from"]),
         }

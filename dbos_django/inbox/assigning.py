@@ -5,6 +5,7 @@ so a retry, a rewind or a fork that runs the call again asks again.
 """
 
 import asyncio
+import math
 from collections.abc import Mapping
 from contextlib import suppress
 from dataclasses import dataclass
@@ -203,6 +204,8 @@ class _AnswerWait(Wait):
         self._lock_workflow(db)
         # The messages go first. One that commits after this wakes the workflow again.
         db.run(_DROP_MESSAGES, workflow=self._run.id, topic=rows.topic(self._call.id))
+        if not db.run(_HAS_BEGUN, **self._place):
+            raise self._run.lose()  # A failover has lost the assignment. A replay makes it again.
         if not (found := db.run(_LOCK, **self._place)):
             return {0: Outcome.raising(UsageError("The assignment's row has been deleted."))}
         [(id, state, answer, format, path, keys, mail, every, self._remind_at)] = found
@@ -228,8 +231,9 @@ class _AnswerWait(Wait):
         return {}
 
     def condition(self) -> WaitCondition:
+        reminds = self._remind_at is not None and self._remind_at < (self._due or math.inf)
         return WaitCondition(
-            cause=causes.Person(),
+            cause=causes.Person(reminds),
             waits=[{"kind": "message", "target": self._run.id, "key": rows.topic(self._call.id)}],
             wake_at=self._remind_at,
         )
@@ -260,6 +264,14 @@ _BEGIN = Statement(
         call_id = NULL
     WHERE dbos_step_attempts.function_name <> excluded.function_name
     RETURNING true
+    """,
+)
+
+_HAS_BEGUN = Statement(
+    "inbox_has_begun",
+    f"""
+    SELECT true FROM dbos_step_attempts
+    WHERE {_HERE} AND attempt = 0 AND function_name = '{StepName.ASSIGN}'
     """,
 )
 

@@ -6,13 +6,14 @@ workflow nor the other mails. Each attempt first checks that the mail is still w
 
 import logging
 
+from django.conf import settings
 from django.core.mail import send_mail
 from django.template.loader import render_to_string
+from django.utils import timezone, translation
 
-from ..arguments import from_epoch_ms
 from ..features.steps import step
 from ..features.workflows import workflow
-from . import links, people, titles
+from . import links, pages, people, titles
 from .models import Assignment
 from .rows import MAIL_WORKFLOW
 
@@ -45,13 +46,20 @@ def send(id: str, kind: str, user_key: str) -> None:
     assignment = Assignment.objects.open().assigned_to(people.keys_of(user)).filter(pk=id).first()
     if assignment is None or not _address(user):
         return
+    # The job has the workflow's language and time zone, which are those of whoever started it.
+    with translation.override(settings.LANGUAGE_CODE), timezone.override(None):
+        subject, body = _render(assignment, user, is_reminder=kind == "reminder")
+    send_mail(subject, body, None, [_address(user)])
+
+
+def _render(assignment: Assignment, user: object, *, is_reminder: bool) -> tuple[str, str]:
     context = {
         "assignment": assignment,
         "user": user,
-        "is_reminder": kind == "reminder",
-        "due": assignment.due_at and from_epoch_ms(assignment.due_at),
+        "is_reminder": is_reminder,
+        "due": pages.moment(assignment.due_at),
         "url": links.url_for(assignment, user),
     }
     subject = titles.one_line(render_to_string("dbos_inbox/mail/subject.txt", context))
     body = render_to_string("dbos_inbox/mail/body.txt", context)
-    send_mail(subject, body.strip() + "\n", None, [_address(user)])
+    return subject, body.strip() + "\n"

@@ -10,6 +10,7 @@ from django.contrib import messages
 from django.core.exceptions import ObjectDoesNotExist, PermissionDenied
 from django.core.paginator import Paginator
 from django.http import HttpRequest, HttpResponse, HttpResponseRedirect
+from django.utils import timezone
 from django.utils.http import url_has_allowed_host_and_scheme
 from django.utils.translation import gettext as _
 
@@ -29,7 +30,7 @@ class Item(NamedTuple):
     assignment: Assignment
     url: str
     assignees: list[str]
-    created: datetime
+    created: datetime | None
     due: datetime | None
     #: How it was closed. It is empty while the assignment is open.
     outcome: str
@@ -37,8 +38,9 @@ class Item(NamedTuple):
     answered: datetime | None
 
 
-def _moment(epoch_ms: int | None) -> datetime | None:
-    return None if epoch_ms is None else from_epoch_ms(epoch_ms)
+def moment(epoch_ms: int | None) -> datetime | None:
+    """Returns a local time, since templates do not convert one if ``USE_TZ`` is off."""
+    return None if epoch_ms is None else timezone.localtime(from_epoch_ms(epoch_ms))
 
 
 def items(assignments: Iterable[Assignment], url: Callable[[Assignment], str]) -> list[Item]:
@@ -49,11 +51,11 @@ def items(assignments: Iterable[Assignment], url: Callable[[Assignment], str]) -
             assignment=each,
             url=url(each),
             assignees=[names[key] for key in each.assignees],
-            created=from_epoch_ms(each.created_at),
-            due=_moment(each.due_at),
+            created=moment(each.created_at),
+            due=moment(each.due_at),
             outcome=each.outcome(names),
             answered_by=names.get(each.answered_by or ""),
-            answered=_moment(each.answered_at),
+            answered=moment(each.answered_at),
         )
         for each in found
     ]

@@ -206,7 +206,9 @@ def why_suspended(row: "WorkflowStatus") -> str:
         )
     elif row.reason == Reason.RELEASED:
         sentence = _("Released by its worker, to be tried again shortly: it {cause}.")
-    elif row.delay_until_epoch_ms is None:
+    elif row.current_cause == causes.Person(reminds=True):
+        sentence = _("Waiting for {cause}. The next reminder is at {time}.")
+    elif row.delay_until_epoch_ms is None or _includes_reminder(row.current_cause):
         # Translators: The cause is a thing, such as "a message" or "the result of 'order-7'".
         sentence = _("Waiting for {cause}.")
     elif row.current_cause == causes.Timer():
@@ -215,6 +217,10 @@ def why_suspended(row: "WorkflowStatus") -> str:
         sentence = _("Waiting for {cause}, until {time} at the latest.")
     cause, time = str(row.current_cause or "").rstrip("."), _format_time(row.delay_until_epoch_ms)
     return sentence.format(cause=cause, time=time, count=row.outages)
+
+
+def _includes_reminder(cause: causes.Cause | None) -> bool:
+    return isinstance(cause, causes.Several) and causes.Person(reminds=True) in cause.parts
 
 
 def _why_ended(row: "WorkflowStatus") -> str:

@@ -2,6 +2,7 @@
 
 import asyncio
 import sys
+from unittest.mock import patch
 
 import pytest
 from django import forms
@@ -168,6 +169,21 @@ def test_an_accepted_answer_beats_a_timer_that_the_body_has_not_handled(ann):
     assert inbox.for_user(ann).get().submit(ann, YES).is_valid()
     testing.drain()
     assert handle.result() == ann
+
+
+def test_an_assignment_that_a_failover_has_lost_is_made_again(ann):
+    def lose_it(wait, db):
+        patcher.stop()
+        with connection.cursor() as cursor:
+            cursor.execute("DELETE FROM dbos_inbox_assignments; DELETE FROM dbos_step_attempts")
+        return wait.probe(db)
+
+    patcher = patch("dbos_django.inbox.assigning._AnswerWait.probe", lose_it)
+    patcher.start()
+    handle = waiting()
+    assert row(handle).claims == 2
+    answer(ann, YES)
+    assert handle.result().user == ann
 
 
 def test_a_deploy_that_removes_the_call_closes_it(ann):

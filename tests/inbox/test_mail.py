@@ -1,4 +1,5 @@
 import pytest
+from django.utils import timezone
 
 import dbos_django as dbos
 from dbos_django import inbox, testing
@@ -30,12 +31,21 @@ def test_each_active_assignee_gets_one_mail_with_a_link(ann, bob, reviewers, mai
 
 
 def test_reminders_follow_the_assignees_and_stop_with_the_timeout(ann, eve, mailoutbox):
-    waiting(review, ann, timeout=3 * DAY, remind_every=DAY)
+    handle = waiting(review, ann, timeout=3 * DAY, remind_every=DAY)
+    assert "The next reminder is at" in handle.why()
     testing.advance(DAY)
     assert sent(mailoutbox) == [("ann", "Reminder: Review it"), ("ann", "Review it")]
     inbox.for_user(ann).get().reassign(eve)
+    testing.advance(DAY)
+    assert "at the latest" in handle.why()
     testing.advance(9 * DAY)
     assert sent(mailoutbox) == [("eve", "Reminder: Review it"), ("eve", "Review it")]
+
+
+def test_mail_is_not_in_the_time_zone_of_whoever_started_the_workflow(ann, mailoutbox):
+    with timezone.override("Asia/Tokyo"):
+        waiting(timeout=DAY)
+    assert "(UTC)" in mailoutbox[0].body
 
 
 def test_mail_can_be_turned_off(ann, mailoutbox):

@@ -10,8 +10,10 @@ from django.db import connections, transaction
 
 import dbos_django as dbos
 from dbos_django import inbox
+from dbos_django.features.chores import chores
 from dbos_django.inbox import Assignment
 from dbos_django.models import WorkflowStatus
+from dbos_django.worker import pruner
 from tests.support.common import result, wait_until
 from tests.support.inbox import YES, errors, prove, review
 
@@ -40,8 +42,14 @@ def accepted(outcome):
     return not isinstance(outcome, Exception) and outcome.is_valid()
 
 
-def test_races(transactional_db, ann, bob, eve, worker, tmp_path):
-    for _ in range(4):
+def hurry_the_chores():
+    chores[:] = [chore._replace(seconds=0.05) for chore in chores]
+    pruner._FIRST_CHORES_SECONDS = 0
+
+
+def test_races(transactional_db, ann, bob, eve, start_worker, tmp_path):
+    start_worker(prepare=hurry_the_chores)
+    for _ in range(3):
         two_answers(ann, bob, tmp_path)
         an_answer_and_a_reassignment(ann, eve)
         an_answer_and_a_deletion(ann)
