@@ -5,6 +5,7 @@ import time
 from django.db import OperationalError, connections
 
 from . import unruly
+from .calls import ITEMS
 from .workflows import LETTERS, RATE
 
 LIVE = "('ENQUEUED', 'DELAYED', 'PENDING', 'SUSPENDED')"
@@ -65,6 +66,7 @@ _ORPHANS = " UNION ALL ".join(
         "dbos_operation_outputs",
         "dbos_step_attempts",
         "dbos_journal",
+        "dbos_maps",
         "dbos_workflow_input",
         "dbos_workflow_output",
     )
@@ -171,6 +173,23 @@ INVARIANTS = {
             WHERE queue_name = 'locked' AND NOT touched
         ) turns WHERE label = 'enter' AND next <> workflow
     """,
+    # One that an operator has stopped gives up its lock, so its reading may be old.
+    "a meter changed while an exclusive workflow had its lock": """
+        SELECT id, number FROM (SELECT workflow AS id, what, number FROM faults_sighting) s
+        JOIN workflows USING (id) WHERE what = 'metered' AND number <> 0 AND NOT touched
+    """,
+    "the meters have lost a turn": """
+        SELECT sum(value) FROM faults_meter
+        HAVING sum(value) <> (SELECT count(*) FROM faults_sighting WHERE what = 'metered')
+    """,
+    "a turn, a queued step or an item did not take effect once": f"""
+        SELECT id, name, n FROM workflows LEFT JOIN (
+            SELECT left(workflow, 8) AS id, count(*) AS n FROM faults_sighting
+            WHERE what IN ('metered', 'toll', 'item') GROUP BY 1
+        ) effects USING (id)
+        WHERE name ~ '(metered|tolled|mapped)$' AND NOT aborted AND NOT rerun
+            AND coalesce(n, 0) <> CASE WHEN name ~ 'mapped' THEN {ITEMS} ELSE 1 END
+    """,
     "the rate limit was exceeded": f"""
         SELECT * FROM (
             SELECT workflow, number - lag(number, {RATE[0]}) OVER (ORDER BY number) AS ms
@@ -244,6 +263,10 @@ def totals():
         "checkpoints": "SELECT count(*) FROM dbos_operation_outputs",
         "transactions": "SELECT count(*) FROM faults_entry WHERE exactly_once",
         "messages": "SELECT count(*) FROM dbos_notifications",
+        "exclusive turns": "SELECT count(*) FROM faults_sighting WHERE what = 'metered'",
+        "queued steps": "SELECT count(*) FROM faults_sighting WHERE what = 'toll'",
+        "items": "SELECT count(*) FROM faults_sighting WHERE what = 'item'",
+        "answers": "SELECT 2 * count(*) FROM faults_entry WHERE label = 'answered'",
         "ticks": "SELECT count(*) FROM faults_entry WHERE workflow LIKE 'sched-%'",
         "recoveries": "SELECT count(*) FROM faults_sighting WHERE what = 'recovered'",
         "retried failures": "SELECT count(*) FROM dbos_operation_outputs WHERE superseded",

@@ -13,11 +13,11 @@ from django.db import Error, connection, transaction
 import dbos_django as dbos
 from dbos_django.models import Notification, WorkflowStatus
 
-from . import releases, unruly, workflows
+from . import calls, releases, unruly, workflows
 from .models import Order, Touch
 from .workflows import LETTERS
 
-KINDS = [*workflows.KINDS, *releases.CHANGED, *releases.MISSPELT]
+KINDS = [*workflows.KINDS, *calls.KINDS, *releases.CHANGED, *releases.MISSPELT]
 #: The client waits while this many are queued, so that it measures the workers' progress.
 _BACKLOG = 600
 _UNSURE = (Error, dbos.OutcomeUnknown)
@@ -190,12 +190,13 @@ class Client(Actor):
 
     def _start(self, kind, order):
         n = int(order.result)
+        args = (calls.meter_for(n), n) if kind.workflow is calls.metered else (n,)
         kind.workflow.using(
             id=order.id,
             priority=-(n % 10 == 0),
             delay=0.3 if n % 16 == 0 else None,
             partition=n % 5 if kind.workflow is workflows.locked else None,
-        ).start(n)
+        ).start(*args)
 
     def _write_to(self, orders):
         for letter in range(LETTERS):

@@ -40,6 +40,12 @@ class Account(models.Model):
     balance = models.IntegerField(default=0)
 
 
+class Meter(models.Model):
+    """A row that exclusive workflows read, and add one to in a later step."""
+
+    value = models.IntegerField(default=0)
+
+
 class Overtaking(models.Model):
     """A compensation found an attempt of its workflow still running. Times are Unix seconds."""
 

@@ -10,9 +10,10 @@ import dbos_django as dbos
 from tests.support.proxy import Proxy
 
 from . import audit, fleet, unruly, witness
+from .calls import METERS
 from .client import Client, Operator, insist
 from .mischief import Mischief
-from .models import Account
+from .models import Account, Meter
 from .servers import pgbouncer
 from .workflows import ACCOUNTS
 
@@ -37,6 +38,7 @@ class Trial:
         call_command("migrate", run_syncdb=True, verbosity=0)
         audit.query(witness.TRIGGERS + witness.FULL_DISK)
         Account.objects.bulk_create(Account(number) for number in range(ACCOUNTS))
+        Meter.objects.bulk_create(Meter(number + 1) for number in range(METERS))
         with ExitStack() as stack:
             self._assemble(stack)
             self._load()
@@ -151,7 +153,7 @@ class Trial:
         least = {
             "workflows": options.workflows * 0.95,
             "transactions": options.workflows // 10,
-            "messages": 1,
+            **dict.fromkeys(("messages", "exclusive turns", "queued steps", "items", "answers"), 1),
             "retried failures": 1,
             "ticks": options.faults // 2,
             "recoveries": struck["kill"] // 2,

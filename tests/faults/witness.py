@@ -91,7 +91,7 @@ BEGIN
         END IF;
     ELSE
         SELECT count(*), 1 INTO used, most FROM dbos_workflow_status
-        WHERE queue_name = 'locked' AND queue_partition_key = new.queue_partition_key
+        WHERE queue_name = new.queue_name AND queue_partition_key = new.queue_partition_key
             AND started_at_epoch_ms IS NOT NULL
             AND status IN ('ENQUEUED', 'DELAYED', 'PENDING', 'SUSPENDED');
     END IF;
@@ -200,7 +200,8 @@ WHEN (old.status NOT IN ('PENDING', new.status) AND new.status IN ('SUCCESS', 'E
 EXECUTE FUNCTION violation('two owners: a workflow that was not running ended or was suspended');
 
 CREATE TRIGGER limited AFTER UPDATE ON dbos_workflow_status FOR EACH ROW
-WHEN (old.status <> 'PENDING' AND new.status = 'PENDING' AND new.queue_name IN ('limited','locked'))
+WHEN (old.status <> 'PENDING' AND new.status = 'PENDING'
+    AND new.queue_name IN ('limited', 'locked', 'dbos.exclusive'))
 EXECUTE FUNCTION count_against_limit();
 
 CREATE TRIGGER rated AFTER UPDATE ON dbos_workflow_status FOR EACH ROW

@@ -88,6 +88,7 @@ REMOVALS = {
 if __name__ == "__main__":
     django.setup()
     if "FAULTS_RELEASE" in os.environ:
+        import_module("tests.faults.calls")
         import_module("tests.faults.releases")
         import_module("tests.faults.unruly")
     import_module("dbos_django.worker.supervisor")  # Its statements must exist to be rewritten.
