@@ -10,7 +10,7 @@ from types import MethodType, SimpleNamespace
 from typing import Any
 
 from django.db import connections
-from django.db.models import Model
+from django.db.models import Model, QuerySet
 
 from . import classes
 from .formats import MAX_DEPTH
@@ -72,9 +72,39 @@ def _root_table(model: type[Model]) -> str:
 def _fetch(model: type[Model], database: str, keys: list[Any], *, lock: bool) -> dict[Any, Model]:
     # The default manager may hide the row, as one for soft deletion does.
     rows = model._base_manager.using(database).order_by()
-    # An unmanaged model may be a view, which cannot be locked.
-    if lock and (model._meta.concrete_model or model)._meta.managed:
-        rows = rows.select_related(None).select_for_update(no_key=True).order_by("pk")
+    found = {}
+    if lock and _may_lock(model, database):
+        locking = rows.select_related(None).select_for_update(no_key=True).order_by("pk")
+        found = _in_batches(locking, keys)
+    # Row-level security hides a row from a locking query if the role may only read that row.
+    return found | _in_batches(rows, [key for key in keys if key not in found])
+
+
+_MAY_LOCK = """
+    SELECT bool_and(relkind IN ('r', 'p') AND has_any_column_privilege(oid, 'UPDATE'))
+    FROM pg_class WHERE oid IN (SELECT to_regclass(unnest(%s::text[])))
+"""
+#: Only a yes is remembered, since an old no would let a step change a row that it has not locked.
+_lockable: set[tuple[type[Model], str]] = set()
+
+
+def _may_lock(model: type[Model], database: str) -> bool:
+    """Postgres locks rows only for a role that may update their table, and not in every view."""
+    if (model, database) not in _lockable:
+        connection = connections[database]
+        family = [model, *model._meta.get_parent_list()]
+        tables = [connection.ops.quote_name(member._meta.db_table) for member in family]
+        with connection.cursor() as cursor:
+            cursor.execute(_MAY_LOCK, [tables])
+            if cursor.fetchone()[0]:
+                _lockable.add((model, database))
+    return (model, database) in _lockable
+
+
+def _in_batches(rows: "QuerySet[Any]", keys: list[Any]) -> dict[Any, Model]:
+    if not keys:
+        return {}
+    model, database = rows.model, rows.db
     size = _BATCH
     if limit := connections[database].features.max_query_params:
         size = min(size, limit // (len(keys[0]) if model._meta.is_composite_pk else 1))

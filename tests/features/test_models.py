@@ -20,6 +20,7 @@ from dbos_django import serialization, testing
 from dbos_django.features.start import starter
 from dbos_django.models import Schedule, WorkflowInput, WorkflowStatus
 from dbos_django.serialization import instances
+from dbos_django.serialization.references import Row
 from tests.app.models import Account, SavingsAccount
 from tests.support.common import marks, note, result
 from tests.support.wallets import GiftWallet, Seat, SharedWallet, Wallet
@@ -207,6 +208,31 @@ def test_a_row_that_has_gone_raises_in_the_step_and_leaves_results_readable(wall
     assert (gone.pk, kept.owner) == (key, "Grace")
     with pytest.raises(Wallet.DoesNotExist):
         _ = gone.owner
+
+
+@pytest.mark.parametrize(
+    "limit",
+    [
+        "GRANT SELECT ON app_wallet TO {role}",
+        """GRANT ALL ON app_wallet TO {role}; ALTER TABLE app_wallet ENABLE ROW LEVEL SECURITY;
+        CREATE POLICY reading ON app_wallet FOR SELECT USING (true)""",
+    ],
+    ids=["privileges", "row-level security"],
+)
+def test_a_row_that_may_only_be_read_is_loaded_without_a_lock(wallet, monkeypatch, limit):
+    monkeypatch.setattr(instances, "_lockable", set())
+    role, row = f"reader_{wallet.pk.hex}", Row(Wallet, wallet.pk, "default")
+    with connection.cursor() as cursor:
+        cursor.execute(f"CREATE ROLE {role}; {limit.format(role=role)}; SET LOCAL ROLE {role}")
+        assert instances.load([row], must_exist=True, lock_on="default") == {row: wallet}
+        cursor.execute("RESET ROLE")
+
+
+def test_a_row_of_an_unmanaged_table_is_locked(wallet, monkeypatch):
+    monkeypatch.setattr(Wallet._meta, "managed", False)
+    with CaptureQueriesContext(connection) as queries:
+        instances.load([Row(Wallet, wallet.pk, "default")], must_exist=True, lock_on="default")
+    assert queries[-1]["sql"].endswith("FOR NO KEY UPDATE")
 
 
 def test_a_step_can_be_made_of_a_references_method(wallet):
@@ -434,7 +460,17 @@ def isolated(wallet):
     return note("owner", owner), describe(same, "owner")
 
 
+@dbos.transaction
+def move_one(source, target):
+    source.add(-1)
+    target.add(1)
+
+
 def test_concurrent_transactions_on_one_row_lose_no_update(worker, wallet):
+    pair = Wallet.objects.create(), Wallet.objects.create()
+    for handle in move_one.start_many([pair, pair[::-1]] * 10 + [pair]):
+        result(handle)
+    assert [Wallet.objects.get(pk=each.pk).balance for each in pair] == [-1, 1]
     for handle in wallet.top_up.start_many([(2,)] * 40):
         result(handle)
     assert result(wallet.double.start()) == 100
