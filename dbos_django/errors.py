@@ -125,6 +125,10 @@ class TransactionConflict(WorkflowError, OperationalError):
     """A transaction failed on every retry, by deadlock, serialization failure or lock timeout."""
 
 
+class Deadlock(WorkflowError):
+    """An exclusive workflow did not run, because the holder of its lock was waiting for it."""
+
+
 class OutcomeUnknown(WorkflowError):
     """A call may or may not have had its effect: a commit or a request went unanswered."""
 

@@ -77,7 +77,7 @@ INTERNAL_QUEUE = "_dbos_internal_queue"
 EXCLUSIVE_QUEUE = "dbos.exclusive"
 #: Workers that serve the default queue serve these too.
 SERVED_WITH_DEFAULT = (INTERNAL_QUEUE, EXCLUSIVE_QUEUE)
-#: The built-in workflow that holds a cancelled workflow's lock while its step is still running.
+#: The built-in workflow that holds an ended workflow's lock while its step is still running.
 UNLOCK_WORKFLOW = "dbos.unlock"
 #: The name of each built-in workflow begins with this.
 BUILT_IN_WORKFLOW = "dbos."

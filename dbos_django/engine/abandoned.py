@@ -63,29 +63,41 @@ def forget_dead(db: Database, worker: str, alive: list[str]) -> None:
 # A queued step or an item of a map holds its parent's compensations back too, while it is live. If
 # it was cancelled in the middle of a step, it does so until its delay_until_epoch_ms, which its
 # worker moves as it does that of an undo workflow (see ``compensation.delay_undo``).
+def may_still_act(id: str) -> str:
+    """Returns an SQL condition: work of the ended workflow ``id`` may still be in progress."""
+    return f"""(
+        EXISTS (
+            WITH RECURSIVE tree(id, works) AS (
+                SELECT {id}, false
+                UNION
+                SELECT child.* FROM tree, LATERAL (
+                    SELECT workflow_uuid,
+                        {STATUS_NO_INDEX} IN {LIVE} OR delay_until_epoch_ms > dbos_now()
+                    FROM dbos_workflow_status w
+                    WHERE parent_workflow_id = tree.id AND call_id || '' IS NOT NULL
+                        AND {STATUS_NO_INDEX} <> 'SUCCESS'
+                    OFFSET 0
+                ) child
+            )
+            SELECT FROM tree WHERE works
+        )
+        OR {has_attempts(id)}
+    )"""
+
+
+def has_attempts(id: str) -> str:
+    """Returns an SQL condition: an abandoned attempt of ``id`` or of a descendant is running."""
+    return f"""EXISTS (
+        SELECT FROM dbos_abandoned_attempts
+        WHERE workflow_uuid = {id} AND EXISTS (SELECT FROM dbos_workers WHERE id = worker_id)
+    )"""
+
+
 _HOLDS_BACK = Statement(
     "undo_must_wait",
     f"""
-    WITH RECURSIVE tree(id, works) AS (
-        SELECT parent_workflow_id, false FROM dbos_workflow_status
-        WHERE workflow_uuid = %(id)s::text
-        UNION
-        SELECT child.* FROM tree, LATERAL (
-            SELECT workflow_uuid, {STATUS_NO_INDEX} IN {LIVE} OR delay_until_epoch_ms > dbos_now()
-            FROM dbos_workflow_status w
-            WHERE parent_workflow_id = tree.id AND call_id || '' IS NOT NULL
-                AND {STATUS_NO_INDEX} <> 'SUCCESS'
-            OFFSET 0
-        ) child
-    )
-    SELECT true FROM tree WHERE works
-    UNION ALL
-    SELECT true FROM dbos_abandoned_attempts
-    WHERE workflow_uuid = (
-            SELECT parent_workflow_id FROM dbos_workflow_status WHERE workflow_uuid = %(id)s::text
-        )
-        AND EXISTS (SELECT FROM dbos_workers WHERE id = worker_id)
-    LIMIT 1
+    SELECT true FROM dbos_workflow_status undo
+    WHERE workflow_uuid = %(id)s::text AND {may_still_act("undo.parent_workflow_id")}
     """,
 )
 

@@ -114,6 +114,11 @@ def failed(claim: Claim, error: BaseException, step: str | None = None) -> None:
     send(signals.workflow_failed, claim.id, claim.name, exception=error)
 
 
+def failed_unclaimed(id: str, name: str, error: BaseException) -> None:
+    _log(logging.ERROR, id, name, f"failed with {type(error).__name__}", error)
+    send(signals.workflow_failed, id, name, exception=error)
+
+
 def crashed_too_often(claim: Claim) -> None:
     failed(
         claim, TooManyRecoveries(f"Workers died {claim.crashes} times while running this workflow.")

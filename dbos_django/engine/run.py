@@ -72,8 +72,6 @@ class WorkflowRun:
     has_references = False
     #: The reference that is the workflow's first argument, which is ``self`` in a method.
     instance: Any = None
-    #: True while an exclusive workflow waits for a child to which it has lent its lock.
-    is_lending = False
     #: Set if this is the job of a queued step. The step's code sees its caller, not the job.
     acts_for: Caller | None = None
     #: The id of the thread that runs the body.

@@ -5,7 +5,6 @@ that fails or cancels the workflow then starts a second workflow, the *undo work
 the recorded steps in reverse order.
 """
 
-from functools import partial
 from typing import Any, ParamSpec
 
 from asgiref.sync import markcoroutinefunction
@@ -25,8 +24,8 @@ from ..engine.run_transactions import BodyTransaction, outside_body
 from ..engine.scope import current
 from ..errors import InvalidArgument
 from ..failures import is_code_error
-from ..status import UNDO_WORKFLOW, UNLOCK_WORKFLOW, Reason, StepName
-from . import queued_steps
+from ..status import EXCLUSIVE_QUEUE, UNDO_WORKFLOW, UNLOCK_WORKFLOW, Reason, StepName
+from . import exclusive, queued_steps
 from .lifecycle.undoing import ENQUEUE_UNDO
 from .queues.limits import check_destination
 from .start.starter import Options
@@ -126,13 +125,33 @@ def unlock() -> None:
 
 def _wait_for_attempts(run: WorkflowRun) -> None:
     """Ends this run if a step of the parent may still act. The answer is not checkpointed."""
-    lookup = BodyTransaction(
-        run, partial(abandoned.holds_back, undo_id=run.id), single=True, repeatable=True
-    )
+
+    def must_wait(db: Database) -> bool:
+        return abandoned.holds_back(db, run.id) or _has_lent_lock(db, run)
+
+    lookup = BodyTransaction(run, must_wait, single=True, repeatable=True)
     call = DurableCall("undo", is_async=False)
     call.reserve_ids(0)
     if not run.host.dry and drive(outside_body(call, lookup.commit)):
         raise run.halt(Released(causes.AttemptStillRunning(), seconds=1))
+
+
+_PARENT = Statement(
+    "parent_of",
+    "SELECT parent_workflow_id FROM dbos_workflow_status WHERE workflow_uuid = %(id)s::text",
+)
+
+
+def _has_lent_lock(db: Database, run: WorkflowRun) -> bool:
+    """Returns whether an undo workflow shares its lock with a child of the undone workflow."""
+    if (run.claim.queue, run.claim.name) != (EXCLUSIVE_QUEUE, UNDO_WORKFLOW):
+        return False
+    parents = [parent for (parent,) in db.run(_PARENT, id=run.id) if parent]
+    return any(
+        holder != run.id
+        for parent in parents
+        for holder in exclusive.borrowers(db, parent, run.claim.partition)
+    )
 
 
 def write_failures(db: Database, rows: list[Write]) -> dict[int, NotWritten]:
@@ -142,6 +161,21 @@ def write_failures(db: Database, rows: list[Write]) -> dict[int, NotWritten]:
         if ids := [row["id"] for index, row in enumerate(rows) if index not in missed]:
             db.run_deferred(ENQUEUE_UNDO, ids=ids, running=[], lease=0)
             db.effects.new_work = True
+    return missed
+
+
+def write_exclusive_endings(db: Database, rows: list[Write]) -> dict[int, NotWritten]:
+    """Ends exclusive workflows, and passes on the locks that must not be freed yet."""
+    with db.transaction():
+        missed = write_endings(db, rows)
+        ended = [row for index, row in enumerate(rows) if index not in missed]
+        if ids := [row["id"] for row in ended if row["undoes"]]:
+            db.run_deferred(ENQUEUE_UNDO, ids=ids, running=[], lease=0)
+        if ids := [row["id"] for row in ended if row["is_unlock"]]:
+            db.run_deferred(exclusive.FORGET_DELETED, ids=ids)
+        ids = [row["id"] for row in ended]
+        db.run_deferred(exclusive.ENQUEUE_UNLOCK, ids=ids, running=[], lease=0)
+        db.effects.new_work = True
     return missed
 
 

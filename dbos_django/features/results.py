@@ -95,7 +95,9 @@ def read_status(db: Database, id: str) -> str:
     return str(rows[0][0])
 
 
-def check_awaitable(db: Database, call: DurableCall, live: Iterable[WorkflowResult]) -> None:
+def check_awaitable(
+    db: Database, call: DurableCall, live: Iterable[WorkflowResult], *, is_watched: bool = False
+) -> None:
     """Refuses a wait for the caller itself, or for a workflow that needs the caller's partition."""
     if (waiter := call.caller) is None:
         return
@@ -105,7 +107,11 @@ def check_awaitable(db: Database, call: DurableCall, live: Iterable[WorkflowResu
             raise SelfTarget(f"The workflow {waiter.id!r} cannot wait for its own result.")
         if result.partition is not None:
             partitioned.append(result.id)
-    if partitioned and (held := queue_rows.partition_held_by_waiter(db, waiter.id, partitioned)):
+    if not partitioned:
+        return
+    if held := queue_rows.partition_held_by_waiter(
+        db, waiter.id, partitioned, is_watched=is_watched
+    ):
         id, holder, queue, partition = held
         if queue == EXCLUSIVE_QUEUE:
             raise InvalidArgument(
@@ -164,7 +170,7 @@ class Results(Wait):
         self._awaits_start = any(result.status is None for result in live.values())
         # Once it exists, a workflow that goes missing has been deleted.
         self._wait_for_start &= self._awaits_start
-        check_awaitable(db, self._call, live.values())
+        check_awaitable(db, self._call, live.values(), is_watched=self._call.run is not None)
         return {} if live else self._found
 
     def condition(self) -> WaitCondition:
@@ -196,11 +202,12 @@ async def results_of(
     *,
     return_exceptions: bool = False,
     wait_for_start: bool = False,
+    kind: type[Results] = Results,
 ) -> list[Any]:
     """Waits for the workflows to end, and returns their results in order."""
     if call.run is not None:
         call.fingerprints = [fingerprint(id) for id in ids]
-    results = Results(call, ids, fail_fast=not return_exceptions, wait_for_start=wait_for_start)
+    results = kind(call, ids, fail_fast=not return_exceptions, wait_for_start=wait_for_start)
     known = await operations.wait(call, results, timeout)
     for index in sorted(known):
         if results.is_raised(known[index]):

@@ -40,7 +40,7 @@ from ..serialization.plain import stored_attributes
 from . import exclusive as locks
 from .handles import Handle
 from .queues.limits import Queue, optional_queue_name
-from .results import result_of
+from .results import Results, results_of
 from .start.starter import Options, Starter
 
 P = ParamSpec("P")
@@ -185,12 +185,9 @@ class Workflow(Generic[P, R]):
         is_async = run.concurrent is not None
         definition = self.definition or definitions.workflows.get(self.name)
         lends = locks.needs_callers_lock(run, definition, self.options.bound + args, kwargs)
-        if lends:
-            locks.refuse_second_loan(run, self.name)
         call = DurableCall(self.name, is_async=is_async)
         call.reserve_ids(2)  # One step id is for the start, and one for the result.
-        work = self._call_child(call, args, kwargs, lends)
-        work = call.result(locks.while_lending(run, work) if lends else work)
+        work = call.result(self._call_child(call, args, kwargs, lends))
         return work if is_async else drive(work)  # type: ignore[return-value]
 
     @markcoroutinefunction
@@ -202,9 +199,8 @@ class Workflow(Generic[P, R]):
         self, call: DurableCall, args: tuple[Any, ...], kwargs: dict[str, Any], lends: bool
     ) -> R:
         handle = await self._starter(call.part(0)).one(args, kwargs)
-        if lends and call.id + 1 not in call.body.history.steps:
-            await locks.lend(call, handle.id)
-        result: R = await result_of(call.part(1), handle.id)
+        kind = locks.Loan if lends else Results
+        result: R = (await results_of(call.part(1), [handle.id], kind=kind))[0]
         return result
 
     def _start_many(self, batch: list[Any], what: str, *, is_async: bool) -> Work[list[Handle[R]]]:

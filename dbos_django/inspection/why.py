@@ -158,7 +158,7 @@ def _crashes(row: "WorkflowStatus") -> str:
 
 def _why_delayed(row: "WorkflowStatus") -> str:
     if row.name == UNLOCK_WORKFLOW:
-        return _("Holding the cancelled workflow's lock until its running step has returned.")
+        return _("Holding a stopped workflow's lock until its running step has returned.")
     if row.reason == Reason.AWAITING_STEP:
         return _("Waiting for the cancelled workflow's running step to return, to undo it then.")
     if row.reason == Reason.AWAITING_TURN:

@@ -13,7 +13,7 @@ from ..engine import definitions
 from ..engine.definitions import declared_queues
 from ..engine.durable_call import Work
 from ..errors import InvalidArgument
-from ..features import chores, results
+from ..features import chores, deadlocks, results
 from ..features.blocking import requeue_blocked
 from ..features.handles import Handle
 from ..features.jobs import Startable, as_workflow
@@ -23,7 +23,7 @@ from ..features.queues.claiming import Claimer
 from ..features.schedules import declaring, schedule_rows
 from ..features.workflows import Workflow
 from ..inspection import rows
-from ..status import Reason
+from ..status import EXCLUSIVE_QUEUE, Reason
 from ..worker.due_work import move_due_work
 from ..worker.scheduler import Ticker
 from .host import InlineHost
@@ -135,6 +135,8 @@ class Driver:
                 self.host.run(claim)
             moved |= claimed.more
             dues.append(claimed.retry_at)
+        if not moved and any(backlog.queue == EXCLUSIVE_QUEUE for backlog in snapshot.backlogs):
+            moved = deadlocks.break_circles(self.db)
         # Queued work goes first, so that the previous tick's workflow has ended by the next tick.
         if self._ticker and not (moved or snapshot.wakeups):
             dues.append(due := self._ticker.snapshot(self.db).next_due)

@@ -15,14 +15,14 @@ from ..db import notifications
 from ..db.notifications import notifier
 from ..db.worker_connection import WorkerConnection
 from ..engine import checkpoints, definitions
-from ..features import compensation
+from ..features import compensation, deadlocks
 from ..features.blocking import requeue_blocked
 from ..features.maps import pacing
 from ..features.queues import claims
 from ..features.queues.claiming import Claimer
 from ..features.queues.claims import Backlog
 from ..inspection.workers import serves_queue
-from ..status import UNDO_WORKFLOW
+from ..status import EXCLUSIVE_QUEUE, UNDO_WORKFLOW
 from . import leases
 from .due_work import move_due_work
 from .run_pool import RunPool
@@ -35,6 +35,7 @@ _BUSY_LOOK_SECONDS = 0.02
 _AUDIT_SECONDS = 0.9
 _UNBLOCK_SECONDS = 1.8
 _IDLE_MAPS_SECONDS = 10
+_DEADLOCK_SECONDS = 0.8
 
 
 @dataclass
@@ -66,7 +67,7 @@ class QueuePoller(Service):
         self._nudges = self._nudges_seen = 0
         self._looked_at = self._look_at = self._follow_up_at = 0.0
         self._audit_at = self._tidied_at = self._unblock_at = self._idle_maps_at = 0.0
-        self._skew = 0.0
+        self._skew = self._deadlocks_at = 0.0
         self._throttle = Throttle()
         self._more_is_due = True
         self._is_idle = False
@@ -123,6 +124,8 @@ class QueuePoller(Service):
                 pacing.nudge_idle(self._db)
             if now >= self._next_look():
                 self._look(now)
+            if now >= self._deadlocks_at and EXCLUSIVE_QUEUE in self._queues:
+                self._break_deadlocks()
             self._prevent_starvation()
             again = self._claim_round()
         finally:
@@ -186,6 +189,15 @@ class QueuePoller(Service):
             self.nudge(urgent=True)
         else:
             self._unblock_at = now + _UNBLOCK_SECONDS
+
+    def _break_deadlocks(self) -> None:
+        """The search grows with the number of wanted locks, so it gets 2% of the time at most."""
+        began = time.monotonic()
+        self._deadlocks_at = began + _DEADLOCK_SECONDS  # In case it fails.
+        if deadlocks.break_circles(self._db):
+            self.nudge(urgent=True)
+        else:
+            self._deadlocks_at = began + max(_DEADLOCK_SECONDS, (time.monotonic() - began) * 50)
 
     def _look_by(self, moment: int) -> None:
         self._look_at = min(self._look_at, moment / 1000 + self._skew)

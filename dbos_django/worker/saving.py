@@ -18,12 +18,16 @@ from ..engine.run_results import (
     Suspended,
 )
 from ..features import blocking, compensation, continue_as_new
-from ..status import Reason, Status
+from ..status import EXCLUSIVE_QUEUE, UNLOCK_WORKFLOW, Reason, Status
 
 
 def as_write(run: WorkflowRun, result: RunResult) -> tuple[BatchWriter, Write]:
     """The statement that saves this result, and the run's row for that statement's batch."""
     writer, row = _choose(run, result)
+    if run.claim.queue == EXCLUSIVE_QUEUE and "status" in row:
+        row["undoes"] = writer is compensation.write_failures
+        row["is_unlock"] = run.claim.name == UNLOCK_WORKFLOW
+        writer = compensation.write_exclusive_endings
     return writer, run.with_owner(row)
 
 

@@ -1,7 +1,5 @@
 """``exclusive=True``: one workflow at a time for each model instance, in order."""
 
-import asyncio
-
 import pytest
 from django.db import connection
 
@@ -180,13 +178,7 @@ def go_between(wallet):
 
 @dbos.workflow(exclusive=True)
 async def misuse(wallet, how):
-    if how == "together":
-        first = wallet.visit("a")
-        try:
-            await asyncio.gather(first, wallet.visit("b"))
-        finally:
-            await first
-    elif how == "indirectly":
+    if how == "indirectly":
         await go_between(wallet)
     else:
         await (await wallet.visit.astart("started")).aresult()
@@ -194,7 +186,7 @@ async def misuse(wallet, how):
 
 @pytest.mark.parametrize(
     ("how", "message"),
-    [("together", "one after the other"), ("indirectly", "deadlock"), ("by handle", "deadlock")],
+    [("indirectly", "not run"), ("by handle", "deadlock")],
 )
 def test_waits_that_cannot_borrow_the_lock_are_refused(wallet, how, message):
     with pytest.raises(dbos.WorkflowError, match=message):

@@ -23,7 +23,7 @@ from ...engine import operations, reporting
 from ...engine.durable_call import DurableCall, async_form, sync_form
 from ...engine.endings import ENDED_COLUMNS
 from ...engine.wakeups import BATCH
-from ...status import Reason, Status, StepName
+from ...status import EXCLUSIVE_QUEUE, Reason, Status, StepName
 from ..exclusive import ENQUEUE_UNLOCK
 from .targets import (
     FOR_CHANGE,
@@ -165,12 +165,13 @@ CANCEL = Function(
         live_ids text[];
         running_ids text[] := ARRAY[]::text[];
         level_ids text[];
-        callers json;
+        may_hold_lock bool := false;
     BEGIN
         FOR {TARGET_VARIABLES} IN {inline(FOR_CHANGE)} LOOP
             RETURN NEXT;  -- Adds the target_ variables to the result as a row, and carries on.
             IF target_status IN {LIVE} THEN
                 live_ids := live_ids || target_id;
+                may_hold_lock := may_hold_lock OR target_queue = '{EXCLUSIVE_QUEUE}';
             END IF;
             IF target_status = 'PENDING' THEN
                 running_ids := running_ids || target_id;
@@ -189,19 +190,12 @@ CANCEL = Function(
             EXIT WHEN level_ids IS NULL;
             {inline(_MARK_CANCELLED, ids="to_json(level_ids)", reason=f"'{Reason.WITHDRAWN}'")};
             live_ids := live_ids || level_ids;
+            may_hold_lock := true;
         END LOOP;
         IF cardinality(running_ids) > 0 THEN
             -- This holds back the parents' compensations: see abandoned.holds_back.
-            WITH working AS (
-                UPDATE dbos_workflow_status
-                SET delay_until_epoch_ms = dbos_now() + %(lease)s::bigint
-                WHERE workflow_uuid = ANY(running_ids) AND call_id || '' IS NOT NULL
-                RETURNING parent_workflow_id AS id
-            )
-            SELECT json_agg(id) INTO callers FROM (
-                SELECT id FROM working INTERSECT SELECT unnest(live_ids)
-                EXCEPT SELECT unnest(running_ids)
-            ) suspended;
+            UPDATE dbos_workflow_status SET delay_until_epoch_ms = dbos_now() + %(lease)s::bigint
+            WHERE workflow_uuid = ANY(running_ids) AND call_id || '' IS NOT NULL;
         END IF;
         -- The EXISTS only saves time, since most workflows have no compensations.
         IF %(compensate)s::bool AND EXISTS (
@@ -210,9 +204,8 @@ CANCEL = Function(
         ) THEN
             {inline(ENQUEUE_UNDO, ids="to_json(live_ids)", running="to_json(running_ids)")};
         END IF;
-        IF cardinality(running_ids) > 0 THEN
-            {inline(ENQUEUE_UNLOCK, ids="to_json(running_ids)")};
-            {inline(ENQUEUE_UNLOCK, ids="callers", lease="0")};
+        IF may_hold_lock THEN
+            {inline(ENQUEUE_UNLOCK, ids="to_json(live_ids)", running="to_json(running_ids)")};
         END IF;
     END
     """,

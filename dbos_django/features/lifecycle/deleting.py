@@ -5,12 +5,14 @@ the subquery stays one index lookup for each outer row, whatever the statistics 
 """
 
 from ...arguments import Id
+from ...conf import config
 from ...db.functions import Function, inline
 from ...db.planner import FEW, force_indexes
 from ...db.statements import LIVE, Database, Statement, among
 from ...engine import operations
 from ...engine.durable_call import DurableCall, async_form, sync_form
-from ...status import Reason, StepName
+from ...status import EXCLUSIVE_QUEUE, UNLOCK_WORKFLOW, Reason, StepName
+from ..exclusive import ENQUEUE_UNLOCK_FOR_DELETED
 from .cancelling import CANCEL, LIVE_CALL_CHILDREN
 from .targets import (
     EXCLUSIVE,
@@ -36,7 +38,8 @@ async def _delete_many(call: DurableCall, ids: Ids, children: bool = False) -> i
     targets = Targets(call, "delete", ids)
 
     def one_round_trip(db: Database, ids: list[str]) -> int | None:
-        if rows := DELETE.run_if_read_committed(db, ids=ids, detach_children=True):
+        lease = config().lease_ms
+        if rows := DELETE.run_if_read_committed(db, ids=ids, detach_children=True, lease=lease):
             notify_after_commit(db, [Target(*row) for row in rows])
         return len(rows) or None
 
@@ -61,7 +64,8 @@ def delete_locked(db: Database, targets: list[Target], *, whole_trees: bool = Fa
 
     ``whole_trees`` promises that they leave no children behind, which saves looking for any.
     """
-    DELETE.run(db, ids=[target.id for target in targets], detach_children=not whole_trees)
+    ids = [target.id for target in targets]
+    DELETE.run(db, ids=ids, detach_children=not whole_trees, lease=config().lease_ms)
     notify_after_commit(db, targets)
 
 
@@ -114,12 +118,13 @@ _WAKE_WAITERS = Statement(
 
 # The children of a deleted workflow lose their parent, or the next workflow to use the same id
 # would become their parent. An undo workflow that waits for a cancelled step keeps its parent,
-# because ``compensation.delay_undo`` finds it by that id.
+# because ``compensation.delay_undo`` finds it by that id, and so does an unlock workflow.
 DETACH_CHILDREN = Statement(
     "detach_children",
     f"""
     UPDATE dbos_workflow_status SET parent_workflow_id = NULL
     WHERE parent_workflow_id = {among("ids")} AND reason IS DISTINCT FROM '{Reason.AWAITING_STEP}'
+        AND name <> '{UNLOCK_WORKFLOW}'
     """,
 )
 
@@ -134,11 +139,17 @@ DELETE = Function(
         locked_ids text[];
         deleted json;
         unwanted json;
+        may_hold_lock bool := false;
     BEGIN
         FOR {TARGET_VARIABLES} IN {inline(EXCLUSIVE)} LOOP
             RETURN NEXT;  -- Adds the target_ variables to the result as a row, and carries on.
             locked_ids := locked_ids || target_id;
+            may_hold_lock := may_hold_lock
+                OR target_queue = '{EXCLUSIVE_QUEUE}' AND target_status IN {LIVE};
         END LOOP;
+        IF may_hold_lock THEN
+            {inline(ENQUEUE_UNLOCK_FOR_DELETED, ids="to_json(locked_ids)")};
+        END IF;
         {inline(_DELETE_ROWS, ids="to_json(locked_ids)")} INTO deleted;
         IF %(detach_children)s::bool THEN
             -- Nothing would queue the next items of its maps, or want its queued steps.
@@ -146,7 +157,7 @@ DELETE = Function(
             FROM ({inline(LIVE_CALL_CHILDREN, ids="to_json(locked_ids)")}) children;
             IF unwanted IS NOT NULL THEN
                 PERFORM {CANCEL.sql_name}(
-                    ids => unwanted, compensate => true, lease => 30000, reason => NULL
+                    ids => unwanted, compensate => true, lease => %(lease)s::bigint, reason => NULL
                 );
             END IF;
             {inline(DETACH_CHILDREN, ids="to_json(locked_ids)")};

@@ -14,11 +14,11 @@ from ...db.statements import LIVE, STATUS_NO_INDEX, Database, Row, Statement, am
 from ...engine.durable_call import DurableCall, async_form, sync_form
 from ...engine.wakeups import READY
 from ...errors import WrongState
-from ...status import Reason, Status, StepName
+from ...status import EXCLUSIVE_QUEUE, Reason, Status, StepName
 from ..exclusive import IS_BORROWER
 from ..handles import Handle
 from ..queues.limits import Queue, optional_queue_name
-from .cancelling import CANCELLED_WITH
+from .cancelling import CANCEL, CANCELLED_WITH, LIVE_CALL_CHILDREN
 from .targets import (
     FOR_CHANGE,
     MAY_MOVE,
@@ -164,6 +164,8 @@ _AWAIT_TURN = Statement(
     """,
 )
 
+#: How long a running item that is withdrawn counts as still at work, unless its worker reports.
+_STOP_MS = 30_000
 
 _REQUEUE = Function(
     "requeue",
@@ -171,15 +173,33 @@ _REQUEUE = Function(
     f"""
     DECLARE
         ended_with_keys json;
+        exclusive_ids json;
+        too_early json;
     BEGIN
         IF %(queue)s::text IS NOT NULL THEN
             {inline(_DROP_KEYS)};
         END IF;
-        SELECT json_agg(workflow_uuid) INTO ended_with_keys FROM dbos_workflow_status w
-        WHERE workflow_uuid = {among("ids")} AND {STATUS_NO_INDEX} NOT IN {LIVE}
-            AND former_deduplication_id IS NOT NULL;
+        SELECT json_agg(workflow_uuid) FILTER (
+                WHERE {STATUS_NO_INDEX} NOT IN {LIVE} AND former_deduplication_id IS NOT NULL
+            ),
+            json_agg(workflow_uuid) FILTER (WHERE queue_name = '{EXCLUSIVE_QUEUE}')
+        INTO ended_with_keys, exclusive_ids
+        FROM dbos_workflow_status w WHERE workflow_uuid = {among("ids")};
         {inline(_MARK_ENQUEUED)};
         {inline(_AWAIT_TURN)};
+        IF exclusive_ids IS NOT NULL THEN
+            -- The queued steps and items of a workflow that must wait for its lock again must not
+            -- run meanwhile. It queues them again when it replays their call.
+            SELECT json_agg(workflow_uuid) INTO exclusive_ids FROM dbos_workflow_status
+            WHERE workflow_uuid = ANY(ARRAY(SELECT json_array_elements_text(exclusive_ids)))
+                AND started_at_epoch_ms IS NULL;
+            SELECT json_agg(workflow_uuid) INTO too_early
+            FROM ({inline(LIVE_CALL_CHILDREN, ids="exclusive_ids")}) children;
+            PERFORM {CANCEL.sql_name}(
+                ids => too_early, compensate => false, lease => {_STOP_MS},
+                reason => '{Reason.WITHDRAWN}'
+            );
+        END IF;
         IF ended_with_keys IS NULL THEN
             RETURN;
         END IF;

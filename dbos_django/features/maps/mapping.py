@@ -128,7 +128,8 @@ class _Map(Wait):
         # The items share one partition, unless each needs the lock of its own instance.
         is_exclusive = workflow.definition is not None and workflow.definition.exclusive
         count = len(self._items) if is_exclusive else min(len(self._items), 1)
-        results.check_awaitable(db, self._call, _results_in_order(db, self._id, count))
+        items = _results_in_order(db, self._id, count)
+        results.check_awaitable(db, self._call, items, is_watched=True)
 
     def _check_count(self, recorded: int) -> None:
         """Ends the run if a deploy has changed the items, whose results would then be others'."""

@@ -147,13 +147,18 @@ _USAGE = Statement(
 )
 
 
+def lock(db: Database, queue: str) -> None:
+    """Keeps other workers from claiming under the queue's limits until the transaction ends."""
+    db.run(_LOCK, queue=queue)
+
+
 def lock_and_count(db: Database, queue: str, worker: str) -> Usage:
     """Locks the queue until the transaction ends, and returns its usage.
 
     The count must be a separate statement. A statement sees only what had committed when it began,
     so a combined one would miss the claims of the worker whose lock it had waited for.
     """
-    db.run(_LOCK, queue=queue)
+    lock(db, queue)
     return Usage(*db.run(_USAGE, queue=queue, worker=worker)[0])
 
 

@@ -160,6 +160,10 @@ _PARTITION_HELD = Statement(
     JOIN dbos_queues q ON q.name = ancestry.queue_name
     WHERE (coalesce(q.declared, '{{}}') || q.overrides) ->> 'partition_concurrency' IS NOT NULL
         AND (
+            q.name <> '{EXCLUSIVE_QUEUE}' OR ancestry.workflow_uuid = %(waiter)s::text
+            OR NOT %(is_watched)s::bool
+        )
+        AND (
             target.started_at_epoch_ms IS NULL
             -- An exclusive child that has begun was lent its parent's lock.
             OR (target.parent_workflow_id = %(waiter)s::text AND q.name <> '{EXCLUSIVE_QUEUE}')
@@ -170,12 +174,16 @@ _PARTITION_HELD = Statement(
 
 
 def partition_held_by_waiter(
-    db: Database, waiter: str, ids: list[str]
+    db: Database, waiter: str, ids: list[str], *, is_watched: bool
 ) -> tuple[str, str, str, str] | None:
     """Looks for a wait that could deadlock on ``partition_concurrency``.
 
     That is a wait for one of ``ids`` that needs a place in a partition in which the waiter, or one
     of its ancestors, holds a place. Returns that id, the holder's id, the queue and the partition
     key.
+
+    If the wait ``is_watched`` by ``deadlocks.py``, an ancestor's exclusive lock does not count.
+    That ancestor may not be waiting at all.
     """
-    return next(iter(db.run(_PARTITION_HELD, waiter=waiter, ids=ids)), None)
+    rows = db.run(_PARTITION_HELD, waiter=waiter, ids=ids, is_watched=is_watched)
+    return next(iter(rows), None)

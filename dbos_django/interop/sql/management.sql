@@ -132,7 +132,10 @@ DECLARE
     live boolean;
 BEGIN
     SELECT target_status IN {{live}} INTO live
-    FROM {{delete}}(ids => json_build_array(OLD.workflow_uuid), detach_children => false);
+    FROM {{delete}}(
+        ids => json_build_array(OLD.workflow_uuid), detach_children => false,
+        lease => coalesce((SELECT max(lease_ms) FROM dbos_workers), 0)
+    );
     IF NOT FOUND THEN
         RETURN NULL;
     END IF;
