@@ -5,6 +5,9 @@ from collections.abc import Iterator
 from dataclasses import dataclass, field
 from typing import Protocol, TypedDict
 
+#: Exception groups that are nested more deeply than this are not searched.
+_MAX_DEPTH = 50
+
 
 class FailureTrace(TypedDict):
     """A record of where a workflow's failure came from. It is stored in the ``failure`` column."""
@@ -74,22 +77,37 @@ class FailureLog:
         With ``through_causes``, an exception that the body raised while handling a step's exception
         counts as a failure of that step.
         """
-        passed = self._origins(error, through_causes)
+        passed = self._origins(error, through_causes, set())
         groups = {failure.group for failure in passed} - {None}
         passed += [other for other in self._failures.values() if other.group in groups]
         trace: FailureTrace = {"steps": [], "reactions": [], "awaited": []}
         _add_to_trace(trace, passed)
         return trace
 
-    def _origins(self, error: BaseException, through_causes: bool) -> list[Failure]:
-        """Returns the failures from an exception back to the calls that it came from."""
+    def _origins(
+        self, error: BaseException, through_causes: bool, opened: set[int], depth: int = 0
+    ) -> list[Failure]:
+        """Returns the failures from an exception back to the calls that it came from.
+
+        ``opened`` has the exception groups that have been searched, since one may be its own cause.
+        """
         passed = []
         for link in _chain(error) if through_causes else [error]:
             passed.append(failure := self._failures.get(id(link)) or Failure(link))
             if failure.position is not None:
                 return passed
-            if isinstance(link, BaseExceptionGroup):  # A TaskGroup has collected them.
-                inner = [f for e in link.exceptions for f in self._origins(e, through_causes)]
+            # A TaskGroup collects its tasks' failures in a group.
+            if (
+                isinstance(link, BaseExceptionGroup)
+                and id(link) not in opened
+                and depth < _MAX_DEPTH
+            ):
+                opened.add(id(link))
+                inner = [
+                    found
+                    for member in link.exceptions
+                    for found in self._origins(member, through_causes, opened, depth + 1)
+                ]
                 if any(failure.position is not None for failure in inner):
                     return passed + inner
         return passed[:1]

@@ -58,7 +58,9 @@ class Turns:
         """Returns whether a call was made in this turn, and a failure began the turn."""
         return bool(self._failures) and call.turn == self._failures[-1].turn == self.number
 
-    def for_retry(self, run: WorkflowRun, failed: Failed, dropped: list[PendingCall]) -> list[Entry]:
+    def for_retry(
+        self, run: WorkflowRun, failed: Failed, dropped: list[PendingCall]
+    ) -> list[Entry]:
         """Adds to a failure's trace what only the scheduler knows, and returns journal entries.
 
         ``dropped`` are the calls whose results the body never got.

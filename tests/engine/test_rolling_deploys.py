@@ -54,7 +54,8 @@ def test_what_an_old_worker_blocks_goes_to_a_new_one_that_was_already_running(st
     new.signal(signal.SIGCONT)
     assert dbos.gather(handles, timeout=30) == [3] * 200
     old.stop()
-    assert old.log.count("is blocked") == 200  # It never took one a second time.
+    # It does not spin on them. It may meet one again that the new worker had no room to start.
+    assert 200 <= old.log.count("is blocked") < 300
 
 
 @dataclasses.dataclass

@@ -13,6 +13,7 @@ def wait_until_frozen(worker):
     """A process's threads stop one by one, some time after the signal."""
     flags = os.WSTOPPED | os.WNOHANG | os.WNOWAIT
     wait_until(lambda: os.waitid(os.P_PID, worker.pid, flags), "a worker to freeze")
+    worker.signal(signal.SIGSTOP)  # The supervisor may have forked just before it stopped.
     for executor in worker.executors:
         wait_until(lambda: executor.status() == psutil.STATUS_STOPPED, "it")  # noqa: B023
 
