@@ -17,7 +17,7 @@ from dbos_django.inbox.testing import answer
 from dbos_django.models import WorkflowStatus
 from tests.app.models import Account
 from tests.support.common import row
-from tests.support.inbox import DAY, YES, Verdict, errors, review, titles, waiting
+from tests.support.inbox import DAY, YES, Verdict, either, errors, review, titles, waiting
 
 pytestmark = pytest.mark.django_db
 
@@ -119,18 +119,6 @@ def test_each_round_of_continue_as_new_gets_its_own_answer(ann):
     answer(ann, YES, title="Round 0")
     answer(ann, {"verdict": "no"}, title="Round 1")
     assert handle.result() == ["yes", "no"]
-
-
-@dbos.workflow
-async def either(first, second):
-    tasks = [
-        asyncio.ensure_future(inbox.aassign(Verdict, user, "Either")) for user in (first, second)
-    ]
-    done, pending = await asyncio.wait(tasks, return_when=asyncio.FIRST_COMPLETED)
-    for task in pending:
-        task.cancel()
-    await dbos.arecv("go")
-    return done.pop().result().user
 
 
 def test_a_task_that_is_cancelled_closes_its_assignment(ann, bob):

@@ -15,7 +15,7 @@ from dbos_django.inbox import Assignment
 from dbos_django.models import WorkflowStatus
 from dbos_django.worker import pruner
 from tests.support.common import result, wait_until
-from tests.support.inbox import YES, errors, prove, review
+from tests.support.inbox import YES, either, errors, prove, review
 
 
 def at_once(*calls):
@@ -53,6 +53,7 @@ def test_races(transactional_db, ann, bob, eve, start_worker, tmp_path):
         two_answers(ann, bob, tmp_path)
         an_answer_and_a_reassignment(ann, eve)
         an_answer_and_a_deletion(ann)
+    an_async_body_that_moves_on(ann, bob)
     answers_and_timeouts(ann)
     an_answer_that_commits_after_the_timeout(ann)
     WorkflowStatus.objects.all().delete()
@@ -85,6 +86,16 @@ def an_answer_and_a_deletion(ann):
     form, _ = at_once(lambda: assignment.submit(ann, YES), lambda: dbos.delete(handle))
     assert errors(form) in ("", "This is no longer needed.")
     assert not Assignment.objects.filter(pk=assignment.pk).exists()
+
+
+def an_async_body_that_moves_on(ann, bob):
+    handle = either.start(ann, bob)
+    own = Assignment.objects.filter(workflow_uuid=handle.id)
+    wait_until(lambda: own.count() == 2)
+    assert inbox.for_user(bob).get().submit(bob, YES).is_valid()
+    wait_until(own.filter(state="dormant").exists, "the other assignment to close")
+    dbos.send(handle, None, "go")
+    assert result(handle) == bob
 
 
 def answers_and_timeouts(ann):

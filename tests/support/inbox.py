@@ -1,5 +1,6 @@
 """The forms and the workflows that the inbox's tests share."""
 
+import asyncio
 from datetime import timedelta
 
 from django import forms
@@ -38,6 +39,18 @@ def escalating(boss, patience=DAY):
     except dbos.WaitTimeout:
         answer = inbox.assign(Verdict, to=boss, title="Escalated: refund 7")
     return answer.data["verdict"], answer.user
+
+
+@dbos.workflow
+async def either(first, second):
+    tasks = [
+        asyncio.ensure_future(inbox.aassign(Verdict, user, "Either")) for user in (first, second)
+    ]
+    done, pending = await asyncio.wait(tasks, return_when=asyncio.FIRST_COMPLETED)
+    for task in pending:
+        task.cancel()
+    await dbos.arecv("go")
+    return done.pop().result().user
 
 
 def waiting(workflow=review, *args, **kwargs):
