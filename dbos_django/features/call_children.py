@@ -18,12 +18,14 @@ from ..db import ownership
 from ..db.planner import FEW, force_indexes
 from ..db.statements import CALL_STATE, LIVE, STATUS_NO_INDEX, Database, Statement
 from ..db.transactions import Transaction
+from ..engine import definitions
 from ..engine.checkpoints import UnfinishedStep
 from ..engine.durable_call import DurableCall
 from ..engine.outcomes import Outcomes
+from ..engine.run_results import ContinuedAsNew, Interrupt
 from ..engine.run_transactions import commit_with_checkpoints
 from ..status import Reason
-from .lifecycle import cancelling, resuming
+from .lifecycle import cancelling, deleting, resuming
 from .lifecycle.targets import TARGET_COLUMNS, Target
 from .start.starter import Options
 
@@ -77,6 +79,44 @@ _FORGET_ATTEMPTS = Statement(
 )
 
 
+# If no call of the present history has children, all that exist are from an earlier one.
+_EARLIER_CHILDREN = Statement(
+    "earlier_call_children",
+    f"""
+    WITH first_call AS (
+        SELECT WHERE NOT EXISTS (
+            SELECT FROM dbos_step_attempts
+            WHERE workflow_uuid = %(id)s::text AND call_id || '' IS NOT NULL
+        )
+    ),
+    maps AS (
+        DELETE FROM dbos_maps WHERE id = ANY(ARRAY(
+            SELECT id FROM dbos_maps
+            WHERE workflow_uuid = %(id)s::text AND is_over AND EXISTS (TABLE first_call)
+            FOR UPDATE SKIP LOCKED
+        ))
+    )
+    SELECT {TARGET_COLUMNS} FROM dbos_workflow_status w
+    WHERE parent_workflow_id = %(id)s::text AND call_id || '' IS NOT NULL
+        AND {STATUS_NO_INDEX} NOT IN {LIVE} AND coalesce(delay_until_epoch_ms, 0) <= dbos_now()
+        AND EXISTS (TABLE first_call)
+    FOR UPDATE SKIP LOCKED
+    """,
+)
+
+
+def _delete_earlier_jobs(db: Database, id: str) -> None:
+    """Deletes the jobs of calls that ``continue_as_new`` or a rewind has removed from the history.
+
+    Retention keeps the children of a live workflow, so one that never ends would collect them.
+    """
+    children = [Target(*row) for row in db.run(_EARLIER_CHILDREN, id=id)]
+    known = definitions.workflows
+    if jobs := [child for child in children if child.name in known and known[child.name].step]:
+        with force_indexes(db, len(jobs) > FEW):
+            deleting.delete_locked(db, jobs)
+
+
 async def begin(
     call: DurableCall, name: str, call_id: str, create: Callable[[Database], None]
 ) -> Outcomes:
@@ -89,6 +129,7 @@ async def begin(
     run.history.unfinished.pop(call.id, None)  # The wait would take its time for a timeout.
 
     def work(db: Database) -> Outcomes:
+        _delete_earlier_jobs(db, run.id)
         create(db)
         # The parent's row is locked last, so that creating many children holds up no cancel.
         if not ownership.lock_if_owned(db, run.id, run.claim.owner, run.latest_checkpoints.copy()):
@@ -108,15 +149,16 @@ async def begin(
 def withdrawn_if_cancelled(call: DurableCall, call_id: str, unstarted: Statement) -> Iterator[None]:
     """Withdraws the children if an async body stops waiting for the call.
 
-    If the body has cancelled the call, they all stop. If it has ended, only those that
-    ``unstarted`` selects do, and the others may finish, as its own running steps may.
+    If the body has cancelled the call, they all stop. If it has ended or started over, only
+    those that ``unstarted`` selects do, and the others may finish, as its own running steps may.
     """
     run = call.body
     try:
         yield
-    except asyncio.CancelledError:
-        if run.result is None:
-            is_cancelled = call.pending is None or call.pending.is_cancelled
+    except (asyncio.CancelledError, Interrupt) as stop:
+        is_over = run.result is None and not isinstance(stop, Interrupt)
+        if is_over or isinstance(run.result, ContinuedAsNew):
+            is_cancelled = is_over and (call.pending is None or call.pending.is_cancelled)
             selection = _LIVE if is_cancelled else unstarted
             work = partial(withdraw, selection=selection, call_id=call_id)
             run.host.report(partial(_commit, work))
