@@ -83,8 +83,8 @@ def asker(n):
 
 
 KINDS = [
-    Kind(metered, 2),
+    Kind(metered, 5),
     Kind(tolled, 2, size=2),
     Kind(mapped, 1.5, size=ITEMS + 1),
-    Kind(asker, 1.5, "answered", 2, talks=True),
+    Kind(asker, 1.5, "answered", 2, talks=True, once=True),
 ]
