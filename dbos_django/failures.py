@@ -63,10 +63,23 @@ steps_own_errors: WeakSet[psycopg.Error] = WeakSet()
 
 
 def is_code_error(error: BaseException, pause_on: tuple[type[BaseException], ...]) -> bool:
-    """Returns whether the exception, or any member of a group, is of a type in ``pause_on``."""
-    if isinstance(error, BaseExceptionGroup) and error.subgroup(pause_on) is not None:
-        return True
-    return isinstance(error, pause_on)
+    """Returns whether the exception shows that the code is wrong."""
+    return includes(error, pause_on)
+
+
+def includes(error: BaseException, types: tuple[type[BaseException], ...]) -> bool:
+    """Returns whether the exception, or any member of a group, is of one of the types.
+
+    ``subgroup()`` would do, but it raises ``RecursionError`` for a group that is deeply nested.
+    """
+    pending, seen = [error], set()
+    while pending:
+        if isinstance(member := pending.pop(), types):
+            return True
+        if isinstance(member, BaseExceptionGroup) and id(member) not in seen:
+            seen.add(id(member))
+            pending += member.exceptions
+    return False
 
 
 def is_outage(error: BaseException, *, engine_sql: bool = False) -> bool:

@@ -1,4 +1,8 @@
+import os
+
+import psycopg
 import pytest
+from django.conf import settings
 
 from dbos_django.features.schedules import declaring
 from tests.support.common import WorkerProcess
@@ -15,6 +19,15 @@ def is_quick(test):
         database is not None and database.kwargs.get("transaction")
     )
     return not commits and not test.nodeid.startswith(SLOW_PATHS)
+
+
+def pytest_sessionstart():
+    """No test cuts the power, and flushing to disk is much of the cost of emptying the tables."""
+    # The setting is stored, so it is only for a server that nothing but the tests uses.
+    if "postgres-tests" in os.environ["POSTGRES_DIR"] and not os.environ.get("DATABASE_URL"):
+        with psycopg.connect(settings.DATABASE_URL, autocommit=True) as db:
+            db.execute("ALTER SYSTEM SET fsync = off")
+            db.execute("SELECT pg_reload_conf()")
 
 
 @pytest.hookimpl(tryfirst=True)  # Before pytest applies -m.

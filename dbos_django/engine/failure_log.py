@@ -5,6 +5,8 @@ from collections.abc import Iterator
 from dataclasses import dataclass, field
 from typing import Protocol, TypedDict
 
+from ..failures import includes
+
 #: Exception groups that are nested more deeply than this are not searched.
 _MAX_DEPTH = 50
 
@@ -138,11 +140,7 @@ class FailureLog:
 
 def is_timeout(error: BaseException) -> bool:
     """Returns whether an exception is, or came from, a timeout such as ``asyncio.wait_for``'s."""
-    return any(
-        isinstance(link, TimeoutError)
-        or (isinstance(link, BaseExceptionGroup) and link.subgroup(TimeoutError) is not None)
-        for link in _chain(error)
-    )
+    return any(includes(link, (TimeoutError,)) for link in _chain(error))
 
 
 def _add_to_trace(trace: FailureTrace, failures: list[Failure]) -> None:
