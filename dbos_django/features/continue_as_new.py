@@ -81,7 +81,10 @@ _WRITE_CONTINUATIONS = owned_batch(
     ),
     steps AS (DELETE FROM dbos_operation_outputs WHERE workflow_uuid = {ANY_OWNED}),
     attempts AS (DELETE FROM dbos_step_attempts WHERE workflow_uuid = {ANY_OWNED}),
-    drafts AS (DELETE FROM dbos_stream_drafts WHERE workflow_uuid = {ANY_OWNED}),
+    -- The discarded drafts stay, since a reader may have yet to be told of them.
+    drafts AS (
+        DELETE FROM dbos_stream_drafts WHERE workflow_uuid = {ANY_OWNED} AND discarded_at IS NULL
+    ),
     journal AS (DELETE FROM dbos_journal WHERE workflow_uuid = {ANY_OWNED}),
     unneeded AS (
         DELETE FROM dbos_notifications WHERE destination_uuid = {ANY_OWNED} AND {_IS_UNNEEDED}
