@@ -19,7 +19,7 @@ from django.db.migrations.operations.base import Operation
 
 from ..db import functions
 from ..db.statements import LIVE
-from ..features.fork.restart_points import first_compensated_step
+from ..features.fork.restart_points import KEEPS_JOURNAL, first_compensated_step, keeps_value
 from ..features.lifecycle import cancelling, deleting, resuming
 from ..features.lifecycle.targets import MAY_MOVE
 from ..status import UNDO_WORKFLOW
@@ -31,6 +31,8 @@ ENGINE_SQL = {
     "delete": deleting.DELETE.sql_name,
     "detach_children": functions.inline(deleting.DETACH_CHILDREN, ids="ids"),
     "first_compensated_step": first_compensated_step("source"),
+    "keeps_journal": KEEPS_JOURNAL,
+    "keeps_value": keeps_value("stored"),
     "live": LIVE,
     "may_move": MAY_MOVE,
     "undo_workflow": f"'{UNDO_WORKFLOW}'",
@@ -61,7 +63,8 @@ def _script(name: str) -> str:
 
 def _functions() -> list[str]:
     """Returns a CREATE OR REPLACE for every function, except the one that the views use."""
-    statements = _STATEMENT_START.split("".join(map(_script, (*_SCRIPTS, "guards"))))
+    scripts = map(_script, (*_SCRIPTS, "guards", "fork_journals"))
+    statements = _STATEMENT_START.split("".join(scripts))
     return [
         sql.replace("CREATE", "CREATE OR REPLACE", 1)
         for sql in statements
@@ -82,9 +85,11 @@ def create(editor: BaseDatabaseSchemaEditor) -> None:
     """Creates the whole schema, as running all of this app's migrations would."""
     CreateSchema.forwards(editor)
     AddGuards.forwards(editor)
+    CopyJournals.forwards(editor)
 
 
 def drop(editor: BaseDatabaseSchemaEditor) -> None:
+    CopyJournals.backwards(editor)
     AddGuards.backwards(editor)
     CreateSchema.backwards(editor)
 
@@ -177,6 +182,21 @@ class AddGuards(_SchemaOperation):
     @staticmethod
     def backwards(editor: BaseDatabaseSchemaEditor) -> None:
         editor.execute(_script("drop_guards"), None)
+
+
+class CopyJournals(_SchemaOperation):
+    """Adds the trigger that gives a client's fork the journal of its source."""
+
+    def describe(self) -> str:
+        return "Copy an async workflow's journal into a client's fork"
+
+    @staticmethod
+    def forwards(editor: BaseDatabaseSchemaEditor) -> None:
+        _install(editor, _script("lock"), _script("fork_journals"))
+
+    @staticmethod
+    def backwards(editor: BaseDatabaseSchemaEditor) -> None:
+        editor.execute("DROP FUNCTION dbos._copy_journals() CASCADE", None)
 
 
 def _has_engine(connection: BaseDatabaseWrapper) -> bool:

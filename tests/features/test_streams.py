@@ -1,10 +1,12 @@
 """Streams that steps write: batches, discarded attempts and the root's stream."""
 
+import asyncio
 import threading
 from contextlib import closing
 from unittest.mock import Mock
 
 import pytest
+from asgiref.sync import sync_to_async
 from django.db import connection, transaction
 
 import dbos_django as dbos
@@ -14,7 +16,7 @@ from dbos_django.engine import draft_writes, drafts
 from dbos_django.engine.claim import Claimant
 from dbos_django.features.queues import claims
 from dbos_django.features.queues.claiming import Claimer
-from dbos_django.models import StreamValue
+from dbos_django.models import JournalRow, StreamValue
 from dbos_django.serialization import dump
 from tests.support.common import PATIENCE, gate, mark, marks, open_gate, result, wait_at_gate
 
@@ -131,6 +133,39 @@ def test_retry_discards_the_failed_step_and_fork_and_continuation_keep_the_rest(
     assert list(dbos.read_stream(handle.id, "out")) == ["a", "b", "d"]
     assert list(dbos.read_stream(fork.id, "out", 0)) == ["a", "b", "d"]
     assert list(dbos.read_stream(continued.id, "out")) == ["a", "b", "c"]
+
+
+def test_a_reader_is_told_what_to_discard_after_a_continuation(db):
+    @dbos.workflow
+    def rounds(is_first):
+        if is_first:
+            flaky()
+            dbos.continue_as_new(False)
+
+    handle = rounds.start(True)
+    testing.advance(120)
+    assert handle.progress("out", 2).discarded == [0, 1]
+
+
+def test_a_fork_does_not_copy_the_values_of_a_step_that_it_runs_again(db):
+    @dbos.step
+    async def speak():
+        await dbos.awrite_stream("out", "a")
+        if not await sync_to_async(marks)("fixed"):
+            await asyncio.sleep(60)
+
+    @dbos.workflow
+    async def speech():
+        await asyncio.wait_for(speak(), 0.2)
+
+    source = speech.start()
+    testing.drain()
+    assert source.progress("out").values == ["a"]
+    mark("fixed")
+    fork = dbos.fork(source.id, 2)
+    JournalRow.objects.all().delete()  # As if the source had been cancelled before the timeout.
+    testing.drain()
+    assert list(dbos.read_stream(fork.id, "out")) == ["a"]
 
 
 @dbos.workflow

@@ -1,5 +1,6 @@
 """The stock Python client cancels, resumes, forks and deletes, against live workers."""
 
+import asyncio
 import os
 from decimal import Decimal
 from functools import partial
@@ -18,6 +19,7 @@ from tests.support.common import (
     gate,
     mark,
     marks,
+    note,
     open_gate,
     result,
     row,
@@ -219,6 +221,25 @@ def test_a_fork_leaves_no_gap_between_offsets(client, worker):
     fork = client.fork_workflow(source.id, 3).workflow_id
     result(dbos.handle(fork))
     assert [dbos.read_stream_value(fork, "log", offset) for offset in range(3)] == ["b", "c", "c"]
+    assert not sql("SELECT 1 FROM dbos._copied")
+
+
+@dbos.workflow
+async def impatient():
+    try:
+        first = await asyncio.wait_for(dbos.arecv(), 0.01)
+    except TimeoutError:
+        first = await note("late", "timed out")
+    return first, await note("last")
+
+
+def test_a_fork_of_an_async_workflow_has_its_journal(client, worker):
+    source = impatient.start()
+    result(source)
+    dbos.send(source.id, "too late")
+    fork = dbos.handle(client.fork_workflow(source.id, 3).workflow_id)
+    assert result(fork) == ("timed out", None)
+    assert (len(marks("late")), len(marks("last"))) == (1, 2)
     assert not sql("SELECT 1 FROM dbos._copied")
 
 

@@ -35,6 +35,7 @@ from .restart_points import (
     RestartPoint,
     checked_changes,
     checked_step,
+    keeps_value,
     resolve_steps,
     restart_points,
     source_rows,
@@ -200,7 +201,7 @@ _FORK = Statement(
         INSERT INTO dbos_streams (workflow_uuid, key, "offset", function_id, value, serialization)
         SELECT point.id, key, row_number() OVER (PARTITION BY point.id, key ORDER BY "offset") - 1,
             function_id, value, serialization
-        FROM {source_rows("dbos_streams")} WHERE function_id < point.step AND discarded IS NOT TRUE
+        FROM {source_rows("dbos_streams")} WHERE function_id < point.step AND {keeps_value("old")}
     )
     -- Every message is copied. Those received before the restart point stay marked as received, so
     -- that their idempotency keys still count and a fork of this fork can receive them again.

@@ -196,6 +196,21 @@ KEEPS_JOURNAL = "function_id <= point.step AND point.step > 1"
 RUN_KEY = "CASE WHEN %(keep_keys)s::bool THEN run_key ELSE gen_random_uuid() END"
 
 
+def keeps_value(value: str) -> str:
+    """Returns the condition that a fork copies this row of a stream, if its step is early enough.
+
+    A step that had not finished runs again in the fork, and so writes its values again.
+    """
+    return f"""
+        {value}.discarded IS NOT TRUE
+        AND ({value}.draft IS NULL OR {value}.function_id = 0 OR EXISTS (
+            SELECT FROM dbos_operation_outputs
+            WHERE workflow_uuid = {value}.workflow_uuid AND function_id = {value}.function_id
+            OFFSET 0
+        ))
+    """
+
+
 def source_rows(table: str, key: str = "workflow_uuid", columns: str = "*") -> str:
     """Returns a FROM clause that pairs each restart point with its source's rows in a table."""
     # OFFSET 0 makes Postgres look each source up by index, whatever its statistics say.

@@ -22,6 +22,8 @@ BEGIN
             ));
         END IF;
     END IF;
+    -- See fork_journals.sql. No stream value has a negative offset.
+    INSERT INTO dbos._copied VALUES (NEW.workflow_uuid, '', -NEW.function_id) ON CONFLICT DO NOTHING;
     INSERT INTO dbos_operation_outputs (
         workflow_uuid, function_id, function_name, output, error, serialization,
         child_workflow_id, started_at_epoch_ms, completed_at_epoch_ms, fingerprint, superseded
@@ -80,9 +82,9 @@ BEGIN
     INSERT INTO dbos_streams (workflow_uuid, key, "offset", function_id, value, serialization)
     SELECT fork, key, row_number() OVER (PARTITION BY fork, key ORDER BY "offset") - 1, source.*
     FROM noted, LATERAL (
-        SELECT function_id, value, serialization FROM dbos_streams
+        SELECT function_id, value, serialization FROM dbos_streams stored
         WHERE workflow_uuid = dbos._source_of(fork) AND key = noted.key AND "offset" = noted."offset"
-            AND discarded IS NOT TRUE
+            AND {{keeps_value}}
         LIMIT 1
     ) source;
     RETURN NULL;
