@@ -4,12 +4,15 @@ Pydantic AI hands a *token* to the code that asks. The token names the workflow 
 answer is a message on that topic.
 """
 
+import dataclasses
 import re
 from collections.abc import Awaitable, Callable
 from datetime import timedelta
 from typing import Any
 
-from pydantic import JsonValue
+from pydantic import JsonValue, TypeAdapter, ValidationError
+from pydantic_ai import DeferredToolResults
+from pydantic_ai.capabilities import HandleDeferredToolCalls
 from pydantic_ai.durable_exec import ExternalEventError, ExternalEventWaiter
 from pydantic_core import to_jsonable_python
 
@@ -20,7 +23,8 @@ from ...features.messages import arecv, asend, send
 from ...features.timers import auuid
 from .steps import StepOptions, run_as_step
 
-_TOKEN = re.compile(r"(.+):([0-9a-f]{32})", re.DOTALL)
+_TOKEN = re.compile(r"(.+):([0-9a-f]{32})(:calls)?", re.DOTALL)
+_DECISION = TypeAdapter(DeferredToolResults)
 
 
 class MessageWaiter(ExternalEventWaiter):
@@ -34,6 +38,8 @@ class MessageWaiter(ExternalEventWaiter):
     ) -> JsonValue:
         key = (await auuid()).hex
         token = f"{current().workflow_id}:{key}"
+        if name == HandleDeferredToolCalls.name:
+            token += ":calls"  # The answer must be a decision on tool calls.
         step_name = f"{self._agent_name}__external_event.{name}.ask"
         answer: JsonValue = await run_as_step(step_name, lambda: ask(token), self._options)
         if answer is not None:
@@ -74,5 +80,18 @@ def _topic(key: str) -> str:
 def _message(token: str, content: dict[str, Any]) -> dict[str, Any]:
     if not (isinstance(token, str) and (parts := _TOKEN.fullmatch(token))):
         raise InvalidArgument(f"{arguments.shown(token)} is not the token of an agent's wait.")
-    id, key = parts.groups()
+    id, key, wants_decision = parts.groups()
+    if wants_decision and "payload" in content:
+        _check_decision(content["payload"])
     return {"id": id, "message": content, "topic": _topic(key), "idempotency_key": key}
+
+
+def _check_decision(payload: Any) -> None:
+    """Only the first answer counts, so a malformed one would fail the workflow for good."""
+    try:
+        _DECISION.validate_python(payload)
+    except ValidationError as error:
+        raise InvalidArgument(f"The answer is not a decision on tool calls: {error}") from error
+    known = [field.name for field in dataclasses.fields(DeferredToolResults)]
+    if unknown := sorted(payload.keys() - known):
+        raise InvalidArgument(f"A decision has no field {unknown[0]!r}, only {', '.join(known)}.")

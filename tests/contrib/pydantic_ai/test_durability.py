@@ -155,6 +155,9 @@ def waiting(db, request):
 
 def test_a_tool_waits_days_for_its_approval(waiting):
     handle, token = waiting
+    for mistake in (True, {"approvals": {"refund": "maybe"}}, {"aprovals": {"refund": True}}):
+        with pytest.raises(dbos.InvalidArgument, match="decision"):
+            resolve(token, mistake)
     resolve(token, DeferredToolResults(approvals={"refund": True}))
     fail(token, "Too late.")
     testing.drain()
