@@ -67,11 +67,8 @@ class ArgumentsForm(forms.Form):
     ) -> None:
         super().__init__(data)
         self._parameters = list(signatures.signature(fn).parameters.values())[skip:]
-        self._types = {p.name: _type_of(fn, p) for p in self._parameters}
-        values = {}
-        if given is not None:
-            signature = inspect.Signature(self._parameters)
-            values = signature.bind_partial(*given.args, **given.kwargs).arguments
+        self._types = {p.name: type_of(fn, p) for p in self._parameters}
+        values = {} if given is None else self._by_name(given)
         #: The required parameters whose types no field can make. With any, the form is never valid.
         self.unsupported: list[str] = []
         for parameter in self._parameters:
@@ -140,9 +137,18 @@ class ArgumentsForm(forms.Form):
             return None
         return "" if annotation is str and field.initial else _OMITTED
 
-    def call(self) -> Call:
-        """Returns the arguments of a valid form. They are positional wherever they can be."""
+    def _by_name(self, call: Call) -> Mapping[str, Any]:
+        return inspect.Signature(self._parameters).bind_partial(*call.args, **call.kwargs).arguments
+
+    def call(self, stored: Call | None = None) -> Call:
+        """Returns the arguments of a valid form. They are positional wherever they can be.
+
+        With ``stored``, those that the user has not changed are taken from there.
+        """
         values = {p.name: self._value(p) for p in self._parameters}
+        if stored is not None:
+            kept = self._by_name(stored)
+            values |= {name: kept.get(name, _OMITTED) for name in values.keys() - self.changed_data}
         positional = [p for p in self._parameters if p.kind <= Parameter.VAR_POSITIONAL]
         while positional and values[positional[-1].name] is _OMITTED:
             positional.pop()
@@ -154,7 +160,7 @@ class ArgumentsForm(forms.Form):
         return Call(bound.args, bound.kwargs)
 
 
-def _type_of(fn: Callable[..., Any], parameter: Parameter) -> Type:
+def type_of(fn: Callable[..., Any], parameter: Parameter) -> Type:
     source = inspect.unwrap(fn)
     if parameter.annotation is not Parameter.empty:
         annotation = argument_types.resolve(parameter.annotation, source.__module__)

@@ -1,4 +1,4 @@
-"""Defines the actions that pause, resume, trigger, backfill and delete schedules."""
+"""Defines the actions that pause, resume, trigger, backfill, reset and delete schedules."""
 
 from datetime import datetime
 
@@ -10,11 +10,11 @@ from django.utils.timezone import get_current_timezone_name
 from django.utils.translation import gettext_lazy as _
 from django.utils.translation import ngettext, ngettext_lazy
 
-from ..features.schedules import backfill_ticks, editing, ticks
+from ..features.schedules import backfill_ticks, editing, ticks, timings
 from ..formatting import counted
 from ..inspection import clock
 from ..models import Schedule, WorkflowStatus
-from . import display, links
+from . import display, links, schedule_words
 from .actions import (
     SAMPLE_SIZE,
     Action,
@@ -179,6 +179,50 @@ def _period(row: Schedule, start: datetime, end: datetime) -> Data:
         "last": max(due, default=None),
         "ran": WorkflowStatus.objects.filter(pk__in=ids).count(),
     }
+
+
+class ResetTiming(Action[Schedule]):
+    """This action drops the override, so that the declared timing applies again."""
+
+    name, codename = "reset", "change_schedule"
+    label, yes = _("Reset timing"), _("Yes, reset timing")
+    menu_label = _("Reset the timing of selected schedules")
+    question = Phrase(
+        _("Reset the timing of the schedule “%(id)s”?"),
+        ngettext_lazy(
+            "Reset the timing of %(count)s schedule?",
+            "Reset the timing of %(count)s schedules?",
+            "n",
+        ),
+    )
+    done = Phrase(
+        _("Reset the timing of the schedule “%(id)s”."),
+        ngettext_lazy(
+            "Reset the timing of %(count)s schedule.",
+            "Reset the timing of %(count)s schedules.",
+            "n",
+        ),
+    )
+    effect = _("The timing in the code applies again, from now on.")
+    exclusion = _("Only a declared schedule whose timing has been changed can be reset.")
+    preview_template = "admin/dbos_django/previews/reset_timing.html"
+
+    @classmethod
+    def applies(cls, obj: Schedule) -> bool:
+        return obj.override is not None and obj.removed_at is None
+
+    def plan(self, data: Data) -> Plan:
+        declared = [
+            (row.name, schedule_words.in_full(timings.declared_timing(row)))
+            for row in self.targets[:SAMPLE_SIZE]
+        ]
+        terms = {row.name: row.override for row in self.targets}
+        return Plan(terms=terms, details={"declared": declared})
+
+    def apply(self, plan: Plan, data: Data) -> ActionResult:
+        for name in self.ids:
+            editing.reset(name)
+        return self.result("Reset the timing.")
 
 
 class Delete(Action[Schedule]):

@@ -1,27 +1,35 @@
 """Defines the admin for schedules, which shows their state and their runs."""
 
+from functools import partial
 from typing import Any
 
 from django.contrib import admin
 from django.db.models import QuerySet
-from django.http import HttpRequest
-from django.utils import dateformat
+from django.http import HttpRequest, HttpResponse
+from django.urls import URLPattern
 from django.utils.html import format_html
 from django.utils.translation import gettext as _
 from django.utils.translation import gettext_lazy
 
 from ..arguments import epoch_ms
-from ..features.schedules import declaring
+from ..features.schedules import declaring, timings
 from ..inspection import clock
 from ..models import Schedule
-from . import display, links, schedule_status
-from .action_admin import ActionAdmin, bulk_action, permission_check
+from . import (
+    display,
+    links,
+    payloads,
+    schedule_access,
+    schedule_editor,
+    schedule_status,
+    schedule_words,
+)
+from .action_admin import ActionAdmin, bulk_action, non_atomic, permission_check
 from .base import Summary
-from .schedule_actions import Backfill, Delete, Pause, Resume, Trigger
+from .schedule_actions import Backfill, Delete, Pause, ResetTiming, Resume, Trigger
 from .workflow_list import newest_first, visible_workflows
 
 _RUNS_SHOWN = 10
-_TIME_FORMAT = "D Y-m-d H:i:s T"
 
 
 def _upcoming(row: Schedule, count: int) -> list[int]:
@@ -35,13 +43,38 @@ class ScheduleAdmin(ActionAdmin):
     ordering = ["name"]
     search_fields = ["name", "workflow_name"]
 
-    action_classes = [Trigger, Backfill, Pause, Resume, Delete]
-    actions = ["pause", "resume", "trigger", "backfill", "delete_selected"]
+    action_classes = [Trigger, Backfill, Pause, Resume, ResetTiming, Delete]
+    actions = ["pause", "resume", "trigger", "backfill", "reset", "delete_selected"]
     pause, has_pause_permission = bulk_action(Pause), permission_check(Pause)
     resume, has_resume_permission = bulk_action(Resume), permission_check(Resume)
     trigger, has_trigger_permission = bulk_action(Trigger), permission_check(Trigger)
     backfill, has_backfill_permission = bulk_action(Backfill), permission_check(Backfill)
+    reset, has_reset_permission = bulk_action(ResetTiming), permission_check(ResetTiming)
     delete_selected, has_delete_permission = bulk_action(Delete), permission_check(Delete)
+
+    def has_add_permission(self, request: HttpRequest) -> bool:
+        may_add = request.user.has_perm("dbos_django.add_schedule")
+        return may_add and schedule_access.may_start(self.admin_site, request)
+
+    def has_change_permission(self, request: HttpRequest, obj: Any = None) -> bool:
+        return request.user.has_perm("dbos_django.change_schedule")
+
+    def get_urls(self) -> list[URLPattern]:
+        edit = self.route(
+            "<path:object_id>/edit/", "edit", partial(schedule_editor.edit_view, self)
+        )
+        return [non_atomic(edit), *super().get_urls()]
+
+    def add_view(
+        self, request: HttpRequest, form_url: str = "", extra_context: Any = None
+    ) -> HttpResponse:
+        return schedule_editor.add_view(self, request)
+
+    def buttons(self, request: HttpRequest, obj: Any) -> list[Any]:
+        buttons = super().buttons(request, obj)
+        if obj.removed_at is None and self.has_change_permission(request, obj):
+            buttons.insert(0, (schedule_editor.ChangeButton, self.url("edit", obj.name)))
+        return buttons
 
     def get_queryset(self, request: HttpRequest) -> QuerySet[Schedule]:
         return Schedule.objects.of_this_app().defer("inputs", "context").order_by("name")
@@ -53,35 +86,40 @@ class ScheduleAdmin(ActionAdmin):
 
     def summary(self, obj: Schedule) -> Summary:
         badge = schedule_status.badge(obj, clock.now())
-        return Summary(
-            obj.name, self.url("change", obj.name), badge, f"{obj.workflow_name} · {obj.cron}"
-        )
+        note = f"{obj.workflow_name} · {schedule_words.rule(obj.timing)}"
+        return Summary(obj.name, self.url("change", obj.name), badge, note)
 
     def details(self, request: HttpRequest, obj: Any) -> dict[str, Any]:
-        upcoming = [
-            format_html(
-                "{}, {}",
-                dateformat.format(obj.ticks.local(at), _TIME_FORMAT),
-                display.relative_time(at, obj.now),
-            )
-            for at in _upcoming(obj, _RUNS_SHOWN)
-        ]
+        timing = obj.timing
+        upcoming = schedule_words.runs(timing, _upcoming(obj, _RUNS_SHOWN), obj.now)
+        bounds = [(_("Not before"), timing.start), (_("Until"), timing.end)]
+        more = [(word, schedule_words.moment(timing, at)) for word, at in bounds if at is not None]
+        if obj.override:
+            declared = schedule_words.in_full(timings.declared_timing(obj))
+            more.append((_("Overrides the code's"), declared))
         return {
             "why": schedule_status.badge(obj, obj.now).title,
             "is_live": True,
             "facts": [
                 (_("Workflow"), obj.workflow_name),
-                (_("Expression"), obj.cron),
+                (_("When"), schedule_words.rule(timing)),
                 (_("Time zone"), obj.timezone),
+                *more,
                 (_("Catch up"), obj.catch_up),
                 (_("Overlap"), obj.overlap),
                 (_("Queue"), obj.options.get("queue") or _("The workflow's own")),
                 (_("Last tick"), self.last_run(obj)),
                 (_("Declared"), _("In the code") if obj.declared else _("At run time")),
             ],
-            "lists": [(_("Next runs"), upcoming)],
+            "lists": [(_("Next runs"), upcoming), (_("Arguments"), self._arguments(request, obj))],
             **self._latest_runs(request, obj.name),
         }
+
+    def _arguments(self, request: HttpRequest, row: Schedule) -> list[str]:
+        if row.inputs is None or not schedule_access.may_view_payloads(self.admin_site, request):
+            return []
+        shown = payloads.preview_of(row.inputs, row.serialization, payloads.LONG)
+        return [format_html("<pre>{}</pre>", shown.text)]
 
     def _latest_runs(self, request: HttpRequest, name: str) -> dict[str, Any]:
         """Finds the runs by id, since ids sort by tick and ``schedule_name`` has no index."""
@@ -112,9 +150,16 @@ class ScheduleAdmin(ActionAdmin):
 
     @admin.display(description=gettext_lazy("When"))
     def expression(self, row: Schedule) -> str:
-        return format_html(
-            '<code class="dbos-time">{}</code><small>{}</small>', row.cron, row.timezone
-        )
+        timing = row.timing
+        notes = [
+            row.timezone,
+            *schedule_words.period(timing),
+            *[_("overridden")] * bool(row.override),
+        ]
+        is_cron = timing.every is None and timing.at is None
+        markup = '<code class="dbos-time">{}</code>' if is_cron else "{}"
+        rule = format_html(markup, schedule_words.rule(timing))
+        return format_html("{}<small>{}</small>", rule, ", ".join(notes))
 
     @admin.display(description=gettext_lazy("Next run"))
     def next_run(self, row: Any) -> str:

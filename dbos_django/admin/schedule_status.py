@@ -25,6 +25,8 @@ def badge(row: Schedule, now: int) -> Badge:
         return Badge(_("Paused"), "warn", _("It starts nothing until it is resumed."))
     if row.problem:
         return Badge(_("Failing"), "bad", row.problem)
-    if row.next_tick_at is not None and row.next_tick_at < now - _OVERDUE_MS:
+    if row.next_tick_at is None:
+        return Badge(_("Finished"), "quiet", _("It has no more ticks."))
+    if row.next_tick_at < now - _OVERDUE_MS:
         return Badge(_("Overdue"), "bad", _("Its tick is due, and no worker has fired it."))
     return Badge(_("Active"), "good")

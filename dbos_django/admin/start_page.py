@@ -53,13 +53,13 @@ class OptionsForm(forms.Form):
         queue.choices = [("", _("Its usual queue")), *((q.name, q.name) for q in run_time.list())]
 
 
-def _is_permitted(admin: Any, request: HttpRequest, name: str | None) -> bool:
+def is_permitted(admin: Any, request: HttpRequest, name: str | None) -> bool:
     return bool(admin.has_view_permission(request) and admin.has_start_permission(request, name))
 
 
 def may_start(admin: ConsoleAdmin, request: HttpRequest, name: str | None = None) -> bool:
     """Returns whether the user may start this function or, without a name, any at all."""
-    if not _is_permitted(admin, request, name):
+    if not is_permitted(admin, request, name):
         return False
     if name is None:
         return True
@@ -72,7 +72,7 @@ def may_start(admin: ConsoleAdmin, request: HttpRequest, name: str | None = None
 
 def respond(admin: ConsoleAdmin, request: HttpRequest) -> HttpResponse:
     name = request.GET.get("name")
-    if not _is_permitted(admin, request, name):
+    if not is_permitted(admin, request, name):
         raise PermissionDenied
     if name is None:
         return admin.page(request, "start_choice.html", _choice_context(admin, request))
@@ -86,7 +86,7 @@ def respond(admin: ConsoleAdmin, request: HttpRequest) -> HttpResponse:
         definition.fn,
         data,
         skip=definition.supplied_parameters,
-        choices=partial(_visible_instances, admin.admin_site, request),
+        choices=partial(visible_instances, admin.admin_site, request),
     )
     options = OptionsForm(data)
     if arguments.is_valid() and options.is_valid():
@@ -97,7 +97,7 @@ def respond(admin: ConsoleAdmin, request: HttpRequest) -> HttpResponse:
             options.add_error(None, str(error))
     context = {
         "title": _("Start %(name)s") % {"name": name},
-        "summary": _summary(definition),
+        "summary": summary_of(definition),
         "arguments": arguments,
         "options": options,
         "once": once.token(request),
@@ -108,19 +108,19 @@ def respond(admin: ConsoleAdmin, request: HttpRequest) -> HttpResponse:
 
 def _choice_context(admin: ConsoleAdmin, request: HttpRequest) -> dict[str, Any]:
     functions = [
-        (name, _summary(found), admin.url("start", name=name))
+        (name, summary_of(found), admin.url("start", name=name))
         for name, found in sorted(definitions.workflows.items())
         if found.step is None and may_start(admin, request, name)
     ]
     return {"title": _("Start a workflow"), "functions": functions}
 
 
-def _summary(definition: WorkflowDefinition) -> str:
+def summary_of(definition: WorkflowDefinition) -> str:
     """Returns the first paragraph of the function's docstring."""
     return inspect.cleandoc(definition.fn.__doc__ or "").partition("\n\n")[0]
 
 
-def _visible_instances(site: AdminSite, request: HttpRequest, model: type[Model]) -> QuerySet[Any]:
+def visible_instances(site: AdminSite, request: HttpRequest, model: type[Model]) -> QuerySet[Any]:
     """If a model's own admin hides an instance from the user, they cannot pass it either."""
     if site.is_registered(model):
         return site.get_model_admin(model).get_queryset(request)

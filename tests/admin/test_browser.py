@@ -1,6 +1,7 @@
 """The on-call story in Chromium, against a real worker and a strict content security policy."""
 
 import json
+import re
 from decimal import Decimal
 from uuid import uuid4
 
@@ -17,7 +18,7 @@ from project.models import Card, Order, Product
 from project.workflows import checkout
 from tests.support.admin import LIST, OVERVIEW, family, log, sale, url, waiter
 from tests.support.browser import browsing
-from tests.support.common import mark, result, wait_for_status, wait_until
+from tests.support.common import mark, marks, result, wait_for_status, wait_until
 from tests.support.lifecycle import held_open, plant, statuses, wait_for_lock
 from tests.support.programs import need
 
@@ -280,3 +281,34 @@ def test_every_page_fits_a_phone_and_obeys_the_policy(page):
         for address in addresses:
             assert page.goto(address).ok
             assert page.evaluate(TOO_WIDE) == [], address
+
+
+@dbos.step(name="console.remind")
+def remind(tick, word: str):
+    """Reminds the team."""
+    mark("reminded", word)
+
+
+def test_a_schedule_is_added_and_edited_and_then_fires(page):
+    page.goto("/admin/dbos_django/schedule/")
+    click(page, "Add a schedule")
+    click(page, "console.remind")
+    runs = page.locator("#dbos-next-runs li")
+    page.get_by_label("Name").fill("reminder")
+    page.get_by_label("word").fill("first")
+    page.get_by_label("Expression", exact=True).fill("0 9 29 2 *")
+    expect(runs).to_contain_text(["-02-29 09:00:00"] * 5)
+    click(page, "Save", "button")
+
+    click(page, "Change")
+    page.get_by_label("word").fill("second")
+    page.get_by_label("Runs", exact=True).select_option("every")
+    expect(page.get_by_label("Expression", exact=True)).to_be_hidden()
+    page.get_by_label("Unit").select_option("Seconds")
+    page.get_by_label("Every").fill("1")
+    expect(page.locator("[name=shown]")).to_have_value(re.compile("@every 1s"))
+    click(page, "Save", "button")
+    expect(page.locator("#dbos-facts")).to_contain_text("Every 1 second")
+    wait_until(lambda: marks("reminded"))
+    assert set(marks("reminded")) == {"second"}
+    dbos.schedules.delete("reminder")
