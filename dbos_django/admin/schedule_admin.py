@@ -27,6 +27,7 @@ from . import (
 from .action_admin import ActionAdmin, bulk_action, non_atomic, permission_check
 from .base import Summary
 from .schedule_actions import Backfill, Delete, Pause, ResetTiming, Resume, Trigger
+from .stored_values import named_arguments
 from .workflow_list import newest_first, visible_workflows
 
 _RUNS_SHOWN = 10
@@ -92,7 +93,7 @@ class ScheduleAdmin(ActionAdmin):
     def details(self, request: HttpRequest, obj: Any) -> dict[str, Any]:
         timing = obj.timing
         upcoming = schedule_words.runs(timing, _upcoming(obj, _RUNS_SHOWN), obj.now)
-        bounds = [(_("Not before"), timing.start), (_("Until"), timing.end)]
+        bounds = [(_("Start"), timing.start), (_("End"), timing.end)]
         more = [(word, schedule_words.moment(timing, at)) for word, at in bounds if at is not None]
         if obj.override:
             declared = schedule_words.in_full(timings.declared_timing(obj))
@@ -118,8 +119,11 @@ class ScheduleAdmin(ActionAdmin):
     def _arguments(self, request: HttpRequest, row: Schedule) -> list[str]:
         if row.inputs is None or not schedule_access.may_view_payloads(self.admin_site, request):
             return []
-        shown = payloads.preview_of(row.inputs, row.serialization, payloads.LONG)
-        return [format_html("<pre>{}</pre>", shown.text)]
+        skip = 1 + len(row.options.get("bound", ()))
+        shown = named_arguments(
+            row.workflow_name, row.inputs, row.serialization, payloads.LONG, skip
+        )
+        return [format_html("<b>{}</b> <code>{}</code>", name, value.text) for name, value in shown]
 
     def _latest_runs(self, request: HttpRequest, name: str) -> dict[str, Any]:
         """Finds the runs by id, since ids sort by tick and ``schedule_name`` has no index."""

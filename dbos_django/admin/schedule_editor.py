@@ -33,7 +33,7 @@ _RUNS_SHOWN = 5
 class ChangeButton:
     """This stands among the actions on a schedule's page, and leads to the form."""
 
-    label = gettext_lazy("Change")
+    name, label = "edit", gettext_lazy("Change")
 
 
 def add_view(admin: SelectionAdmin, request: HttpRequest) -> HttpResponse:
@@ -97,7 +97,12 @@ class Editor:
             return None
         definition = definitions.workflows.get(self.workflow)
         bound = len(row.options.get("bound", ())) if row else 0
-        if definition and schedule_access.tick_parameter(definition, bound):
+        if definition is None:
+            self.no_arguments = _(
+                "This process's code lacks the workflow, so they stay as they are."
+            )
+            return None
+        if schedule_access.tick_parameter(definition, bound):
             # The stored arguments may be unreadable, or no longer fit the signature.
             with suppress(WorkflowError, TypeError):
                 form = ArgumentsForm(

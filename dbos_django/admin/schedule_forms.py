@@ -44,7 +44,7 @@ class WallTimeField(forms.DateTimeField):
     Its value is naive, unless the text has an offset. Django's would be in the user's own zone.
     """
 
-    widget = DateTimeLocalInput({"step": "1"}, "%Y-%m-%dT%H:%M:%S")
+    widget = DateTimeLocalInput(format="%Y-%m-%dT%H:%M:%S")
     default_error_messages = {"invalid": _("Enter a date and a time, such as 2030-12-31 09:00.")}
 
     def to_python(self, value: Any) -> datetime | None:
@@ -108,8 +108,8 @@ class TimingForm(forms.Form):
     unit = forms.ChoiceField(required=False, label=_("Unit"), choices=list(_UNITS.items()))
     at = WallTimeField(required=False, label=_("Time"))
     timezone = forms.ChoiceField(label=_("Time zone"), help_text=_("All these times are in it."))
-    start = WallTimeField(required=False, label=_("Not before"), help_text=_("Optional."))
-    end = WallTimeField(required=False, label=_("Until"), help_text=_("Optional. Not included."))
+    start = WallTimeField(required=False, label=_("Start"), help_text=_("Optional."))
+    end = WallTimeField(required=False, label=_("End"), help_text=_("Optional. Not included."))
 
     def __init__(self, data: Any, current: Timing | None) -> None:
         initial = _values_of(current or Timing("", settings.TIME_ZONE))
@@ -117,6 +117,9 @@ class TimingForm(forms.Form):
         self._current = current
         zone: Any = self.fields["timezone"]
         zone.choices = [(name, name) for name in sorted({*_zones(), initial["timezone"]})]
+        for name in ("at", "start", "end"):
+            if initial[name] and initial[name].second:  # Otherwise nobody wants to type seconds.
+                self.fields[name].widget.attrs["step"] = "1"
         track_changes(self)
         #: What the user has changed, as options for ``dbos.schedules``. Validation fills it in.
         self.options: Data = {}

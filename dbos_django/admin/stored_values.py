@@ -51,21 +51,28 @@ def arguments_of(row: WorkflowStatus, limit: int) -> list[Argument]:
     column = payloads.truncated_column("inputs", _SPLIT_LIMIT // 8)
     if (stored := _inputs(row).values_list(column, flat=True).first()) is None:
         return []
+    return named_arguments(row.name, stored, row.serialization, limit)
+
+
+def named_arguments(
+    function: str | None, stored: str, serialization: str | None, limit: int, skip: int = 0
+) -> list[Argument]:
+    """Splits stored arguments. ``skip`` counts the first parameters that are not among them."""
     with suppress(SerializationError, ValueError, RecursionError):
-        text, format = unwrap(stored, row.serialization)
-        if (pairs := _split(row.name, parse(text))) is not None:
+        text, format = unwrap(stored, serialization)
+        if (pairs := _split(function, parse(text), skip)) is not None:
             return [
                 Argument(name, payloads.preview_of(_as_json(value), format, limit))
                 for name, value in pairs
             ]
-    return [Argument("", payloads.preview_of(stored, row.serialization, limit))]
+    return [Argument("", payloads.preview_of(stored, serialization, limit))]
 
 
 def _as_json(value: object) -> str:
     return json.dumps(value, ensure_ascii=False, separators=(",", ":"))
 
 
-def _split(name: str | None, envelope: object) -> list[tuple[str, object]] | None:
+def _split(name: str | None, envelope: object, skip: int) -> list[tuple[str, object]] | None:
     """Names the values in stored arguments, or returns None if they have another shape."""
     if not isinstance(envelope, dict) or envelope.keys() - {"positionalArgs", "namedArgs"}:
         return None
@@ -78,7 +85,7 @@ def _split(name: str | None, envelope: object) -> list[tuple[str, object]] | Non
         parameters = [*signatures.signature(found.fn).parameters.values()][
             found.supplied_parameters :
         ]
-    names = [p.name for p in parameters if p.kind <= p.POSITIONAL_OR_KEYWORD]
+    names = [p.name for p in parameters if p.kind <= p.POSITIONAL_OR_KEYWORD][skip:]
     pairs = list(zip(names, args, strict=False))
     rest = args[len(names) :]
     if variadic := next((p.name for p in parameters if p.kind == p.VAR_POSITIONAL), None):

@@ -90,7 +90,8 @@ def test_not_even_a_superuser_has_djangos_own_forms(world, admin_client):
         (Worker, "one"),
     ]:
         assert admin_client.post(url(id, model=model), {"paused": "on"}).status_code == 403
-        assert admin_client.post(url(None, "add", model), {"name": "x"}).status_code == 403
+        added = admin_client.post(url(None, "add", model), {"name": "x"})
+        assert added.status_code == (200 if model is Schedule else 403)  # Its own first page.
         if model not in (WorkflowStatus, Schedule):
             assert admin_client.post(url(id, "delete", model), {"post": "yes"}).status_code == 403
             form = {"action": "delete_selected", "_selected_action": id, "post": "yes"}

@@ -310,7 +310,7 @@ def test_a_removed_schedule_can_only_be_deleted(admin_client):
 
     assert (buttons("removed"), buttons("declared")) == (
         ["delete"],
-        ["trigger", "backfill", "pause"],
+        ["edit", "trigger", "backfill", "pause"],
     )
     assert "can start nothing" in text(admin_client.get(url("removed", "trigger", Schedule)))
     act(admin_client, "delete_selected", ["removed", "declared"], url(None, "changelist", Schedule))

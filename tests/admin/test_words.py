@@ -1,6 +1,7 @@
 """The words of the pages and of the actions are translated, and what is stored is not."""
 
 import re
+from zoneinfo import available_timezones
 
 import pytest
 from django.utils.translation.trans_real import DjangoTranslation
@@ -18,7 +19,7 @@ pytestmark = pytest.mark.django_db
 #: The words that come from the tests' own objects, and the symbols of units.
 DATA = """
     live failed delayed console waiter sale pay book Refused mail shipping default on off one
-    elsewhere UTC latest allow skip ms min
+    elsewhere UTC latest allow skip ms min SECRET
 """
 
 
@@ -49,6 +50,13 @@ def test_no_word_of_a_list_or_an_action_is_left_untranslated(admin_client):
     pages += [url(id, action, model) for model, id, action, _, _ in CHANGES]
     found = {page: words for page in pages if (words := untranslated(admin_client.get(page)))}
     assert found == {}
+
+
+def test_no_word_of_a_schedules_form_is_left_untranslated(admin_client):
+    fill_world()
+    zones = set(re.findall("[A-Za-z]+", " ".join(available_timezones())))
+    for name in ("on", "off"):
+        assert untranslated(admin_client.get(url(name, "edit", Schedule))) - zones == set()
 
 
 def test_no_word_of_a_workflows_or_a_functions_page_is_left_untranslated(admin_client):

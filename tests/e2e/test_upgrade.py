@@ -2,7 +2,7 @@
 
 import signal
 from collections import defaultdict
-from datetime import timedelta
+from datetime import UTC, timedelta
 from io import StringIO
 
 import pytest
@@ -14,7 +14,7 @@ from django.test import Client
 from django.urls import reverse
 
 import dbos_django as dbos
-from dbos_django.models import WorkflowStatus
+from dbos_django.models import Schedule, WorkflowStatus
 from tests.app.models import Account, Effect
 from tests.e2e.upgrade.releases import project_on, release, script, upgrade  # noqa: F401
 from tests.e2e.upgrade.values import ERRORS, VALUES, describe
@@ -115,6 +115,27 @@ def test_workflows_in_every_state_survive_the_upgrade(db_server, release, settin
         wait_for_the_end()
         check_the_results(site)
         check_the_schedules()
+
+
+def test_a_released_worker_leaves_an_overridden_schedule_to_todays(db_server, release):
+    with project_on(release) as site:
+        upgrade(site)
+        site.manage("migrate")
+        site.code = release
+        site.workers()
+        row = Schedule.objects.filter(name="declared")
+        wait_until(row.exists, "the schedule to be stored")
+        first = dbos.schedules.update("declared", every=1).next_run
+        wait_until(lambda: row.get().problem, "the old worker to meet the interval")
+        site.workers()
+        wait_until(lambda: len(row.get().declared_by) == 2, "it to store its declaration")
+        assert dbos.schedules.get("declared").next_run == first
+        upgrade(site)
+        site.workers(1, "--processes=1")
+        id = f"sched-declared-{first.astimezone(UTC):%Y-%m-%dT%H:%M:%SZ}"
+        wait_until(WorkflowStatus.objects.filter(pk=id).exists, "the tick that was owed")
+        assert dbos.schedules.get("declared").cron == "@every 1s"
+        site.forget_logs()
 
 
 @pytest.fixture

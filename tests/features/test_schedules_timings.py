@@ -9,6 +9,7 @@ from dbos_django import schedules, testing
 from dbos_django.features.schedules import declaring
 from dbos_django.models import Schedule
 from tests.features.test_schedules import DAY, HOUR, _a_known_time, at, jump, report  # noqa: F401
+from tests.support.commands import run
 from tests.support.common import marks
 
 pytestmark = pytest.mark.django_db
@@ -74,6 +75,15 @@ def test_a_new_timing_neither_repeats_a_tick_nor_catches_up():
     schedules.update("s", every=timedelta(minutes=20))
     testing.advance(timedelta(minutes=20))
     assert marks("tick") == ["01-01T01:00", "01-01T05:20"]
+
+
+def test_the_command_lists_each_timing():
+    assert run("schedules").out == "There are no schedules.\n"
+    schedules.create("s", report, every=HOUR, end=at("01-02T00:00"), args=("SECRET",))
+    line = " ".join(run("schedules").out.splitlines()[1].split())
+    assert line.endswith("@every 3600s UTC 2099-01-01 01:00:00 UTC until 2099-01-02 00:00:00 UTC")
+    listed = run("schedules --json")
+    assert (listed.data[0]["end"], "SECRET" in listed.out) == ("2099-01-02T00:00:00Z", False)
 
 
 def deploy(cron, **options):

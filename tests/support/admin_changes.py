@@ -23,6 +23,7 @@ CHANGES = [
     (Schedule, "off", "resume", "pause_schedule", {}),
     (Schedule, "on", "trigger", "trigger_schedule", {}),
     (Schedule, "on", "backfill", "backfill_schedule", PERIOD),
+    (Schedule, "off", "reset", "change_schedule", {}),
     (Schedule, "on", "delete", "delete_schedule", {}),
 ]
 
@@ -33,7 +34,8 @@ def fill_world():
     dbos.queues.update("shipping", concurrency=1), dbos.queues.pause("shipping")
     for name in ("on", "off"):
         dbos.schedules.create(name, dbos.named("elsewhere"), "0 6 * * *", args=("SECRET",))
-    dbos.schedules.pause("off")
+    Schedule.objects.filter(name="off").update(declaration="digest")
+    dbos.schedules.update("off", every=60), dbos.schedules.pause("off")
     Worker.objects.get_or_create(
         id="one", host="h", pid=1, workflow_names=[], concurrency=1, lease_ms=9999
     )

@@ -1,6 +1,15 @@
 """Holds the subcommands of ``manage.py workflows``. To add one, list it in ``SUBCOMMANDS``."""
 
-from . import check, fork_and_rewind, health, lifecycle, list_and_show, prune, start_and_send
+from . import (
+    check,
+    fork_and_rewind,
+    health,
+    lifecycle,
+    list_and_show,
+    prune,
+    schedules,
+    start_and_send,
+)
 from .base import Subcommand
 
 SUBCOMMANDS: list[Subcommand] = [
@@ -17,6 +26,7 @@ SUBCOMMANDS: list[Subcommand] = [
     lifecycle.Delete(),
     lifecycle.SetDelay(),
     lifecycle.SetAttributes(),
+    schedules.Schedules(),
     prune.Prune(),
     check.Check(),
     health.Health(),
