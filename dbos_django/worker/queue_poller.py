@@ -191,13 +191,14 @@ class QueuePoller(Service):
             self._unblock_at = now + _UNBLOCK_SECONDS
 
     def _break_deadlocks(self) -> None:
-        """The search grows with the number of wanted locks, so it gets 2% of the time at most."""
+        """The search grows with the number of wanted locks, so a slow one is made less often."""
         began = time.monotonic()
         self._deadlocks_at = began + _DEADLOCK_SECONDS  # In case it fails.
         if deadlocks.break_circles(self._db):
             self.nudge(urgent=True)
         else:
-            self._deadlocks_at = began + max(_DEADLOCK_SECONDS, (time.monotonic() - began) * 50)
+            # The time includes any stall of the machine, which must not put the next search off.
+            self._deadlocks_at += min((time.monotonic() - began) * 50, 4)
 
     def _look_by(self, moment: int) -> None:
         self._look_at = min(self._look_at, moment / 1000 + self._skew)
