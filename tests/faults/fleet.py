@@ -16,8 +16,9 @@ from .unruly import MAX_MEGABYTES, is_running
 
 THREADS, ASYNC_RUNS = 12, 20
 GRACE = 1
-#: Besides its pool an executor has its own loops, and a thread for each async step's ORM calls.
-MOST_THREADS = THREADS + 16 + 2 * ASYNC_RUNS
+#: Besides its pool an executor has its own loops, 8 threads for the calls of async bodies, and a
+#: thread for each async step's ORM calls.
+MOST_THREADS = THREADS + 16 + 8 + 2 * ASYNC_RUNS
 MOST_CONNECTIONS = THREADS + 24
 _ALARMS = (
     "The engine failed",
