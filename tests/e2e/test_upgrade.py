@@ -107,6 +107,9 @@ def test_workflows_in_every_state_survive_the_upgrade(db_server, release, settin
         upgrade(site)
         (site.directory / "bad deploy").unlink()
         (site.directory / "upgraded").touch()
+        with (site.directory / "deployed.py").open("a") as settings:
+            # This process shows the admin, and has the inbox too.
+            settings.write("INSTALLED_APPS.append('dbos_django.inbox')\n")
         site.manage("migrate")
         check_what_is_stored(site)
         check_the_pages()

@@ -43,6 +43,17 @@ def queries_asleep():
         return cursor.fetchone()[0]
 
 
+@pytest.fixture(autouse=True)
+def _end_leftover_queries(transactional_db):
+    """Postgres goes on with the query of a worker that a test has killed."""
+    yield
+    with connection.cursor() as cursor:
+        cursor.execute(
+            "SELECT pg_terminate_backend(pid, 5000) FROM pg_stat_activity "
+            "WHERE datname = current_database() AND wait_event = 'PgSleep'"
+        )
+
+
 @dbos.step
 def attentive():
     here, called = dbos.current(), []

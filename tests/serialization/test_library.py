@@ -125,7 +125,8 @@ def test_numpy_numbers_and_rest_framework_data():
 @pytest.mark.django_db
 def test_named_rows_keep_their_fields():
     Group.objects.create(name="staff")
-    row, local = copied([Group.objects.values_list("name", named=True)[0], namedtuple("P", "x")(1)])
+    stored = Group.objects.values_list("name", named=True).get(name="staff")
+    row, local = copied([stored, namedtuple("P", "x")(1)])
     assert (row.name, local.x) == ("staff", 1)
     assert copied(row).name == "staff"
 
