@@ -119,7 +119,8 @@ def test_gather_raises_the_same_failure_on_every_replay(run):
         await dbos.asleep(0.8)
         return before, seen
 
-    assert run(failing) == ("worse", "worse")
+    # The two fail within a moment of each other, so either may be first. The replay must agree.
+    assert run(failing) in [("worse", "worse"), ("bad", "bad")]
 
 
 def test_return_exceptions_cannot_swallow_a_suspension(db):
