@@ -9,7 +9,17 @@ from tests.support.common import WorkerProcess
 from tests.support.proxy import Proxy
 
 #: The quick set leaves these out: they start other programs, render pages or try many sequences.
-SLOW_PATHS = ("tests/admin/", "tests/e2e/", "tests/interop/", "tests/features/test_sequences.py")
+SLOW_PATHS = (
+    "tests/admin/",
+    "tests/contrib/",
+    "tests/e2e/",
+    "tests/inbox/",
+    "tests/interop/",
+    "tests/management/",
+    "tests/engine/test_async_programs.py",
+    "tests/features/test_sequences.py",
+    "tests/testing/",
+)
 
 
 def is_quick(test):
