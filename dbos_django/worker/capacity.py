@@ -58,7 +58,8 @@ class Places:
         elif not open_kinds or now < self._offered_whole_at + 0.05:
             # The other kind will probably have room in a moment, and one claim then serves both.
             return None
-        rooms[False] += min(async_streak, _MAX_AHEAD) if True in open_kinds else 0
+        if True in open_kinds:
+            rooms[False] += min(async_streak, _MAX_AHEAD)
         room = min(rooms[kind] for kind in open_kinds)
         return Capacity(room, self._names_of(open_kinds), open_kinds, is_whole)
 

@@ -57,7 +57,10 @@ class CheckpointWriter(BatchingWriter):
                 everybody, until = len(self._queue) + size, ended + self._quickest / 3
                 while len(self._queue) < everybody and time.monotonic() < until:
                     time.sleep(0.0001)
-        return 0 if self._queue else min(pause, _FILL_SECONDS) if self._resuming else pause
+        if self._queue:
+            return 0
+        # ``wake`` holds back while threads are resuming, so a write may be queued without one.
+        return min(pause, _FILL_SECONDS) if self._resuming else pause
 
     def save(self, writer: BatchWriter, row: Write, *, alone: bool) -> bool:
         ticket = _Ticket()

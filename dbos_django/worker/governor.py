@@ -45,7 +45,7 @@ class Governor:
         #: When a job last finished, and when one last finished or saved a checkpoint.
         self.finished_at = self.progressed_at = time.monotonic()
         #: For how long the processor has been busy while there was more to do.
-        self.saturated_seconds = 0.0
+        self._saturated_seconds = 0.0
         self._pool, self._checkpoints, self._max_memory = pool, checkpoints, max_memory
         self._wanted = 1.0
         self._floor = 1
@@ -73,7 +73,7 @@ class Governor:
         """A burst of light work is over before a new process would have paid for itself."""
         now = time.monotonic()
         computes = now < self._heavy_at + 1 or now > self.finished_at + 0.05
-        return self.saturated_seconds > (0.08 if computes else 0.3)
+        return self._saturated_seconds > (0.08 if computes else 0.3)
 
     @property
     def _ceiling(self) -> int:
@@ -86,14 +86,16 @@ class Governor:
     @property
     def _worth_having(self) -> int:
         """How many threads pay off even on a busy core."""
-        shares_commits = self._checkpoints.waiting * 2 > min(self._pool.load, self._pool.size)
-        return _TO_SHARE_COMMITS if shares_commits else _TO_OVERLAP
+        return _TO_SHARE_COMMITS if self._are_most(self._checkpoints.waiting) else _TO_OVERLAP
 
     @property
     def _competes_with_database(self) -> bool:
         """Whether most threads are making queries on a full machine, where the database may be."""
-        querying = pools[config().database].demand
-        return self._idle_cores < 0.4 and querying * 2 > min(self._pool.load, self._pool.size)
+        return self._idle_cores < 0.4 and self._are_most(pools[config().database].demand)
+
+    def _are_most(self, threads: int) -> bool:
+        """Whether that many threads are more than half of those that have a job."""
+        return threads * 2 > min(self._pool.load, self._pool.size)
 
     def apply(self) -> None:
         self._pool.resize(min(int(self._wanted) + len(self.waiting), self._ceiling))
@@ -104,7 +106,7 @@ class Governor:
         if step_seconds > _HEAVY_SECONDS:
             # A second thread computes while the first commits. Long jobs gain nothing by that.
             self._heavy_at, self._floor = now, 2 if step_seconds < 1 else 1
-            if self.saturated_seconds:
+            if self._saturated_seconds:
                 self._wanted = max(self._wanted - 1, self._floor)
                 self.apply()
         elif self._pool.load + 1 >= self._wanted and self._wanted < self._worth_having:
@@ -116,7 +118,7 @@ class Governor:
         """Watches the process for a moment, while there is more work than it has taken."""
         began, used = time.monotonic(), time.process_time()
         # Each sample takes the GIL from a step, so a process that is known to compute has fewer.
-        computes = self.saturated_seconds > 0.3 and began < self._heavy_at + 1
+        computes = self._saturated_seconds > 0.3 and began < self._heavy_at + 1
         time.sleep(pause := _SAMPLE_SECONDS * (4 if computes else 1))
         now = self._needed_at = time.monotonic()
         # On a crowded machine a computing process gets only part of a core. It still shows, because
@@ -126,7 +128,7 @@ class Governor:
         self._use += ((time.process_time() - used) / (now - began) - self._use) / 3
         self._idle_cores += (machine.idle_cores() - self._idle_cores) / 6
         is_busy = lag > 0.004 or self._use > (_BUSY / 2 if self._competes_with_database else _BUSY)
-        self.saturated_seconds = self.saturated_seconds + now - began if is_busy else 0
+        self._saturated_seconds = self._saturated_seconds + now - began if is_busy else 0
         is_full = self._pool.load >= 0.75 * self._pool.size
         if is_full and not is_busy:
             self._grow(now)
@@ -139,7 +141,7 @@ class Governor:
 
     def rest(self) -> None:
         """Is called instead of ``sample`` while no work is waiting."""
-        self.saturated_seconds = 0
+        self._saturated_seconds = 0
         self._use *= 0.9
         if time.monotonic() > self._needed_at + 1:
             working = self._pool.load - len(self.waiting)
@@ -168,7 +170,7 @@ class Governor:
             computes = now < self._heavy_at + 10
             self._set(now, self._wanted + 1 if computes else self._wanted * factor)
             return
-        if self._worth_having == _TO_SHARE_COMMITS:
+        if self._are_most(self._checkpoints.waiting):
             return  # The threads are waiting for commits, and ``job_finished`` adds more.
         # A step may download first and compute afterwards. Until steps are seen to end without
         # computing, growth is slow.
