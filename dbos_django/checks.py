@@ -11,7 +11,7 @@ from django.core.checks import CheckMessage, Error
 from django.db import connections, router
 from django.utils.module_loading import import_string
 
-from .conf import KEYS, config
+from .conf import KEYS, SCHEMA_NAME_RULE, config, is_schema_name
 from .engine import definitions
 from .errors import SerializationError
 from .serialization.formats import custom_serializer
@@ -45,6 +45,7 @@ _RULES: dict[str, tuple[Callable[[Any], bool], str]] = {
         lambda v: v is None or (isinstance(v, str) and v.startswith(("http://", "https://"))),
         'an address such as "https://example.com", or None',
     ),
+    "INTEROP_SCHEMA": (is_schema_name, SCHEMA_NAME_RULE),
 }
 
 

@@ -1,5 +1,6 @@
 """Reads the ``DBOS`` setting and fills in its defaults."""
 
+import re
 from collections.abc import Sequence
 from dataclasses import dataclass, fields
 from datetime import timedelta
@@ -25,6 +26,7 @@ class Config:
     serializer: str | None = None
     context: Sequence[str] = ()
     site_url: str | None = None
+    interop_schema: str = "dbos"
 
     @property
     def lease_ms(self) -> int:
@@ -32,6 +34,20 @@ class Config:
 
 
 KEYS = tuple(field.name.upper() for field in fields(Config))
+
+SCHEMA_NAME_RULE = (
+    "up to 63 bytes of letters, digits, underscores, hyphens, dots and spaces, and not one of "
+    "Postgres's own names (public, information_schema, pg_...)"
+)
+
+
+def is_schema_name(value: object) -> bool:
+    """Whether the value can name a schema. DBOS's clients put it into SQL without escaping it."""
+    return (
+        isinstance(value, str)
+        and re.fullmatch(r"(?!pg_|public$|information_schema$)\w[\w .-]*", value) is not None
+        and len(value.encode()) <= 63
+    )
 
 
 @cache

@@ -56,6 +56,7 @@ class ShopOnlyRouter:
 
 GOOD = {
     "SITE_URL": "https://example.com",
+    "INTEROP_SCHEMA": "django-side",
     "DATABASE": "default",
     "LISTEN_DATABASE": "default",
     "APP_VERSION": "v1",
@@ -68,6 +69,7 @@ GOOD = {
 }
 BAD = {
     "SITE_URL": ["example.com", 3],
+    "INTEROP_SCHEMA": ["public", "a'b", None],
     "DATABASE": ["missing", None, ["default"]],
     "LISTEN_DATABASE": ["missing", 1],
     "APP_VERSION": ["", 2],

@@ -1,8 +1,9 @@
-"""Creates, refreshes and drops the ``dbos`` schema, which stock DBOS clients use.
+"""Creates, refreshes and drops the schema that stock DBOS clients use.
 
 The schema's SQL is in ``sql/``. It does not restate the engine's rules: a client's cancel, resume
 and delete call the engine's own database functions. The scripts refer to those, and to other pieces
-of the engine's SQL, by placeholders such as ``{{cancel}}``.
+of the engine's SQL, by placeholders such as ``{{cancel}}``. They call the schema ``dbos``, and that
+word is replaced by its real name.
 """
 
 import re
@@ -10,7 +11,6 @@ from collections.abc import Callable
 from importlib.resources import files
 from typing import Any
 
-from django.core.management.base import CommandError
 from django.db import connections, router
 from django.db.backends.base.base import BaseDatabaseWrapper
 from django.db.backends.base.schema import BaseDatabaseSchemaEditor
@@ -23,6 +23,7 @@ from ..features.fork.restart_points import KEEPS_JOURNAL, first_compensated_step
 from ..features.lifecycle import cancelling, deleting, resuming
 from ..features.lifecycle.targets import MAY_MOVE
 from ..status import UNDO_WORKFLOW
+from . import placement
 
 #: What each placeholder in the scripts stands for.
 ENGINE_SQL = {
@@ -38,32 +39,31 @@ ENGINE_SQL = {
     "undo_workflow": f"'{UNDO_WORKFLOW}'",
 }
 
-_OBJECTS_IN_SCHEMA = """
-    SELECT relname FROM pg_class WHERE relnamespace = to_regnamespace('dbos')
-    UNION SELECT proname FROM pg_proc WHERE pronamespace = to_regnamespace('dbos')
-    ORDER BY 1 LIMIT 3
-"""
-
 _INSTALLED = """
-    SELECT proname, prosrc, oid::regprocedure::text FROM pg_proc
-    WHERE pronamespace = to_regnamespace('dbos')
+    SELECT proname, prosrc, pg_get_function_identity_arguments(oid) FROM pg_proc
+    WHERE pronamespace = quote_ident(%s)::regnamespace
 """
 
 _SCRIPTS = ("arrivals", "management", "forks", "functions")
 
 # In the scripts, only a new statement or its comment starts a line with one of these words.
 _STATEMENT_START = re.compile(r"^(?=CREATE |ALTER |DROP |-- )", re.MULTILINE)
-_FUNCTION = re.compile(r"FUNCTION dbos\.(\w+)\(.*?\$\$(.*)\$\$", re.DOTALL)
+_FUNCTION = re.compile(r"FUNCTION [^(]+\.(\w+)\(.*?\$\$(.*)\$\$", re.DOTALL)
+# Strings and comments are matched only so that the word is left alone inside them.
+_SCHEMA_WORD = re.compile(r"('[^']*'|--.*)|\bdbos\b")
 
 
-def _script(name: str) -> str:
+def _script(name: str, schema: str) -> str:
+    quoted = placement.quoted(schema)
     text = (files(__package__) / "sql" / f"{name}.sql").read_text()
-    return re.sub(r"\{\{(\w+)\}\}", lambda found: ENGINE_SQL[found[1]], text)
+    text = _SCHEMA_WORD.sub(lambda found: found[1] or quoted, text)
+    values = ENGINE_SQL | {"namespace": f"'{quoted}'::regnamespace"}
+    return re.sub(r"\{\{(\w+)\}\}", lambda found: values[found[1]], text)
 
 
-def _functions() -> list[str]:
+def _functions(schema: str) -> list[str]:
     """Returns a CREATE OR REPLACE for every function, except the one that the views use."""
-    scripts = map(_script, (*_SCRIPTS, "guards", "fork_journals"))
+    scripts = (_script(name, schema) for name in (*_SCRIPTS, "guards", "fork_journals"))
     statements = _STATEMENT_START.split("".join(scripts))
     return [
         sql.replace("CREATE", "CREATE OR REPLACE", 1)
@@ -72,13 +72,29 @@ def _functions() -> list[str]:
     ]
 
 
-def _install(editor: BaseDatabaseSchemaEditor, *scripts: str) -> None:
+def _install(editor: BaseDatabaseSchemaEditor, schema: str, *scripts: str) -> None:
     # Migrations install the current functions, which may use columns that a later one adds.
     editor.execute("SET LOCAL check_function_bodies = off", None)
     # Replacing a function resets its search path, so the privileges script always runs last.
-    for sql in (*scripts, _script("privileges")):
+    for sql in (*scripts, _script("privileges", schema)):
         editor.execute(sql, None)
     editor.execute("SET LOCAL check_function_bodies = DEFAULT", None)
+    if not editor.collect_sql:
+        placement.move_to_end_of_search_path(editor.connection, schema)
+
+
+def _current_name(editor: BaseDatabaseSchemaEditor) -> str:
+    """Returns the schema's name. Under ``sqlmigrate`` the schema may not exist yet."""
+    return placement.installed(editor.connection) or placement.wanted()
+
+
+def _extend(editor: BaseDatabaseSchemaEditor, script: str) -> None:
+    schema = _current_name(editor)
+    _install(editor, schema, _script("lock", schema), _script(script, schema))
+
+
+def _run(editor: BaseDatabaseSchemaEditor, script: str) -> None:
+    editor.execute(_script(script, _current_name(editor)), None)
 
 
 def create(editor: BaseDatabaseSchemaEditor) -> None:
@@ -94,26 +110,39 @@ def drop(editor: BaseDatabaseSchemaEditor) -> None:
     CreateSchema.backwards(editor)
 
 
-def refresh(using: str, **kwargs: Any) -> None:
-    """After each ``migrate``, replaces the functions if any of them has changed."""
+def prepare(using: str, **kwargs: Any) -> None:
+    """Before each ``migrate``, makes sure that new tables will not be created among the views."""
     connection = connections[using]
-    if not _has_engine(connection):
+    if _has_engine(connection) and (schema := placement.installed(connection)):
+        placement.move_to_end_of_search_path(connection, schema)
+
+
+def refresh(using: str, **kwargs: Any) -> None:
+    """After each ``migrate``, brings the schema's name and functions up to date."""
+    connection = connections[using]
+    if not _has_engine(connection) or (old := placement.installed(connection)) is None:
         return
     with connection.cursor() as cursor:
-        cursor.execute(_INSTALLED)
+        cursor.execute(_INSTALLED, [old])
         installed = cursor.fetchall()
-    definitions = _functions()
+    schema = placement.wanted()
+    definitions = _functions(schema)
     wanted = {found[1]: found[2] for sql in definitions if (found := _FUNCTION.search(sql))}
     bodies = {(name, body) for name, body, _ in installed}
-    if not installed or wanted.items() <= bodies or not _is_migrated(connection):
+    if (old == schema and wanted.items() <= bodies) or not _is_migrated(connection):
         return
+    quoted = placement.quoted(schema)
     unused = [
-        f"DROP FUNCTION {signature}"
-        for name, _, signature in installed
+        f"DROP FUNCTION {quoted}.{placement.quoted(name)}({parameters})"
+        for name, _, parameters in installed
         if name.startswith("_") and name not in wanted
     ]
     with connection.schema_editor() as editor:
-        _install(editor, *definitions, *unused)
+        if old != schema:
+            # A rename keeps clients' grants, and the project's own views of these views.
+            placement.check_can_rename(connection, old, schema)
+            editor.execute(f"ALTER SCHEMA {placement.quoted(old)} RENAME TO {quoted}", None)
+        _install(editor, schema, *definitions, *unused)
 
 
 def _is_migrated(connection: BaseDatabaseWrapper) -> bool:
@@ -121,17 +150,6 @@ def _is_migrated(connection: BaseDatabaseWrapper) -> bool:
     executor = MigrationExecutor(connection)
     leaves = executor.loader.graph.leaf_nodes
     return not executor.migration_plan([*leaves("dbos_django"), *leaves("dbos_interop")])
-
-
-def _check_schema_is_unused(editor: BaseDatabaseSchemaEditor) -> None:
-    with editor.connection.cursor() as cursor:
-        cursor.execute(_OBJECTS_IN_SCHEMA)
-        if found := [name for (name,) in cursor]:
-            raise CommandError(
-                f"The database already has a schema named dbos, in use ({', '.join(found)}), "
-                "probably by DBOS itself. Nothing was changed. Rename that schema, or take "
-                "dbos_django.interop out of INSTALLED_APPS."
-            )
 
 
 class _SchemaOperation(Operation):
@@ -156,17 +174,18 @@ class CreateSchema(_SchemaOperation):
     """Creates the views, and the triggers that carry out clients' writes."""
 
     def describe(self) -> str:
-        return "Create the dbos schema for stock DBOS clients"
+        return "Create the schema for stock DBOS clients"
 
     @staticmethod
     def forwards(editor: BaseDatabaseSchemaEditor) -> None:
+        schema = placement.wanted()
         if not editor.collect_sql:
-            _check_schema_is_unused(editor)
-        _install(editor, _script("views"), *map(_script, _SCRIPTS))
+            placement.check_is_unused(editor.connection, schema)
+        _install(editor, schema, *(_script(name, schema) for name in ("views", *_SCRIPTS)))
 
     @staticmethod
     def backwards(editor: BaseDatabaseSchemaEditor) -> None:
-        editor.execute(_script("drop"), None)
+        _run(editor, "drop")
 
 
 class AddGuards(_SchemaOperation):
@@ -177,11 +196,11 @@ class AddGuards(_SchemaOperation):
 
     @staticmethod
     def forwards(editor: BaseDatabaseSchemaEditor) -> None:
-        _install(editor, _script("lock"), _script("guards"))
+        _extend(editor, "guards")
 
     @staticmethod
     def backwards(editor: BaseDatabaseSchemaEditor) -> None:
-        editor.execute(_script("drop_guards"), None)
+        _run(editor, "drop_guards")
 
 
 class CopyJournals(_SchemaOperation):
@@ -192,11 +211,11 @@ class CopyJournals(_SchemaOperation):
 
     @staticmethod
     def forwards(editor: BaseDatabaseSchemaEditor) -> None:
-        _install(editor, _script("lock"), _script("fork_journals"))
+        _extend(editor, "fork_journals")
 
     @staticmethod
     def backwards(editor: BaseDatabaseSchemaEditor) -> None:
-        editor.execute("DROP FUNCTION dbos._copy_journals() CASCADE", None)
+        _run(editor, "drop_fork_journals")
 
 
 def _has_engine(connection: BaseDatabaseWrapper) -> bool:

@@ -1,12 +1,14 @@
 """Installing and removing the interop app."""
 
 import pytest
-from dbos import run_dbos_database_migrations
+from dbos import DBOSPortableJSONSerializer, run_dbos_database_migrations
 from django.core.management import CommandError, call_command
-from django.db import InternalError
+from django.db import InternalError, connection
 
+from dbos_django import testing
+from dbos_django.checks import check_settings
 from dbos_django.interop import schema
-from tests.support.interop import add, database_url, sql
+from tests.support.interop import add, connect, database_url, enqueue, sql  # noqa: F401
 
 pytestmark = pytest.mark.django_db(transaction=True)
 
@@ -105,3 +107,96 @@ def test_functions_may_name_later_columns_and_migrate_replaces_any_of_them(monke
         assert sql("SELECT to_regproc('dbos._cancel')") == [(None,)]
     finally:
         migrate("zero")
+
+
+def schema_contents(name):
+    return sql(
+        """
+        SELECT oid, xmin::text FROM pg_class WHERE relnamespace = %s::regnamespace
+        UNION ALL SELECT oid, xmin::text FROM pg_proc WHERE pronamespace = %s::regnamespace
+        ORDER BY 1
+        """,
+        name,
+        name,
+    )
+
+
+def use_client(connect, name, id):
+    client = connect(dbos_system_schema=name, serializer=DBOSPortableJSONSerializer())
+    handle = enqueue(client, "interop.listen", workflow_id=id)
+    client.send(id, "hello", "in")
+    testing.drain()
+    assert handle.get_result() == ["hello"]
+    client.delete_workflow(client.fork_workflow(id, 2).workflow_id)
+
+
+def test_the_views_can_sit_beside_a_real_dbos_schema(settings, connect):
+    run_dbos_database_migrations(database_url())
+    try:
+        before, theirs = catalog(), schema_contents("dbos")
+        settings.DBOS = {"INTEROP_SCHEMA": "Django-Side"}
+        migrate()
+        use_client(connect, "Django-Side", "beside")
+
+        settings.DBOS = {}
+        with pytest.raises(CommandError, match="stay in the schema Django-Side.*already exists"):
+            migrate()
+        migrate("zero")
+        assert (catalog(), schema_contents("dbos")) == (before, theirs)
+        assert sql("SELECT count(*) FROM dbos.workflow_status") == [(0,)]
+    finally:
+        sql("DROP SCHEMA dbos CASCADE")
+
+
+def test_a_changed_setting_renames_the_schema(settings, connect):
+    migrate("0001")
+    try:
+        sql("GRANT SELECT ON dbos.streams TO PUBLIC")
+        sql("CREATE TABLE dbos.own ()")
+        settings.DBOS = {"INTEROP_SCHEMA": "select"}
+        with pytest.raises(CommandError, match=r"other tables would move with them \(own\)"):
+            migrate()
+        sql("DROP TABLE dbos.own")
+        for name in ("select", "d.é 1"):
+            settings.DBOS = {"INTEROP_SCHEMA": name}
+            migrate()
+            assert sql(f"""SELECT "{name}".enqueue_workflow('a', 'b', workflow_id => '{name}')""")
+            assert sql(
+                f"""SELECT has_table_privilege('public', '"{name}".streams', 'SELECT')"""
+            ) == [(True,)]
+        assert sql("SELECT to_regnamespace('dbos')") == [(None,)]
+        settings.DBOS = {}
+        migrate()
+        use_client(connect, "dbos", "back")
+    finally:
+        migrate("zero")
+
+
+@pytest.mark.parametrize("name", ["", None, "public", "pg_x", 'a"b', "a$$b", "é" * 32, "a\n"])
+def test_a_bad_name_is_refused(settings, name):
+    settings.DBOS = {"INTEROP_SCHEMA": name}
+    assert [problem.id for problem in check_settings()] == ["dbos_django.E002"]
+    with pytest.raises(CommandError, match="It must be up to 63 bytes"):
+        schema.placement.wanted()
+
+
+def test_a_role_with_the_schemas_name_keeps_its_default_schema(settings):
+    [(role,)] = sql("SELECT current_user")
+    reset = f'ALTER ROLE CURRENT_USER IN DATABASE "{connection.settings_dict["NAME"]}" RESET ALL'
+    settings.DBOS = {"INTEROP_SCHEMA": role}
+    sql("CREATE TABLE streams AS SELECT 'own' AS whose")
+    try:
+        migrate()
+        assert sql("SELECT current_schema, whose FROM streams") == [("public", "own")]
+        connection.close()
+        assert sql("SELECT current_schema, whose FROM streams") == [("public", "own")]
+
+        # This is how version 0.1.0 left the role.
+        sql(f'{reset}; SET search_path = "$user", public')
+        assert sql("SELECT current_schema") == [(role,)]
+        schema.prepare("default")
+        assert sql("SELECT current_schema") == [("public",)]
+    finally:
+        migrate("zero")
+        sql(f"DROP TABLE streams; {reset}")
+        connection.close()

@@ -12,7 +12,7 @@ DO $$
 BEGIN
     EXECUTE (
         SELECT 'DROP FUNCTION ' || string_agg(oid::regprocedure::text, ', ') FROM pg_proc
-        WHERE pronamespace = 'dbos'::regnamespace AND (
+        WHERE pronamespace = {{namespace}} AND (
             starts_with(proname, '_')
             OR proname IN ('client_format', 'enqueue_workflow', 'send_message')
         )

@@ -9,7 +9,7 @@ DECLARE
 BEGIN
     FOR f IN
         SELECT oid::regprocedure AS signature, proname, prorettype FROM pg_proc
-        WHERE pronamespace = 'dbos'::regnamespace AND proname <> 'client_format'
+        WHERE pronamespace = {{namespace}} AND proname <> 'client_format'
     LOOP
         EXECUTE format(
             'ALTER FUNCTION %s SECURITY %s SET search_path = pg_catalog, %s, pg_temp',

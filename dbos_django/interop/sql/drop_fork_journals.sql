@@ -1,0 +1,1 @@
+DROP FUNCTION dbos._copy_journals() CASCADE;
