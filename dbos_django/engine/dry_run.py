@@ -9,10 +9,10 @@ from django.db import connections
 
 from ..db.ownership import BatchWriter, Write
 from . import definitions, guards
-from .checkpoints import History
 from .claim import Claim
 from .durable_call import drive
 from .event_loop import WorkflowLoop
+from .histories import History
 from .host import RunHost
 from .run import WorkflowRun
 from .run_results import RunResult

@@ -8,7 +8,7 @@ import asyncio
 from contextlib import AbstractAsyncContextManager, nullcontext
 
 from ..db.statements import Database, Row, Statement, each
-from . import checkpoints, error_results, journal
+from . import error_results, histories, journal
 from .durable_call import DurableCall
 from .outcomes import Outcomes
 from .run import WorkflowRun
@@ -40,7 +40,7 @@ _PAGE = Statement(
         CASE WHEN size <= {_TINY_BYTES} THEN output WHEN output IS NOT NULL THEN '' END,
         CASE WHEN size <= {_TINY_BYTES} THEN error WHEN error IS NOT NULL THEN '' END,
         serialization, child_workflow_id, NULL, NULL, NULL, fingerprint, superseded, size
-    FROM dbos_operation_outputs, LATERAL (SELECT {checkpoints.OUTCOME_BYTES} AS size) measured
+    FROM dbos_operation_outputs, LATERAL (SELECT {histories.OUTCOME_BYTES} AS size) measured
     WHERE workflow_uuid = %(id)s::text AND function_id > %(after)s::int
     ORDER BY function_id LIMIT {_PAGE_ROWS}
     """,
@@ -48,7 +48,7 @@ _PAGE = Statement(
 
 _UNFINISHED = Statement(
     "read_unfinished",
-    f"({checkpoints.unfinished_of('%(id)s::text')}) UNION ALL ({journal.rows_of('%(id)s::text')})",
+    f"({histories.unfinished_of('%(id)s::text')}) UNION ALL ({journal.rows_of('%(id)s::text')})",
 )
 _CHECK_OWNED = Statement("check_owned", f"SELECT true WHERE {_IS_OWNED}")
 
@@ -75,7 +75,7 @@ async def read_left_out(run: WorkflowRun) -> None:
 
 async def _list_checkpoints(call: DurableCall) -> None:
     """Reads a history without its outcomes, which the replay reads as it reaches them."""
-    run, history = call.body, checkpoints.History()
+    run, history = call.body, histories.History()
     sizes: dict[int, int] = {}
     after: int | None = -1
     while after is not None:

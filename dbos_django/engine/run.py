@@ -10,11 +10,11 @@ from ..db.ownership import LatestCheckpoints, Write
 from ..db.wake_events import WakeEvent
 from ..status import StepName
 from . import definitions, forced_unwind
-from .checkpoints import History
 from .claim import Claim
 from .definitions import WorkflowDefinition
 from .failure_log import FailureLog
 from .fingerprints import SwapDetector
+from .histories import History
 from .host import RunHost
 from .outcomes import Outcome, Outcomes
 from .pending_calls import AsyncBody, Scheduler

@@ -12,10 +12,10 @@ from ..serialization import instances
 from ..serialization.references import ModelReference
 from ..status import EXCLUSIVE_QUEUE
 from . import (
-    checkpoints,
     error_results,
     forced_unwind,
     frames,
+    histories,
     large_reads,
     references,
     releases,
@@ -181,7 +181,7 @@ async def _block_or_fail(run: WorkflowRun, bug: Failed) -> RunResult:
     # The error of a queued step or an item goes to the call, whose workflow then decides.
     if not compensates and run.claim.has_parent and run.claim.call_id is None:
         lookup = BodyTransaction(
-            run, partial(checkpoints.ancestor_compensates, id=run.id), single=True, repeatable=True
+            run, partial(histories.ancestor_compensates, id=run.id), single=True, repeatable=True
         )
         try:
             compensates = await outside_body(DurableCall.for_engine(run), lookup.commit)

@@ -19,8 +19,8 @@ from ..db.planner import FEW, force_indexes
 from ..db.statements import CALL_STATE, LIVE, STATUS_NO_INDEX, Database, Statement
 from ..db.transactions import Transaction
 from ..engine import definitions
-from ..engine.checkpoints import UnfinishedStep
 from ..engine.durable_call import DurableCall
+from ..engine.histories import UnfinishedStep
 from ..engine.outcomes import Outcomes
 from ..engine.run_results import ContinuedAsNew, Interrupt
 from ..engine.run_transactions import commit_with_checkpoints

@@ -10,7 +10,7 @@ from asgiref.sync import markcoroutinefunction
 from .. import arguments
 from ..arguments import Id, When
 from ..db.statements import Database
-from ..engine import checkpoints, operations
+from ..engine import histories, operations
 from ..engine.durable_call import DurableCall, Work, async_method, drive, sync_method
 from ..engine.outcomes import Outcome
 from ..errors import InvalidArgument
@@ -104,7 +104,7 @@ class Handle(arguments.Reference, Generic[R_co]):
         page = arguments.page(limit, offset)
 
         def work(db: Database) -> list[list[Any]]:
-            if not (rows := checkpoints.steps(db, self.id, page)):
+            if not (rows := histories.steps(db, self.id, page)):
                 results.read_status(db, self.id)  # Raises if the workflow does not exist.
             return rows
 

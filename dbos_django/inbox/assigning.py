@@ -23,8 +23,8 @@ from ..arguments import Duration, When
 from ..db import ownership
 from ..db.statements import Database, Statement
 from ..engine import error_results, operations
-from ..engine.checkpoints import UnfinishedStep
 from ..engine.durable_call import DurableCall, async_form, sync_form
+from ..engine.histories import UnfinishedStep
 from ..engine.operations import NO_DEFAULT, or_default
 from ..engine.outcomes import Outcome, Outcomes
 from ..engine.run_results import Interrupt, WaitCondition

@@ -6,9 +6,9 @@ from typing import Any, NamedTuple
 from .. import errors
 from ..db.statements import Database
 from ..db.transactions import Transaction
-from ..engine import checkpoints, definitions
-from ..engine.checkpoints import History, UnfinishedStep
+from ..engine import definitions, histories
 from ..engine.dry_run import replay
+from ..engine.histories import History, UnfinishedStep
 from ..engine.journal import Entry
 from ..engine.outcomes import Outcome
 from ..engine.run_results import RunResult
@@ -37,9 +37,9 @@ def read(ids: list[str]) -> list[Recording]:
 
     def work(db: Database) -> list[Recording]:
         rows = all_workflows().filter(pk__in=ids)
-        inputs, histories = stored_inputs(ids), checkpoints.read(db, ids)
+        inputs, recorded = stored_inputs(ids), histories.read(db, ids)
         return [
-            Recording(id, name or "", status or "", inputs.get(id), format, histories[id])
+            Recording(id, name or "", status or "", inputs.get(id), format, recorded[id])
             for id, name, status, format in rows.values_list(
                 "pk", "name", "status", "serialization"
             )

@@ -18,7 +18,7 @@ from ..background import start_thread
 from ..db.django_connection import DjangoConnection, atomic_like_test_case, in_transaction
 from ..db.ownership import BatchWriter, NotWritten, Write
 from ..db.transactions import is_broken, run_hooks, take_hooks
-from ..engine import checkpoints, definitions, guards
+from ..engine import definitions, guards, histories
 from ..engine.claim import Claim
 from ..engine.code_digest import code_digest
 from ..engine.durable_call import drive
@@ -58,9 +58,7 @@ class InlineHost(RunHost):
 
     def run(self, claim: Claim) -> None:
         """Runs a claimed workflow and saves the run's result."""
-        history = (
-            checkpoints.read_small(self.db, [claim.id])[claim.id] if claim.has_history else None
-        )
+        history = histories.read_small(self.db, [claim.id])[claim.id] if claim.has_history else None
         run = WorkflowRun(self, claim, definitions.workflows[claim.name], history)
         if claim.crashes:
             run.result = check_recovery_limit(run, is_alone=True)

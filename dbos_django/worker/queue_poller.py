@@ -14,7 +14,7 @@ from ..conf import config
 from ..db import notifications
 from ..db.notifications import notifier
 from ..db.worker_connection import WorkerConnection
-from ..engine import checkpoints, definitions
+from ..engine import definitions, histories
 from ..features import compensation, deadlocks
 from ..features.blocking import requeue_blocked
 from ..features.maps import pacing
@@ -230,11 +230,11 @@ class QueuePoller(Service):
             try:
                 result = queue.claimer.claim(self._db, queue.backlog, capacity.names, room, here)
                 replayed = [claim.id for claim in result.claims if claim.has_history]
-                histories = checkpoints.read_small(self._db, replayed) if replayed else {}
+                small = histories.read_small(self._db, replayed) if replayed else {}
             except BaseException:
                 self._audit_at = 0  # The claim may have committed.
                 raise
-            pool.accept(result.claims, histories, limited=any(limits.values()))
+            pool.accept(result.claims, small, limited=any(limits.values()))
             are_async = all(definitions.workflows[claim.name].is_async for claim in result.claims)
             queue.async_streak = queue.async_streak + len(result.claims) if are_async else 0
             queue.held_back = result.at_limit or result.retry_at is not None

@@ -15,10 +15,10 @@ from ..conf import config
 from ..db.ownership import BatchWriter, Write
 from ..engine import abandoned, definitions, releases
 from ..engine.attempts import Attempt
-from ..engine.checkpoints import History
 from ..engine.claim import Claim, Claimant
 from ..engine.definitions import StepDefinition
 from ..engine.durable_call import drive
+from ..engine.histories import History
 from ..engine.host import RunHost
 from ..engine.run import WorkflowRun
 from ..engine.run_results import Released, RunResult, Suspended

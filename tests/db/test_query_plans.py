@@ -12,7 +12,7 @@ from dbos_django.db.django_connection import DjangoConnection
 from dbos_django.db.ownership import LatestCheckpoints
 from dbos_django.db.statements import Statement
 from dbos_django.db.worker_connection import WorkerConnection
-from dbos_django.engine import checkpoints, draft_writes, drafts, wakeups
+from dbos_django.engine import checkpoints, draft_writes, drafts, histories, wakeups
 from dbos_django.engine.claim import Claimant
 from dbos_django.engine.outcomes import Outcome
 from dbos_django.engine.run_results import ContinuedAsNew, Succeeded, Suspended, WaitCondition
@@ -113,9 +113,9 @@ def life_cycle(db):
         step = checkpoints.checkpoint(1, "step", Outcome.of(1), 0, 0, None)
         checkpoints.write_steps(db, [first | step, second | step])
         checkpoints.commit_with_checkpoints(db, id, first["owner"], [1], [step | {"step": 2}])
-        checkpoints.read(db, [id])
-        checkpoints.read_small(db, [id])
-        checkpoints.steps(db, id, slice(0, None))
+        histories.read(db, [id])
+        histories.read_small(db, [id])
+        histories.steps(db, id, slice(0, None))
         events._save_event(db, publishing.Publisher(id, 3), "k", dump(1))
         events._read_event(db, id, "k")
         writing._insert_value(db, publishing.Publisher(id, 4), "k", dump(1))

@@ -10,7 +10,7 @@ import pytest
 import dbos_django as dbos
 from dbos_django import testing
 from dbos_django.db.django_connection import DjangoConnection
-from dbos_django.engine import checkpoints, large_reads
+from dbos_django.engine import histories, large_reads
 from dbos_django.engine.claim import SMALL_BYTES, Claimant
 from dbos_django.features.queues import claims
 from dbos_django.models import WorkflowStatus
@@ -84,9 +84,9 @@ def test_a_claim_brings_only_what_is_small():
     assert (second.inputs, second.left_out_bytes > LARGE) == (None, True)
     WorkflowStatus.objects.update(status="ENQUEUED")
     testing.drain()
-    histories = checkpoints.read_small(db, [small.id, large.id])
-    assert histories[small.id] == checkpoints.read(db, [small.id])[small.id]
-    assert (histories[large.id].steps, histories[large.id].left_out_bytes > LARGE) == ({}, True)
+    found = histories.read_small(db, [small.id, large.id])
+    assert found[small.id] == histories.read(db, [small.id])[small.id]
+    assert (found[large.id].steps, found[large.id].left_out_bytes > LARGE) == ({}, True)
 
 
 @pytest.mark.parametrize("workflow", [collect, acollect])
