@@ -10,8 +10,10 @@ the subquery stays one index lookup for each outer row, whatever the statistics 
 """
 
 from collections.abc import Callable
+from functools import partial
 
 from ..db.statements import LIVE, STATUS_NO_INDEX, Database, Statement, each
+from . import reporting
 from .outcomes import STREAM_CLOSED
 from .releases import WaitTarget
 
@@ -71,7 +73,8 @@ def fire_timers(db: Database) -> int:
 
 # Deletes the oldest wake-ups. For each waiting workflow that they concern, it returns the id, the
 # ids of the waits, whether its row could be locked, and whether the row exists. For each map
-# whose items they concern, it returns the id alone.
+# whose items they concern, it returns the id alone. For each that reports a stock client's cancel,
+# it returns the workflow's id, and its name in the place of the waits.
 _TAKE = Statement(
     "take_wakeups",
     f"""
@@ -79,11 +82,11 @@ _TAKE = Statement(
         DELETE FROM dbos_wakeups WHERE id = ANY(ARRAY(
             SELECT id FROM dbos_wakeups ORDER BY id LIMIT {BATCH} FOR UPDATE SKIP LOCKED
         ))
-        RETURNING workflow_uuid, own
+        RETURNING workflow_uuid, own, cancelled_name
     ),
     concerned AS MATERIALIZED (
         SELECT waiter.workflow_uuid, json_agg(waiter.id) AS waits
-        FROM (SELECT DISTINCT * FROM taken) t, LATERAL (
+        FROM (SELECT DISTINCT workflow_uuid, own FROM taken) t, LATERAL (
             SELECT id, workflow_uuid FROM dbos_waiters
             WHERE t.own AND workflow_uuid = t.workflow_uuid
             UNION ALL
@@ -105,6 +108,9 @@ _TAKE = Statement(
         ) maps(map_id)
         WHERE map_id IS NOT NULL
     )
+    UNION ALL
+    SELECT workflow_uuid, to_json(cancelled_name), NULL, NULL FROM taken
+    WHERE cancelled_name IS NOT NULL
     """,
 )
 
@@ -187,6 +193,7 @@ _LOOK_AGAIN = Statement(
 
 def deliver(db: Database, advance_maps: Callable[[Database, list[str]], int]) -> int:
     """Handles a batch of wake-ups, and returns how many workflows and maps they have moved."""
+    cancels: list[Callable[[], None]] = []
     with db.transaction():
         waits: list[int] = []
         held: list[str] = []
@@ -194,6 +201,8 @@ def deliver(db: Database, advance_maps: Callable[[Database, list[str]], int]) ->
         for id, its_waits, locked, exists in db.run(_TAKE):
             if its_waits is None:
                 maps.append(id)
+            elif isinstance(name := its_waits, str):
+                cancels.append(partial(reporting.cancelled, id, name))
             elif locked or not exists:
                 waits += its_waits
             else:
@@ -205,11 +214,11 @@ def deliver(db: Database, advance_maps: Callable[[Database, list[str]], int]) ->
         # This must be a later statement than the one that took the locks, so that it sees what
         # their previous holder committed. Otherwise two workers that each finish one of a batch's
         # last two waits could both think that the other wait is still open.
-        finished = db.run(_FINISH_WAITS, waits=waits) if waits else []
-        if not finished:
-            return moved
-        woken = [{"id": id, "batch": batch} for id, batch in finished]
-        return moved + _wake(db, _WAKE, finished=woken)
+        if finished := db.run(_FINISH_WAITS, waits=waits) if waits else []:
+            woken = [{"id": id, "batch": batch} for id, batch in finished]
+            moved += _wake(db, _WAKE, finished=woken)
+    db.effects.reports += cancels
+    return moved
 
 
 _WHICH_ARE_OVER = Statement(

@@ -1,9 +1,9 @@
 """Creates, refreshes and drops the schema that stock DBOS clients use.
 
-The schema's SQL is in ``sql/``. It does not restate the engine's rules: a client's cancel, resume
-and delete call the engine's own database functions. The scripts refer to those, and to other pieces
-of the engine's SQL, by placeholders such as ``{{cancel}}``. They call the schema ``dbos``, and that
-word is replaced by its real name.
+The schema's SQL is in ``sql/``. It does not restate the engine's rules: a client's cancel, resume,
+rewind and delete call the engine's own database functions. The scripts refer to those, and to other
+pieces of the engine's SQL, by placeholders such as ``{{cancel}}``. They call the schema ``dbos``,
+and that word is replaced by its real name.
 """
 
 import re
@@ -19,10 +19,11 @@ from django.db.migrations.operations.base import Operation
 
 from ..db import functions
 from ..db.statements import LIVE
+from ..features.fork import forking, rewinding
 from ..features.fork.restart_points import KEEPS_JOURNAL, first_compensated_step, keeps_value
 from ..features.lifecycle import cancelling, deleting, resuming
 from ..features.lifecycle.targets import MAY_MOVE
-from ..status import UNDO_WORKFLOW
+from ..status import UNDO_WORKFLOW, UNLOCK_WORKFLOW
 from . import placement
 
 #: What each placeholder in the scripts stands for.
@@ -30,6 +31,10 @@ ENGINE_SQL = {
     "cancel": cancelling.CANCEL.sql_name,
     "resume": resuming.RESUME.sql_name,
     "delete": deleting.DELETE.sql_name,
+    "rewind": rewinding.REWIND.sql_name,
+    "rewind_refusal": functions.inline(rewinding.REFUSAL, ids="ids"),
+    "children_started_from": functions.inline(rewinding.CHILDREN_STARTED_FROM, points="points"),
+    "copy_messages": forking.COPY_MESSAGES,
     "detach_children": functions.inline(deleting.DETACH_CHILDREN, ids="ids"),
     "first_compensated_step": first_compensated_step("source"),
     "keeps_journal": KEEPS_JOURNAL,
@@ -37,6 +42,7 @@ ENGINE_SQL = {
     "live": LIVE,
     "may_move": MAY_MOVE,
     "undo_workflow": f"'{UNDO_WORKFLOW}'",
+    "unlock_workflow": f"'{UNLOCK_WORKFLOW}'",
 }
 
 _INSTALLED = """
@@ -63,7 +69,7 @@ def _script(name: str, schema: str) -> str:
 
 def _functions(schema: str) -> list[str]:
     """Returns a CREATE OR REPLACE for every function, except the one that the views use."""
-    scripts = (_script(name, schema) for name in (*_SCRIPTS, "guards", "fork_journals"))
+    scripts = (_script(name, schema) for name in (*_SCRIPTS, "guards", "fork_journals", "reruns"))
     statements = _STATEMENT_START.split("".join(scripts))
     return [
         sql.replace("CREATE", "CREATE OR REPLACE", 1)
@@ -102,9 +108,11 @@ def create(editor: BaseDatabaseSchemaEditor) -> None:
     CreateSchema.forwards(editor)
     AddGuards.forwards(editor)
     CopyJournals.forwards(editor)
+    AddReruns.forwards(editor)
 
 
 def drop(editor: BaseDatabaseSchemaEditor) -> None:
+    AddReruns.backwards(editor)
     CopyJournals.backwards(editor)
     AddGuards.backwards(editor)
     CreateSchema.backwards(editor)
@@ -216,6 +224,21 @@ class CopyJournals(_SchemaOperation):
     @staticmethod
     def backwards(editor: BaseDatabaseSchemaEditor) -> None:
         _run(editor, "drop_fork_journals")
+
+
+class AddReruns(_SchemaOperation):
+    """Adds the triggers for a client's rewind, and for the messages of a client's fork."""
+
+    def describe(self) -> str:
+        return "Let clients rewind, and copy messages into their forks"
+
+    @staticmethod
+    def forwards(editor: BaseDatabaseSchemaEditor) -> None:
+        _extend(editor, "reruns")
+
+    @staticmethod
+    def backwards(editor: BaseDatabaseSchemaEditor) -> None:
+        _run(editor, "drop_reruns")
 
 
 def _has_engine(connection: BaseDatabaseWrapper) -> bool:

@@ -115,6 +115,9 @@ class WakeUp(models.Model):
     # If true, check this workflow's own waits. If false, check the waits that have it as their
     # target.
     own = models.BooleanField(db_default=False)
+    # The workflow's name, if a stock DBOS client has cancelled it. No Django code ran then, so the
+    # worker that takes this row sends the signal.
+    cancelled_name = models.TextField(null=True)
 
     objects = EngineManager["WakeUp"]()
 

@@ -169,6 +169,8 @@ class WorkflowStatus(Reference, models.Model):
     call_id = models.TextField(null=True, db_collation="C")
     context = models.TextField(null=True)
     subjects = models.JSONField(null=True)
+    # When ``redact()`` first removed its payloads.
+    redacted_at = models.BigIntegerField(null=True)
 
     objects = WorkflowManager()
 

@@ -58,11 +58,24 @@ async function main(client) {
   await client.forkWorkflow("publish", 5, { newWorkflowID: "fork" });
   assert.deepEqual(await result("fork"), price);
   assert.equal((await client.getWorkflow("fork")).queueName, "interop-side");
-  if (client.rewindWorkflow) await assert.rejects(client.rewindWorkflow("fork"), /from Django/);
+  for (const step of [0, 2]) {
+    await client.forkWorkflow("listen", step, { newWorkflowID: "listen-again" });
+    assert.deepEqual(await result("listen-again"), ["a", { b: 1 }]);
+    await client.deleteWorkflow("listen-again");
+  }
+  if (client.rewindWorkflow) {
+    await client.rewindWorkflow("fork", { startStep: 3 });
+    assert.deepEqual(await result("fork"), price);
+    assert.equal(await client.getEvent("fork", "stage", 1), "priced");
+    await client.rewindWorkflow("listen");
+    assert.deepEqual(await result("listen"), ["a", { b: 1 }]);
+    assert.equal((await client.getWorkflow("listen")).queueName, "interop-side");
+  }
 
   await enqueue("interop.parent", [], { workflowID: "root" });
   await parked("root");
   await parked("child");
+  if (client.rewindWorkflow) await assert.rejects(client.rewindWorkflow("root"), /Cancel it first/);
   await client.cancelWorkflow("root", { cancelChildren: true });
   await result("child-undo");
   await client.deleteWorkflow("root", true);

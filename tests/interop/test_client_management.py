@@ -188,7 +188,7 @@ def test_a_cancelled_workflow_resumes_where_it_was_on_another_queue(client, work
     assert (row(handle).status, row(handle).queue_name) == ("SUCCESS", side.name)
 
 
-# Forking, rewinding and deleting.
+# Forking and deleting.
 
 
 def test_a_fork_keeps_types_context_and_subjects(client, worker):
@@ -254,15 +254,6 @@ def test_a_fork_cannot_reuse_a_step_that_was_undone(client, worker):
     client.send(fork.workflow_id, "go", "in")
     assert answer(fork) == "go"
     assert len(marks("done")) == 2
-
-
-def test_a_rewind_is_refused_whole(client, worker):
-    handle = add.start(1)
-    result(handle)
-    with refused("rewind it from Django"):
-        client.rewind_workflow(handle.id)
-    assert result(handle) == 1
-    assert len(handle.steps()) == 1
 
 
 def test_a_delete_leaves_no_row_and_wakes_waiters(client, worker):

@@ -8,7 +8,7 @@ from urllib.parse import quote
 import pytest
 from django.db import connection
 
-from tests.support.common import marks
+from tests.support.common import marks, wait_until
 from tests.support.interop import schema  # noqa: F401
 from tests.support.programs import missing, need
 
@@ -35,4 +35,6 @@ def test_the_typescript_client(node, worker):
         timeout=60,
     )
     assert len(marks("price")) == len(marks("undone")) == 1
-    assert marks("types") == [["int", "Decimal"]] * 2
+    # The third comes from the rewind, which older clients do not have.
+    assert marks("types") in ([["int", "Decimal"]] * 2, [["int", "Decimal"]] * 3)
+    wait_until(lambda: marks("cancelled") == ["listen", "root", "child"])

@@ -6,10 +6,12 @@ from decimal import Decimal
 import pytest
 from dbos import DBOSClient, DBOSPortableJSONSerializer
 from django.db import connection, transaction
+from django.dispatch import receiver
 from sqlalchemy import URL
 from sqlalchemy.exc import DBAPIError
 
 import dbos_django as dbos
+from dbos_django import signals
 from dbos_django.interop import schema as interop
 from tests.support.common import book, gate, mark, note, row, wait_until
 
@@ -149,3 +151,9 @@ def watch(id):
         return dbos.handle(id).result()
     except dbos.WorkflowError as error:
         return type(error).__name__
+
+
+@receiver(signals.workflow_cancelled)
+def mark_cancel(workflow_id, name, **kwargs):
+    if name.startswith("interop."):
+        mark("cancelled", workflow_id)

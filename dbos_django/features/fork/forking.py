@@ -143,6 +143,32 @@ def _creators(db: Database, ids: list[str]) -> dict[str, str | None]:
     return dict(db.run(_CREATORS, ids=ids))
 
 
+#: The INSERT that gives each fork in ``point`` its source's messages. Those received before the
+#: restart point stay marked as received, so that their idempotency keys still count and a fork of
+#: this fork can receive them again. A request is copied only if it was taken, because its caller
+#: cannot withdraw the copy. A stock DBOS client's fork runs this too.
+COPY_MESSAGES = f"""
+    INSERT INTO dbos_notifications (
+        message_uuid, destination_uuid, topic, message, serialization, created_at_epoch_ms,
+        position, consumed, consumed_by_function_id, request_state, answer, answer_serialization,
+        expires_at
+    )
+    SELECT CASE
+            WHEN right(message_uuid, length(point.source) + 2) = '::' || point.source
+            THEN left(message_uuid, -length(point.source)) || point.id ELSE gen_random_uuid()::text
+        END,
+        point.id, topic, message, serialization, created_at_epoch_ms, position,
+        is_kept, CASE WHEN consumed_by_function_id < point.step THEN consumed_by_function_id END,
+        CASE WHEN is_keyed_request THEN CASE WHEN is_kept THEN request_state ELSE 'taken' END END,
+        CASE WHEN is_keyed_request AND is_kept THEN answer END, answer_serialization,
+        CASE WHEN is_keyed_request AND is_kept THEN expires_at END
+    FROM {source_rows("dbos_notifications", "destination_uuid")}, LATERAL (
+        SELECT consumed AND coalesce(consumed_by_function_id, 0) < point.step AS is_kept,
+            request_state IS NOT NULL AND strpos(message_uuid, '::') > 0 AS is_keyed_request
+    ) earlier
+    WHERE request_state IS NULL OR request_state NOT IN ('open', 'withdrawn')
+"""
+
 # The copy is one statement, so it reads one snapshot and never sees half of a step's writes.
 _FORK = Statement(
     "fork",
@@ -203,28 +229,7 @@ _FORK = Statement(
             function_id, value, serialization
         FROM {source_rows("dbos_streams")} WHERE function_id < point.step AND {keeps_value("old")}
     )
-    -- Every message is copied. Those received before the restart point stay marked as received, so
-    -- that their idempotency keys still count and a fork of this fork can receive them again.
-    -- A request is copied only if it was taken, because its caller cannot withdraw the copy.
-    INSERT INTO dbos_notifications (
-        message_uuid, destination_uuid, topic, message, serialization, created_at_epoch_ms,
-        position, consumed, consumed_by_function_id, request_state, answer, answer_serialization,
-        expires_at
-    )
-    SELECT CASE
-            WHEN right(message_uuid, length(point.source) + 2) = '::' || point.source
-            THEN left(message_uuid, -length(point.source)) || point.id ELSE gen_random_uuid()::text
-        END,
-        point.id, topic, message, serialization, created_at_epoch_ms, position,
-        is_kept, CASE WHEN consumed_by_function_id < point.step THEN consumed_by_function_id END,
-        CASE WHEN is_keyed_request THEN CASE WHEN is_kept THEN request_state ELSE 'taken' END END,
-        CASE WHEN is_keyed_request AND is_kept THEN answer END, answer_serialization,
-        CASE WHEN is_keyed_request AND is_kept THEN expires_at END
-    FROM {source_rows("dbos_notifications", "destination_uuid")}, LATERAL (
-        SELECT consumed AND coalesce(consumed_by_function_id, 0) < point.step AS is_kept,
-            request_state IS NOT NULL AND strpos(message_uuid, '::') > 0 AS is_keyed_request
-    ) earlier
-    WHERE request_state IS NULL OR request_state NOT IN ('open', 'withdrawn')
+    {COPY_MESSAGES}
     """,
 )
 

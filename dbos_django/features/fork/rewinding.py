@@ -4,23 +4,28 @@ from dataclasses import asdict
 from typing import Any, Unpack
 
 from ...arguments import Id
+from ...db.functions import Function, inline
 from ...db.planner import force_indexes
-from ...db.statements import Database, Statement, among
+from ...db.statements import LIVE, STATUS_NO_INDEX, Database, Statement, among
 from ...engine.durable_call import DurableCall, async_form, sync_form
 from ...engine.outcomes import STREAM_CLOSED
 from ...errors import WrongState
 from ...status import StepName
-from .. import results
 from ..handles import Handle
 from ..lifecycle import resuming
 from ..lifecycle.cancelling import cancel_unless_ended
-from ..lifecycle.targets import Ids, Target, Targets, check_new_queue, write_returning_handles
+from ..lifecycle.targets import (
+    Ids,
+    Targets,
+    check_new_queue,
+    notify_after_commit,
+    write_returning_handles,
+)
 from ..steps import Step
 from .restart_points import (
     KEEPS_JOURNAL,
     RESTART_POINTS,
     RUN_KEY,
-    Changes,
     FromStep,
     RerunOptions,
     RestartPoint,
@@ -56,13 +61,14 @@ async def _rewind_many(
         ids = targets.ids()
         with force_indexes(db):
             found = targets.lock_all(db, ids)
-            _check_ended(db, found)
+            for (refusal,) in db.run(REFUSAL, ids=ids):
+                raise WrongState(refusal)
             check_new_queue(db, found, changes.queue, changes.partition)
             points = restart_points(ids, ids, resolve_steps(db, found, from_step))
             if children := children_started_from(db, points):
                 cancel_unless_ended(db, targets.lock_to_cancel(db, children, children=True), True)
-            resuming.requeue(db, found, changes.queue, changes.partition)
-            _truncate_histories(db, points, changes)
+            REWIND.run(db, ids=ids, points=points, **asdict(changes))
+            notify_after_commit(db, found)
         return ids
 
     return await write_returning_handles(call, StepName.REWIND, work)
@@ -72,21 +78,28 @@ rewind, arewind = sync_form(_rewind), async_form(_rewind)
 rewind_many, arewind_many = sync_form(_rewind_many), async_form(_rewind_many)
 
 
-def _check_ended(db: Database, targets: list[Target]) -> None:
-    for target in targets:
-        if target.live:
-            raise WrongState(
-                f"The workflow {target.id!r} is {target.status}, and only one that has ended can "
-                "be rewound. Cancel it first, or fork it."
-            )
-    for undo in results.read_results(db, [target.undo_id for target in targets if target.undo_id]):
-        if undo.live:
-            raise WrongState(f"The compensations in {undo.id!r} are still running. Wait for them.")
+#: Returns a row with the reason if one of the locked workflows cannot be rewound.
+REFUSAL = Statement(
+    "rewind_refusal",
+    f"""
+    SELECT CASE WHEN {STATUS_NO_INDEX} IN {LIVE}
+        THEN 'The workflow ' || quote_literal(workflow_uuid) || ' is ' || status
+            || ', and only one that has ended can be rewound. Cancel it first, or fork it.'
+        ELSE 'The compensations in ' || quote_literal(undo_id)
+            || ' are still running. Wait for them.'
+    END AS refusal
+    FROM dbos_workflow_status w
+    WHERE workflow_uuid = {among("ids")} AND ({STATUS_NO_INDEX} IN {LIVE} OR (
+        SELECT status IN {LIVE} FROM dbos_workflow_status WHERE workflow_uuid = w.undo_id
+    ))
+    ORDER BY workflow_uuid LIMIT 1
+    """,
+)
 
 
 # The checkpoints of result(), select() and management calls can name a child too. The first
 # checkpoint to name it is the one that started it.
-_CHILDREN_STARTED_FROM = Statement(
+CHILDREN_STARTED_FROM = Statement(
     "children_started_from",
     f"""
     WITH point AS (SELECT * FROM {RESTART_POINTS})
@@ -103,7 +116,7 @@ _CHILDREN_STARTED_FROM = Statement(
 
 def children_started_from(db: Database, points: list[RestartPoint]) -> dict[str, str]:
     """Returns the children started at or after the restart points, each with its parent."""
-    return dict(db.run(_CHILDREN_STARTED_FROM, points=points))
+    return dict(db.run(CHILDREN_STARTED_FROM, points=points))
 
 
 _IS_REWOUND = "workflow_uuid = ANY(ARRAY(SELECT id FROM point))"
@@ -124,8 +137,8 @@ def _delete_later_rows(table: str, condition: str = "true") -> str:
 
 
 # A stream is reopened but keeps its values, because readers hold offsets into it.
-_REWIND = Statement(
-    "rewind",
+_TRUNCATE = Statement(
+    "truncate_histories",
     f"""
     WITH point AS MATERIALIZED (SELECT * FROM {RESTART_POINTS}),
     steps AS ({_delete_later_rows("dbos_operation_outputs")}),
@@ -166,8 +179,18 @@ _RESTORE_EVENTS = Statement(
     """,
 )
 
-
-def _truncate_histories(db: Database, points: list[RestartPoint], changes: Changes) -> None:
-    """Removes history from the restart points on. The workflows must be locked and requeued."""
-    db.run(_REWIND, points=points, **asdict(changes))
-    db.run(_RESTORE_EVENTS, ids=[point["id"] for point in points])
+#: Requeues locked workflows, and removes their history from the restart points on. A stock DBOS
+#: client's rewind calls it too.
+REWIND = Function(
+    "rewind",
+    "void",
+    f"""
+    BEGIN
+        PERFORM {resuming.REQUEUE.sql_name}(
+            ids => %(ids)s::json, queue => %(queue)s::text, "partition" => %(partition)s::text
+        );
+        {inline(_TRUNCATE)};
+        {inline(_RESTORE_EVENTS)};
+    END
+    """,
+)

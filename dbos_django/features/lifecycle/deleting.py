@@ -88,6 +88,7 @@ _DELETE_ROWS = Statement(
             SELECT id FROM dbos_wakeups
             -- IS TRUE makes the IN one hashed lookup, not a join that could be a nested loop.
             WHERE workflow_uuid IN (SELECT workflow_uuid FROM gone) IS TRUE
+                AND cancelled_name IS NULL
             FOR UPDATE SKIP LOCKED
         ))
     )

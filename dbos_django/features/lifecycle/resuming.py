@@ -87,7 +87,7 @@ def _handle_result(db: Database, rows: list[Row]) -> None:
 
 def requeue(db: Database, targets: list[Target], queue: str | None, partition: str | None) -> None:
     """Puts locked workflows back on their queues, or on another. A run in progress is stopped."""
-    _REQUEUE.run(db, ids=[target.id for target in targets], queue=queue, partition=partition)
+    REQUEUE.run(db, ids=[target.id for target in targets], queue=queue, partition=partition)
     notify_after_commit(db, targets)
 
 
@@ -167,7 +167,7 @@ _AWAIT_TURN = Statement(
 #: How long a running item that is withdrawn counts as still at work, unless its worker reports.
 _STOP_MS = 30_000
 
-_REQUEUE = Function(
+REQUEUE = Function(
     "requeue",
     "void",
     f"""
@@ -256,9 +256,9 @@ RESUME = Function(
             SELECT json_agg(workflow_uuid) INTO descendants
             FROM ({inline(FOR_CHANGE, ids="descendants")} OFFSET 0) w
             WHERE status = 'CANCELLED' AND undo_id IS NULL;
-            PERFORM {_REQUEUE.sql_name}(ids => descendants, queue => NULL, "partition" => NULL);
+            PERFORM {REQUEUE.sql_name}(ids => descendants, queue => NULL, "partition" => NULL);
         END IF;
-        PERFORM {_REQUEUE.sql_name}(
+        PERFORM {REQUEUE.sql_name}(
             ids => resumable, queue => %(queue)s::text, "partition" => %(partition)s::text
         );
     END

@@ -57,7 +57,9 @@ BEGIN
     NEW.queue_partition_key := nullif(NEW.queue_partition_key, '');
 
     IF NEW.forked_from IS NOT NULL THEN
-        SELECT * INTO STRICT source FROM dbos_workflow_status WHERE workflow_uuid = NEW.forked_from;
+        -- As in a fork from Django, the lock keeps the source still while its rows are copied.
+        SELECT * INTO STRICT source FROM dbos_workflow_status WHERE workflow_uuid = NEW.forked_from
+        FOR UPDATE;
         IF NEW.name IS DISTINCT FROM source.name THEN
             PERFORM dbos._refuse('A fork keeps the name of its source. Enqueue a new workflow.');
         END IF;

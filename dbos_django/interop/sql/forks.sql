@@ -5,23 +5,30 @@
 CREATE FUNCTION dbos._source_of(fork text) RETURNS text LANGUAGE sql STABLE
 AS $$ SELECT forked_from FROM dbos_workflow_status WHERE workflow_uuid = fork $$;
 
+CREATE FUNCTION dbos._check_not_undone(source text, last_reused int, verb text) RETURNS void
+LANGUAGE plpgsql AS $$
+DECLARE
+    undone int;
+BEGIN
+    IF (SELECT undo_id FROM dbos_workflow_status WHERE workflow_uuid = source) IS NOT NULL THEN
+        undone := {{first_compensated_step}};
+        IF undone <= last_reused THEN
+            PERFORM dbos._refuse(format(
+                'The %s would reuse step %s of %L, which its compensations have undone. '
+                '%s from that step or an earlier one.', lower(verb), undone, source, verb
+            ));
+        END IF;
+    END IF;
+END $$;
+
 CREATE FUNCTION dbos._copy_step() RETURNS trigger LANGUAGE plpgsql AS $$
 DECLARE
     source text := dbos._source_of(NEW.workflow_uuid);
-    undone int;
 BEGIN
     IF source IS NULL THEN
         PERFORM dbos._refuse('A client cannot record a step. It can only copy one into a fork.');
     END IF;
-    IF (SELECT undo_id FROM dbos_workflow_status WHERE workflow_uuid = source) IS NOT NULL THEN
-        undone := {{first_compensated_step}};
-        IF undone <= NEW.function_id THEN
-            PERFORM dbos._refuse(format(
-                'The fork would reuse step %s of %L, which its compensations have undone. '
-                'Fork from that step or an earlier one.', undone, source
-            ));
-        END IF;
-    END IF;
+    PERFORM dbos._check_not_undone(source, NEW.function_id, 'Fork');
     -- See fork_journals.sql. No stream value has a negative offset.
     INSERT INTO dbos._copied VALUES (NEW.workflow_uuid, '', -NEW.function_id) ON CONFLICT DO NOTHING;
     INSERT INTO dbos_operation_outputs (
@@ -53,6 +60,9 @@ FOR EACH ROW EXECUTE FUNCTION dbos._copy_past_event();
 -- Clients copy the events' history first, so an event's value is taken from the fork's history.
 CREATE FUNCTION dbos._copy_event() RETURNS trigger LANGUAGE plpgsql AS $$
 BEGIN
+    IF dbos._first_discarded_step() IS NOT NULL THEN
+        RETURN NULL;  -- This is a rewind, and the engine will restore the events.
+    END IF;
     INSERT INTO dbos_workflow_events (workflow_uuid, key, value, serialization)
     SELECT workflow_uuid, key, value, serialization FROM dbos_workflow_events_history
     WHERE workflow_uuid = NEW.workflow_uuid AND key = NEW.key ORDER BY function_id DESC LIMIT 1;

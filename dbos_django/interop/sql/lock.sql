@@ -7,7 +7,7 @@ DO $$ BEGIN
         BEGIN
             LOCK TABLE dbos.workflow_status, dbos.workflow_input, dbos.workflow_output,
                 dbos.operation_outputs, dbos.workflow_events, dbos.workflow_events_history,
-                dbos.streams;
+                dbos.streams, dbos.notifications;
             EXIT;
         EXCEPTION WHEN lock_not_available OR deadlock_detected THEN
             PERFORM pg_sleep(0.2);

@@ -24,6 +24,8 @@ BEGIN
     UPDATE dbos_workflow_status
     SET completed_at = floor(date_part('epoch', transaction_timestamp()) * 1000)
     WHERE workflow_uuid = w.workflow_uuid;
+    -- The worker that takes this wake-up logs the cancel and sends Django's signal.
+    INSERT INTO dbos_wakeups (workflow_uuid, cancelled_name) VALUES (w.workflow_uuid, w.name);
     PERFORM dbos._announce_change();
 END $$;
 
@@ -63,6 +65,8 @@ DECLARE
         SELECT key FROM jsonb_each(to_jsonb(NEW))
         WHERE value <> to_jsonb(OLD) -> key AND key <> 'updated_at'
     );
+    new_queue text := nullif(nullif(NEW.queue_name, OLD.queue_name), '_dbos_internal_queue');
+    new_partition text := nullif(nullif(NEW.queue_partition_key, OLD.queue_partition_key), '');
 BEGIN
     -- After a send, a client brings the receiver's wake time forward. That can be ignored, because
     -- the send has already queued a wake-up, which needs no lock on the receiver.
@@ -75,7 +79,15 @@ BEGIN
         RETURN NULL;
     END IF;
 
-    IF changed = '{attributes}' THEN
+    IF NEW.status = 'ENQUEUED' AND dbos._first_discarded_step() IS NOT NULL THEN
+        -- The history has changed since the client read it. The client then asks for another try.
+        IF (w.status, w.completed_at) IS DISTINCT FROM (OLD.status, OLD.completed_at) THEN
+            RETURN NULL;
+        END IF;
+        PERFORM dbos._client_rewind(
+            w, new_queue, new_partition, nullif(NEW.application_version, OLD.application_version)
+        );
+    ELSIF changed = '{attributes}' THEN
         UPDATE dbos_workflow_status SET updated_at = dbos_now(), attributes = dbos._merged(
             OLD.attributes, nullif(NEW.attributes, 'null'), attributes
         )
@@ -107,11 +119,7 @@ BEGIN
         status, queue_name, queue_partition_key, deduplication_id, recovery_attempts,
         started_at_epoch_ms, workflow_deadline_epoch_ms
     }' THEN
-        PERFORM dbos._client_resume(
-            w,
-            nullif(nullif(NEW.queue_name, OLD.queue_name), '_dbos_internal_queue'),
-            nullif(nullif(NEW.queue_partition_key, OLD.queue_partition_key), '')
-        );
+        PERFORM dbos._client_resume(w, new_queue, new_partition);
     ELSE
         PERFORM dbos._refuse(format(
             'A client cannot change a workflow''s %s.', array_to_string(changed, ', ')
@@ -161,13 +169,17 @@ END $$;
 CREATE CONSTRAINT TRIGGER after_delete AFTER INSERT ON dbos._deleted INITIALLY DEFERRED
 FOR EACH ROW EXECUTE FUNCTION dbos._after_delete();
 
--- A client's rewind is refused, because it would drop unread messages. Its UPDATE looks like a
--- resume, so it is recognised by its first statement, a DELETE of events. The row trigger is there
+-- A client's rewind begins with a DELETE of events: see reruns.sql. The row trigger is there
 -- because a view's statement triggers fire only if the view has a row trigger too.
 CREATE FUNCTION dbos._on_rewind() RETURNS trigger LANGUAGE plpgsql AS $$
 BEGIN
-    PERFORM dbos._refuse('A client cannot rewind a workflow. Fork it, or rewind it from Django.');
+    PERFORM set_config('dbos_django.rewind', '2147483647', true);
+    RETURN NULL;
 END $$;
+
+-- Returns the first step that the client's rewind has discarded so far, or NULL outside a rewind.
+CREATE FUNCTION dbos._first_discarded_step() RETURNS int LANGUAGE sql
+AS $$ SELECT nullif(current_setting('dbos_django.rewind', true), '')::int $$;
 
 CREATE TRIGGER on_rewind BEFORE DELETE ON dbos.workflow_events
 FOR EACH STATEMENT EXECUTE FUNCTION dbos._on_rewind();
