@@ -37,6 +37,11 @@ class DbosConfig(AppConfig):
             if any(base.__module__.startswith("dbos_django.") for base in backend.__mro__):
                 backend.discover()
 
+        if sys.argv[1:2] == ["runserver"]:
+            from .management import runserver
+
+            runserver.start_worker()
+
 
 def _run_in_test(id: str, is_over: Callable[[Any], bool], timeout_ms: int | None) -> bool:
     """Hands an ``ask`` to the test helpers, without importing them outside a test."""

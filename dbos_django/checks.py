@@ -45,6 +45,7 @@ _RULES: dict[str, tuple[Callable[[Any], bool], str]] = {
         lambda v: v is None or (isinstance(v, str) and v.startswith(("http://", "https://"))),
         'an address such as "https://example.com", or None',
     ),
+    "RUNSERVER_WORKER": (lambda v: isinstance(v, bool), "True or False"),
     "INTEROP_SCHEMA": (is_schema_name, SCHEMA_NAME_RULE),
 }
 

@@ -26,6 +26,7 @@ class Config:
     serializer: str | None = None
     context: Sequence[str] = ()
     site_url: str | None = None
+    runserver_worker: bool = False
     interop_schema: str = "dbos"
 
     @property

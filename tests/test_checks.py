@@ -56,6 +56,7 @@ class ShopOnlyRouter:
 
 GOOD = {
     "SITE_URL": "https://example.com",
+    "RUNSERVER_WORKER": True,
     "INTEROP_SCHEMA": "django-side",
     "DATABASE": "default",
     "LISTEN_DATABASE": "default",
@@ -69,6 +70,7 @@ GOOD = {
 }
 BAD = {
     "SITE_URL": ["example.com", 3],
+    "RUNSERVER_WORKER": ["yes", None],
     "INTEROP_SCHEMA": ["public", "a'b", None],
     "DATABASE": ["missing", None, ["default"]],
     "LISTEN_DATABASE": ["missing", 1],

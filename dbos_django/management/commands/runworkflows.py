@@ -13,6 +13,7 @@ from django.core.management.base import BaseCommand, CommandError, CommandParser
 from django.db import Error as DatabaseError
 from django.db import connections
 from django.db.migrations.executor import MigrationExecutor
+from django.utils import autoreload
 
 from ... import forks, processes
 from ...db.django_connection import engine_connection, migrate_command
@@ -22,7 +23,7 @@ from ...observability import logs
 from ...worker.capacity import DEFAULT_ASYNC_RUNS
 from ...worker.options import WorkerOptions
 from ...worker.supervisor import Supervisor
-from .. import reloading
+from .. import reloading, runserver
 from ..workflows import parse_time
 
 
@@ -123,10 +124,15 @@ class Command(BaseCommand):
         logs.set_up_worker(options["verbosity"])
         if options["reload"] and options["burst"]:
             raise CommandError("--reload runs until it is stopped, so it cannot go with --burst.")
+        runserver.wait_for_database(self._check_migrated)
         worker = Supervisor(self._worker_options(options))
-        if options["reload"] and not reloading.is_launched():
+        if reloading.is_launched():
+            reloading.stop_when_orphaned(worker.stop)
+        elif options["reload"]:
             connections.close_all()
-            sys.exit(reloading.Launcher().run())
+            launcher = reloading.Launcher(autoreload.get_child_arguments())
+            launcher.pass_on_signals()
+            sys.exit(launcher.run())
         watcher = reloading.Watcher(worker.stop)
         if options["reload"]:
             worker.options.on_executor_start.append(watcher.start)
@@ -188,7 +194,10 @@ class Command(BaseCommand):
         )
 
     def _check_migrated(self) -> None:
-        executor = MigrationExecutor(engine_connection())
+        try:
+            executor = MigrationExecutor(engine_connection())
+        except DatabaseError as error:
+            raise _unusable(error) from error
         if executor.migration_plan(executor.loader.graph.leaf_nodes("dbos_django")):
             raise CommandError(
                 f"The workflow tables are missing or out of date. Run `{migrate_command()}`."
