@@ -9,6 +9,7 @@ import inspect
 from collections.abc import Callable, Coroutine, Iterable, Mapping, Sequence
 from dataclasses import replace
 from functools import partial, update_wrapper
+from itertools import islice
 from typing import (
     Any,
     Concatenate,
@@ -32,7 +33,7 @@ from ..arguments import Duration, Key, When
 from ..engine import definitions
 from ..engine.definitions import WorkflowDefinition
 from ..engine.durable_call import DurableCall, Work, drive
-from ..engine.run import WorkflowRun
+from ..engine.run import MAX_STEPS, WorkflowRun
 from ..engine.scope import current
 from ..errors import InvalidArgument, UsageError
 from ..failures import CODE_ERRORS
@@ -163,13 +164,13 @@ class Workflow(Generic[P, R]):
 
     def start_many(self, batch: Iterable[Sequence[Any]]) -> list[Handle[R]]:
         """Starts one workflow for each tuple of arguments. Either all start or none does."""
-        return drive(self._start_many(list(batch), "start_many", is_async=False))
+        return drive(self._start_many(batch, "start_many", is_async=False))
 
     @markcoroutinefunction
     def astart_many(self, batch: Iterable[Sequence[Any]]) -> Work[list[Handle[R]]]:
         if isinstance(batch, QuerySet) and not isinstance(current.get(), WorkflowRun):
             return self._start_rows(batch)
-        return self._start_many(list(batch), "astart_many", is_async=True)
+        return self._start_many(batch, "astart_many", is_async=True)
 
     async def _start_rows(self, rows: QuerySet[Any, Any]) -> list[Handle[R]]:
         return await self.astart_many([row async for row in rows])
@@ -203,9 +204,19 @@ class Workflow(Generic[P, R]):
         result: R = (await results_of(call.part(1), [handle.id], kind=kind))[0]
         return result
 
-    def _start_many(self, batch: list[Any], what: str, *, is_async: bool) -> Work[list[Handle[R]]]:
-        call = DurableCall(what, is_async=is_async)
-        call.reserve_ids(len(batch))
+    def _start_many(
+        self, batch: Iterable[Any], what: str, *, is_async: bool
+    ) -> Work[list[Handle[R]]]:
+        if isinstance(current.get(), WorkflowRun):
+            # A generator may make durable calls, so it is read before this call takes its step ids.
+            # One item too many is enough for the call to be refused.
+            batch = list(islice(batch, MAX_STEPS + 1))
+            call = DurableCall(what, is_async=is_async)
+            call.reserve_ids(len(batch))
+        else:
+            # The caller may change its list before it awaits the call.
+            batch = batch.copy() if isinstance(batch, list) else iter(batch)
+            call = DurableCall(what, is_async=is_async)
         return call.result(self._starter(call).many(batch))
 
     def _starter(self, call: DurableCall) -> Starter:

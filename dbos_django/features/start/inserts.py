@@ -210,20 +210,17 @@ def insert(
         return {row["id"]} if was_created else set()
     else:
         function = _START_MANY if shared.call_id is None else _START_FOR_CALL
-        created = [r for batch in _batches(rows) for r in function.run(db, rows=batch, **given)]
+        created = [r for batch in batches(rows) for r in function.run(db, rows=batch, **given)]
     return {id for (id,) in created}
 
 
 def insert_as_they_come(db: Database, shared: SharedFields, rows: Iterable[NewWorkflow]) -> int:
     """Creates workflows with only one batch of them in memory, and returns how many it created."""
-    return sum(len(insert(db, shared, batch)) for batch in _batches(rows) if batch)
+    return sum(len(insert(db, shared, batch)) for batch in batches(rows))
 
 
-def fits_one_statement(rows: list[NewWorkflow]) -> bool:
-    return len(next(_batches(rows))) == len(rows)
-
-
-def _batches(rows: Iterable[NewWorkflow]) -> Iterator[list[NewWorkflow]]:
+def batches(rows: Iterable[NewWorkflow]) -> Iterator[list[NewWorkflow]]:
+    """Splits rows into batches that each fit one statement."""
     batch: list[NewWorkflow] = []
     size = 0
     for row in rows:
@@ -232,7 +229,8 @@ def _batches(rows: Iterable[NewWorkflow]) -> Iterator[list[NewWorkflow]]:
             batch, size = [], 0
         batch.append(row)
         size += len(row["inputs"])
-    yield batch
+    if batch:
+        yield batch
 
 
 class Existing(NamedTuple):

@@ -6,6 +6,7 @@ key is already taken.
 
 import os
 from collections.abc import Iterable, Mapping, Sequence
+from contextlib import closing
 from dataclasses import dataclass
 from typing import Any
 
@@ -30,6 +31,7 @@ from ..handles import Handle
 from ..queues.limits import check_destination
 from . import inserts
 from .inserts import NewWorkflow, SharedFields
+from .spool import Spool
 
 #: If a workflow's arguments hold more instances than this, those inside lists and the like are not
 #: its subjects. Each child inherits all of them, so a fan-out would take quadratic time and space.
@@ -106,33 +108,53 @@ class Starter:
         )
         return self._handle(outcomes[0])
 
-    async def many(self, batch: list[Any]) -> list[Handle[Any]]:
+    async def many(self, batch: Iterable[Any]) -> list[Handle[Any]]:
         """Starts a workflow for each tuple of arguments, all in one transaction."""
-        call, options = self.call, self.options
+        options = self.options
         if options.id or options.dedup_key or options.debounce:
             raise InvalidArgument(
                 "start_many() cannot give one id, dedup_key or debounce key to many workflows. "
                 "Call start() for each."
             )
         if options.bound:
-            batch = [options.bound + _as_tuple(args) for args in batch]
-        if call.run is not None:
-            call.fingerprints = [self._fingerprint(args, {}) for args in batch]
+            batch = (options.bound + _as_tuple(args) for args in batch)
+        if self.call.run is not None:
+            return await self._many_children(list(batch))
+        handles: list[Handle[Any]] = []
+        rows = (self._new_workflow(0, _as_tuple(args), {}) for args in batch)
+        with closing(Spool()) as spool:
+            for some in inserts.batches(rows):
+                handles += [Handle(row["id"]) for row in some]
+                spool.add(some)
+            shared = self._shared_fields((), {})
+
+            def work(db: Database) -> None:
+                self._prepare(db, shared)
+                # The ids are random, so one that is taken is from an earlier try of this call.
+                for some in spool:
+                    inserts.insert(db, shared, some)
+
+            if handles:
+                single = len(spool) == 1
+                await operations.write(self.call, self.name, work, single=single, repeatable=True)
+        return handles
+
+    async def _many_children(self, batch: list[Any]) -> list[Handle[Any]]:
+        """Does the work of ``many`` in a body, where each start has a checkpoint."""
+        call = self.call
+        call.fingerprints = [self._fingerprint(args, {}) for args in batch]
         rows = {
             i: self._new_workflow(i, _as_tuple(batch[i]), {}) for i in call.unrecorded(self.name)
         }
         shared = self._shared_fields((), {})
 
         def work(db: Database) -> Outcomes:
-            self._create_all(db, shared, rows.values())
+            self._create_children(db, shared, list(rows.values()))
             return {index: Outcome(child=row["id"]) for index, row in rows.items()}
 
         if not batch:
             return []
-        single = inserts.fits_one_statement(list(rows.values()))
-        outcomes = await operations.write_outcomes(
-            call, self.name, work, single=single, repeatable=True
-        )
+        outcomes = await operations.write_outcomes(call, self.name, work)
         return [self._handle(outcomes[index]) for index in sorted(outcomes)]
 
     def create_for_call(
@@ -257,17 +279,13 @@ class Starter:
             shared.partition = check_destination(db, shared.queue, shared.partition, parent)
         shared.context = context.capture()
 
-    def _create_all(self, db: Database, shared: SharedFields, rows: Iterable[NewWorkflow]) -> None:
+    def _create_children(self, db: Database, shared: SharedFields, rows: list[NewWorkflow]) -> None:
         self._prepare(db, shared)
-        remaining = list(rows)
-        while remaining:
-            created = inserts.insert(db, shared, remaining)
-            # Outside a body the ids are random, so one that is taken was created by an earlier try
-            # of this call. In a body it belongs to an earlier run's child, so another is needed.
-            remaining = (
-                [row for row in remaining if row["id"] not in created] if self.call.run else []
-            )
-            for row in remaining:
+        while rows:
+            created = inserts.insert(db, shared, rows)
+            # An id that is taken belongs to an earlier run's child, so another is needed.
+            rows = [row for row in rows if row["id"] not in created]
+            for row in rows:
                 row["id"] = _with_random_suffix(row["id"])
 
     def _create(self, db: Database, shared: SharedFields, new: NewWorkflow) -> Handle[Any]:
