@@ -21,7 +21,7 @@ from ..errors import Deadlock
 from ..status import EXCLUSIVE_QUEUE
 from .exclusive import LOAN, holds_lock
 from .lifecycle.undoing import ENQUEUE_UNDO
-from .queues import claims
+from .queues import usage
 
 #: Each search reads the whole graph, so the circles beyond this many wait for the next look.
 _MOST_VICTIMS = 50
@@ -126,7 +126,7 @@ def break_circles(db: Database) -> bool:
         return False
     with db.transaction():
         # With the queue's lock, no other worker can claim a victim or choose a second one.
-        claims.lock(db, EXCLUSIVE_QUEUE)
+        usage.lock(db, EXCLUSIVE_QUEUE)
         return sum(_fail(db, victim) for victim in _victims(db)) > 0
 
 

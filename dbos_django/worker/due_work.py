@@ -6,13 +6,13 @@ from ..db.statements import Database
 from ..engine import reporting, wakeups
 from ..features.lifecycle import cancelling
 from ..features.maps import pacing
-from ..features.queues import claims
-from ..features.queues.claims import QueueSnapshot
+from ..features.queues import snapshots
+from ..features.queues.snapshots import QueueSnapshot
 
 
 def move_due_work(db: Database) -> tuple[QueueSnapshot, bool]:
     """Returns a snapshot from afterwards, and whether anything moved. Idle, it is one query."""
-    snapshot = claims.snapshot(db)
+    snapshot = snapshots.snapshot(db)
     moved = 0
     # Deadlines come first, so that an overdue workflow is not woken only to be cancelled.
     if snapshot.next_deadline is not None and snapshot.next_deadline <= snapshot.now:
@@ -23,4 +23,4 @@ def move_due_work(db: Database) -> tuple[QueueSnapshot, bool]:
         moved += wakeups.fire_timers(db)
     if snapshot.wakeups:
         moved += wakeups.deliver(db, pacing.advance_all)
-    return (claims.snapshot(db) if moved else snapshot), moved > 0
+    return (snapshots.snapshot(db) if moved else snapshot), moved > 0

@@ -18,9 +18,9 @@ from ..engine import definitions, histories
 from ..features import compensation, deadlocks
 from ..features.blocking import requeue_blocked
 from ..features.maps import pacing
-from ..features.queues import claims
+from ..features.queues import usage
 from ..features.queues.claiming import Claimer
-from ..features.queues.claims import Backlog
+from ..features.queues.waiting_work import Backlog
 from ..inspection.workers import serves_queue
 from ..status import EXCLUSIVE_QUEUE, UNDO_WORKFLOW
 from . import leases
@@ -181,7 +181,7 @@ class QueuePoller(Service):
         self._hot = deque([*sorted(self._queues.keys() - set(waiting)), *waiting])
         if now >= self._tidied_at + (5 if any(b.limits for b in backlogs) else 60):
             self._tidied_at = now
-            claims.delete_expired_rate_uses(self._db)
+            usage.delete_expired_rate_uses(self._db)
 
     def _unblock(self, now: float) -> None:
         if offered := requeue_blocked(self._db, self._pool.code, self._served):

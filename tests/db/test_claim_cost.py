@@ -9,7 +9,7 @@ from dbos_django.db.django_connection import DjangoConnection
 from dbos_django.db.statements import Statement
 from dbos_django.db.worker_connection import WorkerConnection
 from dbos_django.engine.claim import Claimant
-from dbos_django.features.queues import claims
+from dbos_django.features.queues import snapshots
 from dbos_django.features.queues.claiming import Claimer
 
 #: Reading 50,000 workflows takes more than 1,000 pages.
@@ -52,7 +52,7 @@ class Undone(Exception):
 def claim(db, names, limits, room=ROOM):
     """Makes one claim and rolls it back. Returns the claimed ids."""
     with suppress(Undone), db.transaction():
-        (backlog,) = claims.snapshot(db).backlogs
+        (backlog,) = snapshots.snapshot(db).backlogs
         claimer = Claimer(Claimant("w", "code"))
         result = claimer.claim(db, backlog._replace(limits=limits), names, room, 0)
         raise Undone

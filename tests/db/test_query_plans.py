@@ -20,7 +20,7 @@ from dbos_django.features import blocking, events, messages, publishing, results
 from dbos_django.features.blocking import requeue_blocked
 from dbos_django.features.lifecycle import cancelling, targets
 from dbos_django.features.maps import pacing
-from dbos_django.features.queues import claims
+from dbos_django.features.queues import snapshots, waiting_work
 from dbos_django.features.queues.claiming import Claimer
 from dbos_django.features.start import inserts
 from dbos_django.features.streams import pages, writing
@@ -98,12 +98,12 @@ def life_cycle(db):
     run, read = db.run, count_reads(db)
     with db.transaction():
         limits = {"concurrency": 100, "partition_concurrency": 1, "rate_limit": [100, 1000]}
-        claims.snapshot(db)
+        snapshots.snapshot(db)
         Claimer(Claimant("w", "code")).claim(
-            db, claims.Backlog("keyed", True, limits), ["planned"], 3, 0
+            db, waiting_work.Backlog("keyed", True, limits), ["planned"], 3, 0
         )
         result = Claimer(Claimant("w", "code")).claim(
-            db, claims.Backlog("default", False, {}), ["planned"], 3, 0
+            db, waiting_work.Backlog("default", False, {}), ["planned"], 3, 0
         )
         first, second, third = (
             {"id": claim.id, "owner": claim.owner, "after": LatestCheckpoints()}
@@ -235,7 +235,7 @@ def test_a_checkpoint_does_not_read_the_history_before_it(transactional_db):
     """The session plans while the history is short, and keeps that plan."""
     planned.start()
     with closing(WorkerConnection("test")) as db, db.transaction():
-        backlog = claims.Backlog("default", False, {})
+        backlog = waiting_work.Backlog("default", False, {})
         [claim] = Claimer(Claimant("w", "code")).claim(db, backlog, ["planned"], 1, 0).claims
         run = {"id": claim.id, "owner": claim.owner, "after": LatestCheckpoints()}
         for position in range(1, 300):

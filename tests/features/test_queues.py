@@ -12,7 +12,7 @@ from dbos_django import queues, testing
 from dbos_django.db import clock
 from dbos_django.db.django_connection import DjangoConnection
 from dbos_django.engine.claim import Claimant
-from dbos_django.features.queues import claims
+from dbos_django.features.queues import snapshots
 from dbos_django.features.queues.claiming import Claimer
 from dbos_django.models import WorkflowStatus
 from tests.support.common import book, marks, row
@@ -46,7 +46,7 @@ def claim(claimer, room, queue="q", running_here=0):
     """Asks as a worker does, until the claimer has something or has nothing more to try."""
     db = DjangoConnection()
     while True:
-        backlog = next(each for each in claims.snapshot(db).backlogs if each.queue == queue)
+        backlog = next(each for each in snapshots.snapshot(db).backlogs if each.queue == queue)
         result = claimer.claim(db, backlog, [job.name], room, running_here)
         if result.claims or not result.more:
             return result

@@ -1,4 +1,4 @@
-"""A large ``start_many`` outside a body, which keeps its rows in a file until they are committed."""
+"""A large ``start_many`` outside a body, which keeps its rows in a file until they commit."""
 
 import itertools
 import tempfile

@@ -14,7 +14,7 @@ from dbos_django import testing
 from dbos_django.db.worker_connection import WorkerConnection
 from dbos_django.engine import draft_writes, drafts
 from dbos_django.engine.claim import Claimant
-from dbos_django.features.queues import claims
+from dbos_django.features.queues import waiting_work
 from dbos_django.features.queues.claiming import Claimer
 from dbos_django.models import JournalRow, StreamValue
 from dbos_django.serialization import dump
@@ -330,7 +330,7 @@ def test_a_crash_tells_a_live_reader_to_discard(start_worker):
 def test_a_batch_is_stored_once_and_only_by_the_owner(transactional_db):
     handle = crashing.start()
     with closing(WorkerConnection("test")) as db:
-        backlog = claims.Backlog("default", False, {})
+        backlog = waiting_work.Backlog("default", False, {})
         [claim] = Claimer(Claimant("w", "c")).claim(db, backlog, [crashing.name], 1, 0).claims
         run = Mock(with_owner={"id": claim.id, "owner": claim.owner}.__or__, acts_for=None)
         unsaved = drafts.Drafts(Mock(step_id=1, latest_checkpoints=[], run=run))

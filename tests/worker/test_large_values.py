@@ -12,7 +12,7 @@ from dbos_django import testing
 from dbos_django.db.django_connection import DjangoConnection
 from dbos_django.engine import histories, large_reads
 from dbos_django.engine.claim import SMALL_BYTES, Claimant
-from dbos_django.features.queues import claims
+from dbos_django.features.queues import claims, waiting_work
 from dbos_django.models import WorkflowStatus
 from dbos_django.worker import byte_budget
 from tests.support.common import (
@@ -77,8 +77,8 @@ def expected(sizes):
 @pytest.mark.django_db
 def test_a_claim_brings_only_what_is_small():
     small, large = collect.start([10]), collect.start([LARGE], "x" * LARGE)
-    db, backlog = DjangoConnection(), claims.Backlog("default", False, {})
-    search = claims.Search(Claimant("w", "code"), backlog, ["large.collect"])
+    db, backlog = DjangoConnection(), waiting_work.Backlog("default", False, {})
+    search = waiting_work.Search(Claimant("w", "code"), backlog, ["large.collect"])
     first, second = claims.claim(db, search, [{"key": "", "take": 2, "starts": 2}])
     assert (bool(first.inputs), first.left_out_bytes) == (True, 0)
     assert (second.inputs, second.left_out_bytes > LARGE) == (None, True)

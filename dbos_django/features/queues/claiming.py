@@ -5,7 +5,7 @@ them a page at a time, and remembers where it stopped.
 
 Rate limits and partition limits apply only to starts, which are workflows' first claims. A workflow
 that resumes after a wait is already counted in its partition, and has been counted in the rate.
-The SQL is in ``claims.py``.
+The SQL is in ``claims.py`` and ``usage.py``.
 """
 
 from collections import Counter, deque
@@ -14,7 +14,9 @@ from typing import Any, NamedTuple
 from ...db.statements import Database
 from ...engine.claim import Claim, Claimant
 from . import claims, queue_rows
-from .claims import Backlog, Partition, Quota, Search, Usage
+from .claims import Partition, Quota
+from .usage import Usage, lock_and_count, record_rate_uses
+from .waiting_work import Backlog, Search
 
 #: The most partitions that one page grows to.
 _MAX_PAGE_SIZE = 1000
@@ -83,12 +85,12 @@ class Claimer:
         return result
 
     def _lock_and_count(self, db: Database, backlog: Backlog) -> Usage:
-        usage = claims.lock_and_count(db, backlog.queue, self.worker.id)
+        usage = lock_and_count(db, backlog.queue, self.worker.id)
         rates = [_rate(backlog.limits, name) for name in ("rate_limit", "partition_rate_limit")]
         if (periods := [rate.period_ms if rate else None for rate in rates]) != self._periods:
             # Otherwise a change from one a day to one a second would take a day to have effect.
             queue_rows.shorten_rate_uses(db, backlog.queue, *periods)
-            usage, self._periods = claims.lock_and_count(db, backlog.queue, self.worker.id), periods
+            usage, self._periods = lock_and_count(db, backlog.queue, self.worker.id), periods
         return usage
 
     def _take(self, db: Database, search: Search, room: int, starts: int) -> ClaimResult:
@@ -206,4 +208,4 @@ def _record_starts(db: Database, backlog: Backlog, taken: list[Claim]) -> None:
             {"key": key, "starts": n, "period": rate.period_ms} for key, n in started.items() if key
         ]
     if uses:
-        claims.record_rate_uses(db, backlog.queue, uses)
+        record_rate_uses(db, backlog.queue, uses)

@@ -4,11 +4,12 @@ A generator can be read only once, and it may be slow or make queries of its own
 its end before the transaction begins, and a transaction that is tried again reads the file again.
 """
 
-import pickle
 import tempfile
 from collections.abc import Iterator
 from contextlib import suppress
 from typing import IO, NamedTuple
+
+import orjson
 
 from .inserts import NewWorkflow
 
@@ -43,7 +44,7 @@ class Spool:
 
     def _write(self, batch: list[NewWorkflow]) -> _Extent | None:
         """Returns None if the disk is full or read-only. The batch then stays in memory."""
-        data = pickle.dumps(batch)
+        data = orjson.dumps(batch)
         with suppress(OSError):
             self._file = self._file or tempfile.TemporaryFile(buffering=0)  # noqa: SIM115
             offset = self._file.tell()
@@ -54,5 +55,5 @@ class Spool:
     def _read(self, extent: _Extent) -> list[NewWorkflow]:
         assert self._file is not None
         self._file.seek(extent.offset)
-        batch: list[NewWorkflow] = pickle.loads(self._file.read(extent.size))
+        batch: list[NewWorkflow] = orjson.loads(self._file.read(extent.size))
         return batch
