@@ -2,7 +2,6 @@
 """Set up a virtual environment and Postgres, then run the example shop or the tests."""
 
 import argparse
-import fcntl
 import hashlib
 import os
 import subprocess
@@ -20,6 +19,8 @@ PYTHON = VENV / "bin" / "python"
 
 def build_environment() -> None:
     """Make .venv anew, unless it was built here from these requirements by this Python."""
+    import fcntl  # Not at the top, so that on Windows main() can say what is wrong.
+
     stamp = VENV / "built-from"
     with REQUIREMENTS.open("rb") as requirements:
         fcntl.flock(requirements, fcntl.LOCK_EX)  # Two commands may be started together.
@@ -53,6 +54,8 @@ def port(text: str) -> int:
 def main() -> None:
     if sys.version_info < (3, 11):  # noqa: UP036
         sys.exit("This needs Python 3.11 or newer. Run it with one: python3.11 run.py ...")
+    if not hasattr(os, "fork"):
+        sys.exit("The shop and the tests run workers, which need fork. On Windows, use WSL.")
 
     parser = argparse.ArgumentParser(description=__doc__)
     commands = parser.add_subparsers(dest="command", required=True)

@@ -11,12 +11,16 @@ import os
 import signal
 import sys
 import threading
+from collections.abc import Callable
 from contextlib import suppress
 from typing import Any, NoReturn
 from weakref import WeakSet
 
 import psycopg
 from django.db.backends.postgresql.base import DatabaseWrapper
+
+#: Windows has no fork. Only a worker needs it.
+CAN_FORK = hasattr(os, "fork")
 
 STOP_SIGNALS = (signal.SIGTERM, signal.SIGINT)
 
@@ -32,6 +36,12 @@ is_child_of_executor = False
 
 _masks = threading.local()
 _inherited_pools: list[object] = []
+
+
+def on_fork(reset: Callable[[], object]) -> None:
+    """Has the child of every fork call ``reset``, to drop state that belongs to its parent."""
+    if CAN_FORK:
+        os.register_at_fork(after_in_child=reset)
 
 
 def flush_output() -> None:
@@ -106,4 +116,7 @@ def _detach_sockets() -> None:
     os.close(null)
 
 
-os.register_at_fork(before=_before_fork, after_in_parent=_unblock_signals, after_in_child=_in_child)
+if CAN_FORK:
+    os.register_at_fork(
+        before=_before_fork, after_in_parent=_unblock_signals, after_in_child=_in_child
+    )

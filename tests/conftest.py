@@ -6,6 +6,7 @@ from django.conf import settings
 
 from dbos_django.features.schedules import declaring
 from tests.support.common import WorkerProcess
+from tests.support.connections import sql
 from tests.support.proxy import Proxy
 
 #: The quick set leaves these out: they start other programs, render pages or try many sequences.
@@ -79,6 +80,22 @@ def start_worker(request, transactional_db, tmp_path):
 @pytest.fixture
 def worker(start_worker):
     return start_worker()
+
+
+@pytest.fixture
+def role(transactional_db):
+    """Makes roles that may use every table. Ask for it before ``start_worker``."""
+    made = []
+
+    def make(options=""):
+        made.append(name := f"role_{os.getpid()}_{len(made)}")
+        sql(f"CREATE ROLE {name} LOGIN {options}")
+        sql(f"GRANT pg_read_all_data, pg_write_all_data TO {name}")
+        return name
+
+    yield make
+    for name in made:
+        sql(f"DROP ROLE {name}")
 
 
 @pytest.fixture

@@ -15,6 +15,7 @@ from typing import NamedTuple
 import psycopg
 from django.db import Error as DjangoError
 
+from .. import forks
 from ..background import start_thread
 from ..conf import config
 from . import worker_connection
@@ -84,6 +85,22 @@ logger = logging.getLogger("dbos_django")
 #: How long the listener stays connected after the last wait has ended. It is shorter than the five
 #: seconds for which DROP DATABASE waits for other sessions, as it does after a test run.
 _IDLE_SECONDS = 2
+_PROBE_SECONDS = 2
+
+
+def _hears_engine(listener: psycopg.Connection[object]) -> bool:
+    """Whether a notification that is sent in the engine's database reaches this connection.
+
+    Nothing else tells a pooler's session mode from its transaction mode. In the latter, the LISTEN
+    may stay on a session that others use, so it is for a channel that is never notified again.
+    """
+    channel = f"dbos_probe_{os.urandom(8).hex()}"
+    with worker_connection.connect(config().database, "probe") as sender:
+        listener.execute(f"LISTEN {channel}")
+        sender.execute(f"NOTIFY {channel}")
+    heard = list(listener.notifies(timeout=_PROBE_SECONDS, stop_after=1))
+    listener.execute(f"UNLISTEN {channel}")
+    return any(notification.channel == channel for notification in heard)
 
 
 class Notifier:
@@ -103,6 +120,9 @@ class Notifier:
         self._lock = threading.Lock()
         self._watchers: dict[str, set[Wakeable]] = {}
         self._has_listener = False
+        #: Whether a test notification has arrived, for each alias that has been tried.
+        self._hears: dict[str, bool] = {}
+        self._has_warned = False
         self._watched_at = 0.0
         self._quiet_until = 0.0
 
@@ -180,26 +200,48 @@ class Notifier:
             return needed
 
     def _listen(self) -> None:
-        pooled = False
+        can_listen = True
         while self._is_needed():
             try:
-                if not pooled:
+                if can_listen:
                     alias = config().listen_database or config().database
                     with worker_connection.connect(alias, "listener") as connection:
-                        # LISTEN does not work through a pooler, which would hand the listening
-                        # session to another client.
-                        pooled = not LibpqConnection(connection).direct
-                        if not pooled:
+                        if can_listen := self._can_listen(connection):
                             self._receive_while_needed(connection)
                             return
             except Exception as error:
                 self.listening = False
-                logger.debug("Not listening for notifications: %s", error)
+                self._report_failure(str(error).strip())
             time.sleep(0.5)
+
+    def _can_listen(self, connection: psycopg.Connection[object]) -> bool:
+        if (alias := config().listen_database) is None:
+            # A pooler may be in transaction mode, and would hand the listening session to another
+            # client. Finding out leaves state on that session, so only LISTEN_DATABASE is tried.
+            return LibpqConnection(connection).direct
+        if alias not in self._hears:
+            self._hears[alias] = _hears_engine(connection)
+        if not self._hears[alias]:
+            self._report_failure(
+                "A test notification did not arrive. The alias must lead to the same database as "
+                f"{config().database!r}, directly or through a pooler in session mode."
+            )
+        return self._hears[alias]
+
+    def _report_failure(self, cause: str) -> None:
+        """Warns, once until it listens again, a project that has asked for notifications."""
+        alias = config().listen_database
+        if alias is None or self._has_warned:
+            logger.debug("Not listening for notifications: %s", cause)
+        else:
+            self._has_warned = True
+            logger.warning(
+                "This process cannot listen on LISTEN_DATABASE (%r), so it polls. %s", alias, cause
+            )
 
     def _receive_while_needed(self, connection: psycopg.Connection[object]) -> None:
         connection.execute(f"LISTEN {CHANNEL}")
-        self.listening = True
+        self.listening, self._has_warned = True, False
         # Notifications were missed while we were not listening, so have everybody check.
         self._receive(Notice("", new_work=True, aborted=True, keys=None))
         while self._is_needed():
@@ -217,4 +259,4 @@ class Notifier:
 notifier = Notifier()
 # A forked child has no listener thread. It also needs a name of its own, or it would ignore its
 # parent's notifications.
-os.register_at_fork(after_in_child=lambda: Notifier.__init__(notifier))
+forks.on_fork(lambda: Notifier.__init__(notifier))

@@ -178,4 +178,4 @@ def _most_for(alias: str) -> float:
 
 
 pools = StepPools()
-os.register_at_fork(after_in_child=lambda: StepPools.__init__(pools))
+forks.on_fork(lambda: StepPools.__init__(pools))

@@ -4,7 +4,6 @@ Under a worker these are borrowers (see ``borrowing.py``). Under the test helper
 ordinary connections, which belong to the test and are left alone unless they are broken.
 """
 
-import os
 import threading
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
@@ -15,7 +14,7 @@ from django.db import Error as DjangoError
 from django.db import connections
 from django.db.backends.base.base import BaseDatabaseWrapper
 
-from .. import failures
+from .. import failures, forks
 from ..conf import config
 from .borrowing import Borrower, this_thread
 from .step_sessions import Settings, pools
@@ -243,4 +242,4 @@ def _forget_parents_sessions() -> None:
                 wrapper.close()  # So that a backend forgets which search_path it has set.
 
 
-os.register_at_fork(after_in_child=_forget_parents_sessions)
+forks.on_fork(_forget_parents_sessions)

@@ -1,6 +1,5 @@
 """The connections on which a worker runs the engine's own statements."""
 
-import os
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from typing import Any
@@ -145,4 +144,4 @@ def _forget_shared_pool() -> None:
     shared_pool = None
 
 
-os.register_at_fork(after_in_child=_forget_shared_pool)
+forks.on_fork(_forget_shared_pool)

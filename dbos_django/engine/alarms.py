@@ -1,12 +1,12 @@
 """Enforces the timeouts of steps, from one thread that exists only while a timeout is running."""
 
 import math
-import os
 import threading
 import time
 from collections.abc import Callable
 from typing import Protocol
 
+from .. import forks
 from ..background import start_thread
 
 #: After its timeout, an attempt has this long to stop before it is abandoned.
@@ -111,4 +111,4 @@ class Alarms:
 
 
 alarms = Alarms()
-os.register_at_fork(after_in_child=lambda: Alarms.__init__(alarms))
+forks.on_fork(lambda: Alarms.__init__(alarms))

@@ -62,4 +62,4 @@ def replay(
         return Context().run(drive, execute(run))
     # Use a new thread, because the caller's may already be running an event loop.
     with ThreadPoolExecutor(1) as thread:
-        return thread.submit(WorkflowLoop.run, execute(run)).result()
+        return thread.submit(Context().run, WorkflowLoop.run, execute(run)).result()

@@ -4,13 +4,12 @@ Each function is called after the change that it reports has committed.
 """
 
 import logging
-import os
 import time
 from collections import Counter
 
 from django.dispatch import Signal
 
-from .. import signals
+from .. import forks, signals
 from ..causes import Cause
 from ..errors import TooManyRecoveries
 from . import definitions
@@ -50,7 +49,7 @@ class _RoutineLogLimit:
 
 
 routine = _RoutineLogLimit()
-os.register_at_fork(after_in_child=lambda: _RoutineLogLimit.__init__(routine))
+forks.on_fork(lambda: _RoutineLogLimit.__init__(routine))
 
 
 def _log(

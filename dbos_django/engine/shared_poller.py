@@ -1,9 +1,9 @@
 """Polls the database for all of a process's waits outside a body, in case no notification comes."""
 
-import os
 import threading
 import time
 
+from .. import forks
 from ..db.notifications import notifier
 from ..db.statements import Database
 from ..db.wake_events import WakeEvent
@@ -74,4 +74,4 @@ class SharedPoller:
 
 
 poller = SharedPoller()
-os.register_at_fork(after_in_child=lambda: SharedPoller.__init__(poller))
+forks.on_fork(lambda: SharedPoller.__init__(poller))

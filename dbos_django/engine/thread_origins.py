@@ -1,6 +1,6 @@
 """Tells which workflow or step a thread is working for.
 
-A new thread inherits no context variables. Left at that, a step's thread would get a random
+A new thread does not inherit its starter's scope. Left at that, a step's thread would get a random
 idempotency key, and a step that a body's thread calls would silently lose its checkpoint. So a
 process that runs workflows wraps ``Thread.start`` and ``ThreadPoolExecutor.submit``.
 
@@ -12,7 +12,7 @@ import threading
 import time
 from collections.abc import Callable
 from concurrent.futures import Future, ThreadPoolExecutor
-from contextvars import Context, ContextVar
+from contextvars import Context, ContextVar, copy_context
 from functools import partial, wraps
 from typing import Any, TypeVar
 
@@ -128,6 +128,19 @@ def _for_step(step: RunningStep, pool: ThreadPoolExecutor | None) -> Callable[..
     return run
 
 
+def _outside_workflows() -> Context:
+    """Returns a copy of the caller's context that is in no workflow, to start a thread from.
+
+    With ``-X thread_inherit_context``, the default of free-threaded Python, a thread keeps a copy
+    of the context that started it for life. The project's own variables are still passed on.
+    """
+    context = Context()
+    for variable, value in copy_context().items():
+        if not variable.name.startswith("dbos_"):
+            context.run(variable.set, value)
+    return context
+
+
 def install() -> None:
     start = threading.Thread.start
     submit: Callable[..., Future[Any]] = ThreadPoolExecutor.submit
@@ -140,7 +153,7 @@ def install() -> None:
             self.join = partial(started.wait, self.join)
         elif scope is not None:
             self.run = partial(_for_step(scope, None), self.run)
-        start(self)
+        _outside_workflows().run(start, self)
 
     @wraps(submit)
     def submit_for_caller(

@@ -61,7 +61,7 @@ _SCHEMA_WORD = re.compile(r"('[^']*'|--.*)|\bdbos\b")
 
 def _script(name: str, schema: str) -> str:
     quoted = placement.quoted(schema)
-    text = (files(__package__) / "sql" / f"{name}.sql").read_text()
+    text = (files(__package__) / "sql" / f"{name}.sql").read_text("utf-8")
     text = _SCHEMA_WORD.sub(lambda found: found[1] or quoted, text)
     values = ENGINE_SQL | {"namespace": f"'{quoted}'::regnamespace"}
     return re.sub(r"\{\{(\w+)\}\}", lambda found: values[found[1]], text)

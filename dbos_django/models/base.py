@@ -26,6 +26,12 @@ class EngineManager(models.Manager[M]):
     def get_queryset(self) -> models.QuerySet[M]:
         return super().get_queryset().using(self._db or config().database)
 
+    def using(self, alias: str | None) -> models.QuerySet[M]:
+        """Another kind of database has none of these tables, and ``dumpdata`` asks it anyway."""
+        rows = self.get_queryset().using(alias)
+        is_other = alias is not None and alias != config().database
+        return rows.none() if is_other and connections[rows.db].vendor != "postgresql" else rows
+
 
 def keep_order(instance: Any, raw: bool, using: str, **kwargs: Any) -> None:
     """Advances the position sequence past a row that ``loaddata`` has loaded.
@@ -61,6 +67,18 @@ def _use_many_texts(sender: type[models.Model], **kwargs: Any) -> None:
         for field in sender._meta.local_fields:
             if isinstance(field, models.TextField):
                 field.register_lookup(ManyTexts)
+
+
+@receiver(class_prepared)
+def _keep_to_postgres(sender: type[models.Model], **kwargs: Any) -> None:
+    """Tells Django that a project's other kinds of database have no table for any of our models.
+
+    Its test runner would otherwise read them there for ``serialized_rollback``, and so would
+    ``dumpdata --all``, which uses the base manager.
+    """
+    if sender.__module__.startswith("dbos_django."):
+        sender._meta.required_db_vendor = "postgresql"
+        sender._meta.base_manager_name = "objects"
 
 
 def id_field(**options: Any) -> "models.TextField[str, str]":

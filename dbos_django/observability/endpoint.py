@@ -19,6 +19,7 @@ from django.db import connections
 from prometheus_client import REGISTRY, CollectorRegistry, start_http_server
 from prometheus_client.core import Metric
 
+from .. import forks
 from ..background import start_thread
 from ..conf import config
 from .merging import Differ, Report, Totals
@@ -41,7 +42,7 @@ def _close_private_sockets() -> None:
             os.close(descriptor)
 
 
-os.register_at_fork(after_in_child=_close_private_sockets)
+forks.on_fork(_close_private_sockets)
 
 
 class Endpoint:

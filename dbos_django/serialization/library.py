@@ -85,7 +85,8 @@ _ADDRESSES = (
 
 #: A value gets the codec of the first of these classes that it is an instance of.
 _CODECS: dict[type, Codec] = {
-    Path: Codec("path", str, Path),
+    # Every system reads forward slashes, so a path that Windows has stored means the same on Linux.
+    Path: Codec("path", Path.as_posix, Path),
     PurePosixPath: Codec("posixpath", str, PurePosixPath),
     PureWindowsPath: Codec("windowspath", str, PureWindowsPath),
     complex: Codec("complex", lambda z: [z.real, z.imag], lambda parts: complex(*parts)),

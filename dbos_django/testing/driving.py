@@ -148,7 +148,8 @@ class Driver:
 
     def advance(self, milliseconds: int) -> None:
         """Moves the clock forward, stopping to drain at each time when something is due."""
-        began, moment = time.monotonic(), clock.now(self.db) + milliseconds
+        # On Windows, time.monotonic() may move in steps of 16 ms, which is too coarse for this.
+        began, moment = time.perf_counter(), clock.now(self.db) + milliseconds
         if self._ticker and (found := self._ticker.snapshot(self.db)).outdated:
             with self.db.transaction():
                 self._ticker.update_declared(self.db, found.outdated, found.now)
@@ -158,7 +159,7 @@ class Driver:
             self.drain()
         # The clock also runs while workflows do, so a timer that was set on the way is late by up
         # to that long. Without this, whether advance(60) ends a sleep(60) would depend on the load.
-        latest = moment + math.ceil((time.monotonic() - began) * 1000) + 1
+        latest = moment + math.ceil((time.perf_counter() - began) * 1000) + 1
         clock.move_to(self.db, moment)
         self.drain()
         while self._next_timer is not None and self._next_timer <= latest:

@@ -4,10 +4,10 @@ A handler is the project's code. Django's own mails the admins, by default with 
 """
 
 import logging
-import os
 import threading
 from collections import deque
 
+from .. import forks
 from ..background import start_thread
 
 _MAX_WAITING = 1000
@@ -56,4 +56,4 @@ class BackgroundLogger(logging.Logger):
 
 
 logger = BackgroundLogger("dbos_django")
-os.register_at_fork(after_in_child=lambda: BackgroundLogger.__init__(logger, logger.name))
+forks.on_fork(lambda: BackgroundLogger.__init__(logger, logger.name))

@@ -4,6 +4,7 @@ import gc
 import math
 import os
 import signal
+import sys
 import threading
 import time
 from collections.abc import Callable
@@ -35,6 +36,7 @@ _TICK_SECONDS = 0.05
 _ABANDONED_SECONDS = 3
 _SOLO_IDLE_SECONDS = 1
 _EXIT_HOOK_SECONDS = 3
+_PYTHONS_GC_THRESHOLD = 2000 if sys.version_info >= (3, 13) else 700
 
 
 class Executor:
@@ -99,7 +101,8 @@ class Executor:
         # The project's modules live for good, and each full collection would walk them again.
         gc.freeze()
         # Hundreds of runs are alive at once, and frequent collections would keep walking them.
-        gc.set_threshold(max(gc.get_threshold()[0], 10_000))
+        if gc.get_threshold()[0] == _PYTHONS_GC_THRESHOLD:  # Any other is the project's choice.
+            gc.set_threshold(10_000)
 
     def _relay(self, effects: PostCommitEffects) -> None:
         """Takes the effects of this process's own commits."""

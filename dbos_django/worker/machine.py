@@ -13,7 +13,7 @@ _CGROUP = Path("/sys/fs/cgroup")
 def usable_cores() -> int:
     cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count()
     with suppress(OSError, ValueError):  # There is no such file, or its quota is "max".
-        quota, period = map(int, (_CGROUP / "cpu.max").read_text().split())
+        quota, period = map(int, (_CGROUP / "cpu.max").read_text("ascii").split())
         return min(cores or 1, math.ceil(quota / period))
     return cores or 1
 
@@ -27,7 +27,9 @@ def free_memory() -> int:
     """How many more bytes can be used before something is killed for it."""
     free = psutil.virtual_memory().available
     with suppress(OSError, ValueError):
-        limit = int((_CGROUP / "memory.max").read_text())
-        usage = dict(line.split() for line in (_CGROUP / "memory.stat").read_text().splitlines())
+        limit = int((_CGROUP / "memory.max").read_text("ascii"))
+        usage = dict(
+            line.split() for line in (_CGROUP / "memory.stat").read_text("ascii").splitlines()
+        )
         return min(free, limit - int(usage["anon"]) - int(usage["shmem"]))
     return free

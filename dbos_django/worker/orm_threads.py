@@ -5,7 +5,6 @@ of the process to one thread. Here each async step gets a thread of its own, whi
 step's connection, cursors and ``CONTEXT``, just as a sync step's thread has.
 """
 
-import os
 import queue
 from collections.abc import Callable
 from concurrent.futures import Executor, Future
@@ -13,6 +12,7 @@ from contextlib import ExitStack
 from functools import partial
 from typing import Any, NoReturn, TypeVar
 
+from .. import forks
 from ..db import thread_connections
 from ..db.borrowing import this_thread
 from ..engine.scope import RunningStep, current
@@ -71,7 +71,7 @@ class OrmThreads(Executor):
     def __init__(self) -> None:
         self._start_afresh()
         # An isolated step's process inherits the pools, but not their threads.
-        os.register_at_fork(after_in_child=self._start_afresh)
+        forks.on_fork(self._start_afresh)
 
     def _start_afresh(self) -> None:
         self._for_engine = ThreadPool("engine-orm", _ENGINE_THREADS)

@@ -59,6 +59,35 @@ def test_transaction_mode_pgbouncer(site, listen_database):
     site.call("sessions_are_clean")
 
 
+def test_listening_through_session_mode_pgbouncer(site):
+    site.configure(
+        DATABASES={"default": database(), "listen": site.pgbouncer(size=5, mode="session")},
+        DBOS={"LISTEN_DATABASE": "listen"},
+    )
+    site.workers()
+    wait_until(lambda: site.sessions("query = 'LISTEN dbos'") == 1, "the worker to listen")
+    assert not site.logged("LISTEN_DATABASE")
+
+
+def test_a_listen_database_that_cannot_work_is_reported_once(site):
+    aliases = {
+        "transaction_mode": (site.pgbouncer(size=2), "a pooler in session mode"),
+        "another": (database(NAME="postgres"), "must lead to the same database as 'default'"),
+        "missing": (database(NAME="nowhere"), 'database "nowhere" does not exist'),
+    }
+    for name, (alias, _) in aliases.items():
+        site.configure(
+            DATABASES={"default": database(), name: alias}, DBOS={"LISTEN_DATABASE": name}
+        )
+        site.workers()
+    wait_until(lambda: len(site.logged("LISTEN_DATABASE")) >= 3, "the warnings")
+    assert not site.sessions("query = 'LISTEN dbos'")
+    assert result(workflows.double.start(2)) == 4
+    for name, (_, cause) in aliases.items():
+        (warning,) = site.logged(f"cannot listen on LISTEN_DATABASE ({name!r}), so it polls")
+        assert cause in warning
+
+
 def test_gunicorn_with_preload(site):
     site.workers()
     web = site.gunicorn("--preload", "--workers=2")
@@ -116,6 +145,7 @@ def test_another_kind_of_database_beside_the_engines(site):
     site.configure(DATABASES={"default": database(), "other": SQLITE})
     site.manage("migrate", "--database=other")
     assert "no issues" in site.manage("check", "--database=default", "--database=other")
+    site.call("dump_the_other_database")
     site.workers()
 
     def run(statement, *, transactional):

@@ -2,14 +2,18 @@
 
 import asyncio
 import queue
+import sys
 import threading
 from concurrent.futures import ThreadPoolExecutor
+from contextvars import ContextVar
 
 import pytest
 from django.db import connection
 
 import dbos_django as dbos
 from dbos_django import testing
+from dbos_django.engine import scope
+from dbos_django.engine.pending_calls import current_body
 from tests.support.common import (
     gate,
     mark,
@@ -196,6 +200,29 @@ def test_a_librarys_thread_comes_to_no_harm_from_where_it_was_started(start_work
     result(user.start("second"))
     wait_until(lambda: marks("reported") == ["first", "second"])
     assert row("second").parent_workflow_id is None
+
+
+locale = ContextVar("locale", default="unset")
+
+
+@pytest.mark.parametrize("place", ["body", "step", "async body", "async step"])
+def test_a_thread_inherits_the_projects_context_at_most_and_never_a_scope(db, place):
+    """Threads inherit with ``-X thread_inherit_context``, which CI sets on Python 3.14."""
+    library, seen = Library(), queue.Queue()
+
+    def use():
+        locale.set("fr")
+        library.submit(lambda: None)
+
+    async def ause():
+        use()
+
+    function = ause if "async" in place else use
+    decorator = dbos.workflow if "body" in place else dbos.step
+    testing.run(decorator(name=f"inheriting {place}")(function))
+    library.submit(lambda: seen.put((locale.get(), scope.current.get(), current_body.get())))
+    inherits = getattr(sys.flags, "thread_inherit_context", False)
+    assert seen.get(timeout=30) == ("fr" if inherits else "unset", None, None)
 
 
 def test_a_thread_that_belongs_to_no_step_gets_no_random_key_in_a_worker(start_worker):

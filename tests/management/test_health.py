@@ -1,10 +1,13 @@
 """``manage.py workflows health``."""
 
+import psycopg
 import pytest
+from django.db import connection
 from django.db.models import F
 
 import dbos_django as dbos
 from dbos_django.models import WorkflowStatus
+from tests.e2e.deployments.site import connected_to
 from tests.support.commands import add_worker, run, slow
 from tests.support.common import mark, wait_until
 from tests.support.lifecycle import (
@@ -65,6 +68,25 @@ def test_health_with_a_real_worker_and_an_old_transaction(worker):
         wait_until(lambda: "has held back vacuum" in run("health --max-transaction 0").error)
     worker.stop()
     assert run("health").code == 1
+
+
+def test_health_sees_the_transactions_of_other_roles(role):
+    add_worker()
+    ordinary, monitor = role(), role("IN ROLE pg_read_all_stats")
+    with psycopg.connect(**connection.get_connection_params()) as other:
+        other.execute("SELECT pg_current_xact_id()")
+        with connected_to(USER=ordinary):
+            out = run("health").out
+            assert "No transaction is open" not in out
+            assert "grant pg_read_all_stats" in out
+            limited = run("health --max-transaction 1h --json")
+            assert limited.code == 0
+            assert other.info.backend_pid in limited.data["hidden_transactions"]
+            assert "Postgres hides the age" in limited.data["warnings"][0]
+        with connected_to(USER=monitor):
+            ran = run("health --max-transaction 0 --json")
+            assert "has held back vacuum" in ran.error
+            assert other.info.backend_pid not in ran.data["hidden_transactions"]
 
 
 @pytest.mark.django_db(transaction=True)

@@ -49,7 +49,8 @@ def test_counts_outlive_the_executors_that_made_them(start_worker):
 
     for sales, number in enumerate([signal.SIGKILL, signal.SIGTERM, signal.SIGKILL], 1):
         executor = psutil.Process(result(sell.start()))
-        assert psutil.CONN_LISTEN not in [each.status for each in executor.net_connections()]
+        sockets = getattr(executor, "net_connections", None) or executor.connections  # psutil 5
+        assert psutil.CONN_LISTEN not in [each.status for each in sockets()]
         if number == signal.SIGKILL:  # One that is asked to stop reports as it exits.
             wait_for_sales(sales)
         executor.send_signal(number)

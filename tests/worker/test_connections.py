@@ -1,7 +1,6 @@
 """How many connections workers take, and how they open them."""
 
 import multiprocessing
-import os
 import signal
 import sys
 import threading
@@ -34,23 +33,6 @@ from tests.support.common import (
 )
 from tests.support.connections import database, django_pool, sql
 from tests.support.workers import freeze, set_lease
-
-
-@pytest.fixture
-def role(transactional_db):
-    """Makes roles that may use every table. Ask for it before ``start_worker``."""
-    made = []
-
-    def make(options=""):
-        made.append(name := f"role_{os.getpid()}_{len(made)}")
-        sql(f"CREATE ROLE {name} LOGIN {options}")
-        sql(f"GRANT pg_read_all_data, pg_write_all_data TO {name}")
-        return name
-
-    yield make
-    for name in made:
-        sql(f"DROP ROLE {name}")
-
 
 # The budget
 

@@ -1,14 +1,17 @@
 """Threads and processes follow the work, with no options."""
 
+import gc
 import os
 import threading
 import time
+
+import pytest
 
 import dbos_django as dbos
 from dbos_django.models import Worker
 from dbos_django.worker.thread_pool import ThreadPool
 from tests.app.models import Effect
-from tests.support.common import mark, marks, wait_until
+from tests.support.common import mark, marks, result, wait_until
 
 MANY = 100
 _together = threading.Barrier(MANY)
@@ -77,3 +80,24 @@ def test_a_pool_replaces_a_thread_that_it_has_written_off():
     assert stuck.result(30)
     wait_until(lambda: pool.load == 0)
     assert pool.threads == 1
+
+
+@dbos.step
+def collector():
+    return gc.isenabled(), gc.get_threshold()[0]
+
+
+@pytest.mark.parametrize(
+    ("prepare", "expected"),
+    [
+        (None, (True, 10_000)),
+        (lambda: gc.set_threshold(500), (True, 500)),
+        (lambda: gc.set_threshold(0), (True, 0)),
+        (gc.disable, (False, 10_000)),
+    ],
+)
+def test_an_executor_collects_garbage_less_often_unless_the_project_has_chosen(
+    start_worker, prepare, expected
+):
+    start_worker(prepare=prepare)
+    assert result(collector.start()) == expected

@@ -6,7 +6,6 @@ own queries, each would need a thread and a connection. Here they only wait for 
 
 import asyncio
 import math
-import os
 import threading
 import time
 from collections import defaultdict
@@ -15,6 +14,7 @@ from functools import partial
 
 from django.db import connections
 
+from ... import forks
 from ...arguments import When
 from ...background import start_thread
 from ...db.notifications import notifier
@@ -144,4 +144,4 @@ def _deliver(answers: list[tuple[asyncio.Future[Page], Page | Exception]]) -> No
 
 
 shared_reader = SharedReader()
-os.register_at_fork(after_in_child=lambda: SharedReader.__init__(shared_reader))
+forks.on_fork(lambda: SharedReader.__init__(shared_reader))

@@ -121,6 +121,12 @@ class Command(BaseCommand):
         super().run_from_argv(argv)
 
     def handle(self, *args: Any, **options: Any) -> None:
+        if not forks.CAN_FORK:
+            raise CommandError(
+                "A worker forks its processes, which this system cannot do. On Windows, run it in "
+                "WSL or in a Linux container, against the same database. Tests need no worker: "
+                "call dbos_django.testing.drain() in them."
+            )
         logs.set_up_worker(options["verbosity"])
         if options["reload"] and options["burst"]:
             raise CommandError("--reload runs until it is stopped, so it cannot go with --burst.")

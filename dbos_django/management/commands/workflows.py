@@ -17,7 +17,7 @@ from ...errors import InvalidArgument, WorkflowError
 from ...inspection import clock
 from ..workflows import SUBCOMMANDS
 from ..workflows.base import Output
-from ..workflows.terminal import printable
+from ..workflows.terminal import encodable, printable
 
 
 def _as_command_line_value(action: argparse.Action, value: Any) -> Any:
@@ -80,7 +80,7 @@ class Command(BaseCommand):
             lines = [printable(line) for line in output.lines]
         if lines:
             with suppress(BrokenPipeError):
-                self.stdout.write("\n".join(lines))
+                self.stdout.write(encodable("\n".join(lines), self.stdout))
                 self.stdout.flush()
         if output.failure is not None:
             raise CommandError(printable(output.failure))

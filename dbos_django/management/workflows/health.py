@@ -72,8 +72,19 @@ class Health(Subcommand):
             who = ", ".join(map(str, filter(None, [oldest.pid, oldest.application, oldest.state])))
             text = f"A transaction ({who}) has held back vacuum for {duration(oldest.age_ms)}."
             report.add(text, oldest.age_ms, max_transaction, _OLD_TRANSACTION_MS)
-        else:
+        elif not seen.hidden_transactions:
             report.lines.append("No transaction is open.")
+        if hidden := seen.hidden_transactions:
+            text = (
+                f"Postgres hides the age of {counted(len(hidden), 'open transaction')}. To check "
+                "those of other roles, grant pg_read_all_stats to this one, and keep "
+                "track_activities on."
+            )
+            # It may have begun a moment ago, so it fails no probe. But a limit cannot be applied.
+            if max_transaction is None:
+                report.lines.append(text)
+            else:
+                report.warn(text)
 
         blocked = _stuck_json(seen.blocked, "blocked")
         in_outage = _stuck_json(seen.in_outage, "held up by database trouble")
@@ -89,6 +100,7 @@ class Health(Subcommand):
             "workers": [_worker_json(worker, seen.now) for worker in workers],
             "waiting": wait and wait._asdict(),
             "transaction": oldest and oldest._asdict(),
+            "hidden_transactions": hidden,
             "blocked": blocked,
             "handed_back": in_outage,
         }
@@ -107,10 +119,14 @@ class _Report:
         """A delay is a problem above the user's limit. With no limit, it is at most a warning."""
         if limit_ms is not None and age_ms > limit_ms:
             self.problems.append(text)
-        elif limit_ms is None and age_ms >= warn_from_ms:
-            self.warnings.append(text)
-            text = f"Warning: {text}"
-        self.lines.append(text)
+        if limit_ms is None and age_ms >= warn_from_ms:
+            self.warn(text)
+        else:
+            self.lines.append(text)
+
+    def warn(self, text: str) -> None:
+        self.warnings.append(text)
+        self.lines.append(f"Warning: {text}")
 
 
 def _limit_ms(text: str | None, flag: str) -> int | None:

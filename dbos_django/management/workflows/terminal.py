@@ -19,6 +19,12 @@ def printable(text: str) -> str:
     return "".join(c if c.isprintable() else c.encode("unicode_escape").decode() for c in text)
 
 
+def encodable(text: str, stream: object) -> str:
+    """Escapes the characters that a stream's encoding lacks. On Windows, a pipe is not UTF-8."""
+    encoding = getattr(stream, "encoding", None) or "utf-8"
+    return text.encode(encoding, "backslashreplace").decode(encoding)
+
+
 def _display_width(text: str) -> int:
     """Returns how many terminal columns the text takes. East Asian characters take two."""
     if text.isascii():

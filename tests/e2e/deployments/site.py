@@ -52,6 +52,8 @@ class Site(ExitStack):
     def __init__(self, code=ROOT):
         super().__init__()
         self.code = code
+        #: The command line that a management command's name is added to.
+        self.django = [sys.executable, "-m", "django"]
         # Short enough for a socket's path, and within reach of PgBouncer's account.
         self.directory = Path(tempfile.mkdtemp(prefix="site-", dir="/tmp"))
         self.callback(shutil.rmtree, self.directory)
@@ -78,7 +80,7 @@ class Site(ExitStack):
         return {"env": env, "cwd": self.directory, "stderr": subprocess.STDOUT}
 
     def manage(self, *args, expect=0):
-        command = [sys.executable, "-m", "django", *args]
+        command = [*self.django, *args]
         options = {"stdout": subprocess.PIPE, "text": True, "timeout": 90, **self._process_options}
         done = subprocess.run(command, check=False, **options)
         assert done.returncode == expect, done.stdout
@@ -105,7 +107,7 @@ class Site(ExitStack):
             print(f"--- {process.args}\n{log.read_text()[-5000:]}")
 
     def workers(self, count=1, *args):
-        command = [sys.executable, "-m", "django", "runworkflows", "--grace=1", *args]
+        command = [*self.django, "runworkflows", "--grace=1", *args]
         processes = [self.spawn(*command) for _ in range(count)]
         registered = Worker.objects.filter(pid__in=[process.pid for process in processes])
         wait_until(lambda: registered.count() == count, "the workers to start")
@@ -118,8 +120,8 @@ class Site(ExitStack):
         wait_until(lambda: accepts(path), "gunicorn to start")
         return path
 
-    def pgbouncer(self, *, size, on_connect="SELECT 1", **changes):
-        """Returns the settings of a database alias that goes through it, in transaction mode."""
+    def pgbouncer(self, *, size, mode="transaction", on_connect="SELECT 1", **changes):
+        """Returns the settings of a database alias that goes through it."""
         program = need("pgbouncer")
         target = {key.lower(): value for key, value in database(**changes).items() if value}
         target["dbname"] = target.pop("name")
@@ -131,7 +133,7 @@ class Site(ExitStack):
             f"pooled = {' '.join(f'{key}={value}' for key, value in target.items())} "
             f"connect_query='{on_connect}'\n"
             f"[pgbouncer]\nunix_socket_dir = {sockets}\nlisten_port = 6432\nauth_type = any\n"
-            f"pool_mode = transaction\ndefault_pool_size = {size}\nmax_client_conn = 200\n"
+            f"pool_mode = {mode}\ndefault_pool_size = {size}\nmax_client_conn = 200\n"
             # Each transaction then gets another session than the last, as on a busy server.
             "server_round_robin = 1\nlog_connections = 0\nlog_disconnections = 0\n"
             "server_login_retry = 1\n"  # By default it shuns a restarted server for 15 seconds.
@@ -154,9 +156,13 @@ class Site(ExitStack):
             )
             return cursor.fetchone()[0]
 
-    def alarms(self):
+    def logged(self, *texts):
+        """Returns the lines of the servers' logs that have one of these in them."""
         lines = [line for log in self._logs for line in log.read_text().splitlines()]
-        return [line for line in lines if any(alarm in line for alarm in _ALARMS)]
+        return [line for line in lines if any(text in line for text in texts)]
+
+    def alarms(self):
+        return self.logged(*_ALARMS)
 
     def forget_logs(self):
         """For a test whose workflows fail on purpose."""

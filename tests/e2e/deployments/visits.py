@@ -1,9 +1,12 @@
 """What a deployed project's own processes do. Each function runs in one, and asserts there."""
 
+import json
 from contextlib import suppress
 from datetime import datetime, timedelta
+from io import StringIO
 
 import pytest
+from django.core.management import call_command
 from django.db import connections, transaction
 from django.utils import timezone
 
@@ -86,6 +89,15 @@ def naive_times():
     assert moment <= timezone.make_naive(recorded) <= local < soon
     assert moment <= timezone.make_naive(handle.steps()[-1].completed_at) < soon
     assert [found.id for found in dbos.list_workflows(completed_after=moment)] == [handle.id]
+
+
+def dump_the_other_database():
+    """It has no tables of ours, so it has no rows either."""
+    for options in ([], ["--all"]):
+        call_command(
+            "dumpdata", "dbos_django", "--database=other", *options, stdout=(out := StringIO())
+        )
+        assert json.loads(out.getvalue()) == []
 
 
 def start_without_postgres():
