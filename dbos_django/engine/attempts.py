@@ -122,7 +122,8 @@ class Attempt(RunningStep):
         try:
             if run.lost or self.is_aborted:
                 raise Interrupt
-            if run.claim.context is None and run.host.around_step is None:
+            host = run.host
+            if run.claim.context is None and host.around_step is None and host.tracker is None:
                 await self._invoke()
             else:
                 with self._surroundings():

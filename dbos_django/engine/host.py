@@ -14,6 +14,18 @@ from .definitions import StepDefinition
 T = TypeVar("T")
 
 
+class ErrorTracker(ABC):
+    """An error tracker, such as Sentry, needs to know which run the calling code belongs to."""
+
+    @abstractmethod
+    def watching(self, run: Any, step: str | None = None) -> AbstractContextManager[object]:
+        """Is entered wherever a run's body or step runs, and where its result is reported."""
+
+    @abstractmethod
+    def flush(self) -> None:
+        """Sends what is waiting, because this process is about to end without exit handlers."""
+
+
 class RunHost(ABC):
     """A host gives a run its threads and saves its writes."""
 
@@ -32,6 +44,7 @@ class RunHost(ABC):
     in_test_transaction = False
     #: Entered around each attempt of a step.
     around_step: Callable[[], AbstractContextManager[object]] | None = None
+    tracker: ErrorTracker | None = None
 
     @property
     def claimant(self) -> Claimant:

@@ -116,6 +116,8 @@ def _serve(step: RunningStep, work: Callable[[], Outcome], pipe: Connection) -> 
         except BaseException as error:
             reply = Reply(Outcome.raising(error, builtin=False), failures.is_outage(error))
         if os.getpid() == pid:  # The step may have forked again.
+            if (tracker := step.run.host.tracker) is not None:
+                tracker.flush()
             with lock:
                 forks.flush_output()
                 pipe.send(reply)

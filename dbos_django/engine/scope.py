@@ -5,7 +5,7 @@ import logging
 import threading
 import time
 from collections.abc import Callable
-from contextlib import AbstractContextManager, nullcontext
+from contextlib import AbstractContextManager, ExitStack
 from contextvars import ContextVar
 from typing import Any
 from weakref import WeakSet
@@ -75,9 +75,13 @@ class RunningStep:
         self.latest_checkpoints = run.latest_checkpoints.copy()
 
     def context_hooks(self) -> AbstractContextManager[object]:
-        """Puts the workflow's ``CONTEXT`` in force on the calling thread."""
-        captured = self.run.claim.context
-        return nullcontext() if captured is None else context.restored(captured)
+        """Puts the error tracker and the workflow's ``CONTEXT`` in force on the calling thread."""
+        with ExitStack() as stack:
+            if (tracker := self.run.host.tracker) is not None:
+                stack.enter_context(tracker.watching(self.run, self.name))
+            if (captured := self.run.claim.context) is not None:
+                stack.enter_context(context.restored(captured))
+            return stack.pop_all()
 
     @property
     def aborted(self) -> threading.Event:

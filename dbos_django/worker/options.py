@@ -4,6 +4,7 @@ import threading
 from collections.abc import Callable
 from dataclasses import dataclass, field
 
+from ..engine.host import ErrorTracker
 from . import machine
 
 
@@ -23,6 +24,7 @@ class WorkerOptions:
     #: How many seconds running steps get to finish at a stop.
     grace: float = 25
     burst: bool = False
+    tracker: ErrorTracker | None = None
     #: Called in each executor as it starts, and as it ends unless it is killed.
     on_executor_start: list[Callable[[], object]] = field(default_factory=list)
     on_executor_exit: list[Callable[[], object]] = field(default_factory=list)

@@ -60,7 +60,7 @@ class RunPool(RunHost):
         self, claimant: Claimant, options: WorkerOptions, board: Board, state: ExecutorState
     ) -> None:
         self.id, self.code, self.process = claimant.id, claimant.code, claimant.process
-        self.lease_until = 0
+        self.lease_until, self.tracker = 0, options.tracker
         #: By workflow id and owner token, because a resumed workflow may be here twice.
         self.runs: dict[tuple[str, str], WorkflowRun] = {}
         #: The attempts that were abandoned and still run, and since when.
@@ -228,7 +228,11 @@ class RunPool(RunHost):
 
     async def _run(self, run: WorkflowRun) -> None:
         try:
-            result = await execute(run)
+            if self.tracker is None:
+                result = await execute(run)
+            else:
+                with self.tracker.watching(run):
+                    result = await execute(run)
         except BaseException:
             logger.exception("The engine failed while it ran %r, and will try again", run.id)
             result = Released(causes.EngineError(), seconds=30)

@@ -129,7 +129,10 @@ def announce(run: WorkflowRun, result: RunResult) -> None:
 def announce_and_let_go(run: WorkflowRun, result: RunResult, *, was_saved: bool) -> None:
     """Announces the result if it was saved, and then frees the frames that its traceback holds."""
     try:
-        if was_saved:
+        if was_saved and run.host.tracker is not None:
+            with run.host.tracker.watching(run):
+                announce(run, result)
+        elif was_saved:
             announce(run, result)
     finally:
         failed = result.bug if isinstance(result, Blocked) else result

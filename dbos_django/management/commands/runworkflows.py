@@ -17,6 +17,7 @@ from django.utils import autoreload
 
 from ... import forks, processes
 from ...db.django_connection import engine_connection, migrate_command
+from ...engine.host import ErrorTracker
 from ...errors import WorkflowError
 from ...features.queues import run_time
 from ...observability import logs
@@ -63,6 +64,16 @@ def _flush_spans() -> None:
         from ...observability import otel
 
         otel.flush()
+
+
+def _error_tracker() -> ErrorTracker | None:
+    """Returns Sentry's, if the project has set up an SDK that has the scopes of version 2."""
+    sdk: Any = sys.modules.get("sentry_sdk")
+    if not (hasattr(sdk, "get_global_scope") and sdk.is_initialized()):
+        return None
+    from ...observability import sentry
+
+    return sentry.install()
 
 
 class Command(BaseCommand):
@@ -145,6 +156,8 @@ class Command(BaseCommand):
         if options["metrics"]:
             self._serve_metrics(worker.options, *options["metrics"])
         worker.options.on_executor_exit.append(_flush_spans)
+        if (tracker := worker.options.tracker) is not None:
+            worker.options.on_executor_exit.append(tracker.flush)
         signals: list[float] = []
 
         def on_signal(number: int, frame: object) -> None:
@@ -161,6 +174,8 @@ class Command(BaseCommand):
         forks.handles_signals = False
         for number, handler in before.items():
             signal.signal(number, handler)
+        if tracker is not None:
+            tracker.flush()
         if not healthy or watcher.has_seen_change:
             logging.shutdown()
             forks.exit_now(reloading.RESTART if healthy else 1)
@@ -196,6 +211,7 @@ class Command(BaseCommand):
             max_memory=max_memory,
             grace=options["grace"],
             burst=options["burst"],
+            tracker=_error_tracker(),
             owns_process=self._owns_process,
         )
 
