@@ -6,13 +6,13 @@ import signal
 import sys
 from pathlib import Path
 
-from . import chart, growth, report, single_calls, soak, table
+from . import chart, growth, real_work, report, single_calls, soak, table
 from .contenders import WRAPPER
 from .rows import Group, Result
 from .server import server
 from .trials import Runner
 
-GROUPS = (table.GROUP, single_calls.GROUP, growth.GROUP, soak.GROUP)
+GROUPS = (real_work.GROUP, table.GROUP, single_calls.GROUP, growth.GROUP, soak.GROUP)
 
 
 def positive(text: str) -> float:
@@ -35,19 +35,19 @@ def arguments() -> argparse.Namespace:
         epilog=" ".join(f"In {name}: {rows}." for name, rows in listing.items()),
     )
     add = parser.add_argument
-    add("names", nargs="*", default=["table"], help="groups or rows (default: table)")
+    add("names", nargs="*", default=["real"], help="groups or rows (default: real)")
     add("--runs", type=count, default=3, metavar="N", help="trials for each median (default: 3)")
     add("--scale", type=positive, default=1.0, metavar="F", help="multiplies every size")
     add("--only", choices=["ours"], help="leaves out the other contenders")
     add("--json", type=Path, metavar="FILE", help="saves every trial's figures")
-    add("--chart", type=Path, metavar="FILE.svg", help="draws the table's ratios")
+    add("--chart", type=Path, metavar="FILE.svg", help="draws the ratios of the real work")
     add("--wrap", metavar="COMMAND", help="prefixes our worker: 'py-spy record -s -o out.svg --'")
     options = parser.parse_args()
     known = {*listing, *(row.name for group in GROUPS for row in group.rows)}
     if unknown := set(options.names) - known:
         parser.error(f"nothing is named {min(unknown)!r}. {parser.epilog}")
-    if options.chart and (options.only or not table.GROUP.select(options.names)):
-        parser.error("--chart needs rows of the table, with all their contenders")
+    if options.chart and (options.only or not real_work.GROUP.select(options.names)):
+        parser.error("--chart needs rows of the real work, with all their contenders")
     for path in (options.json, options.chart):
         if path and not path.parent.is_dir():
             parser.error(f"there is no folder {path.parent}")
@@ -71,7 +71,7 @@ def main() -> int:
     if options.json:
         options.json.write_text(report.as_json(conditions, results))
     if options.chart:
-        options.chart.write_text(chart.draw(results[table.GROUP]))
+        options.chart.write_text(chart.draw(results[real_work.GROUP]))
     return 1 if runner.failed else 0
 
 

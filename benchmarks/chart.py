@@ -1,4 +1,4 @@
-"""The table's ratios as a bar chart.
+"""The ratios that have a goal, as a bar chart.
 
 An image cannot know the page behind it, so every colour is a mid-tone that shows on white and on
 black alike.
@@ -10,13 +10,17 @@ from html import escape
 from .rows import Result
 
 _INK, _BAR = "#767d86", "#2f9e73"
-_WIDTH, _LEFT, _RIGHT, _TOP, _LINE = 760, 340, 700, 36, 24
+_WIDTH, _LEFT, _RIGHT, _TOP, _LINE = 800, 400, 740, 36, 24
 _TICKS = (0.1, 0.2, 0.5, 1, 2, 5, 10, 20, 50, 100, 200, 500, 1000)
-_TITLE = "Times as fast as the other contender (log scale)"
+_TITLE = "Times as fast as the peer at its best (log scale)"
 
 
 def draw(results: list[Result]) -> str:
-    bars = [(result.row.title, score) for result in results if (score := result.score)]
+    bars = [
+        (f"{result.row.title} / {result.row.peer}", score)
+        for result in results
+        if (score := result.score) and result.row.goal.bound
+    ]
     scores = [1, 2, *(score for _, score in bars)]
     low, high = min(scores), max(scores)
     bottom = _TOP + _LINE * len(bars)

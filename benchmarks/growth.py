@@ -87,14 +87,10 @@ def _tenants() -> Iterator[Row]:
 
 
 def _distance() -> Iterator[Row]:
-    for what, times, measure, ours, theirs in (
-        ("Drain", 15, backlogs.drain, 8_000, 500),
-        ("Steps in a row", 3, single.steps, 800, 150),
-    ):
-        distant = partial(conditions.distant, measure=measure)
-        subject, baseline = Trial(OURS, distant, ours), Trial(DBOS, distant, theirs)
-        title = f"{what} with 2 ms more for each round trip / DBOS with the same"
-        yield Row("distance", title, at_least(times), subject["rate"], baseline["rate"])
+    distant = partial(conditions.distant, measure=single.steps)
+    subject, baseline = Trial(OURS, distant, 800), Trial(DBOS, distant, 150)
+    title = "Steps in a row with 2 ms more for each round trip / DBOS with the same"
+    yield Row("distance", title, at_least(3), subject["rate"], baseline["rate"])
 
 
 GROUP = Group(

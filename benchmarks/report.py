@@ -4,6 +4,7 @@ import json
 import os
 import platform
 from importlib.metadata import version
+from itertools import groupby
 
 import psutil
 
@@ -21,27 +22,55 @@ def conditions(server: Server, runs: int, scale: float) -> str:
 
 
 def markdown(group: Group, results: list[Result]) -> str:
-    lines = [(*group.headings, "Ratio", "Goal", "Met"), ("---", *["--:"] * 4, "---")]
-    lines += map(_cells, results)
-    return "\n".join(f"| {' | '.join(cells)} |" for cells in lines)
+    headings = [*group.headings, "Ratio", "Goal", "Met"]
+    lines = [headings, ["---", *["--:"] * (len(headings) - 2), "---"]]
+    for _, same_name in groupby(results, lambda result: result.row.name):
+        lines += _LAYOUTS[group.layout](list(same_name))
+    padded = (line + [""] * (len(headings) - len(line)) for line in lines)
+    return "\n".join(f"| {' | '.join(cells)} |" for cells in padded)
 
 
-def _cells(result: Result) -> tuple[str, ...]:
-    row, score = result.row, result.score
+def _plain(results: list[Result]) -> list[list[str]]:
+    return [[result.row.title, *_comparison(result)] for result in results]
 
-    def cell(reading: Reading, labelled: bool = False) -> str:
-        value = result.median(reading)
-        text = "-" if value is None else reading.format(value)
-        return f"{reading.trial.entrant.label} {text}" if labelled else text
 
-    return (
-        row.title,
-        cell(row.subject),
-        ", ".join(cell(reading, len(row.baselines) > 1) for reading in row.baselines),
-        "-" if score is None else row.goal.pattern.format(score),
-        str(row.goal),
-        "-" if score is None else "yes" if row.goal.is_met(score) else "no",
-    )
+def _pairs(results: list[Result]) -> list[list[str]]:
+    return [[results[0].row.title, *(cell for result in results for cell in _comparison(result))]]
+
+
+def _peers(results: list[Result]) -> list[list[str]]:
+    """A line for each peer. Only the first has the title and our figure."""
+    first = results[0]
+    ours = [first.row.title, _figure(first, first.row.subject)]
+    return [
+        [
+            *(ours if result is first else ["", ""]),
+            result.row.peer,
+            *(_figure(result, reading) for reading in result.row.baselines),
+            *_verdict(result),
+        ]
+        for result in results
+    ]
+
+
+_LAYOUTS = {"plain": _plain, "pairs": _pairs, "peers": _peers}
+
+
+def _comparison(result: Result) -> list[str]:
+    return [*(_figure(result, reading) for reading in result.row.readings), *_verdict(result)]
+
+
+def _figure(result: Result, reading: Reading) -> str:
+    value = result.median(reading)
+    return "-" if value is None else reading.format(value)
+
+
+def _verdict(result: Result) -> list[str]:
+    goal, score = result.row.goal, result.score
+    if score is None:
+        return ["-", str(goal), "-"]
+    met = {True: "yes", False: "no", None: "-"}[goal.is_met(score)]
+    return [goal.pattern.format(score), str(goal), met]
 
 
 def as_json(conditions: str, results: dict[Group, list[Result]]) -> str:
@@ -54,6 +83,7 @@ def _entry(result: Result) -> dict[str, object]:
     subject, *baselines = (
         {
             "contender": reading.trial.entrant.label,
+            "tuning": tuning._asdict() if (tuning := reading.trial.entrant.tuning) else None,
             "figure": reading.figure,
             "median": result.median(reading),
             "samples": result.samples[reading],

@@ -3,7 +3,7 @@
 from collections.abc import Callable, Collection
 from dataclasses import dataclass
 from statistics import median
-from typing import TypeAlias
+from typing import Literal, TypeAlias
 
 from .contenders import Entrant
 
@@ -13,7 +13,7 @@ Figures: TypeAlias = dict[str, float]
 _UNITS = {
     "rate": "{:,.0f}/s",
     "seconds": "{:,.3f} s",
-    "milliseconds": "{:,.1f} ms",
+    "milliseconds": "{:,.2f} ms",
     "megabytes": "{:,.1f} MB",
     "queries": "{:,.1f}/s",
     "count": "{:,.0f}",
@@ -50,20 +50,25 @@ class Reading:
 class Goal:
     """A bound on how a row's subject compares with its baseline."""
 
-    bound: float
+    #: None if the comparison is only shown.
+    bound: float | None
     is_ceiling: bool = False
     compare: Callable[[float, float], float] = lambda subject, baseline: subject / baseline
     pattern: str = "{:.2f}x"
 
-    def is_met(self, score: float) -> bool:
+    def is_met(self, score: float) -> bool | None:
+        if self.bound is None:
+            return None
         return score <= self.bound if self.is_ceiling else score >= self.bound
 
     def __str__(self) -> str:
+        if self.bound is None:
+            return "-"
         times = "x" if self.pattern.endswith("x") else ""
         return f"{'≤' if self.is_ceiling else '≥'} {self.bound:g}{times}"
 
 
-def at_least(times: float) -> Goal:
+def at_least(times: float | None) -> Goal:
     return Goal(times)
 
 
@@ -88,14 +93,17 @@ class Row:
         self.name, self.title, self.goal = name, title, goal
         self.subject, self.baselines = subject, baselines
         self.readings = (subject, *baselines)
+        self.peer = baselines[0].trial.entrant.label
 
 
 @dataclass(frozen=True)
 class Group:
     name: str
-    #: For the title, the subject and the baseline.
-    headings: tuple[str, str, str]
+    #: For the columns before the last ratio.
+    headings: tuple[str, ...]
     rows: tuple[Row, ...]
+    #: "peers" gives each baseline a column. "pairs" puts two rows of one name on one line.
+    layout: Literal["plain", "peers", "pairs"] = "plain"
 
     def select(self, names: Collection[str]) -> list[Row]:
         return [row for row in self.rows if self.name in names or row.name in names]

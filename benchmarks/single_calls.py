@@ -1,13 +1,26 @@
-"""The remaining calls, one after another, beside DBOS."""
+"""The remaining calls, beside DBOS: in a row on one connection, and first on a new one."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from functools import partial
 
+from .contenders import DBOS, OURS
 from .measures import calls, single
-from .rows import Group, Row
+from .rows import Figures, Group, Row, Trial, at_least, sooner
 from .table import versus
 
 _QUEUED = "workflow_status WHERE status = 'ENQUEUED'"
+_CALLS = 600
+_ENDED = {engine: Trial(engine, calls.end_workflows, _CALLS) for engine in (OURS, DBOS)}
+
+
+def _pair(call: str, title: str, measure: Callable[..., Figures], on: str) -> Iterator[Row]:
+    ours, theirs = (
+        Trial(engine, measure, _CALLS, after=_ENDED[engine] if on == "ended" else None)
+        for engine in (OURS, DBOS)
+    )
+    yield Row(f"call-{call}", title, at_least(2), ours["rate"], theirs["rate"])
+    first = "first milliseconds"
+    yield Row(f"call-{call}", title, sooner(1), ours[first], theirs[first])
 
 
 def _rows() -> Iterator[Row]:
@@ -19,7 +32,7 @@ def _rows() -> Iterator[Row]:
         ("list", "`list_workflows()`, 50 rows", 50),
     ):
         read = partial(calls.read, call=call, answer=answer)
-        yield versus(f"call-{call}", title, 2, read, 600, 600)
+        yield from _pair(call, title, read, "ended")
     for call, title, on, counted, each in (
         ("start", "`start()`, each in a transaction", "queued", _QUEUED, 1),
         ("send", "`send()`", "queued", "notifications", 1),
@@ -29,13 +42,14 @@ def _rows() -> Iterator[Row]:
         ("delete", "`delete()`", "ended", "workflow_status", -1),
     ):
         change = partial(calls.change, call=call, on=on, counted=counted, each=each)
-        yield versus(f"call-{call}", title, 2, change, 600, 600)
+        yield from _pair(call, title, change, on)
     for name, title, workflow in (
         ("body-event", "`set_event()` in a body", "publish"),
         ("body-send", "`send()` in a body", "send_numbers"),
-        ("body-child", "Calling a one-step child", "call_children"),
     ):
         yield versus(name, title, 2, partial(single.loop, workflow=workflow), 1_000, 500)
 
 
-GROUP = Group("calls", ("Call", "dbos_django", "DBOS 3.9"), tuple(_rows()))
+_OPEN = ("dbos_django", "DBOS 3.9", "Ratio", "Goal", "Met")
+_NEW = ("On a new connection", "DBOS on one")
+GROUP = Group("calls", ("Call", *_OPEN, *_NEW), tuple(_rows()), layout="pairs")

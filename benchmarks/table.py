@@ -1,10 +1,9 @@
 """Each interface, beside DBOS. The two sizes are ours and theirs, for trials of a few seconds."""
 
-import os
 from collections.abc import Callable
 from functools import partial
 
-from .contenders import CELERY, DBOS, OUR_TASKS, OURS, PROCRASTINATE, TASKS_DB, UNTUNED_DBOS
+from .contenders import DBOS, OURS
 from .measures import backlogs, calls, single
 from .rows import Figures, Group, Row, Trial, at_least, sooner
 
@@ -17,37 +16,17 @@ def versus(
 
 
 _async = partial(backlogs.drain, workflow="three_async_steps")
+_transactions = partial(backlogs.insert, workflow="three_transactions")
 _limited = partial(backlogs.drain, queue="limited")
 _partitioned = partial(backlogs.drain, queue="partitioned", partitions=100)
-_waiting = partial(backlogs.drain, workflow="three_requests")
-_computing = partial(backlogs.drain, workflow="one_computation", steps=1)
-# About ten seconds of computing for one core, and for all of them.
-_ONE_CORE = 320
-_ALL_CORES = _ONE_CORE * (os.cpu_count() or 1)
 _our_batch = Trial(OURS, single.fan_out, 1_000)["rate"]
 _our_loop = Trial(OURS, partial(single.fan_out, workflow="fan_out_one_by_one"), 1_000)["rate"]
 # DBOS has only the loop.
 _their_loop = Trial(DBOS, single.fan_out, 1_000)["rate"]
 
 _ROWS = (
-    versus("drain", "Queued workflows of 3 empty steps", 15, backlogs.drain, 20_000, 1_000),
-    versus("async", "The same, `async def`", 15, _async, 20_000, 750),
-    Row(
-        "waiting",
-        "3 steps that wait 100 ms, default settings",
-        at_least(5),
-        Trial(OURS, _waiting, 20_000)["rate"],
-        Trial(UNTUNED_DBOS, _waiting, 2_500)["rate"],
-    ),
-    Row(
-        "computing",
-        "A step that computes, default settings",
-        at_least(0.95),
-        Trial(OURS, _computing, _ALL_CORES)["rate"],
-        Trial(CELERY, backlogs.celery_tasks, _ALL_CORES)["rate"],
-        Trial(UNTUNED_DBOS, _computing, _ONE_CORE)["rate"],
-    ),
-    versus("transactions", "Workflows of 3 transaction steps", 5, backlogs.transact, 1_500, 300),
+    versus("async", "Queued `async def` workflows of 3 empty steps", 15, _async, 20_000, 750),
+    versus("transactions", "Workflows of 3 transaction steps", 5, _transactions, 1_500, 300),
     versus("steps", "Steps in a row in one workflow", 3, single.steps, 10_000, 3_000),
     versus("start", "`start()` calls in a row", 2, calls.start, 6_000, 4_000),
     versus("start-many", "`start_many`", 20, calls.start_many, 120_000, 7_000),
@@ -65,14 +44,6 @@ _ROWS = (
     versus("limited", "Queue with concurrency 10 and a rate limit", 2, _limited, 5_000, 700),
     versus("partitioned", "Queue of 100 partitions, one at a time", 2, _partitioned, 8_000, 800),
     versus("replay", "Replay of 10,000 steps", 2, single.replay, 10_000, 10_000),
-    Row(
-        "tasks",
-        "Empty `django.tasks` tasks",
-        at_least(8),
-        Trial(OUR_TASKS, backlogs.tasks, 12_000)["rate"],
-        Trial(PROCRASTINATE, backlogs.tasks, 2_500)["rate"],
-        Trial(TASKS_DB, backlogs.tasks, 800)["rate"],
-    ),
 )
 
 GROUP = Group("table", ("Work", "dbos_django", "DBOS 3.9"), _ROWS)

@@ -48,10 +48,12 @@ class Runner:
             self._figures[trial].append(figures)
             outcome = ", ".join(f"{name} {value:,.6g}" for name, value in figures.items())
         took = time.monotonic() - began
-        print(f"{row.name}, {trial.entrant.label} ({took:.0f} s): {outcome}", file=sys.stderr)
+        who = f"{'tuned ' if trial.entrant.tuning else ''}{trial.entrant.label}"
+        print(f"{row.name}, {who} ({took:.0f} s): {outcome}", file=sys.stderr)
 
     def _run(self, trial: Trial) -> tuple[Figures, str]:
-        database = self._server.create(self._template(trial.after or trial.entrant))
+        untuned = trial.entrant._replace(tuning=None)
+        database = self._server.create(self._template(trial.after or untuned))
         size = max(round(trial.size * self._scale), 1)
         return self._spawn(trial.entrant, database, trial.measure, size), database
 
@@ -84,4 +86,6 @@ def _in_process(
     # Unwinding is what stops the workers.
     signal.signal(signal.SIGTERM, signal.default_int_handler)
     os.environ[DATABASE] = conninfo
-    return measure(resolve_name(entrant.path)(), size)
+    contender = resolve_name(entrant.path)()
+    contender.tuning = entrant.tuning
+    return measure(contender, size)

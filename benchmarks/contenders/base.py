@@ -7,13 +7,14 @@ import tempfile
 import time
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager, suppress
 from typing import Any, NamedTuple
 
 import psutil
 import psycopg
 
-from . import DATABASE
+from . import DATABASE, Tuning
 
 _PATIENCE_SECONDS = 120
 
@@ -33,6 +34,9 @@ class Usage(NamedTuple):
 
 
 class Contender(ABC):
+    #: None leaves every setting at its default.
+    tuning: Tuning | None = None
+
     def __init__(self) -> None:
         self.db = psycopg.connect(os.environ[DATABASE], autocommit=True)
         # Watching must cost next to nothing, with or without statistics.
@@ -59,7 +63,7 @@ class Contender(ABC):
         env = {**os.environ, DATABASE: via or os.environ[DATABASE]}
         with tempfile.TemporaryFile() as log:
             try:
-                for _ in range(count):
+                for _ in range(count * (self.tuning.processes if self.tuning else 1)):
                     self._workers.append(subprocess.Popen(command, env=env, stdout=log, stderr=log))
                 yield
             except Exception as error:
@@ -67,8 +71,9 @@ class Contender(ABC):
                 error.add_note(f"The workers' log ends:\n{tail.decode(errors='replace')}")
                 raise
             finally:
-                while self._workers:
-                    _stop(self._workers.pop())
+                with ThreadPoolExecutor() as threads:
+                    list(threads.map(_stop, self._workers))
+                self._workers.clear()
 
     def usage(self) -> Usage:
         """What the first worker uses now, in all its processes together."""
@@ -153,6 +158,10 @@ class Engine(Contender):
     @abstractmethod
     def calls(self) -> dict[str, Callable[[str], object]]:
         """What a view does with a workflow's id, by name."""
+
+    @abstractmethod
+    def reconnect(self) -> None:
+        """Opens a new connection for the next of ``calls``, and closes the old one."""
 
     def is_idle(self) -> bool:
         some = f"EXISTS (SELECT FROM {self.prefix}workflow_status WHERE status = '{{}}')"

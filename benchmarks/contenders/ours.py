@@ -7,12 +7,11 @@ from collections.abc import Callable, Sequence
 from importlib import import_module
 from typing import Any
 
-import django
-from django.core.management import call_command
-from django.db import transaction
+from django.db import connection, transaction
 
 import dbos_django as dbos
 
+from .. import site
 from . import WRAPPER
 from .base import Contender, Engine
 
@@ -22,11 +21,10 @@ class Site(Contender):
 
     def __init__(self) -> None:
         super().__init__()
-        os.environ["DJANGO_SETTINGS_MODULE"] = "benchmarks.site.settings"
-        django.setup()
+        site.set_up()
 
     def install(self) -> None:
-        call_command("migrate", run_syncdb=True, verbosity=0)
+        site.create_tables()
 
     def worker_command(self, queue: str) -> list[str]:
         wrapper = shlex.split(os.environ.get(WRAPPER, ""))
@@ -66,6 +64,10 @@ class Ours(Site, Engine):
 
     def stream(self, id: str, key: str) -> list[Any]:
         return list(dbos.read_stream(id, key))
+
+    def reconnect(self) -> None:
+        connection.close()
+        connection.ensure_connection()
 
     @property
     def calls(self) -> dict[str, Callable[[str], object]]:

@@ -1,4 +1,4 @@
-"""Procrastinate at its fastest: its own API, an async task, and 32 at a time."""
+"""Procrastinate at its fastest: its own API, and an async task."""
 
 import os
 import sys
@@ -30,7 +30,8 @@ class Procrastinate(TaskQueue):
 
     def worker_command(self, queue: str) -> list[str]:
         program = [sys.executable, "-m", "procrastinate", f"--app={__name__}.app"]
-        return [*program, "worker", "--concurrency=32"]
+        tuning = [f"--concurrency={self.tuning.concurrency}"] if self.tuning else []
+        return [*program, "worker", *tuning]
 
     def enqueue(self, count: int) -> None:
         with app.open():

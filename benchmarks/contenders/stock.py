@@ -10,7 +10,8 @@ import sqlalchemy
 from dbos import DBOS, DBOSClient, EnqueueOptions, SQLAlchemyDatasource
 from psycopg.conninfo import conninfo_to_dict
 
-from . import DATABASE
+from .. import site
+from . import DATABASE, PEER
 from .base import Engine
 
 #: In its favour: the default is a second.
@@ -27,6 +28,10 @@ def database_url() -> str:
 class Stock(Engine):
     prefix = "dbos."
 
+    def __init__(self) -> None:
+        super().__init__()
+        os.environ[PEER] = "DBOS"
+
     @cached_property
     def _pool(self) -> sqlalchemy.Engine:
         return sqlalchemy.create_engine(database_url())
@@ -38,10 +43,12 @@ class Stock(Engine):
     def install(self) -> None:
         DBOS.migrate(database_url())
         SQLAlchemyDatasource.migrate(database_url())
-        self.db.execute("CREATE TABLE entries (id bigserial PRIMARY KEY, number int NOT NULL)")
+        site.set_up()
+        site.create_tables()
 
     def worker_command(self, queue: str) -> list[str]:
-        return [sys.executable, "-m", f"{__name__}_worker", queue]
+        tuning = [str(self.tuning.concurrency)] if self.tuning else []
+        return [sys.executable, "-m", f"{__name__}_worker", queue, *tuning]
 
     def start(self, workflow: str, *args: object) -> str:
         options: EnqueueOptions = {"workflow_name": workflow, "queue_name": "default"}
@@ -76,6 +83,16 @@ class Stock(Engine):
     def stream(self, id: str, key: str) -> list[Any]:
         return list(self._client.read_stream(id, key))
 
+    @cached_property
+    def _client_of_the_pool(self) -> DBOSClient:
+        return DBOSClient(system_database_engine=self._pool)
+
+    def reconnect(self) -> None:
+        """A client's own pool cannot be emptied, so from here on it uses ours."""
+        self._client = self._client_of_the_pool
+        self._pool.dispose()
+        self._pool.connect().close()
+
     @property
     def calls(self) -> dict[str, Callable[[str], object]]:
         client = self._client
@@ -93,10 +110,3 @@ class Stock(Engine):
             "steps": lambda id: len(client.list_workflow_steps(id)),
             "list": lambda id: len(listing(status="SUCCESS", limit=50)),
         }
-
-
-class Untuned(Stock):
-    """Its queue has DBOS's default settings, which put no bound on how many workflows run."""
-
-    def worker_command(self, queue: str) -> list[str]:
-        return [*super().worker_command(queue), "--untuned"]

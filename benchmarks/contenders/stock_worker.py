@@ -1,29 +1,36 @@
 """A DBOS worker for one queue, with the same workflows as the site's.
 
-It is tuned in DBOS's favour for short steps, unless it is given ``--untuned``.
+Its arguments are the queue and, if it is tuned, how many workflows it may run at once.
 """
 
+import os
 import random
 import signal
 import sys
-import time
 from typing import Any
 
 import sqlalchemy
 from dbos import DBOS, SQLAlchemyDatasource
+from django.db import close_old_connections
 
-from ..computation import compute
+from .. import site, work
+from . import SHOP
 from .stock import POLL_SECONDS, database_url
 
-_CONCURRENCY = 32
 _LIMITS: dict[str, dict[str, Any]] = {
-    "default": {"worker_concurrency": _CONCURRENCY},
-    "limited": {"global_concurrency": 10, "limiter": {"limit": 100_000, "period": 1}},
-    "partitioned": {"worker_concurrency": _CONCURRENCY, "partition_concurrency": 1},
+    "default": {},
+    "limited": {
+        "global_concurrency": 10,
+        "worker_concurrency": None,
+        "limiter": {"limit": 100_000, "period": 1},
+    },
+    "partitioned": {"partition_concurrency": 1},
 }
 _INSERT = sqlalchemy.text("INSERT INTO entries (number) VALUES (:number)")
 
-DBOS(config={"name": "benchmark", "system_database_url": database_url()})
+# Workers with the same id would take each other's workflows as they start.
+_ID = str(os.getpid())
+DBOS(config={"name": "benchmark", "system_database_url": database_url(), "executor_id": _ID})
 # SQLAlchemy would open and close an overflow connection for each use.
 source = SQLAlchemyDatasource.create(database_url(), {"pool_size": 8, "max_overflow": 0})
 
@@ -44,14 +51,18 @@ def draw() -> int:
 
 
 @DBOS.step()
-def request(number: int) -> int:
-    time.sleep(0.1)
-    return number + 1
+def request(number: int) -> work.Answer:
+    return work.request(number)
+
+
+@DBOS.step()
+def query(number: int) -> work.Answer:
+    return work.query(number, release=close_old_connections)
 
 
 @DBOS.step()
 def calculate(number: int) -> int:
-    return compute(number)
+    return work.compute(number)
 
 
 # Its default, SERIALIZABLE, is slower and more than ours gives.
@@ -83,12 +94,21 @@ def three_transactions(number: int) -> int:
 
 @DBOS.workflow()
 def three_requests(number: int) -> int:
-    return request(request(request(number)))
+    for _ in range(3):
+        number = request(number)["number"]
+    return number
 
 
 @DBOS.workflow()
-def one_computation(number: int) -> int:
-    return calculate(number)
+def three_queries(number: int) -> int:
+    for _ in range(3):
+        number = query(number)["number"]
+    return number
+
+
+@DBOS.workflow()
+def three_computations(number: int) -> int:
+    return calculate(calculate(calculate(number)))
 
 
 @DBOS.workflow()
@@ -150,11 +170,20 @@ def call_children(count: int) -> int:
     return sum(one_step(0) for _ in range(count))
 
 
-if __name__ == "__main__":
-    queue = sys.argv[1]
-    DBOS.launch()
-    if "--untuned" in sys.argv:
-        DBOS.register_queue(queue)
+def main(queue: str, concurrency: str = "") -> None:
+    site.set_up()
+    tuning: dict[str, Any] = {}
+    if concurrency:
+        tuning = {"polling_interval_sec": POLL_SECONDS, "worker_concurrency": int(concurrency)}
+    if SHOP in os.environ:
+        from . import stock_checkout
+
+        stock_checkout.launch(is_tuned=bool(tuning))
     else:
-        DBOS.register_queue(queue, polling_interval_sec=POLL_SECONDS, **_LIMITS[queue])
+        DBOS.launch()
+    DBOS.register_queue(queue, **tuning | _LIMITS[queue])
     signal.pause()
+
+
+if __name__ == "__main__":
+    main(*sys.argv[1:])

@@ -45,11 +45,5 @@ class TasksDb(Backend):
     seconds = f"SELECT extract(epoch FROM max(finished_at) - min(started_at)) FROM {_table}"
 
     def worker_command(self, queue: str) -> list[str]:
-        return [
-            sys.executable,
-            "-m",
-            "django",
-            "db_worker",
-            "--interval=0.01",
-            "--no-startup-delay",
-        ]
+        tuning = ["--interval=0.01", "--no-startup-delay"] if self.tuning else []
+        return [sys.executable, "-m", "django", "db_worker", *tuning]

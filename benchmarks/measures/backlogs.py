@@ -11,7 +11,7 @@ from ..rows import Figures
 from . import numbers, pace
 
 if TYPE_CHECKING:
-    from ..contenders.prefork import Prefork
+    from ..contenders.celery_on_redis import Celery
 
 
 def drain(
@@ -21,7 +21,6 @@ def drain(
     queue: str = "default",
     partitions: int = 0,
     via: str = "",
-    steps: int = 3,
 ) -> Figures:
     batch, ids = numbers(size), [""] * size
     shares = min(partitions, size) or 1
@@ -31,25 +30,34 @@ def drain(
     with engine.workers(queue=queue, via=via):
         engine.wait_until(engine.is_idle)
         megabytes = engine.usage().megabytes
-    expect("results", engine.results(ids), [number + steps for number in range(size)])
-    expect("checkpoints", engine.checkpoints(ids), steps * size)
+    expect("results", engine.results(ids), [number + 3 for number in range(size)])
+    expect("checkpoints", engine.checkpoints(ids), 3 * size)
     return pace(size, engine.seconds(ids)) | {"megabytes": megabytes}
 
 
-def transact(engine: Engine, size: int, via: str = "") -> Figures:
-    figures = drain(engine, size, "three_transactions", via=via)
+def insert(engine: Engine, size: int, workflow: str) -> Figures:
+    """A drain in which each step inserts a row."""
+    figures = drain(engine, size, workflow)
     expect("inserted rows", engine.value("SELECT count(*) FROM entries"), 3 * size)
     return figures
 
 
-def celery_tasks(celery: "Prefork", size: int) -> Figures:
-    results, seconds = celery.drain(size)
-    expect("results", results, [number + 1 for number in range(size)])
+def chains(celery: "Celery", size: int, task: str, length: int = 3) -> Figures:
+    """Celery's nearest thing to a workflow is a chain, with a task for each step."""
+    results, seconds = celery.drain(size, task, length)
+    expect("results", results, [number + length for number in range(size)])
+    rows = length * size if task == "query" else 0
+    expect("inserted rows", celery.value("SELECT count(*) FROM entries"), rows)
     return pace(size, seconds)
 
 
-def tasks(queue: TaskQueue, size: int) -> Figures:
+def enqueue(queue: TaskQueue, size: int) -> Figures:
     queue.enqueue(size)
+    return {}
+
+
+def tasks(queue: TaskQueue, size: int) -> Figures:
+    """Runs the tasks that ``enqueue`` has left."""
     with queue.workers():
         queue.wait_until(lambda: not queue.value(queue.busy))
     expect("tasks that succeeded", queue.value(queue.succeeded), size)

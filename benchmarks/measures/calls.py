@@ -8,6 +8,9 @@ from ..contenders.base import Engine, expect
 from ..rows import Figures
 from . import numbers, pace
 
+#: This also makes a list of 50 full at any scale.
+_FRESH_CALLS = 50
+
 
 def start(engine: Engine, size: int) -> Figures:
     engine.start("three_steps", 0)  # Connects.
@@ -29,18 +32,27 @@ def start_many(engine: Engine, size: int) -> Figures:
     return pace(size, seconds)
 
 
+def end_workflows(engine: Engine, size: int) -> Figures:
+    """Leaves the ended workflows that ``read`` and ``change`` work on."""
+    engine.start_many("publish", [(3,)] * _with_fresh(size))
+    with engine.workers():
+        engine.wait_until(engine.is_idle)
+    return {}
+
+
 def read(engine: Engine, size: int, call: str, answer: object) -> Figures:
-    size = max(size, 50)  # The list must be full at any scale.
-    figures, answers = _time(engine, call, _ended(engine, size))
-    expect("the answers", answers, [answer] * size)
+    figures, answers = _time(engine, call, _ended(engine))
+    expect("the answers", answers, [answer] * _with_fresh(size))
     return figures
 
 
 def change(engine: Engine, size: int, call: str, on: str, counted: str, each: int) -> Figures:
     """Each call adds ``each`` to the rows that are ``counted``: a table, and maybe a condition."""
-    ids = _ended(engine, size) if on == "ended" else engine.start_many("three_steps", numbers(size))
+    size = _with_fresh(size)
+    ids = _ended(engine) if on == "ended" else engine.start_many("three_steps", numbers(size))
     if on == "cancelled":
-        _time(engine, "cancel", ids)
+        for id in ids:
+            engine.calls["cancel"](id)
     count = f"SELECT count(*) FROM {engine.prefix}{counted}"
     before = engine.value(count)
     figures, _ = _time(engine, call, ids)
@@ -48,19 +60,34 @@ def change(engine: Engine, size: int, call: str, on: str, counted: str, each: in
     return figures
 
 
-def _ended(engine: Engine, size: int) -> list[str]:
-    ids = engine.start_many("publish", [(3,)] * size)
-    with engine.workers():
-        engine.wait_until(engine.is_idle)
-    return ids
+def _with_fresh(size: int) -> int:
+    return size + _FRESH_CALLS
+
+
+def _ended(engine: Engine) -> list[str]:
+    query = f"SELECT array_agg(workflow_uuid) FROM {engine.prefix}workflow_status"
+    return list(engine.value(query))
 
 
 def _time(engine: Engine, name: str, ids: list[str]) -> tuple[Figures, list[object]]:
+    """Makes most calls on one open connection, and the rest each on a new one.
+
+    Connecting is not timed: it costs both engines the same, and a view pays for it anyway. What is
+    timed is a first call, for which Postgres has cached no table, function or plan.
+    """
     call = engine.calls[name]
     engine.calls["status"](ids[0])  # Connects.
     began = time.perf_counter()
-    answers = [call(id) for id in ids]
-    return pace(len(ids), time.perf_counter() - began), answers
+    answers = [call(id) for id in ids[:-_FRESH_CALLS]]
+    figures = pace(len(answers), time.perf_counter() - began)
+    waits = []
+    for id in ids[-_FRESH_CALLS:]:
+        engine.reconnect()
+        call = engine.calls[name]
+        began = time.perf_counter()
+        answers.append(call(id))
+        waits.append(time.perf_counter() - began)
+    return figures | {"first milliseconds": 1000 * median(waits)}, answers
 
 
 def latency(engine: Engine, size: int) -> Figures:

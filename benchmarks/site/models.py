@@ -1,6 +1,17 @@
+"""The tables that steps read and write."""
+
 from typing import ClassVar, Self
 
 from django.db import models
+
+
+class Account(models.Model):
+    name: "models.CharField[str, str]" = models.CharField(max_length=100)
+
+    objects: ClassVar[models.Manager[Self]] = models.Manager()
+
+    def __str__(self) -> str:
+        return self.name
 
 
 class Entry(models.Model):

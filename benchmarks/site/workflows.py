@@ -6,7 +6,7 @@ from datetime import datetime, timedelta
 
 import dbos_django as dbos
 
-from ..computation import compute
+from .. import work
 from .models import Entry
 
 # The rate is never reached: what is measured is the cost of keeping count.
@@ -31,14 +31,18 @@ def draw() -> int:
 
 
 @dbos.step
-def request(number: int) -> int:
-    time.sleep(0.1)
-    return number + 1
+def request(number: int) -> work.Answer:
+    return work.request(number)
+
+
+@dbos.step
+def query(number: int) -> work.Answer:
+    return work.query(number)
 
 
 @dbos.step
 def calculate(number: int) -> int:
-    return compute(number)
+    return work.compute(number)
 
 
 @dbos.transaction
@@ -69,12 +73,21 @@ def three_transactions(number: int) -> int:
 
 @dbos.workflow
 def three_requests(number: int) -> int:
-    return request(request(request(number)))
+    for _ in range(3):
+        number = request(number)["number"]
+    return number
 
 
 @dbos.workflow
-def one_computation(number: int) -> int:
-    return calculate(number)
+def three_queries(number: int) -> int:
+    for _ in range(3):
+        number = query(number)["number"]
+    return number
+
+
+@dbos.workflow
+def three_computations(number: int) -> int:
+    return calculate(calculate(calculate(number)))
 
 
 @dbos.workflow
