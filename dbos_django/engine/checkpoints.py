@@ -47,7 +47,8 @@ _INTO = """
         fingerprint
     )
 """
-_INSERT = f"""
+#: An INSERT that lacks its FROM, which must have an ``id`` and the columns of ``_CHECKPOINT``.
+INSERT_CHECKPOINTS = f"""
     {_INTO} SELECT id, step, name, output, error, format, child, started, completed, completed,
         fingerprint
 """
@@ -55,7 +56,7 @@ _INSERT = f"""
 # Only the owner can write, so a conflict means that this same write was sent twice, after its
 # answer was lost.
 _WRITE_STEPS = owned_batch(
-    "write_steps", _CHECKPOINT, f"saved AS ({_INSERT} FROM owned ON CONFLICT DO NOTHING)"
+    "write_steps", _CHECKPOINT, f"saved AS ({INSERT_CHECKPOINTS} FROM owned ON CONFLICT DO NOTHING)"
 )
 
 
@@ -100,7 +101,9 @@ _COMMIT_WITH_CHECKPOINTS = Statement(
         WHERE {may_write("%(id)s::text")} AND coalesce(%(server)s::text = {_SERVER}, true)
         FOR NO KEY UPDATE
     ),
-    saved AS ({_INSERT} FROM owned, json_to_recordset(%(rows)s::json) AS r({_CHECKPOINT}))
+    saved AS (
+        {INSERT_CHECKPOINTS} FROM owned, json_to_recordset(%(rows)s::json) AS r({_CHECKPOINT})
+    )
     -- dbos_fenced() raises an error, which stops a COMMIT that was sent with this statement.
     SELECT coalesce((SELECT true FROM owned), dbos_fenced(%(id)s::text))
     """,

@@ -11,11 +11,8 @@ ENDED_COLUMNS = """
     delay_until_epoch_ms = NULL, suspend_key = NULL, detail = NULL, on_trial = false
 """
 
-_WRITE_ENDINGS = owned_batch(
-    "write_endings",
-    """status text, output text, error text, format text,
-    reason text, error_type text, failed_step text, failure jsonb""",
-    f"""
+#: The CTEs that end the workflows in the CTE ``owned``, which has the columns of ``write_endings``.
+END_OWNED = f"""
     -- The owner token stays on the row. If the answer to this write is lost and it is sent again,
     -- the token shows that the first one has committed.
     ended AS (
@@ -33,7 +30,13 @@ _WRITE_ENDINGS = owned_batch(
             output = excluded.output, error = excluded.error, serialization = excluded.serialization
     ),
     woken AS (INSERT INTO dbos_wakeups (workflow_uuid) SELECT id FROM owned WHERE watched)
-    """,
+"""
+
+_WRITE_ENDINGS = owned_batch(
+    "write_endings",
+    """status text, output text, error text, format text,
+    reason text, error_type text, failed_step text, failure jsonb""",
+    END_OWNED,
     done="w.status = given.status",
 )
 

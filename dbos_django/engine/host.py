@@ -9,7 +9,8 @@ from typing import Any, TypeVar
 
 from ..db.ownership import BatchWriter, Write
 from .claim import Claim, Claimant
-from .definitions import StepDefinition
+from .definitions import StepDefinition, WorkflowDefinition
+from .local_children import ChildPlace
 
 T = TypeVar("T")
 
@@ -104,6 +105,12 @@ class RunHost(ABC):
     @property
     def solitude(self) -> int | None:
         """A number that stays the same for as long as one workflow has the process to itself."""
+        return None
+
+    def place_for_child(
+        self, parent: Any, definition: WorkflowDefinition, queue: str
+    ) -> ChildPlace | None:
+        """Returns a place if it could run this child at once. See ``local_children``."""
         return None
 
     def isolates(self, step: StepDefinition) -> bool:

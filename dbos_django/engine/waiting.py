@@ -60,6 +60,10 @@ class Wait(ABC):
         checkpoints. It must query through ``db``, not the ORM, whose connection may be another.
         """
 
+    async def probe_in_memory(self) -> Outcomes | None:
+        """In a body, it may stand in for a ``probe``, and must then save the checkpoints itself."""
+        return None
+
     @abstractmethod
     def condition(self) -> WaitCondition:
         """Returns what is still being waited for, after a probe has found nothing.
@@ -134,7 +138,9 @@ async def _in_body(
         if pending is not None and scheduler is not None:
             await scheduler.hold(pending)
             suspending.raise_if_unwanted(call)
-        if found := await commit_with_checkpoints(call, name, probe, watched.began):
+        if (found := await watched.probe_in_memory()) is None:
+            found = await commit_with_checkpoints(call, name, probe, watched.began)
+        if found:
             return found
         if pending is not None and scheduler is not None:
             scheduler.release(pending)

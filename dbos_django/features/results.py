@@ -1,6 +1,6 @@
 """Reads workflows' statuses and results, and waits for them: ``result()`` and ``gather()``."""
 
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from typing import Any, NamedTuple
 
 from .. import causes, errors
@@ -202,7 +202,7 @@ async def results_of(
     *,
     return_exceptions: bool = False,
     wait_for_start: bool = False,
-    kind: type[Results] = Results,
+    kind: Callable[..., Results] = Results,
 ) -> list[Any]:
     """Waits for the workflows to end, and returns their results in order."""
     if call.run is not None:

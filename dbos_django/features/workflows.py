@@ -7,6 +7,7 @@ This module checks options and provides the methods that users call, such as ``s
 import copy
 import inspect
 from collections.abc import Callable, Coroutine, Iterable, Mapping, Sequence
+from contextlib import closing
 from dataclasses import replace
 from functools import partial, update_wrapper
 from itertools import islice
@@ -42,6 +43,7 @@ from . import exclusive as locks
 from .handles import Handle
 from .queues.limits import Queue, optional_queue_name
 from .results import Results, results_of
+from .start.local_start import LocalResult, LocalStart
 from .start.starter import Options, Starter
 
 P = ParamSpec("P")
@@ -199,9 +201,12 @@ class Workflow(Generic[P, R]):
     async def _call_child(
         self, call: DurableCall, args: tuple[Any, ...], kwargs: dict[str, Any], lends: bool
     ) -> R:
-        handle = await self._starter(call.part(0)).one(args, kwargs)
-        kind = locks.Loan if lends else Results
-        result: R = (await results_of(call.part(1), [handle.id], kind=kind))[0]
+        with closing(LocalStart(call)) as local:
+            handle = await self._starter(call.part(0)).one(args, kwargs, local)
+            kind: Callable[..., Results] = locks.Loan if lends else Results
+            if local.claim is not None:
+                kind = partial(LocalResult, local)
+            result: R = (await results_of(call.part(1), [handle.id], kind=kind))[0]
         return result
 
     def _start_many(

@@ -53,7 +53,7 @@ class _Queue:
 
 
 class QueuePoller(Service):
-    """It is the only thread of an executor that claims."""
+    """It is the only thread of an executor that claims from the queues."""
 
     def __init__(
         self, pool: RunPool, served: list[str] | None, on_backlog: Callable[[], None]
@@ -113,6 +113,7 @@ class QueuePoller(Service):
                 compensation.delay_undo(self._db, pool.id, stopped, 0)
                 self._db.effects.new_work = True
             pool.release_unstarted()
+            pool.children.save_overdue()
             pool.start_large()
             pool.share_async_cap()
             if pool.stopping or now >= pool.lease_until:
@@ -253,14 +254,17 @@ class QueuePoller(Service):
     def _audit(self) -> None:
         """Compares what the database says that this executor owns with what it is running.
 
-        Only this thread claims, and a run is forgotten only after its last write. So a row that
-        was unknown before the query is an orphan, left by a claim whose answer was lost.
+        Apart from local children, only this thread claims, and a run is forgotten only after its
+        last write. So a row that was unknown before the query is an orphan, left by a claim whose
+        answer was lost.
         """
         pool = self._pool
         runs = pool.runs.copy()
         owned = leases.owned(self._db, pool.id, pool.process)
         for id, owner in owned - runs.keys():
-            pool.release_orphan(id, owner)
+            # A local child leaves ``claiming`` only after it has entered ``runs``.
+            if owner not in pool.children.claiming and (id, owner) not in pool.runs:
+                pool.release_orphan(id, owner)
         lost = [run for key, run in runs.items() if key not in owned and not run.is_saving_result]
         for run in lost:
             run.lose()

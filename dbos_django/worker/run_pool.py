@@ -16,18 +16,20 @@ from ..db.ownership import BatchWriter, Write
 from ..engine import abandoned, definitions, releases
 from ..engine.attempts import Attempt
 from ..engine.claim import Claim, Claimant
-from ..engine.definitions import StepDefinition
+from ..engine.definitions import StepDefinition, WorkflowDefinition
 from ..engine.durable_call import drive
 from ..engine.histories import History
 from ..engine.host import RunHost
 from ..engine.run import WorkflowRun
 from ..engine.run_results import Released, RunResult, Suspended
 from ..engine.runner import execute
+from ..inspection.workers import serves_queue
 from . import leases, saving
 from .board import Board, ExecutorState
 from .byte_budget import ByteBudget
 from .capacity import Capacity, Places
 from .checkpoint_writer import CheckpointWriter
+from .child_places import ChildPlaces, Place
 from .crash_limit import check_other_solos, check_recovery_limit
 from .governor import Governor
 from .loop_thread import LoopThread
@@ -71,6 +73,7 @@ class RunPool(RunHost):
         self.reporter = Reporter()
         self.loop = LoopThread()
         self.budget = ByteBudget()
+        self.children = ChildPlaces(self)
         self.threads = ThreadPool("workflow", 0)
         self.threads.after_job = self._thread_freed
         self.governor = Governor(self.threads, self.checkpoints, options.max_memory)
@@ -126,7 +129,9 @@ class RunPool(RunHost):
     @property
     def is_busy(self) -> bool:
         """Some workflow is running, and not just lingering in a wait."""
-        return self.threads.load + len(self._places.async_runs) > len(self._lingering)
+        running = self.threads.load + len(self._places.async_runs)
+        # A parent that has been handed its child's result is about to go on.
+        return running + len(self.children.unsaved) > len(self._lingering)
 
     def running_on(self, queue: str) -> int:
         return sum(run.claim.queue == queue for run in self.runs.copy().values())
@@ -250,6 +255,10 @@ class RunPool(RunHost):
             if run.is_saving_result:  # It was stuck, and has been released already.
                 return
             run.is_saving_result = True
+        if not self.children.hand_over(run, result):
+            self.save_result(run, result)
+
+    def save_result(self, run: WorkflowRun, result: RunResult) -> None:
         writer, row = saving.as_write(run, result)
         self.outcomes.submit((writer, self._concluded), row, (run, result))
         if run in self._limited and not self._unstarted:
@@ -338,6 +347,40 @@ class RunPool(RunHost):
             "lock_timeout": str(lease if in_step else _BODY_LOCK_MS),
             "idle_in_transaction_session_timeout": str(lease * (10 if in_step else 1)),
         }
+
+    # Local children
+
+    def place_for_child(
+        self, parent: WorkflowRun, definition: WorkflowDefinition, queue: str
+    ) -> Place | None:
+        if self._state.is_solo or not serves_queue(self._options.queues, queue):
+            return None
+        claiming = len(self.children.claiming)
+        if definition.is_async:
+            # Under a cap, only the poller may add runs. See ``share_async_cap``.
+            room = self._places.async_limit - len(self._places.async_runs) - claiming
+            has_room = room > 0 and self._options.async_concurrency is None
+        else:
+            # A sync parent is about to wait, and then no longer counts against the pool's size.
+            room = self.threads.size - self.threads.load - claiming
+            has_room = room >= parent.definition.is_async and not self.governor.is_at_ceiling
+        return Place(self.children, definition) if has_room and not self.loop_is_blocked else None
+
+    def start_child(self, claim: Claim, definition: WorkflowDefinition) -> None:
+        run = self.runs[claim.id, claim.owner] = WorkflowRun(self, claim, definition)
+        self._accepted += 1
+        if definition.is_async:
+            self._places.async_runs.add(run)
+            self.loop.spawn([self._run_on_loop(run)])
+        else:
+            self.threads.put(partial(self._run_child_on_thread, run))
+
+    def _run_child_on_thread(self, run: WorkflowRun) -> int:
+        drive(self._run(run))
+        return run.next_id - 1
+
+    def forget_saved(self, run: WorkflowRun, result: RunResult) -> None:
+        self._concluded([((run, result), True)])
 
     # Steps that do not stop
 

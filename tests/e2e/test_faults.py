@@ -12,7 +12,7 @@ import pytest
 
 from dbos_django.db.functions import FUNCTIONS
 from dbos_django.db.statements import Statement
-from dbos_django.features.start import inserts
+from dbos_django.features.start import inserts, local_start
 from tests.faults.aims import AIMED_AT
 from tests.support.programs import find, need
 
@@ -73,7 +73,8 @@ def test_the_suite_fails_without_the_checkpoint_proof():
 
 def test_every_statement_whose_answer_is_lost_exists():
     import_module("dbos_django.worker.supervisor")
-    inserts._start_child(())  # It is made on demand.
+    inserts._start_child(())  # These are made on demand.
+    local_start._start_claimed(())
     names = {found.name for found in gc.get_objects() if type(found) is Statement}
     names |= {function.name for function in FUNCTIONS}
     assert AIMED_AT

@@ -10,6 +10,8 @@ WORKERS_COMMITS = [
     (b"COMMIT", b"dbos_take_wakeups"),
     (b"dbos_claim", b""),
     (b"dbos_start_child", b""),
+    (b"dbos_start_local_child", b""),
+    (b"dbos_write_child_results", b""),
     (b"dbos_write_steps", b""),
     (b"dbos_write_endings", b""),
     (b"dbos_write_suspensions", b""),

@@ -93,6 +93,17 @@ class Quota(TypedDict):
     starts: int
 
 
+def claim_columns(*, fresh: str, inputs: str, left_out_bytes: str) -> str:
+    """Returns SQL for the fields of a ``Claim``, from a workflow's row and these expressions."""
+    return f"""
+        workflow_uuid, name, {inputs}, serialization, run_key::text, owner_xid, queue_name,
+        queue_partition_key, updated_at, workflow_deadline_epoch_ms, {fresh}, claims,
+        forked_from IS NOT NULL, coalesce(recovery_attempts, 0), on_trial, context, subjects::text,
+        created_at, priority, attributes::text, parent_workflow_id IS NOT NULL,
+        coalesce(outages, 0), {left_out_bytes}, call_id
+    """
+
+
 def _claim_statement(by_name: bool, in_order: bool) -> Statement:
     front = front_of(
         by_name,
@@ -101,6 +112,11 @@ def _claim_statement(by_name: bool, in_order: bool) -> Statement:
         order="fresh, priority, position",
         limit="quota.take",
         lock="FOR NO KEY UPDATE SKIP LOCKED",
+    )
+    columns = claim_columns(
+        fresh="fresh",
+        inputs=f"CASE WHEN size <= {SMALL_BYTES} THEN inputs END",
+        left_out_bytes=f"CASE WHEN size > {SMALL_BYTES} THEN size ELSE 0 END",
     )
     is_next = f"WHERE NOT fresh OR id = ({first_in_line('workflow_uuid', 'quota.key')})"
     return Statement(
@@ -127,12 +143,7 @@ def _claim_statement(by_name: bool, in_order: bool) -> Statement:
                 AND (NOT picked.fresh OR picked.place <= picked.starts)
             RETURNING w.*, picked.fresh
         )
-        SELECT workflow_uuid, name, CASE WHEN size <= {SMALL_BYTES} THEN inputs END,
-            serialization, run_key::text, owner_xid, queue_name, queue_partition_key, updated_at,
-            workflow_deadline_epoch_ms, fresh, claims, forked_from IS NOT NULL,
-            coalesce(recovery_attempts, 0), on_trial, context, subjects::text, created_at,
-            priority, attributes::text, parent_workflow_id IS NOT NULL, coalesce(outages, 0),
-            CASE WHEN size > {SMALL_BYTES} THEN size ELSE 0 END, call_id
+        SELECT {columns}
         FROM claimed w LEFT JOIN LATERAL (
             -- Postgres knows the length of a long text without reading it.
             SELECT inputs, octet_length(inputs) AS size FROM dbos_workflow_input i

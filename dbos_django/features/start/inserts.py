@@ -3,10 +3,10 @@
 A workflow cannot be created if another has its id, or has its deduplication key on the same queue.
 """
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass
 from functools import cache
-from typing import NamedTuple, NotRequired, TypedDict
+from typing import Any, NamedTuple, NotRequired, TypedDict
 
 from ...db.functions import Function
 from ...db.statements import STATUS_NO_INDEX, Database, Statement
@@ -87,11 +87,17 @@ _ORDINARY = [field for field in _OPTIONAL if field not in ("call_id", "reason")]
 
 
 def _insert_workflows(
-    fields: Iterable[str], id: str, format: str, source: str = "", **own: str
+    fields: Iterable[str],
+    id: str,
+    format: str,
+    source: str = "",
+    columns: Mapping[str, str] | None = None,
+    **own: str,
 ) -> str:
     """Returns the INSERT into ``dbos_workflow_status``, which sets these optional fields.
 
-    ``own`` has the expressions for the fields that a workflow may have its own value for.
+    ``own`` has the expressions for the fields that a workflow may have its own value for, and
+    ``columns`` those for any further columns.
     """
     values: dict[str, str] = {}
     for field in fields:
@@ -106,6 +112,7 @@ def _insert_workflows(
         "name": "%(name)s::text",
         "queue_name": "%(queue)s::text",
         "status": f"CASE WHEN {is_due} THEN 'ENQUEUED' ELSE 'DELAYED' END",
+        **(columns or {}),
     }
     return f"""
         INSERT INTO dbos_workflow_status ({", ".join(values)})
@@ -144,7 +151,7 @@ def _start_many(name: str, fields: Iterable[str]) -> Function:
                     AS r(id text, inputs text, format text, subjects text, partition text)
             ),
             created AS (
-                {_insert_workflows(fields, "id", "format", "FROM given", **own)}
+                {_insert_workflows(fields, "id", "format", "FROM given", None, **own)}
                 RETURNING workflow_uuid
             )
             INSERT INTO dbos_workflow_input (workflow_uuid, inputs)
@@ -160,31 +167,59 @@ _START_MANY = _start_many("start_many", _ORDINARY)
 _START_FOR_CALL = _start_many("start_for_call", _OPTIONAL)
 
 
-@cache
-def _start_child(fields: tuple[str, ...]) -> Statement:
+def child_statement(
+    name: str,
+    fields: tuple[str, ...],
+    *,
+    columns: Mapping[str, str] | None = None,
+    condition: str = "true",
+    returning: str = "workflow_uuid",
+) -> Statement:
     """Returns a statement that creates a child and its parent's checkpoint, or neither."""
     # An earlier run of the parent may have left a child with this id. ON CONFLICT alone would
     # wait for whoever has locked that child.
-    source = """
+    source = f"""
         FROM owned
         WHERE NOT EXISTS (SELECT FROM dbos_workflow_status WHERE workflow_uuid = %(id)s::text)
+            AND {condition}
     """
     # A worker prepares statements by name, so each set of fields needs its own name. The
     # suffix has one bit for each field that is set.
     field_bits = sum(1 << index for index, field in enumerate(_OPTIONAL) if field in fields)
     return Statement(
-        f"start_child_{field_bits:x}",
+        f"{name}_{field_bits:x}",
         f"""
         WITH {OWNED},
         created AS (
-            {_insert_workflows(fields, "%(id)s::text", "%(format)s::text", source)}
-            RETURNING workflow_uuid
+            {_insert_workflows(fields, "%(id)s::text", "%(format)s::text", source, columns)}
+            RETURNING {returning}
         ),
-        {checkpoint_of("created", child="workflow_uuid")}
-        INSERT INTO dbos_workflow_input (workflow_uuid, inputs)
-        SELECT workflow_uuid, %(inputs)s::text FROM created RETURNING workflow_uuid
+        {checkpoint_of("created", child="workflow_uuid")},
+        with_inputs AS (
+            INSERT INTO dbos_workflow_input (workflow_uuid, inputs)
+            SELECT workflow_uuid, %(inputs)s::text FROM created
+        )
+        SELECT * FROM created
         """,
     )
+
+
+@cache
+def _start_child(fields: tuple[str, ...]) -> Statement:
+    return child_statement("start_child", fields)
+
+
+def _values(shared: SharedFields) -> dict[str, Any]:
+    optional = {field: v for field in _OPTIONAL if (v := getattr(shared, field)) is not None}
+    return {"name": shared.name, "queue": shared.queue, **optional}
+
+
+def child_values(
+    shared: SharedFields, child: NewWorkflow
+) -> tuple[tuple[str, ...], dict[str, Any]]:
+    """Returns the optional fields that a child has, and the values for its statement."""
+    values = _values(shared) | child
+    return tuple(field for field in _OPTIONAL if field in values), values
 
 
 def insert(
@@ -197,20 +232,17 @@ def insert(
 
     With ``call_checkpoint``, it creates one child and its parent's checkpoint, or neither.
     """
-    optional = {field: v for field in _OPTIONAL if (v := getattr(shared, field)) is not None}
-    given = {"name": shared.name, "queue": shared.queue, **optional}
     db.effects.new_work = True
     if call_checkpoint:
-        (child,) = rows
-        fields = tuple(field for field in _OPTIONAL if field in optional or field in child)
-        created = db.run(_start_child(fields), **(given | {**child, **call_checkpoint}))
-    elif len(rows) == 1 and shared.call_id is None:
+        fields, values = child_values(shared, *rows)
+        return {id for (id,) in db.run(_start_child(fields), **(values | call_checkpoint))}
+    given = _values(shared)
+    if len(rows) == 1 and shared.call_id is None:
         (row,) = rows
         [(was_created,)] = _START_ONE.run(db, **(given | {**row}))
         return {row["id"]} if was_created else set()
-    else:
-        function = _START_MANY if shared.call_id is None else _START_FOR_CALL
-        created = [r for batch in batches(rows) for r in function.run(db, rows=batch, **given)]
+    function = _START_MANY if shared.call_id is None else _START_FOR_CALL
+    created = [r for batch in batches(rows) for r in function.run(db, rows=batch, **given)]
     return {id for (id,) in created}
 
 

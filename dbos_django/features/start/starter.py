@@ -31,6 +31,7 @@ from ..handles import Handle
 from ..queues.limits import check_destination
 from . import inserts
 from .inserts import NewWorkflow, SharedFields
+from .local_start import LocalStart
 from .spool import Spool
 
 #: If a workflow's arguments hold more instances than this, those inside lists and the like are not
@@ -77,8 +78,10 @@ class Starter:
         self.definition = definition or definitions.workflows.get(name)
         self.name = self.definition.name if self.definition else name
 
-    async def one(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Handle[Any]:
-        """Starts one workflow."""
+    async def one(
+        self, args: tuple[Any, ...], kwargs: dict[str, Any], local: LocalStart | None = None
+    ) -> Handle[Any]:
+        """Starts one workflow. With ``local``, it may be claimed for this process at once."""
         call, args = self.call, self.options.bound + args
         if call.run is not None:
             call.fingerprints = [self._fingerprint(args, kwargs)]
@@ -90,11 +93,12 @@ class Starter:
 
         def shortcut(db: Database, call_checkpoint: CallCheckpoint) -> Outcome | None:
             self._prepare(db, shared)
-            return (
-                Outcome(child=rows[0]["id"])
-                if inserts.insert(db, shared, rows, call_checkpoint)
-                else None
-            )
+            is_created = (
+                local
+                and self.definition
+                and local.insert(db, self.definition, shared, rows[0], call_checkpoint)
+            ) or inserts.insert(db, shared, rows, call_checkpoint)
+            return Outcome(child=rows[0]["id"]) if is_created else None
 
         outcomes = await operations.write_outcomes(
             call,
