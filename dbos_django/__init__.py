@@ -38,6 +38,7 @@ from .errors import (
     WorkflowError,
     WorkflowExists,
     WorkflowNotFound,
+    WorkflowRedacted,
     WrongState,
 )
 from .failures import CODE_ERRORS
@@ -48,7 +49,7 @@ from .features.events import aget_event, aset_event, get_event, set_event
 from .features.fork.forking import afork, afork_many, fork, fork_many
 from .features.fork.restart_points import LAST_FAILURE, LAST_STEP
 from .features.fork.rewinding import arewind, arewind_many, rewind, rewind_many
-from .features.handles import Handle, Progress, StepInfo, agather, gather, handle
+from .features.handles import REDACTED, Handle, Progress, StepInfo, agather, gather, handle
 from .features.lifecycle.amending import aset_attributes, aset_delay, set_attributes, set_delay
 from .features.lifecycle.cancelling import acancel, acancel_many, cancel, cancel_many
 from .features.lifecycle.deleting import adelete, adelete_many, delete, delete_many
@@ -97,6 +98,7 @@ __all__ = [
     "CODE_ERRORS",
     "LAST_FAILURE",
     "LAST_STEP",
+    "REDACTED",
     "AsyncWorkflow",
     "BadSignature",
     "CodeChanged",
@@ -141,6 +143,7 @@ __all__ = [
     "WorkflowExists",
     "WorkflowInfo",
     "WorkflowNotFound",
+    "WorkflowRedacted",
     "WrongState",
     "aask",
     "acancel",

@@ -22,9 +22,12 @@ class DbosConfig(AppConfig):
         from .db import functions
         from .features import requests
         from .features.lifecycle.erasure import delete_queryset
+        from .features.redaction import redacting
         from .models import WorkflowQuerySet
 
         WorkflowQuerySet.delete_through_engine = delete_queryset
+        WorkflowQuerySet.redact_through_engine = redacting.redact
+        WorkflowQuerySet.aredact_through_engine = redacting.aredact
         requests.run_in_test = _run_in_test
         pre_migrate.connect(functions.install, self)
         post_migrate.connect(functions.install, self)

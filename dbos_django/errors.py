@@ -60,6 +60,10 @@ class WrongState(WorkflowError):
     """The workflow is in a state that does not allow the call."""
 
 
+class WorkflowRedacted(WrongState, SerializationError):
+    """The call needs a payload that ``redact()`` has removed."""
+
+
 class WorkflowCancelled(WorkflowError):
     """The workflow was cancelled."""
 
@@ -142,3 +146,7 @@ def not_found(id: str) -> WorkflowNotFound:
         f"There is no workflow with the id {id!r}. It may have been deleted, or the transaction "
         "that starts it may not have committed."
     )
+
+
+def redacted(id: str, consequence: str) -> WorkflowRedacted:
+    return WorkflowRedacted(f"The workflow {id!r} has been redacted, so {consequence}.")

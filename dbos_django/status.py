@@ -114,6 +114,7 @@ class StepName(StrEnum):
     FORK = "DBOS.forkWorkflow"
     REWIND = "DBOS.rewindWorkflow"
     DELETE = "DBOS.deleteWorkflow"
+    REDACT = "DBOS.redactWorkflow"
     SET_DELAY = "DBOS.setWorkflowDelay"
     SET_ATTRIBUTES = "DBOS.updateWorkflowAttributes"
     LIST_WORKFLOWS = "DBOS.listWorkflows"

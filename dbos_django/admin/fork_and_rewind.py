@@ -201,6 +201,11 @@ class Fork(RestartAction):
         ngettext_lazy("Forked %(count)s workflow.", "Forked %(count)s workflows.", "n"),
     )
     effect = _("A new workflow reuses the earlier steps and runs the rest. The original stays.")
+    exclusion = _("A workflow that has been redacted cannot run again.")
+
+    @classmethod
+    def applies(cls, obj: WorkflowStatus) -> bool:
+        return obj.redacted_at is None
 
     def asks_about_forked(self) -> bool:
         """A second fork of even a single workflow is most often a mistake."""
@@ -245,12 +250,15 @@ class Rewind(RestartAction):
     effect = _(
         "A workflow runs again under its own id. The steps that run again lose their history."
     )
-    exclusion = _("Only a workflow that has ended can be rewound. Cancel it first, or fork it.")
+    exclusion = _(
+        "Only a workflow that has ended can be rewound. Cancel it first, or fork it. One that has "
+        "been redacted cannot run again."
+    )
     dangerous = True
 
     @classmethod
     def applies(cls, obj: WorkflowStatus) -> bool:
-        return obj.status not in LIVE
+        return obj.status not in LIVE and obj.redacted_at is None
 
     def plan(self, data: Data) -> Plan:
         plan = super().plan(data)

@@ -37,7 +37,8 @@ class Retry(RerunAction):
     )
     effect = _("A workflow continues from its failure under the same id, and keeps what succeeded.")
     exclusion = _(
-        "Only a failed, blocked or crashed workflow that was not compensated can be retried."
+        "Only a failed, blocked or crashed workflow that was not compensated can be retried. "
+        "One that has been redacted cannot run again."
     )
     form_class = RetryForm
     preview_template = "admin/dbos_django/previews/retry.html"

@@ -100,6 +100,7 @@ _WORK = {
     StepName.FORK: gettext_lazy("Forked workflows"),
     StepName.REWIND: gettext_lazy("Rewound workflows"),
     StepName.DELETE: gettext_lazy("Deleted workflows"),
+    StepName.REDACT: gettext_lazy("Redacted workflows"),
     StepName.SET_DELAY: gettext_lazy("Changed a workflow's delay"),
     StepName.QUEUES: gettext_lazy("Read or changed queues"),
     StepName.SCHEDULES: gettext_lazy("Read or changed schedules"),

@@ -179,14 +179,15 @@ class Resume(RerunAction):
     effect = _("A workflow continues from its last checkpoint. Its crash count and deadline reset.")
     exclusion = _(
         "A failed workflow can be retried instead. One that has succeeded or been compensated "
-        "can only be forked or rewound."
+        "can only be forked or rewound. One that has been redacted cannot run again."
     )
     form_class = MoveForm
     preview_template = "admin/dbos_django/previews/resume.html"
 
     @classmethod
     def applies(cls, obj: WorkflowStatus) -> bool:
-        return obj.status not in (Status.SUCCESS, Status.ERROR) and obj.undo_id is None
+        is_finished = obj.status in (Status.SUCCESS, Status.ERROR)
+        return not is_finished and obj.undo_id is None and obj.redacted_at is None
 
     @classmethod
     def offered(cls, obj: WorkflowStatus) -> bool:

@@ -137,6 +137,8 @@ class WorkflowAdmin(ActionAdmin):
 
     def download_view(self, request: HttpRequest, object_id: str) -> HttpResponse:
         row = self._with_payloads(request, object_id)
+        if row.redacted_at is not None:
+            raise Http404
         response = JsonResponse(export.export(row.pk), json_dumps_params={"indent": 1})
         return stored_values.as_file(response, row.pk)
 

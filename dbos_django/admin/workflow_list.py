@@ -44,7 +44,7 @@ LIST_COLUMNS = (
     "error_type", "failed_step", "delay_until_epoch_ms", "recovery_attempts", "undo_id",
     "was_forked_from", "forked_from", "suspend_key", "subjects", "application_name",
     "application_version", "executor_id", "started_at_epoch_ms", "is_debounced", "outages",
-    "updated_at", "parent_workflow_id", "call_id",
+    "updated_at", "parent_workflow_id", "call_id", "redacted_at",
 )  # fmt: skip
 
 

@@ -94,7 +94,7 @@ def context(admin: ConsoleAdmin, request: HttpRequest, row: WorkflowStatus) -> d
             if action.applies(row) and action.permitted(admin, request, row)
         ],
         "last_restart_point": previews.latest_allowed_points([row]).get(row.pk, timeline.last),
-        "download_url": admin.url("download", row.pk),
+        "download_url": row.redacted_at is None and admin.url("download", row.pk),
         "subjects": [
             subject_links.link(site, request, key) for key in (row.subjects or [])[:_ITEMS_SHOWN]
         ],

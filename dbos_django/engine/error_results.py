@@ -2,7 +2,7 @@
 
 from .. import causes, failures
 from ..db import thread_connections
-from ..errors import CodeChanged, SerializationError
+from ..errors import CodeChanged, SerializationError, WorkflowRedacted
 from ..serialization import clean_text
 from ..serialization.tracebacks import is_printable
 from .outcomes import Outcome
@@ -35,10 +35,10 @@ def for_exception(run: WorkflowRun, error: BaseException) -> Failed:
 def for_unreadable(run: WorkflowRun, what: str, error: SerializationError) -> Blocked | Failed:
     """Returns the result for a stored value that cannot be read.
 
-    A deploy can bring back a missing class or serializer, so that blocks the workflow. Any other
-    problem fails it.
+    A deploy can bring back a missing class or serializer, so that blocks the workflow. So does a
+    redacted checkpoint, which is no reason to compensate. Any other problem fails it.
     """
-    if isinstance(error, CodeChanged):
+    if isinstance(error, CodeChanged | WorkflowRedacted):
         return Blocked(causes.Unreadable(what, clean_text(str(error))))
     return for_exception(run, error)
 

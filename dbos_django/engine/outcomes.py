@@ -3,7 +3,9 @@
 from typing import Any, NamedTuple, Self, TypeAlias
 
 from .. import serialization
+from ..errors import WorkflowRedacted
 from ..serialization import PORTABLE, Payload
+from ..serialization.formats import REDACTED
 
 
 class Outcome(NamedTuple):
@@ -32,6 +34,15 @@ class Outcome(NamedTuple):
         """
         text, format = serialization.dump_error(error, builtin=builtin)
         return cls(None, text, format, child)
+
+    def unless_redacted(self, what: str) -> Self:
+        """Returns what a reader of another workflow's value gets: the value, or an error.
+
+        The error is an ordinary one, which a body can catch. A redacted checkpoint would block it.
+        """
+        if self.format != REDACTED:
+            return self
+        return self.raising(WorkflowRedacted(f"{what} has been redacted."), child=self.child)
 
     def decode(self) -> Any:
         """Returns the value or the exception. It does not raise the exception."""

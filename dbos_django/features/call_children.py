@@ -193,7 +193,7 @@ def withdraw(db: Database, selection: Statement, call_id: str) -> int:
 _STOPPED = children_where(
     "stopped_call_children",
     f"""
-    {CALL_STATE} = %(reason)s::text AND undo_id IS NULL
+    {CALL_STATE} = %(reason)s::text AND undo_id IS NULL AND redacted_at IS NULL
     AND (%(deadline)s::bigint IS NULL OR workflow_deadline_epoch_ms = %(deadline)s::bigint)
     """,
 )

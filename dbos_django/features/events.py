@@ -94,7 +94,7 @@ class _EventWait(Wait):
         (id,) = self.ids
         status, value = _read_event(db, id, self._key)
         if value is not None:
-            return {0: value}
+            return {0: value.unless_redacted(f"The event {self._key!r} of {id!r}")}
         if status == Status.SUCCESS:
             error = WaitTimeout(f"The workflow {id!r} ended without setting {self._key!r}.")
             return {0: Outcome.raising(error)}

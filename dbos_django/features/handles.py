@@ -3,6 +3,7 @@
 from collections.abc import Iterable
 from dataclasses import dataclass, field
 from datetime import datetime
+from enum import Enum
 from typing import Any, Generic, Literal, TypeVar, overload
 
 from asgiref.sync import markcoroutinefunction
@@ -16,6 +17,7 @@ from ..engine.outcomes import Outcome
 from ..errors import InvalidArgument
 from ..inspection import maps, why
 from ..inspection.maps import MapProgress
+from ..serialization import formats
 from ..serialization.classes import stored_in
 from ..status import Status, StepName
 from . import results
@@ -25,6 +27,16 @@ from .streams.pages import NO_PAGE, PageRequest, read_page
 
 R = TypeVar("R")
 R_co = TypeVar("R_co", covariant=True)
+
+
+@stored_in("dbos_django.calls.handles")
+class Removed(Enum):
+    """What ``Handle.steps()`` gives in the place of an output that ``redact()`` has removed."""
+
+    REDACTED = "redacted"
+
+
+REDACTED = Removed.REDACTED
 
 
 @stored_in("dbos_django.calls.handles")
@@ -108,13 +120,20 @@ class Handle(arguments.Reference, Generic[R_co]):
                 results.read_status(db, self.id)  # Raises if the workflow does not exist.
             return rows
 
+        def value(text: str | None, format: str | None) -> Any:
+            is_removed = text is not None and format == formats.REDACTED
+            return REDACTED if is_removed else call.decode(Outcome(text, None, format))
+
+        def exception(text: str, format: str | None) -> Any:
+            return call.decode(Outcome(None, text, format).unless_redacted("The step's error"))
+
         rows = await operations.read(call, StepName.LIST_STEPS, work)
         return [
             StepInfo(
                 function_id=id,
                 function_name=name,
-                output=None if error else call.decode(Outcome(output, None, format)),
-                error=call.decode(Outcome(None, error, format)) if error else None,
+                output=None if error else value(output, format),
+                error=exception(error, format) if error else None,
                 child_workflow_id=child,
                 started_at=started and arguments.from_epoch_ms(started),
                 completed_at=completed and arguments.from_epoch_ms(completed),

@@ -235,10 +235,11 @@ class _AnswerWait(Wait):
             keep=request_rows.KEEP_FOR_REPEATS_MS if self._keyed else 0,
             may_return=self._keyed or self._call.run is not None,
         )
+        what = f"The answer of {self.id!r}"
         if state == RequestState.REPLIED:
-            return {0: Outcome(answer, None, format)}
+            return {0: Outcome(answer, None, format).unless_redacted(what)}
         if state == RequestState.REJECTED:
-            return {0: Outcome(None, answer, format)}
+            return {0: Outcome(None, answer, format).unless_redacted(what)}
         if state in (RequestState.OPEN, RequestState.TAKEN) and status in LIVE and not give_up:
             return {}
         return {0: Outcome.raising(self._why_unanswered(status, state))}

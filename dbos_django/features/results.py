@@ -40,9 +40,11 @@ class WorkflowResult(NamedTuple):
         id = self.id
         error: Exception
         if self.status == Status.SUCCESS:
-            return Outcome(self.output, None, self.format, id)
+            value = Outcome(self.output, None, self.format, id)
+            return value.unless_redacted(f"The workflow {id!r} succeeded, but its result")
         if self.status == Status.ERROR and self.error is not None:
-            return Outcome(None, self.error, self.format, id)
+            failure = Outcome(None, self.error, self.format, id)
+            return failure.unless_redacted(f"The workflow {id!r} failed, and its error")
         if self.status is None:
             error = not_found(id)
         elif self.status == Status.MAX_RECOVERY_ATTEMPTS_EXCEEDED:

@@ -5,7 +5,7 @@ has the SQL, and explains when an assignment is open.
 
 - ``people`` identifies assignees, ``forms`` stores and builds forms, and ``uploads`` keeps files.
 - ``pages`` has what the ``admin`` and the ``views`` share, and ``mail`` sends the links to them.
-- ``tidying`` has the chores, and ``testing`` the test helpers.
+- ``tidying`` has the chores, ``redaction`` removes payloads, and ``testing`` has test helpers.
 """
 
 from importlib import import_module

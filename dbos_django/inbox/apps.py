@@ -5,7 +5,7 @@ from django.utils.translation import gettext_lazy
 
 
 class InboxConfig(AppConfig):
-    """The app's configuration, which registers its mail jobs, its chores and its checks."""
+    """The app's configuration, which registers its mail jobs, chores, checks and redaction."""
 
     name = "dbos_django.inbox"
     label = "dbos_inbox"
@@ -13,6 +13,9 @@ class InboxConfig(AppConfig):
 
     def ready(self) -> None:
         from ..features.chores import chores
-        from . import checks, mail, tidying  # noqa: F401
+        from ..features.redaction.payloads import clearers
+        from . import checks, mail, redaction, tidying  # noqa: F401
 
         chores.extend(chore for chore in tidying.CHORES if chore not in chores)
+        if redaction.clear not in clearers:
+            clearers.append(redaction.clear)

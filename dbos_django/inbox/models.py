@@ -194,13 +194,12 @@ class Assignment(models.Model):
 
 
 class Folder(models.Model):
-    """A workflow's hold on the files of an answer. See ``uploads``."""
+    """A workflow's hold on the files of an answer. A fork gets its own. See ``uploads``."""
 
     id = models.BigAutoField(primary_key=True)
     assignment_id = models.UUIDField()
-    # Deleting the workflow sets this to null, and leaves its id in ``origin`` for ``tidying``.
+    # Deleting or redacting the workflow sets this to null. ``tidying`` then deletes the row.
     workflow_uuid = id_field(null=True)
-    origin = id_field()
     name = id_field()
     # The names under which the storage has saved the files.
     files = models.JSONField()

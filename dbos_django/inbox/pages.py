@@ -15,7 +15,7 @@ from django.utils.http import url_has_allowed_host_and_scheme
 from django.utils.translation import gettext as _
 
 from ..arguments import from_epoch_ms
-from ..errors import SerializationError
+from ..errors import SerializationError, WorkflowRedacted
 from . import people
 from .models import Assignment, AssignmentQuerySet
 
@@ -103,6 +103,8 @@ def answer_page(
             assignment = find(id)
     except PermissionDenied:  # It has just been reassigned.
         return _not_found(render, back)
+    except WorkflowRedacted:
+        description = ""
     except (SerializationError, ObjectDoesNotExist):
         logger.exception("The form of the assignment %s cannot be built.", id)
         description = ""

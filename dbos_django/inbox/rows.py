@@ -81,11 +81,8 @@ def wake(db: Database, calls: list[tuple[str, int]]) -> None:
 ADD_FOLDER = Statement(
     "inbox_add_folder",
     """
-    INSERT INTO dbos_inbox_folders (assignment_id, workflow_uuid, origin, name, files)
-    VALUES (
-        %(id)s::uuid, %(workflow)s::text, %(workflow)s::text,
-        replace(gen_random_uuid()::text, '-', ''), '[]'
-    )
+    INSERT INTO dbos_inbox_folders (assignment_id, workflow_uuid, name, files)
+    VALUES (%(id)s::uuid, %(workflow)s::text, replace(gen_random_uuid()::text, '-', ''), '[]')
     """,
 )
 

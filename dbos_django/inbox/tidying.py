@@ -57,37 +57,22 @@ _TAKE_ORPHAN = Statement(
     )
     -- Of two workers that each take one of a folder's last two holds, the second must see that
     -- the first has gone. So they take turns.
-    RETURNING assignment_id::text, origin, name, files::json,
-        pg_advisory_xact_lock(1684172671, hashtext(name))::text
+    RETURNING name, files::json, pg_advisory_xact_lock(1684172671, hashtext(name))::text
     """,
 )
-# A fork has a copy of the answer, so it takes over the hold of the workflow that it came from.
-_PASS_TO_FORKS = Statement(
-    "inbox_pass_to_forks",
-    """
-    WITH passed AS (
-        INSERT INTO dbos_inbox_folders (assignment_id, workflow_uuid, origin, name, files)
-        SELECT %(assignment)s::uuid, workflow_uuid, workflow_uuid, %(name)s::text, %(files)s::jsonb
-        FROM dbos_workflow_status WHERE forked_from = %(origin)s::text FOR KEY SHARE
-        RETURNING true
-    )
-    SELECT EXISTS (SELECT FROM passed)
-        OR EXISTS (SELECT FROM dbos_inbox_folders WHERE name = %(name)s::text)
-    """,
+_OTHER_HOLD = Statement(
+    "inbox_other_hold", "SELECT true FROM dbos_inbox_folders WHERE name = %(name)s::text LIMIT 1"
 )
 
 
 def delete_orphan_files(db: Database) -> bool:
-    """Deletes the uploads of deleted workflows. If the storage fails, their record stays."""
+    """Deletes the uploads that no workflow holds. If the storage fails, their record stays."""
     for _ in range(100):
         with db.transaction():
             if not (taken := db.run(_TAKE_ORPHAN)):
                 return False
-            [(assignment, origin, name, files, _lock)] = taken
-            [(is_held,)] = db.run(
-                _PASS_TO_FORKS, assignment=assignment, origin=origin, name=name, files=files
-            )
-            if not is_held:
+            [(name, files, _lock)] = taken
+            if not db.run(_OTHER_HOLD, name=name):
                 uploads.clear(name, files)
     return True
 

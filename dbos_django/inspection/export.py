@@ -13,6 +13,7 @@ from ..engine.journal import Entry
 from ..engine.outcomes import Outcome
 from ..engine.run_results import RunResult
 from ..errors import InvalidArgument
+from ..serialization.formats import REDACTED
 from .rows import all_workflows, stored_inputs
 
 _FORMAT = "dbos_django.history/1"
@@ -53,6 +54,8 @@ def export(id: str) -> dict[str, Any]:
     if not (found := read([id])):
         raise errors.not_found(id)
     _, workflow, status, inputs, format, history = found[0]
+    if format == REDACTED:
+        raise errors.redacted(id, "it has no history to export")
     return {
         "format": _FORMAT,
         "id": id,

@@ -40,7 +40,7 @@ def is_retryable(row: "WorkflowStatus") -> bool:
     A retry can still be refused if a relative was compensated.
     """
     failed = row.status in (Status.ERROR, Status.MAX_RECOVERY_ATTEMPTS_EXCEEDED)
-    return (failed or is_blocked(row)) and row.undo_id is None
+    return (failed or is_blocked(row)) and row.undo_id is None and row.redacted_at is None
 
 
 class StuckWorkflows(NamedTuple):

@@ -50,7 +50,8 @@ _INSTALLED = """
     WHERE pronamespace = quote_ident(%s)::regnamespace
 """
 
-_SCRIPTS = ("arrivals", "management", "forks", "functions")
+_SCRIPTS = ("views", "arrivals", "management", "forks", "functions")
+_LATER_SCRIPTS = ("guards", "fork_journals", "reruns")
 
 # In the scripts, only a new statement or its comment starts a line with one of these words.
 _STATEMENT_START = re.compile(r"^(?=CREATE |ALTER |DROP |-- )", re.MULTILINE)
@@ -68,8 +69,8 @@ def _script(name: str, schema: str) -> str:
 
 
 def _functions(schema: str) -> list[str]:
-    """Returns a CREATE OR REPLACE for every function, except the one that the views use."""
-    scripts = (_script(name, schema) for name in (*_SCRIPTS, "guards", "fork_journals", "reruns"))
+    """Returns a CREATE OR REPLACE for every function."""
+    scripts = (_script(name, schema) for name in (*_SCRIPTS, *_LATER_SCRIPTS))
     statements = _STATEMENT_START.split("".join(scripts))
     return [
         sql.replace("CREATE", "CREATE OR REPLACE", 1)
@@ -189,7 +190,7 @@ class CreateSchema(_SchemaOperation):
         schema = placement.wanted()
         if not editor.collect_sql:
             placement.check_is_unused(editor.connection, schema)
-        _install(editor, schema, *(_script(name, schema) for name in ("views", *_SCRIPTS)))
+        _install(editor, schema, *(_script(name, schema) for name in _SCRIPTS))
 
     @staticmethod
     def backwards(editor: BaseDatabaseSchemaEditor) -> None:

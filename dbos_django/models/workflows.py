@@ -1,6 +1,6 @@
 """Defines the tables that hold each workflow's status, its arguments and its result."""
 
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Awaitable, Callable, Iterable, Iterator
 from typing import Any, ClassVar, Self
 
 from django.db import models
@@ -14,6 +14,7 @@ from ..arguments import Reference, subject_keys
 from ..causes import Cause
 from ..conf import config
 from ..errors import UsageError
+from ..redaction import Redaction
 from ..status import CALL_REASONS, LIVE, Status
 from .base import (
     NEXT_POSITION,
@@ -36,6 +37,8 @@ class WorkflowQuerySet(models.QuerySet["WorkflowStatus"]):
     #: next workflow with the same id would replay them. ``DbosConfig.ready`` sets this, so that the
     #: models need not import the features.
     delete_through_engine: ClassVar[Callable[["WorkflowQuerySet"], tuple[int, int]]]
+    redact_through_engine: ClassVar[Callable[["WorkflowQuerySet"], Redaction]]
+    aredact_through_engine: ClassVar[Callable[["WorkflowQuerySet"], Awaitable[Redaction]]]
 
     def about(self, subject: models.Model | Iterable[models.Model]) -> Self:
         """Returns the workflows with this subject, or any of these, and their descendants."""
@@ -80,8 +83,18 @@ class WorkflowQuerySet(models.QuerySet["WorkflowStatus"]):
         labels = self.model._meta.label, Schedule._meta.label
         return sum(counts), {label: n for label, n in zip(labels, counts, strict=True) if n}
 
-    delete.alters_data = True  # type: ignore[attr-defined]
-    delete.queryset_only = True  # type: ignore[attr-defined]
+    def redact(self) -> Redaction:
+        """Removes the payloads of these workflows, and of their descendants and forks.
+
+        Names, times and outcomes stay. It skips those that are live, or that a live one needs.
+        """
+        return self.redact_through_engine()
+
+    def aredact(self) -> Awaitable[Redaction]:
+        return self.aredact_through_engine()
+
+    delete.alters_data = redact.alters_data = aredact.alters_data = True  # type: ignore[attr-defined]
+    delete.queryset_only = redact.queryset_only = aredact.queryset_only = True  # type: ignore[attr-defined]
 
 
 WorkflowManager = EngineManager.from_queryset(WorkflowQuerySet)

@@ -6,7 +6,7 @@ from typing import NamedTuple, Protocol, runtime_checkable
 from django.utils.module_loading import import_string
 
 from .. import conf
-from ..errors import CodeChanged, SerializationError
+from ..errors import CodeChanged, SerializationError, WorkflowRedacted
 from .text import is_clean, shorten, text_of
 
 # Plain JSON, which any DBOS client can read; JSON with our tags; and DBOS's pickles, which we
@@ -18,6 +18,11 @@ PICKLE = "py_pickle"
 # The key that marks a tagged value. A dict that has this key itself is always stored tagged, so
 # whatever we write as PORTABLE means the same when it is read as TAGGED.
 TAG = "__dbos__"
+
+# The format and the text that ``redact()`` leaves in the place of a value, and what people see.
+REDACTED = "redacted"
+REDACTED_TEXT = f'{{"{TAG}":"{REDACTED}"}}'
+REDACTED_WORD = "(redacted)"
 
 # A trigger adds this prefix to the format of a workflow whose context is encoded, so that older
 # workers, which cannot decode contexts, do not run it. See migration 0003.
@@ -56,7 +61,8 @@ def custom_serializer(path: str) -> Serializer:
     if not isinstance(serializer, Serializer):
         raise SerializationError(f"The serializer {path} needs name, encode() and decode().")
     name = serializer.name
-    if not isinstance(name, str) or name in ("", PORTABLE, TAGGED, PICKLE) or not is_clean(name):
+    taken = "", PORTABLE, TAGGED, PICKLE, REDACTED
+    if not isinstance(name, str) or name in taken or not is_clean(name):
         raise SerializationError(f"The serializer {path} needs a name of its own, not {name!r}.")
     return serializer
 
@@ -81,6 +87,8 @@ def unwrap(text: str, format: str | None) -> Payload:
     format = format and format.removeprefix(ENCODED_CONTEXT)
     if format is None or format in (PORTABLE, TAGGED):
         return Payload(text, format or PORTABLE)
+    if format == REDACTED:
+        raise WorkflowRedacted("The stored value has been redacted.")
     if format == PICKLE:
         raise SerializationError(
             f"The stored value is a pickle ({PICKLE}), which is never loaded. "

@@ -16,7 +16,7 @@ from . import classes, http
 from .capture import NOT_KEPT, ORIGIN, PYDANTIC_ERROR
 from .decoder import Decoder
 from .encoder import Node
-from .formats import explain, unwrap
+from .formats import PORTABLE, REDACTED, explain, unwrap
 from .text import clean_text, parse, text_of
 from .tracebacks import StoredTraceback, message_of
 
@@ -38,7 +38,8 @@ class ErrorRecord:
 def describe_error(text: str | None, format: str | None) -> ErrorRecord:
     """Reads a stored exception for display, without loading its class."""
     try:
-        record = _read(text, format)
+        # What is left of a redacted error is plain JSON, with the name of its class.
+        record = _read(text, PORTABLE if format == REDACTED else format)
     except SerializationError as exc:
         record = {"name": type(exc).__name__, "message": str(exc), "traceback": ""}
     chain = record.get("classes")

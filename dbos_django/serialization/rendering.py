@@ -6,8 +6,8 @@ admin fetches only its beginning, which a JSON parser would reject.
 
 import re
 
-from ..errors import SerializationError
-from .formats import TAG, TAGGED, unwrap
+from ..errors import SerializationError, WorkflowRedacted
+from .formats import REDACTED_WORD, TAG, TAGGED, unwrap
 from .text import clean_text
 
 STRING = r'"(?:[^"\\]|\\.)*+"?'
@@ -27,6 +27,8 @@ def preview(text: str | None, format: str | None, limit: int) -> str:
         return ""
     try:
         shown = _indent(*unwrap(text, format), limit)
+    except WorkflowRedacted:
+        shown = REDACTED_WORD
     except SerializationError as exc:
         shown = str(exc)
     return clean_text(shown if len(shown) <= limit else shown[: limit - 1] + "…")

@@ -1,3 +1,5 @@
+import itertools
+
 import pytest
 from django import forms
 from django.core.files.uploadedfile import SimpleUploadedFile
@@ -9,6 +11,7 @@ from dbos_django import inbox, testing
 from dbos_django.inbox import Assignment
 from dbos_django.inbox.models import Folder
 from dbos_django.inbox.testing import answer
+from dbos_django.models import WorkflowStatus
 from tests.support.inbox import DAY, prove, waiting
 
 pytestmark = pytest.mark.django_db
@@ -76,6 +79,35 @@ def test_a_file_stays_while_a_fork_has_the_answer(ann, stored):
         dbos.delete(each)
     testing.drain()
     assert stored() == []
+
+
+@pytest.mark.parametrize("order", list(itertools.permutations(range(3))))
+def test_a_file_stays_until_the_last_of_a_chain_of_forks_is_deleted(ann, stored, order):
+    chain = [waiting(prove)]
+    answer(ann, {"amount": 1}, scan())
+    for _ in range(2):
+        chain.append(dbos.fork(chain[-1], from_step=2))
+    for index in order:
+        testing.drain()
+        assert stored() == [b"proof"]
+        dbos.delete(chain[index])
+    testing.drain()
+    assert (stored(), Folder.objects.count()) == ([], 0)
+
+
+def test_redaction_removes_the_answer_and_its_file_and_keeps_who_gave_it(ann, stored, client):
+    handle = waiting(prove)
+    given = answer(ann, {"amount": 1}, scan())
+    dbos.fork(handle, from_step=2)
+    testing.drain()
+    assert WorkflowStatus.objects.filter(pk=handle.id).redact() == (2, [])
+    testing.drain()
+    assert (stored(), Folder.objects.count()) == ([], 0)
+    kept = Assignment.objects.get()
+    assert (kept.title, kept.outcome()) == ("(redacted)", "ann has already answered this.")
+    assert "passport" not in str(vars(kept))
+    client.force_login(ann)
+    assert "ann has already answered" in client.get(f"/tasks/{given.pk}/").text
 
 
 class Added(forms.Form):

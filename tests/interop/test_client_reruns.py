@@ -24,6 +24,7 @@ from tests.support.interop import (
     sql,
     wait_until_parked,
 )
+from tests.support.redaction import SECRET, redact, run_chatty
 
 pytestmark = [pytest.mark.django_db(transaction=True), pytest.mark.usefixtures("schema")]
 
@@ -164,3 +165,24 @@ def test_one_worker_sends_the_signal_for_a_cancel(client, start_worker):
     wait_until(lambda: last.id in marks("cancelled"))
     worker.stop()
     assert sorted(marks("cancelled")) == sorted([kept.id, deleted.id, last.id])
+
+
+def test_a_client_sees_a_mark_for_what_is_redacted_and_cannot_run_it_again(client):
+    run_chatty("fine"), run_chatty("failed", fails=True)
+    dbos.cancel(add.using(id="cancelled").start(1))
+    redact("fine", "failed", "cancelled")
+    mark = {"__dbos__": "redacted"}
+    assert client.retrieve_workflow("fine").get_result() == mark
+    assert client.get_event("fine", "stage") == mark
+    assert list(client.read_stream("fine", "log")) == [mark]
+    assert client.list_workflow_steps("fine")[1]["output"] == mark
+    with pytest.raises(Exception, match=r"\(redacted\)"):
+        client.retrieve_workflow("failed").get_result()
+    assert SECRET not in str([vars(found) for found in client.list_workflows()])
+    for rerun in (
+        client.resume_workflow,
+        client.rewind_workflow,
+        lambda id: client.fork_workflow(id, 1),
+    ):
+        with refused("has been redacted"):
+            rerun("cancelled")

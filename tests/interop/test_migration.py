@@ -139,7 +139,7 @@ def test_the_views_can_sit_beside_a_real_dbos_schema(settings, connect):
         use_client(connect, "Django-Side", "beside")
 
         settings.DBOS = {}
-        with pytest.raises(CommandError, match="stay in the schema Django-Side.*already exists"):
+        with pytest.raises(CommandError, match=r"stay in the schema Django-Side.*already exists"):
             migrate()
         migrate("zero")
         assert (catalog(), schema_contents("dbos")) == (before, theirs)

@@ -16,6 +16,7 @@ from tests.serialization.released_classes import VALUES, stored_classes_of_error
 RELEASED = json.loads(Path(__file__).with_name("released_classes.json").read_text())
 BY_NAME = {type(value).__name__: value for value in VALUES}
 ADDED_SINCE = {
+    "dbos_django.calls.handles:Removed",
     "dbos_django.calls.races:RequestArrival",
     "dbos_django.calls.requests:Question",
     "dbos_django.calls.requests:ReceivedRequest",

@@ -14,6 +14,7 @@ from ...db.planner import FEW, force_indexes
 from ...db.statements import Database, Statement, among
 from ...engine.durable_call import DurableCall, async_form, sync_form
 from ...errors import InvalidArgument, WorkflowExists
+from ...serialization.formats import REDACTED
 from ...status import StepName
 from ..handles import Handle
 from ..lifecycle.targets import (
@@ -242,7 +243,7 @@ def _copy_workflows(
 
 
 #: Forks one workflow in the common case, and returns a row if the fork then exists. It leaves a
-#: source that is missing or has been compensated to the general path, which has the checks.
+#: source that is missing, compensated or redacted to the general path, which has the checks.
 _FORK_ONE = Function(
     "fork",
     "TABLE (forked bool)",
@@ -253,12 +254,15 @@ _FORK_ONE = Function(
             'source', %(source)s::text, 'id', %(id)s::text, 'step', %(step)s::int
         ));
     BEGIN
-        SELECT undo_id IS NULL INTO may_fork FROM dbos_workflow_status
+        SELECT undo_id IS NULL AND redacted_at IS NULL INTO may_fork FROM dbos_workflow_status
         WHERE workflow_uuid = %(source)s::text FOR UPDATE;
         -- The id is random. If it is taken, an earlier try of this call made the fork.
         IF EXISTS (SELECT FROM dbos_workflow_status WHERE workflow_uuid = %(id)s::text) THEN
             RETURN QUERY SELECT true;
-        ELSIF may_fork THEN
+        ELSIF may_fork AND NOT EXISTS (
+            SELECT FROM dbos_operation_outputs WHERE workflow_uuid = %(source)s::text
+                AND function_id < %(step)s::int AND serialization = '{REDACTED}'
+        ) THEN
             {inline(_FORK, points="restart_at", creator="NULL", queue="NULL")};
             RETURN QUERY SELECT true;
         END IF;

@@ -58,16 +58,16 @@ def resolve_points(rows: list[WorkflowStatus], from_step: FromStep) -> list[int]
 
 def suggest_points(rows: list[WorkflowStatus]) -> list[int]:
     """Returns the step at which each workflow went wrong, as a restart point that is allowed."""
-    # Without their undo ids, a point that is too late is not refused, and can be moved below.
-    targets = [_target(row)._replace(undo_id=None) for row in rows]
-    failures = restart_points.resolve_steps(DjangoConnection(), targets, LAST_FAILURE)
+    landmarks = restart_points.read_landmarks(DjangoConnection(), [row.pk for row in rows], None)
     latest = latest_allowed_points(rows)
     points = []
-    for row, failure in zip(rows, failures, strict=True):
-        point = failure
+    for row in rows:
+        point = restart_points.step_for(landmarks[row.pk], LAST_FAILURE)
         if is_blocked(row) and isinstance(cause := row.current_cause, Diverged | CallMoved):
             point = cause.position
-        points.append(min(point, latest.get(row.pk, point)))
+        points.append(
+            min(point, latest.get(row.pk, point), landmarks[row.pk].first_redacted or point)
+        )
     return points
 
 

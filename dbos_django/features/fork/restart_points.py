@@ -11,12 +11,13 @@ from dataclasses import dataclass
 from enum import Enum
 from typing import Any, NamedTuple, TypeAlias, TypedDict
 
-from ... import arguments
+from ... import arguments, errors
 from ...arguments import Key, When
 from ...causes import Bug
 from ...db.statements import Database, Statement, each
-from ...errors import InvalidArgument, WrongState
+from ...errors import InvalidArgument, WorkflowRedacted, WrongState
 from ...serialization.classes import stored_in
+from ...serialization.formats import REDACTED
 from ...status import Reason, StepName
 from ..lifecycle.targets import Target
 from ..queues.limits import Queue, optional_queue_name
@@ -103,6 +104,8 @@ class Landmarks(NamedTuple):
     last_named: int | None
     #: The first step that the workflow's compensations undo.
     first_compensated: int | None
+    #: The first step whose checkpoint has been redacted, or 0 if the whole workflow has.
+    first_redacted: int | None
 
 
 def first_compensated_step(id: str) -> str:
@@ -130,11 +133,14 @@ _LANDMARKS = Statement(
             OR status = 'CANCELLED' AND error_type IS NOT NULL
         FROM dbos_workflow_status WHERE workflow_uuid = id
     ) THEN coalesce(last, 0) + 1 ELSE last_failure END, last_named,
-    {first_compensated_step("id")}
+    {first_compensated_step("id")},
+    CASE WHEN (SELECT redacted_at FROM dbos_workflow_status WHERE workflow_uuid = id) IS NULL
+        THEN first_redacted ELSE 0 END
     FROM {each("ids")} id, LATERAL (
         SELECT max(function_id) AS last,
             max(function_id) FILTER (WHERE error IS NOT NULL) AS last_failure,
-            max(function_id) FILTER (WHERE function_name = %(name)s::text) AS last_named
+            max(function_id) FILTER (WHERE function_name = %(name)s::text) AS last_named,
+            min(function_id) FILTER (WHERE serialization = '{REDACTED}') AS first_redacted
         FROM dbos_operation_outputs WHERE workflow_uuid = id AND superseded IS NOT TRUE
     ) history
     """,
@@ -148,33 +154,40 @@ def read_landmarks(db: Database, ids: list[str], name: str | None) -> dict[str, 
 def resolve_steps(db: Database, sources: list[Target], from_step: FromStep) -> list[int]:
     """Returns the number of each workflow's first step to run again.
 
-    It refuses to restart after a step that has been compensated.
+    It refuses to restart after a step that has been compensated or redacted.
     """
     name = from_step if isinstance(from_step, str) else None
     landmarks = read_landmarks(db, [source.id for source in sources], name)
     steps = []
     for source in sources:
-        marks = landmarks[source.id]
-        if isinstance(from_step, str):
-            if marks.last_named is None:
-                raise InvalidArgument(f"The workflow {source.id!r} has no step named {name!r}.")
-            step = marks.last_named
-        elif isinstance(from_step, Landmark):
-            step = (marks.last_failure if from_step is LAST_FAILURE else None) or marks.last or 1
-        else:
-            step = from_step
-        if (
-            source.undo_id
-            and marks.first_compensated is not None
-            and marks.first_compensated < step
-        ):
-            raise WrongState(
-                f"Running {source.id!r} again from step {step} would reuse step "
-                f"{marks.first_compensated}, which its compensations have undone. Restart from "
-                f"step {marks.first_compensated} or earlier."
-            )
-        steps.append(step)
+        steps.append(step_for(landmarks[source.id], from_step))
+        _check_reusable(source, landmarks[source.id], steps[-1])
     return steps
+
+
+def step_for(marks: Landmarks, from_step: FromStep) -> int:
+    if isinstance(from_step, Landmark):
+        return (marks.last_failure if from_step is LAST_FAILURE else None) or marks.last or 1
+    if isinstance(from_step, int):
+        return from_step
+    if marks.last_named is None:
+        raise InvalidArgument(f"The workflow {marks.id!r} has no step named {from_step!r}.")
+    return marks.last_named
+
+
+def _check_reusable(source: Target, marks: Landmarks, step: int) -> None:
+    def refusal(reused: int, problem: str) -> str:
+        return (
+            f"Running {source.id!r} again from step {step} would reuse step {reused}, which "
+            f"{problem}. Restart from step {reused} or earlier."
+        )
+
+    if marks.first_redacted == 0:
+        raise errors.redacted(source.id, "it cannot run again")
+    if source.undo_id and marks.first_compensated is not None and marks.first_compensated < step:
+        raise WrongState(refusal(marks.first_compensated, "its compensations have undone"))
+    if marks.first_redacted is not None and marks.first_redacted < step:
+        raise WorkflowRedacted(refusal(marks.first_redacted, "has been redacted"))
 
 
 class RestartPoint(TypedDict):

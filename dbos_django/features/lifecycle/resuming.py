@@ -235,7 +235,9 @@ RESUME = Function(
         SELECT json_agg(workflow_uuid), json_agg(workflow_uuid) FILTER (WHERE status = 'CANCELLED'),
             min(
                 'The workflow ' || quote_literal(workflow_uuid) || ' cannot be resumed, because '
-                || quote_literal(undo_id) || ' undoes its steps. Fork it from step 1 instead.'
+                || CASE WHEN redacted_at IS NOT NULL THEN 'it has been redacted.' ELSE
+                    quote_literal(undo_id) || ' undoes its steps. Fork it from step 1 instead.'
+                END
             )
         INTO resumable, cancelled, refusal
         FROM dbos_workflow_status w
@@ -255,7 +257,9 @@ RESUME = Function(
             -- They were not locked when they were found, so they are checked again.
             SELECT json_agg(workflow_uuid) INTO descendants
             FROM ({inline(FOR_CHANGE, ids="descendants")} OFFSET 0) w
-            WHERE status = 'CANCELLED' AND undo_id IS NULL;
+            WHERE status = 'CANCELLED' AND undo_id IS NULL AND (
+                SELECT redacted_at FROM dbos_workflow_status WHERE workflow_uuid = w.workflow_uuid
+            ) IS NULL;
             PERFORM {REQUEUE.sql_name}(ids => descendants, queue => NULL, "partition" => NULL);
         END IF;
         PERFORM {REQUEUE.sql_name}(

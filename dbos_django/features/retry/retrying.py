@@ -18,7 +18,7 @@ from ...db.transactions import Transaction
 from ...engine import operations
 from ...engine.durable_call import DurableCall, async_form, sync_form
 from ...engine.failure_log import FailureTrace
-from ...errors import WrongState
+from ...errors import WorkflowRedacted, WrongState
 from ...status import Status, StepName
 from ..handles import Handle
 from ..lifecycle import cancelling, targets
@@ -92,14 +92,14 @@ def retry_awaited(db: Database, ids: list[str]) -> list[str]:
     """Retries the failed descendants that these blocked workflows need, and returns their ids.
 
     The transaction must have locked the workflows, and not yet requeued them. Nothing is refused:
-    a descendant that was compensated, cancelled or stopped after crashes is left as it is.
+    a descendant that was compensated, redacted, cancelled or stopped after crashes stays so.
     """
 
     def make_plan() -> Plan:
         planner = _Planner(db)
         planner.add_descendants(
             [member.id for member in planner.read(ids)],
-            lambda member: member.status == Status.ERROR and member.undo_id is None,
+            lambda m: m.status == Status.ERROR and m.undo_id is None and not m.is_redacted,
         )
         return planner.plan
 
@@ -151,7 +151,7 @@ def plan(db: Database, ids: list[str]) -> Plan:
 
 
 def _check_allowed(plan: Plan) -> None:
-    """Refuses a plan that includes a compensated workflow, or one that somebody cancelled."""
+    """Refuses a plan that includes a redacted, compensated or cancelled workflow."""
     # Compensated workflows are reported first, because the advice to resume would not help them.
     for id in sorted(plan.traces, key=lambda id: plan.members[id].undo_id is None):
         member = plan.members[id]
@@ -162,6 +162,8 @@ def _check_allowed(plan: Plan) -> None:
             about = f"{plan.descendants[id]!r} cannot be retried: it needs {id!r}, which"
         else:
             about = f"{id!r} cannot be retried: it"
+        if member.is_redacted:
+            raise WorkflowRedacted(f"The workflow {about} has been redacted.")
         if member.undo_id is not None:
             raise WrongState(
                 f"The workflow {about} has been compensated by {member.undo_id!r}, so a retry "

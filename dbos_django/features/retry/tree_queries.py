@@ -28,6 +28,7 @@ class Member(NamedTuple):
     parent: str | None
     undo_id: str | None
     failed_step: str | None
+    is_redacted: bool
     trace: FailureTrace | None
 
     @property
@@ -50,7 +51,7 @@ _MEMBERS = Statement(
     f"""
     SELECT w.* FROM {each("ids")} id, LATERAL (
         SELECT workflow_uuid, name, status, reason, parent_workflow_id, undo_id, failed_step,
-            failure::text
+            redacted_at IS NOT NULL, failure::text
         FROM dbos_workflow_status WHERE workflow_uuid = id LIMIT 1
     ) w
     """,

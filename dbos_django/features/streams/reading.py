@@ -184,7 +184,8 @@ class _BodysStreamWait(_StreamWait):
     def outcome(self) -> Outcome:
         cursor, page = self.cursor, self.page
         if cursor.offset in page.values and not cursor.newly_discarded(page):
-            return page.values[cursor.offset]
+            what = f"The stream {cursor.key!r} of {cursor.id!r}"
+            return page.values[cursor.offset].unless_redacted(what)
         return Outcome.of(_Recorded(**vars(cursor.update_from(page))))
 
 

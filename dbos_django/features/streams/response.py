@@ -13,7 +13,7 @@ from django.http import HttpRequest, StreamingHttpResponse
 
 from ... import arguments
 from ...arguments import Id
-from ...errors import StreamAborted, WaitTimeout, WorkflowNotFound
+from ...errors import StreamAborted, WaitTimeout, WorkflowNotFound, WorkflowRedacted
 from . import reading
 from .cursor import Cursor, StreamUpdate
 
@@ -75,7 +75,7 @@ class StreamResponse(StreamingHttpResponse):
                 if not self._is_over:
                     yield _STILL_HERE
                     continue
-            except (StreamAborted, WorkflowNotFound):
+            except (StreamAborted, WorkflowNotFound, WorkflowRedacted):
                 yield _STOPPED
             return
 
@@ -97,7 +97,7 @@ class StreamResponse(StreamingHttpResponse):
                 if not self._is_over:
                     yield _STILL_HERE
                     continue
-            except (StreamAborted, WorkflowNotFound):
+            except (StreamAborted, WorkflowNotFound, WorkflowRedacted):
                 yield _STOPPED
             return
 

@@ -28,6 +28,15 @@ BEGIN
             ?| '{partition_concurrency,partition_rate_limit}';
 END $$;
 
+CREATE FUNCTION dbos._check_not_redacted(w dbos_workflow_status) RETURNS void LANGUAGE plpgsql AS $$
+BEGIN
+    IF w.redacted_at IS NOT NULL THEN
+        PERFORM dbos._refuse(format(
+            'The workflow %L has been redacted, so it cannot run again.', w.workflow_uuid
+        ));
+    END IF;
+END $$;
+
 CREATE FUNCTION dbos._on_enqueue() RETURNS trigger LANGUAGE plpgsql AS $$
 DECLARE
     source dbos_workflow_status;
@@ -63,6 +72,7 @@ BEGIN
         IF NEW.name IS DISTINCT FROM source.name THEN
             PERFORM dbos._refuse('A fork keeps the name of its source. Enqueue a new workflow.');
         END IF;
+        PERFORM dbos._check_not_redacted(source);
         NEW.serialization := source.serialization;
         NEW.context := source.context;
         NEW.subjects := source.subjects;

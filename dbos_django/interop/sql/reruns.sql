@@ -62,6 +62,7 @@ BEGIN
     IF rewound.name = {{undo_workflow}} THEN
         PERFORM dbos._refuse('A client cannot rewind dbos.undo. Retry it from Django.');
     END IF;
+    PERFORM dbos._check_not_redacted(rewound);
     PERFORM dbos._refuse(refusal) FROM ({{rewind_refusal}}) refusals;
     PERFORM dbos._check_not_undone(rewound.workflow_uuid, restart - 1, 'Rewind');
     PERFORM dbos._check_destination(new_queue, coalesce(new_partition, rewound.queue_partition_key));

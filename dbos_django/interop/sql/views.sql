@@ -18,8 +18,9 @@ ALTER TABLE dbos_workflow_status
 ALTER TABLE dbos_notifications ADD from_client boolean;
 
 -- django_json is JSON with type tags, so a client can read it as portable JSON, with the tags.
+-- A redacted value is such a tag too.
 CREATE FUNCTION dbos.client_format(format text) RETURNS text LANGUAGE sql IMMUTABLE
-RETURN coalesce(nullif(format, 'django_json'), 'portable_json');
+RETURN coalesce(nullif(nullif(format, 'django_json'), 'redacted'), 'portable_json');
 
 CREATE VIEW dbos.workflow_status AS
 SELECT workflow_uuid, status, name, class_name, config_name, attributes,

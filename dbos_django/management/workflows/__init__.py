@@ -7,6 +7,7 @@ from . import (
     lifecycle,
     list_and_show,
     prune,
+    redact,
     schedules,
     start_and_send,
 )
@@ -24,6 +25,7 @@ SUBCOMMANDS: list[Subcommand] = [
     fork_and_rewind.Fork(),
     fork_and_rewind.Rewind(),
     lifecycle.Delete(),
+    redact.Redact(),
     lifecycle.SetDelay(),
     lifecycle.SetAttributes(),
     schedules.Schedules(),

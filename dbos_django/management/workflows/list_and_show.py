@@ -37,6 +37,7 @@ def _workflow_json(row: WorkflowStatus) -> dict[str, Any]:
         "created_at": to_datetime(row.created_at),
         "completed_at": to_datetime(row.completed_at),
         "deadline": to_datetime(row.workflow_deadline_epoch_ms),
+        "redacted_at": to_datetime(row.redacted_at),
     }
 
 
@@ -159,6 +160,7 @@ def _fact_lines(data: dict[str, Any]) -> list[str]:
         "created": format_time(data["created_at"]),
         "deadline": format_time(data["deadline"]),
         "ended": format_time(data["completed_at"]),
+        "redacted": format_time(data["redacted_at"]),
     }
     return table((key.replace("_", " ").capitalize(), fact) for key, fact in facts.items() if fact)
 

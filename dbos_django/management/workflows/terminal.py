@@ -8,7 +8,7 @@ from typing import Any
 from ...errors import SerializationError
 from ...formatting import local_time, stamp
 from ...serialization import describe_error, preview
-from ...serialization.formats import unwrap
+from ...serialization.formats import REDACTED, REDACTED_TEXT, unwrap
 from ...serialization.text import parse
 
 
@@ -69,6 +69,8 @@ def one_line(text: str | None, format: str | None, limit: int = 60) -> str:
 
 def stored_json(text: str | None, format: str | None) -> Any:
     """Returns a value in its stored JSON form, so that its classes need not be importable."""
+    if text is not None and format == REDACTED:
+        return parse(REDACTED_TEXT)
     try:
         return None if text is None else parse(unwrap(text, format).text)
     except (SerializationError, ValueError, RecursionError) as error:

@@ -16,7 +16,8 @@ urlpatterns = [path("todo/", include("dbos_django.inbox.urls"))]
 if __name__ == "__main__":
     setup_test_environment()
     call_command("migrate", run_syncdb=True, verbosity=0)
-    call_command("migrate", "dbos_inbox", database="engine", verbosity=0)
+    for app in ("dbos_django", "dbos_inbox"):
+        call_command("migrate", app, database="engine", verbosity=0)
     ann, bob = (Member.objects.create(address=f"{name}@example.com") for name in ("ann", "bob"))
     handle = waiting(review, ann)
     assert (titles(ann), titles(bob)) == (["Review it"], [])
