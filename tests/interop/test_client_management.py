@@ -310,6 +310,7 @@ def test_a_client_needs_no_rights_on_djangos_tables(role, connect, worker):
     client.send(fork.workflow_id, "go", "in")
     assert answer(fork) == "go"
     assert len(client.list_workflow_steps(fork.workflow_id)) == 3
+    assert answer(client.rewind_workflow(fork.workflow_id, start_step=3)) == "go"
     wait_until(lambda: marks("undone"))
     with psycopg.connect(url, autocommit=True) as raw:
         (id,) = raw.execute("SELECT dbos.enqueue_workflow('interop.listen', 'default')").fetchone()
