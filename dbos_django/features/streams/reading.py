@@ -76,11 +76,17 @@ async def _read_stream_value(
     return (await _next_update(call, cursor, timeout, limit=1)).values[offset]
 
 
-def updates(what: str, id: Id, cursor: Cursor, timeout: When | None) -> Iterator[StreamUpdate]:
+def updates(
+    what: str, id: Id, cursor: Cursor, timeout: When | None, *, is_shared: bool = False
+) -> Iterator[StreamUpdate]:
     while True:
         call = DurableCall(what, is_async=False, arguments=_arguments(id, cursor))
+        if is_shared:
+            work = _next_shared_update(cursor, timeout, is_async=False)
+        else:
+            work = _next_update(call, cursor, timeout)
         try:
-            update = drive(call.result(_next_update(call, cursor, timeout)))
+            update = drive(call.result(work))
         except StreamClosed:
             return
         yield update
@@ -90,12 +96,13 @@ async def aupdates(
     what: str, id: Id, cursor: Cursor, timeout: When | None, *, is_shared: bool | None = None
 ) -> AsyncIterator[StreamUpdate]:
     if is_shared is None:
-        is_shared = await can_share()
+        is_shared = await acan_share()
     while True:
         try:
             if is_shared:
                 update = await references.with_instances(
-                    _next_shared_update(cursor, timeout), lambda load: sync_to_async(load)()
+                    _next_shared_update(cursor, timeout, is_async=True),
+                    lambda load: sync_to_async(load)(),
                 )
             else:
                 call = DurableCall(what, is_async=True, arguments=_arguments(id, cursor))
@@ -105,18 +112,26 @@ async def aupdates(
         yield update
 
 
-async def can_share() -> bool:
-    """Whether async code can leave its reading to the shared reader.
+def can_share() -> bool:
+    """Whether the caller can leave its reading to the shared reader.
 
     It cannot in a workflow, nor in a transaction, whose rows only its own connection sees.
     """
-    if thread_origins.in_worker or thread_origins.where() is not None:
-        return False
-    return not await sync_to_async(lambda: in_transaction(engine_connection()))()
+    return not (_is_in_engine() or in_transaction(engine_connection()))
 
 
-async def _next_shared_update(cursor: Cursor, timeout: When | None) -> StreamUpdate:
-    update = cursor.update_from(await shared_reader.next_page(cursor, timeout))
+async def acan_share() -> bool:
+    return not _is_in_engine() and await sync_to_async(can_share)()
+
+
+def _is_in_engine() -> bool:
+    return thread_origins.in_worker or thread_origins.where() is not None
+
+
+async def _next_shared_update(
+    cursor: Cursor, timeout: When | None, *, is_async: bool
+) -> StreamUpdate:
+    update = cursor.update_from(await shared_reader.next_page(cursor, timeout, is_async=is_async))
     cursor.advance(update)
     return update
 

@@ -13,6 +13,7 @@ from django.http import HttpRequest, StreamingHttpResponse
 
 from ... import arguments
 from ...arguments import Id
+from ...db.django_connection import in_transaction
 from ...errors import StreamAborted, WaitTimeout, WorkflowNotFound, WorkflowRedacted
 from . import reading
 from .cursor import Cursor, StreamUpdate
@@ -32,8 +33,8 @@ class StreamResponse(StreamingHttpResponse):
     messages to forget, and an ``end`` event says ``done`` or ``stopped``.
 
     After ``seconds`` the response ends. The browser then reconnects, passes the view's access check
-    again, and continues where it was. Under ASGI, an open response holds no thread and no database
-    connection.
+    again, and continues where it was. An open response holds no database connection and, under
+    ASGI, no thread.
     """
 
     def __init__(
@@ -61,11 +62,14 @@ class StreamResponse(StreamingHttpResponse):
         )
 
     def _events(self) -> Iterator[str]:
+        if is_shared := reading.can_share():
+            _close_connections()
         yield _OPENING
+        cursor = self._cursor
         while True:
             try:
                 for update in reading.updates(
-                    "follow_stream", self._cursor.id, self._cursor, self._timeout
+                    "follow_stream", cursor.id, cursor, self._timeout, is_shared=is_shared
                 ):
                     yield self._render(update)
                     if self._is_over:
@@ -80,7 +84,7 @@ class StreamResponse(StreamingHttpResponse):
             return
 
     async def _aevents(self) -> AsyncIterator[str]:
-        if is_shared := await reading.can_share():
+        if is_shared := await reading.acan_share():
             await _release_requests_thread()
         yield _OPENING
         cursor = self._cursor
@@ -122,13 +126,20 @@ class StreamResponse(StreamingHttpResponse):
         return "".join(events)
 
 
+def _close_connections() -> None:
+    """Closes those that the view has used, which Django would keep until the response ends."""
+    for connection in connections.all(initialized_only=True):
+        if not in_transaction(connection):
+            connection.close()
+
+
 async def _release_requests_thread() -> None:
     """Ends the thread that Django has started for this request, and closes its connections.
 
     Django keeps both until the response ends. It starts another thread if it needs one again, as it
     does to close the response. asgiref has no call for this, so this reaches into its registry.
     """
-    await sync_to_async(connections.close_all)()
+    await sync_to_async(_close_connections)()
     context = SyncToAsync.thread_sensitive_context.get(None)
     # An executor that the project has given to the context is the project's to shut down.
     if context is None or getattr(context, "_executor", None) is not None:

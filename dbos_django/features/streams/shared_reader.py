@@ -1,10 +1,11 @@
-"""Reads streams for all of a process's async readers, on one thread and one connection.
+"""Reads streams for a process's async readers and open responses, on one thread and one connection.
 
 A web server may have thousands of readers, each waiting for a stream to change. If each made its
 own queries, each would need a thread and a connection. Here they only wait for a future.
 """
 
 import asyncio
+import concurrent.futures
 import math
 import threading
 import time
@@ -28,13 +29,16 @@ from .pages import Page, read_pages
 _IDLE_SECONDS = 2
 _REQUESTS_PER_QUERY = 200
 
+_Answer = asyncio.Future[Page] | concurrent.futures.Future[Page]
+
 
 class _Waiter:
     """One reader's wait for its next page."""
 
-    def __init__(self, cursor: Cursor, due: float, wake_thread: threading.Event) -> None:
-        self.cursor, self.request, self.due = cursor, cursor.request(), due
-        self.answer: asyncio.Future[Page] = asyncio.get_running_loop().create_future()
+    def __init__(
+        self, cursor: Cursor, due: float, answer: _Answer, wake_thread: threading.Event
+    ) -> None:
+        self.cursor, self.request, self.due, self.answer = cursor, cursor.request(), due, answer
         #: When to read the stream next, on the monotonic clock.
         self.read_at = 0.0
         self._wake_thread = wake_thread
@@ -64,9 +68,14 @@ class SharedReader:
         self._woken = threading.Event()
         self._has_thread = False
 
-    async def next_page(self, cursor: Cursor, timeout: When | None) -> Page:
-        """Waits for a page that has news for the cursor. At the stream's end, it raises why."""
-        waiter = _Waiter(cursor, time.monotonic() + waiting.seconds_of(timeout), self._woken)
+    async def next_page(self, cursor: Cursor, timeout: When | None, *, is_async: bool) -> Page:
+        """Waits for a page that has news for the cursor. At the stream's end, it raises why.
+
+        Without ``is_async`` it blocks the thread, and never yields to an event loop.
+        """
+        answer: _Answer = asyncio.Future() if is_async else concurrent.futures.Future()
+        due = time.monotonic() + waiting.seconds_of(timeout)
+        waiter = _Waiter(cursor, due, answer, self._woken)
         # Subscribe before the first read, so that a change just after the read is not missed.
         with notifier.watch([cursor.id], waiter):
             with self._lock:
@@ -76,7 +85,7 @@ class SharedReader:
                     self._has_thread = True
             waiter.set()
             try:
-                return await waiter.answer
+                return await answer if isinstance(answer, asyncio.Future) else answer.result()
             finally:
                 with self._lock:
                     self._waiters.discard(waiter)
@@ -127,13 +136,18 @@ class SharedReader:
             for waiter, answer in answers:
                 if answer is not None:
                     self._waiters.discard(waiter)
-                    by_loop[waiter.answer.get_loop()].append((waiter.answer, answer))
+                    future = waiter.answer
+                    loop = future.get_loop() if isinstance(future, asyncio.Future) else None
+                    by_loop[loop].append((future, answer))
         for loop, its_answers in by_loop.items():
+            if loop is None:
+                _deliver(its_answers)
+                continue
             with suppress(RuntimeError):  # The loop has closed, so nobody waits.
                 loop.call_soon_threadsafe(_deliver, its_answers)
 
 
-def _deliver(answers: list[tuple[asyncio.Future[Page], Page | Exception]]) -> None:
+def _deliver(answers: list[tuple[_Answer, Page | Exception]]) -> None:
     for future, answer in answers:
         if future.done():
             continue
