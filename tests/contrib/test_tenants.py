@@ -7,23 +7,11 @@ import sys
 
 import pytest
 from django.conf import settings
-from django.db import connection
 
 PLACES = """
     plain transactional in_thread in_pool in_fork in_own_loop async_orm to_thread isolated
     isolated_async starts starts_async child compensation
 """
-
-
-@pytest.fixture
-def empty_database(transactional_db):
-    given = connection.settings_dict
-    name = f"{given['NAME']}_tenants"
-    with connection.cursor() as cursor:
-        cursor.execute(f"CREATE DATABASE {name}")
-    yield {key: given[key] for key in ("HOST", "PORT", "USER", "PASSWORD")} | {"NAME": name}
-    with connection.cursor() as cursor:
-        cursor.execute(f"DROP DATABASE {name} WITH (FORCE)")
 
 
 def written(schemas, places):

@@ -2,6 +2,7 @@
 
 import http.client
 import json
+import re
 import socket
 from concurrent.futures import ThreadPoolExecutor
 
@@ -13,7 +14,15 @@ import dbos_django as dbos
 from dbos_django.models import Worker, WorkflowStatus
 from tests.e2e.deployments import workflows
 from tests.e2e.deployments.site import Site, database
-from tests.support.common import is_alive, marks, open_gate, result, wait_at_gate, wait_until
+from tests.support.common import (
+    PATIENCE,
+    is_alive,
+    marks,
+    open_gate,
+    result,
+    wait_at_gate,
+    wait_until,
+)
 
 SQLITE = {"ENGINE": "django.db.backends.sqlite3", "NAME": "other.sqlite3"}
 #: The same database, in which no table can be found.
@@ -28,12 +37,19 @@ def site(transactional_db):
         assert not site.alarms()
 
 
-def get(socket_path, path):
+def request(socket_path, path):
+    """Returns the response as soon as its headers have come."""
     web = http.client.HTTPConnection("localhost")
     with socket.socket(socket.AF_UNIX) as web.sock:
         web.sock.connect(str(socket_path))
+        web.sock.settimeout(PATIENCE)
         web.request("GET", path)
-        return json.load(web.getresponse())
+        return web.getresponse()
+
+
+def get(socket_path, path):
+    with request(socket_path, path) as response:
+        return json.load(response)
 
 
 @pytest.mark.parametrize("listen_database", [None, "direct"])
@@ -104,6 +120,36 @@ def test_gunicorn_with_preload(site):
 
     wait_until(both_have_answered)
     assert len({answer["id"] for answer in answers}) == len(answers)
+
+
+@pytest.mark.parametrize("preloads", [False, True])
+def test_gunicorn_with_gevent(site, preloads):
+    """One process with one thread serves every request, while most of them are waiting."""
+    site.workers()
+    if preloads:
+        settings = "import gevent.monkey\ngevent.monkey.patch_all()\npreload_app = True"
+        (site.directory / "gunicorn.conf.py").write_text(settings)
+    web = site.gunicorn("--worker-class=gevent", "--workers=1")
+    ids = [f"counter{n}" for n in range(20)]
+    with ThreadPoolExecutor(2 * len(ids)) as pool:
+
+        def get_each(path):
+            return pool.map(lambda id: get(web, f"/{id}/{path}"), ids)
+
+        assert len(list(get_each("open"))) == len(ids)
+        assert sorted(found.id for found in dbos.list_workflows(name=workflows.counter.name)) == (
+            sorted(ids)
+        )
+        streams = [request(web, f"/{id}/totals") for id in ids * 3]
+        # Open streams hold no connection, apart from the one that reads for them all.
+        wait_until(lambda: site.sessions("application_name = 'web'") == 1)
+        results = get_each("total")
+        for n, total in [(3, 3), (4, 7), (0, 7)]:
+            assert list(get_each(f"add/{n}")) == [{"total": total}] * len(ids)
+        assert list(results) == [{"total": 7}] * len(ids)
+    for stream in streams:
+        with stream:
+            assert re.findall("data: (.*)", stream.read().decode()) == ["3", "7", "7", "done"]
 
 
 def test_djangos_pool_bounds_a_workers_connections(site):

@@ -116,7 +116,8 @@ class Site(ExitStack):
     def gunicorn(self, *args):
         path = self.directory / "web.sock"
         application = "tests.e2e.deployments.wsgi"
-        self.spawn(sys.executable, "-m", "gunicorn", f"--bind=unix:{path}", *args, application)
+        options = [f"--bind=unix:{path}", "--env=PGAPPNAME=web", *args]
+        self.spawn(sys.executable, "-m", "gunicorn", *options, application)
         wait_until(lambda: accepts(path), "gunicorn to start")
         return path
 

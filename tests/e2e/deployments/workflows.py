@@ -129,3 +129,18 @@ def elsewhere(statement):
 @dbos.workflow
 def on_other_alias(statement, transactional):
     return (stray if transactional else elsewhere)(statement)
+
+
+ADD = dbos.Request[int, int]("add")
+
+
+@dbos.workflow
+def counter():
+    """It adds up the numbers that it is asked to, until one is 0."""
+    total, n = 0, None
+    while n != 0:
+        request = dbos.recv(ADD)
+        total += (n := request.value)
+        dbos.write_stream("totals", total)
+        request.reply(total)
+    return total

@@ -1,0 +1,1 @@
+"""A Wagtail project whose tasks run on our backend."""
