@@ -28,11 +28,11 @@ def _hide_linux_files(event, args):
 
 
 def pretend(system):
+    selectors.DefaultSelector = selectors.SelectSelector
     for name in _PORTED.split():
         import_module(name)
     platform.uname()  # It keeps its answer, and would ask Windows for it by running `ver`.
     asyncio.new_event_loop().close()  # It chooses its kind of loop on first use.
-    selectors.DefaultSelector = selectors.SelectSelector
     sys.addaudithook(_hide_linux_files)
     del ctypes.CDLL  # Neither has Linux's C library.
     if system == "win32":
