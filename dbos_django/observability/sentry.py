@@ -5,7 +5,6 @@ and 3 of the SDK. Version 2 makes an event of every ``ERROR`` log record, and ve
 """
 
 import logging
-import os
 from collections.abc import Iterator
 from contextlib import contextmanager
 from functools import cache
@@ -17,6 +16,7 @@ from sentry_sdk.integrations.logging import EventHandler
 from sentry_sdk.scope import use_isolation_scope
 from sentry_sdk.transport import make_transport
 
+from .. import forks
 from ..engine.host import ErrorTracker
 from ..engine.run import WorkflowRun
 from .logs import WorkflowFilter, logger
@@ -72,7 +72,7 @@ def install() -> Sentry:
     """Sets up the worker's first process, from which the others inherit it all."""
     logger.addHandler(EventHandler(logging.ERROR))
     sentry_sdk.get_global_scope().add_event_processor(_once_for_each_record)
-    os.register_at_fork(after_in_child=_renew_transport)
+    forks.on_fork(_renew_transport)
     return Sentry()
 
 
