@@ -10,7 +10,7 @@ from django.conf import settings as project
 
 import dbos_django as dbos
 from dbos_django import context, inbox
-from tests.contrib.test_tenants import empty_database  # noqa: F401
+from tests.contrib.conftest import empty_database  # noqa: F401
 from tests.support.inbox import titles, waiting
 
 
