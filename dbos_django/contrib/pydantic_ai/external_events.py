@@ -1,18 +1,19 @@
 """Lets an agent's run wait for an answer from outside, such as the approval of a tool call.
 
 Pydantic AI hands a *token* to the code that asks. The token names the workflow and a topic, and the
-answer is a message on that topic.
+answer is a message on that topic. If the wait is for a decision on tool calls, the token also has a
+short digest of each call's id, so that a wrong id is refused before the message is sent.
 """
 
 import dataclasses
 import re
 from collections.abc import Awaitable, Callable
 from datetime import timedelta
+from hashlib import sha256
 from typing import Any
 
 from pydantic import JsonValue, TypeAdapter, ValidationError
 from pydantic_ai import DeferredToolResults
-from pydantic_ai.capabilities import HandleDeferredToolCalls
 from pydantic_ai.durable_exec import ExternalEventError, ExternalEventWaiter
 from pydantic_core import to_jsonable_python
 
@@ -21,9 +22,11 @@ from ...errors import InvalidArgument
 from ...features.current import current
 from ...features.messages import arecv, asend, send
 from ...features.timers import auuid
+from .private_parts import pending_calls
 from .steps import StepOptions, run_as_step
 
-_TOKEN = re.compile(r"(.+):([0-9a-f]{32})(:calls)?", re.DOTALL)
+_TOKEN = re.compile(r"(.+):([0-9a-f]{32})(?::a([0-9a-f]*)-c([0-9a-f]*))?", re.DOTALL)
+_DIGEST_LENGTH = 6
 _DECISION = TypeAdapter(DeferredToolResults)
 
 
@@ -38,8 +41,12 @@ class MessageWaiter(ExternalEventWaiter):
     ) -> JsonValue:
         key = (await auuid()).hex
         token = f"{current().workflow_id}:{key}"
-        if name == HandleDeferredToolCalls.name:
-            token += ":calls"  # The answer must be a decision on tool calls.
+        if (pending := pending_calls(ask)) is not None:
+            approvals, calls = (
+                "".join(_digest(call.tool_call_id) for call in kind)
+                for kind in (pending.approvals, pending.calls)
+            )
+            token += f":a{approvals}-c{calls}"
         step_name = f"{self._agent_name}__external_event.{name}.ask"
         answer: JsonValue = await run_as_step(step_name, lambda: ask(token), self._options)
         if answer is not None:
@@ -80,9 +87,10 @@ def _topic(key: str) -> str:
 def _message(token: str, content: dict[str, Any]) -> dict[str, Any]:
     if not (isinstance(token, str) and (parts := _TOKEN.fullmatch(token))):
         raise InvalidArgument(f"{arguments.shown(token)} is not the token of an agent's wait.")
-    id, key, wants_decision = parts.groups()
-    if wants_decision and "payload" in content:
+    id, key, approvals, calls = parts.groups()
+    if approvals is not None and "payload" in content:
         _check_decision(content["payload"])
+        _check_ids(content["payload"], approvals, calls)
     return {"id": id, "message": content, "topic": _topic(key), "idempotency_key": key}
 
 
@@ -95,3 +103,21 @@ def _check_decision(payload: Any) -> None:
     known = [field.name for field in dataclasses.fields(DeferredToolResults)]
     if unknown := sorted(payload.keys() - known):
         raise InvalidArgument(f"A decision has no field {unknown[0]!r}, only {', '.join(known)}.")
+
+
+def _check_ids(decision: dict[str, Any], approvals: str, calls: str) -> None:
+    """Refuses a decision on a call that the agent is not waiting for, or not in that way."""
+    both = approvals + calls
+    allowed = {"approvals": approvals, "calls": calls, "metadata": both, "answered_by": both}
+    for field, digests in allowed.items():
+        known = set(re.findall("." * _DIGEST_LENGTH, digests))
+        for id in decision.get(field, ()):
+            if _digest(id) not in known:
+                raise InvalidArgument(
+                    f"The decision has {arguments.shown(id)} in its {field}, which is not the id "
+                    "of a tool call that is waiting for that."
+                )
+
+
+def _digest(call_id: str) -> str:
+    return sha256(call_id.encode(errors="replace")).hexdigest()[:_DIGEST_LENGTH]

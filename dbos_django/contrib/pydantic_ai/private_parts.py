@@ -1,16 +1,31 @@
-"""Keeps a step's events from reaching the body early, which needs private parts of Pydantic AI.
+"""Does the two things that need private parts of Pydantic AI.
+
+One is to find the tool calls that a wait is about. The other is to keep a step's events from
+reaching the body early.
 
 When a tool runs in the agent's own process, Pydantic AI hands the events that it emits to the run
 at once. The body would then act at a moment that no replay can repeat. There is no public way to
 turn that off. If a later version renames these parts, the engine refuses such an early wake-up.
 """
 
+import inspect
 from contextvars import copy_context
 from dataclasses import replace
 
-from pydantic_ai import RunContext
+from pydantic_ai import DeferredToolRequests, RunContext
 from pydantic_ai.durable_exec import BaseDurabilityCapability
 from pydantic_ai.tools import AgentDepsT
+
+
+def pending_calls(ask: object) -> DeferredToolRequests | None:
+    """Returns the tool calls that a waiter's ``ask`` function asks about, if it is about any.
+
+    ``HandleDeferredToolCalls`` binds them to its handler, and tells the waiter nothing of them.
+    """
+    inline = getattr(ask, "inline", ask)
+    wrapped = inspect.getclosurevars(inline).nonlocals if inspect.isfunction(inline) else {}
+    bound = getattr(wrapped.get("ask"), "args", ())
+    return next((value for value in bound if isinstance(value, DeferredToolRequests)), None)
 
 
 def keep_events_for_the_result() -> None:

@@ -155,7 +155,14 @@ def waiting(db, request):
 
 def test_a_tool_waits_days_for_its_approval(waiting):
     handle, token = waiting
-    for mistake in (True, {"approvals": {"refund": "maybe"}}, {"aprovals": {"refund": True}}):
+    for mistake in (
+        True,
+        {"approvals": {"refund": "maybe"}},
+        {"aprovals": {"refund": True}},
+        {"approvals": {"refund": True, "unknown": True}},
+        {"calls": {"refund": "It needs an approval, not a result."}},
+        {"approvals": {"refund": True}, "metadata": {"unknown": {}}},
+    ):
         with pytest.raises(dbos.InvalidArgument, match="decision"):
             resolve(token, mistake)
     resolve(token, DeferredToolResults(approvals={"refund": True}))
