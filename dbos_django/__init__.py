@@ -56,7 +56,9 @@ from .features.lifecycle.deleting import adelete, adelete_many, delete, delete_m
 from .features.lifecycle.resuming import aresume, aresume_many, resume, resume_many
 from .features.listing import WorkflowInfo, alist_workflows, list_workflows
 from .features.maps.mapping import amap, map
-from .features.messages import Message, Topic, arecv, asend, asend_many, recv, send, send_many
+from .features.messages.receiving import arecv, recv
+from .features.messages.sending import Message, asend, asend_many, send, send_many
+from .features.messages.topics import Topic
 from .features.patching import adeprecate_patch, apatch, deprecate_patch, patch
 from .features.queues import run_time as queues
 from .features.queues.limits import Queue

@@ -9,8 +9,8 @@ from django.contrib.admin.models import DELETION
 from django.utils.translation import gettext_lazy as _
 from django.utils.translation import ngettext, ngettext_lazy
 
-from ..features import messages
 from ..features.lifecycle import amending, cancelling, deleting, previews, resuming
+from ..features.messages.sending import send_many
 from ..features.queues import run_time
 from ..inspection import maps
 from ..inspection.stuck import is_blocked
@@ -308,7 +308,7 @@ class Send(WorkflowAction):
 
     def apply(self, plan: Plan, data: Data) -> ActionResult:
         topic = data["topic"] or None
-        messages.send_many([(id, data["message"], topic, None) for id in self.ids])
+        send_many([(id, data["message"], topic, None) for id in self.ids])
         return self.result(
             f"Sent a message on the topic “{topic}”." if topic else "Sent a message."
         )

@@ -26,7 +26,8 @@ from ..errors import InvalidArgument, OutcomeUnknown, WaitTimeout
 from ..serialization.classes import stored_in
 from ..status import LIVE, RequestState, StepName
 from . import request_rows, results
-from .messages import Topic, stored_key
+from .messages.sending import stored_key
+from .messages.topics import Topic
 from .request_rows import Question
 
 # M is the type of a request's value, and R is the type of its answer.

@@ -25,7 +25,8 @@ from ..serialization.classes import stored_in
 from ..status import StepName
 from . import results
 from .handles import Handle
-from .messages import Inbox, Topic, topic_name
+from .messages.receiving import Inbox
+from .messages.topics import Topic, topic_name
 from .requests import Request
 from .results import check_awaitable
 

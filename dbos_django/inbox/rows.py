@@ -23,7 +23,7 @@ from .. import serialization
 from ..arguments import new_id
 from ..conf import config
 from ..db.statements import LIVE, STATUS_NO_INDEX, Database, Statement
-from ..features.messages import Message, send_through
+from ..features.messages.sending import Message, send_through
 from ..features.start import inserts
 from ..status import DEFAULT_QUEUE, Reason, StepName
 

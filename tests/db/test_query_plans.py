@@ -16,10 +16,11 @@ from dbos_django.engine import checkpoints, draft_writes, drafts, histories, wak
 from dbos_django.engine.claim import Claimant
 from dbos_django.engine.outcomes import Outcome
 from dbos_django.engine.run_results import ContinuedAsNew, Succeeded, Suspended, WaitCondition
-from dbos_django.features import blocking, events, messages, publishing, results
+from dbos_django.features import blocking, events, publishing, results
 from dbos_django.features.blocking import requeue_blocked
 from dbos_django.features.lifecycle import cancelling, targets
 from dbos_django.features.maps import pacing
+from dbos_django.features.messages import receiving, sending
 from dbos_django.features.queues import snapshots, waiting_work
 from dbos_django.features.queues.claiming import Claimer
 from dbos_django.features.start import inserts
@@ -148,8 +149,8 @@ def life_cycle(db):
             "text": "1",
             "format": "",
         }
-        messages._insert(db, [message])
-        assert messages._consume(db, id, "t", 5)
+        sending._insert(db, [message])
+        assert receiving._consume(db, id, "t", 5)
         need = WaitCondition(
             cause=causes.Timer(), waits=[{"kind": "result", "target": second["id"], "batch": 1}]
         )

@@ -16,7 +16,7 @@ from ... import errors, signatures
 from ...engine import definitions
 from ...errors import InvalidArgument
 from ...features.handles import Handle
-from ...features.messages import send
+from ...features.messages.sending import send
 from ...features.workflows import named
 from ...inspection import rows
 from ...models import WorkflowStatus
