@@ -147,6 +147,22 @@ def write_drafts(db: Database, rows: list[Write]) -> dict[int, NotWritten]:
     return missed
 
 
+#: PL/pgSQL that discards the draft ``d``, whose stream's workflow must be locked. It uses the
+#: variables ``stream``, ``size`` and ``is_closed``.
+DISCARD_ONE = f"""
+    stream := d.stream_uuid;
+    {_last_value("d.key")}
+    -- If the attempt closed the stream, it is opened again for the next one.
+    DELETE FROM dbos_streams
+    WHERE is_closed AND workflow_uuid = stream AND key = d.key AND "offset" = size - 1
+        AND draft = d.draft;
+    UPDATE dbos_stream_drafts SET discarded_at = coalesce(size - is_closed::int, 0)
+    WHERE draft = d.draft;
+    UPDATE dbos_streams SET discarded = true
+    WHERE workflow_uuid = stream AND key = d.key AND "offset" >= d.first_offset
+        AND draft = d.draft;
+"""
+
 _DISCARD_DRAFTS = Function(
     "discard_drafts",
     "TABLE (number int, outcome text, changed text)",
@@ -166,17 +182,7 @@ _DISCARD_DRAFTS = Function(
             FOR d IN SELECT * FROM dbos_stream_drafts
                 WHERE workflow_uuid = r.id AND function_id = r.step AND discarded_at IS NULL
             LOOP
-                stream := d.stream_uuid;
-                {_last_value("d.key")}
-                -- If the attempt closed the stream, it is opened again for the next one.
-                DELETE FROM dbos_streams
-                WHERE is_closed AND workflow_uuid = stream AND key = d.key AND "offset" = size - 1
-                    AND draft = d.draft;
-                UPDATE dbos_stream_drafts SET discarded_at = coalesce(size - is_closed::int, 0)
-                WHERE draft = d.draft;
-                UPDATE dbos_streams SET discarded = true
-                WHERE workflow_uuid = stream AND key = d.key AND "offset" >= d.first_offset
-                    AND draft = d.draft;
+                {DISCARD_ONE}
                 RETURN QUERY SELECT r.n, 'written', stream;
             END LOOP;
         END LOOP;

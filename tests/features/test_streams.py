@@ -181,6 +181,39 @@ def test_a_descendant_writes_to_its_roots_stream(db):
     assert StreamValue.objects.filter(key="out").values("workflow_uuid").distinct().count() == 2
 
 
+@dbos.step
+def tell(word):
+    dbos.write_stream("out", word, root=True)
+    dbos.write_stream("own", word)
+
+
+@dbos.workflow
+def teller(word, depth=0):
+    return teller.start(word, depth - 1).result() if depth else tell(word)
+
+
+@dbos.workflow
+def story():
+    teller.start("before").result()
+    teller.start("grandchild", 1).result()
+    tell.using(queue="default")("queued")
+    dbos.map(tell, ["item"])
+    teller.using(id="named").start("named").result()
+
+
+def test_a_rewind_discards_what_the_children_that_it_replaces_have_written(db):
+    handle = story.using(id="story").start()
+    testing.drain()
+    [first] = dbos.follow_stream(handle.id, "out")
+    assert list(first.values.values()) == ["before", "grandchild", "queued", "item", "named"]
+    dbos.rewind(handle.id, 3)
+    assert next(dbos.follow_stream(handle.id, "out", first.offset)).discarded == [1, 2, 3]
+    testing.drain()
+    values = list(dbos.read_stream(handle.id, "out"))
+    assert values == ["before", "named", "grandchild", "queued", "item"]
+    assert list(dbos.read_stream("story-3-1", "own")) == ["grandchild"]
+
+
 def test_a_workflow_that_reuses_a_deleted_parents_id_is_not_the_root(db):
     @dbos.workflow
     def orphan():

@@ -7,6 +7,7 @@ from ...arguments import Id
 from ...db.functions import Function, inline
 from ...db.planner import force_indexes
 from ...db.statements import LIVE, STATUS_NO_INDEX, Database, Statement, among
+from ...engine.draft_writes import DISCARD_ONE
 from ...engine.durable_call import DurableCall, async_form, sync_form
 from ...engine.outcomes import STREAM_CLOSED
 from ...errors import WrongState
@@ -179,13 +180,48 @@ _RESTORE_EVENTS = Statement(
     """,
 )
 
+# A step's drafts are discarded when it runs again, but a rewind starts new children in place of the
+# old ones. This finds what those and their descendants have written to their ancestors' streams. A
+# child with an id of the caller's choosing is found again and not repeated, so its values stay.
+_REPLACED_DRAFTS = Statement(
+    "replaced_drafts",
+    f"""
+    WITH RECURSIVE tree AS (
+        SELECT source COLLATE "C" AS id, step, false AS is_replaced FROM {RESTART_POINTS}
+        UNION
+        SELECT child.id, 0, true FROM tree, LATERAL (
+            SELECT child_workflow_id AS id FROM dbos_operation_outputs
+            WHERE workflow_uuid = tree.id AND function_id >= tree.step
+                AND starts_with(child_workflow_id || '-', tree.id || '-' || function_id || '-')
+            UNION ALL
+            SELECT workflow_uuid FROM dbos_workflow_status
+            WHERE parent_workflow_id = tree.id AND call_id || '' IN (
+                SELECT call_id FROM dbos_step_attempts
+                WHERE workflow_uuid = tree.id AND function_id >= tree.step
+            )
+        ) child
+    )
+    SELECT found.* FROM tree, LATERAL (
+        SELECT * FROM dbos_stream_drafts
+        WHERE workflow_uuid = tree.id AND discarded_at IS NULL OFFSET 0
+    ) found
+    WHERE is_replaced AND stream_uuid NOT IN (SELECT id FROM tree WHERE is_replaced)
+    """,
+)
+
 #: Requeues locked workflows, and removes their history from the restart points on. A stock DBOS
 #: client's rewind calls it too.
 REWIND = Function(
     "rewind",
     "void",
     f"""
+    DECLARE d record; stream text; size int; is_closed bool;
     BEGIN
+        FOR d IN {inline(_REPLACED_DRAFTS)} LOOP
+            -- The root may be above the workflow that is rewound, and so not yet locked.
+            PERFORM FROM dbos_workflow_status WHERE workflow_uuid = d.stream_uuid FOR NO KEY UPDATE;
+            {DISCARD_ONE}
+        END LOOP;
         PERFORM {resuming.REQUEUE.sql_name}(
             ids => %(ids)s::json, queue => %(queue)s::text, "partition" => %(partition)s::text
         );
