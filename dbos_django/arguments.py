@@ -31,6 +31,14 @@ class Reference:
     id: str
 
 
+class RemoteReference(Reference):
+    """The base class of references to a workflow that a real DBOS application runs."""
+
+    __slots__ = ()
+    schema: str
+    database: str | None
+
+
 Id: TypeAlias = Key | Reference
 
 #: With this limit, two names fit in one entry of a Postgres index even at four bytes a character.
@@ -81,6 +89,11 @@ def optional_name(value: object, what: str) -> str | None:
 
 
 def workflow_id(value: object) -> str:
+    if isinstance(value, RemoteReference):
+        raise InvalidArgument(
+            f"{value.id!r} is a workflow of a DBOS application, and this call works only on "
+            "Django's. A remote handle can be awaited, sent to, read from and cancelled."
+        )
     return name(value.id if isinstance(value, Reference) else value, "workflow id")
 
 

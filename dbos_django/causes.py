@@ -207,6 +207,18 @@ class MapItems(Cause):
 
 
 @dataclass(frozen=True)
+class RemoteDatabase(Cause):
+    """The workflow has a call to make to a DBOS application, whose database has an outage."""
+
+    code = "remote_database"
+    words = gettext_noop(
+        "the database {database!r} of a DBOS application to recover ({error_type})"
+    )
+    database: str
+    error_type: str
+
+
+@dataclass(frozen=True)
 class Several(Cause):
     """The workflow has several waits, in a ``select`` or in concurrent async calls."""
 

@@ -18,6 +18,9 @@ EXAMPLES = {
     causes.Answer("a", "price"): "the answer of 'a' to the request 'price'",
     causes.Event("a", "paid"): "the event 'paid' of 'a'",
     causes.StreamValue("a", "log", 3): "value 3 of the stream 'log' of 'a'",
+    causes.RemoteDatabase("billing", "DiskFull"): (
+        "the database 'billing' of a DBOS application to recover (DiskFull)"
+    ),
     causes.Start("a"): "the workflow 'a' to be started",
     causes.Results("a", 1): "the result of 'a'",
     causes.Results("a", 2000): "2,000 workflows",

@@ -15,7 +15,7 @@ class WaitTarget(TypedDict, total=False):
     """One change that a wait is watching for. It becomes a row of the waiters table."""
 
     #: The kind "start" is used only outside a body, so it is never stored.
-    kind: Literal["message", "answer", "result", "event", "stream", "map", "start"]
+    kind: Literal["message", "answer", "result", "event", "stream", "map", "remote", "start"]
     #: The id of the workflow that is watched. ``models.Waiter`` describes the other keys.
     target: str
     key: str

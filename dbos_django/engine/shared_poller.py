@@ -55,7 +55,13 @@ class SharedPoller:
 
     @property
     def _due(self) -> float:
-        return self._polled_at + poll_seconds()
+        return self._polled_at + self.interval()
+
+    def interval(self) -> float:
+        return poll_seconds()
+
+    def which_are_over(self, db: Database, waits: list[WaitTarget]) -> list[int]:
+        return wakeups.which_are_over(db, waits)
 
     def _take_turn(self) -> bool:
         """Returns whether the caller should poll now. It is true for only one of the waiters."""
@@ -69,7 +75,7 @@ class SharedPoller:
             waiting = [
                 (wake_event, wait) for wake_event, waits in self._waits.items() for wait in waits
             ]
-        for index in wakeups.which_are_over(db, [wait for _, wait in waiting]):
+        for index in self.which_are_over(db, [wait for _, wait in waiting]):
             waiting[index][0].set()
 
 

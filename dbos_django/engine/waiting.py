@@ -8,6 +8,7 @@ import math
 import time
 from abc import ABC, abstractmethod
 from contextlib import nullcontext
+from typing import Protocol
 
 from .. import arguments
 from ..db.django_connection import engine_connection, in_transaction
@@ -18,7 +19,7 @@ from ..errors import StepTimeout, UsageError, WaitTimeout
 from . import suspending
 from .durable_call import DurableCall
 from .outcomes import Outcome, Outcomes
-from .releases import UnfinishedWait
+from .releases import UnfinishedWait, WaitTarget
 from .run_results import WaitCondition
 from .run_transactions import commit_unrecorded, commit_with_checkpoints
 from .shared_poller import POLL_SECONDS_WITHOUT_LISTENER, poller
@@ -26,6 +27,19 @@ from .shared_poller import POLL_SECONDS_WITHOUT_LISTENER, poller
 #: The pause between probes, for each workflow that is still awaited. It is a few times what one
 #: workflow adds to the cost of a probe.
 _THROTTLE_SECONDS = 0.00004
+
+
+class OutsideSource(Protocol):
+    """Something beyond the engine's tables that a wait depends on, such as another database."""
+
+    #: True if the latest look has failed.
+    is_down: bool
+
+    async def refresh(self) -> None:
+        """Looks there. It runs before each probe, while no transaction of the engine's is open."""
+
+    async def pause(self, wake_event: WakeEvent, waits: list[WaitTarget], until: float) -> None:
+        """Outside a body: returns when the wait may be over, or at ``until`` (monotonic)."""
 
 
 class Wait(ABC):
@@ -46,6 +60,12 @@ class Wait(ABC):
     takes_message = False
     #: An event to use, if other code in this process can also end the wait by setting it.
     wake_event: WakeEvent | None = None
+    outside: OutsideSource | None = None
+
+    @property
+    def may_time_out(self) -> bool:
+        """It may not while it cannot look, since what it waits for may have happened in time."""
+        return self.outside is None or not self.outside.is_down
 
     def is_answered(self, recorded: Outcomes) -> bool:
         """Returns whether the checkpoints from earlier runs leave nothing to wait for."""
@@ -79,6 +99,11 @@ class Wait(ABC):
 
 def timeout_error(cause: object) -> WaitTimeout:
     return WaitTimeout(f"The time ran out while waiting for {cause}.")
+
+
+def next_try(since: int, now: int) -> int:
+    """Returns when to look at an outside source again. The longer it is down, the later that is."""
+    return now + min(max((now - since) // 4, 500), 60_000)
 
 
 def _span_or_moment(timeout: arguments.When | None) -> tuple[int | None, int | None]:
@@ -128,13 +153,15 @@ async def _in_body(
     }
 
     def probe(db: Database) -> Outcomes:
-        overdue = due is not None and run.now() >= due
+        overdue = due is not None and run.now() >= due and watched.may_time_out
         return watched.probe(db) or (watched.timed_out() if overdue else {})
 
     lingers_until = suspending.linger_until(run)
     pending = call.pending
     scheduler = run.scheduler if watched.takes_message else None
     while True:
+        if watched.outside is not None:
+            await watched.outside.refresh()
         if pending is not None and scheduler is not None:
             await scheduler.hold(pending)
             suspending.raise_if_unwanted(call)
@@ -149,7 +176,8 @@ async def _in_body(
         await _throttle(call, condition, lingers_until)
         condition.unfinished = unfinished
         if due is not None:
-            condition.wake_at = min(due, condition.wake_at or due)
+            at = due if watched.may_time_out else max(due, next_try(due, run.now()))
+            condition.wake_at = min(at, condition.wake_at or at)
         await suspending.pause(call, condition, wake_event, lingers_until)
 
 
@@ -162,7 +190,7 @@ async def _in_memory(
     scope = call.scope
 
     def probe(db: Database) -> Outcomes:
-        overdue = time.monotonic() >= due
+        overdue = time.monotonic() >= due and watched.may_time_out
         if found := watched.probe(db) or (watched.timed_out() if overdue else {}):
             return found
         if in_transaction(engine_connection()):
@@ -175,12 +203,15 @@ async def _in_memory(
         return {}
 
     while True:
+        if watched.outside is not None:
+            await watched.outside.refresh()
         if found := await commit_unrecorded(
             call, probe, writes=False, single=True, repeatable=True
         ):
             return found
         watched.has_waited = True
-        notifier.listen()
+        if watched.outside is None:
+            notifier.listen()
         condition = watched.condition()
         await _throttle(call, condition, due)
         now = time.monotonic()
@@ -188,7 +219,9 @@ async def _in_memory(
         # and slows down until the shared poller is as fast.
         own_poll = 0.002 + (now - began) / 4
         with nullcontext() if scope is None or call.is_async else scope.run.host.step_waits():
-            if notifier.listening or own_poll >= POLL_SECONDS_WITHOUT_LISTENER:
+            if watched.outside is not None:
+                await watched.outside.pause(wake_event, condition.waits, due)
+            elif notifier.listening or own_poll >= POLL_SECONDS_WITHOUT_LISTENER:
                 await poller.wait(call, wake_event, condition.waits, due)
             else:
                 await wake_event.wait(min(own_poll, due - now))

@@ -221,6 +221,38 @@ def deliver(db: Database, advance_maps: Callable[[Database, list[str]], int]) ->
     return moved
 
 
+# A wait whose workflow is locked stays as it is, for the caller's next pass.
+_FINISH_GIVEN = Statement(
+    "finish_given_waits",
+    """
+    WITH given AS MATERIALIZED (
+        SELECT r.id, r.failed FROM json_to_recordset(%(waits)s::json) AS r(id bigint, failed bool)
+        WHERE (
+            SELECT true FROM dbos_workflow_status
+            WHERE workflow_uuid = (SELECT workflow_uuid FROM dbos_waiters WHERE id = r.id)
+            FOR NO KEY UPDATE SKIP LOCKED
+        )
+    )
+    DELETE FROM dbos_waiters WHERE id = ANY(ARRAY(SELECT id FROM given))
+    RETURNING workflow_uuid,
+        CASE WHEN NOT (fail_fast AND id IN (SELECT id FROM given WHERE failed)) THEN batch END
+    """,
+)
+
+
+def finish(db: Database, waits: dict[int, bool]) -> int:
+    """Ends waits that no wake-up announces, and returns how many.
+
+    ``waits`` says, by the id of each one's row, whether what it waited for has failed.
+    """
+    with db.transaction():
+        given = [{"id": id, "failed": failed} for id, failed in waits.items()]
+        finished = db.run(_FINISH_GIVEN, waits=given)
+        # As in ``deliver``, this must be a later statement than the one that took the locks.
+        _wake(db, _WAKE, finished=[{"id": id, "batch": batch} for id, batch in set(finished)])
+        return len(finished)
+
+
 _WHICH_ARE_OVER = Statement(
     "waits_over",
     f"""

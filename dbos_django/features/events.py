@@ -14,6 +14,7 @@ from ..engine import operations
 from ..engine.durable_call import DurableCall, async_form, sync_form
 from ..engine.operations import NO_DEFAULT, or_default
 from ..engine.outcomes import Outcome, Outcomes
+from ..engine.releases import WaitTarget
 from ..engine.run_results import WaitCondition
 from ..engine.waiting import Wait
 from ..errors import WaitTimeout
@@ -21,6 +22,9 @@ from ..serialization import Payload
 from ..status import LIVE, Status, StepName
 from . import results
 from .publishing import Publisher, publisher_of, statements_for
+from .remote.addresses import RemoteId, id_of
+from .remote.tables import Question
+from .remote.watching import RemoteWatch
 
 # Setting an event
 
@@ -78,7 +82,8 @@ async def _get_event(
     ``default`` or, without one, raises ``WaitTimeout``. If the workflow fails first, this raises
     what ``result()`` would.
     """
-    event = _EventWait(arguments.workflow_id(id), arguments.name(key, "event key"))
+    id, key = id_of(id), arguments.name(key, "event key")
+    event = _RemoteEventWait(call, id, key) if isinstance(id, RemoteId) else _EventWait(id, key)
     return or_default(call, event.name, (await operations.wait(call, event, timeout))[0], default)
 
 
@@ -92,23 +97,50 @@ class _EventWait(Wait):
 
     def probe(self, db: Database) -> Outcomes:
         (id,) = self.ids
-        status, value = _read_event(db, id, self._key)
+        status, value = self._read(db)
         if value is not None:
             return {0: value.unless_redacted(f"The event {self._key!r} of {id!r}")}
         if status == Status.SUCCESS:
             error = WaitTimeout(f"The workflow {id!r} ended without setting {self._key!r}.")
             return {0: Outcome.raising(error)}
         if status not in LIVE:
-            (result,) = results.read_results(db, self.ids)
+            result = self._read_result(db)
             if (outcome := result.outcome()).error is not None and not result.live:
                 return {0: outcome}
         return {}
 
     def condition(self) -> WaitCondition:
-        return WaitCondition(
-            cause=causes.Event(self.ids[0], self._key),
-            waits=[{"kind": "event", "target": self.ids[0], "key": self._key}],
-        )
+        return WaitCondition(cause=causes.Event(self.ids[0], self._key), waits=[self._target()])
+
+    def _read(self, db: Database) -> tuple[str | None, Outcome | None]:
+        return _read_event(db, self.ids[0], self._key)
+
+    def _read_result(self, db: Database) -> results.WorkflowResult:
+        return results.read_results(db, self.ids)[0]
+
+    def _target(self) -> WaitTarget:
+        return {"kind": "event", "target": self.ids[0], "key": self._key}
+
+
+class _RemoteEventWait(_EventWait):
+    """This is the same wait, for a workflow of a DBOS application."""
+
+    def __init__(self, call: DurableCall, id: RemoteId, key: str) -> None:
+        super().__init__(id, key)
+        self._question = Question(id, "event", key)
+        self.outside = self._watch = RemoteWatch(call, lambda: [self._question])
+
+    def _read(self, db: Database) -> tuple[str | None, Outcome | None]:
+        answer = self._watch.answers[self._question]
+        what = f"the event {self._key!r} of {self.ids[0]!r}"
+        values = [item.as_value(what) for item in answer.items if item.key is not None]
+        return answer.status, values[0] if values else None
+
+    def _read_result(self, db: Database) -> results.WorkflowResult:
+        return results.remote_result(self._question.id, self._watch.answers[self._question])
+
+    def _target(self) -> WaitTarget:
+        return self._watch.target(self._question)
 
 
 _GET_EVENT = Function(

@@ -22,6 +22,7 @@ from ..serialization.classes import stored_in
 from ..status import Status, StepName
 from . import results
 from .events import all_events
+from .remote.addresses import id_of
 from .results import result_of, results_of
 from .streams.pages import NO_PAGE, PageRequest, read_page
 
@@ -88,14 +89,14 @@ class Handle(arguments.Reference, Generic[R_co]):
     def result(self, timeout: When | None = None, wait_for_start: bool = False) -> R_co:
         """Waits for the workflow's value, or raises its exception."""
         call = DurableCall("result", is_async=False)
-        work = result_of(call, self.id, timeout, wait_for_start=wait_for_start)
+        work = result_of(call, id_of(self), timeout, wait_for_start=wait_for_start)
         result: R_co = drive(call.result(work))
         return result
 
     @markcoroutinefunction
     def aresult(self, timeout: When | None = None, wait_for_start: bool = False) -> Work[R_co]:
         call = DurableCall("aresult", is_async=True)
-        return call.result(result_of(call, self.id, timeout, wait_for_start=wait_for_start))
+        return call.result(result_of(call, id_of(self), timeout, wait_for_start=wait_for_start))
 
     async def _status(self: "Handle[Any]", call: DurableCall) -> Status:
         """Returns the workflow's status, or raises ``WorkflowNotFound``."""
@@ -114,6 +115,7 @@ class Handle(arguments.Reference, Generic[R_co]):
     ) -> list[StepInfo]:
         """Returns the workflow's checkpoints, in order."""
         page = arguments.page(limit, offset)
+        arguments.workflow_id(self)  # It refuses a remote handle.
 
         def work(db: Database) -> list[list[Any]]:
             if not (rows := histories.steps(db, self.id, page)):
@@ -198,7 +200,7 @@ def _gather(
             raise InvalidArgument(
                 f"{what}() takes handles, not {type(item).__name__}. Get one from .start()."
             )
-        ids.append(item.id)
+        ids.append(id_of(item))
     call = DurableCall(what, is_async=what == "agather")
     call.reserve_ids(len(ids))
     return call.result(results_of(call, ids, timeout, return_exceptions=return_exceptions))

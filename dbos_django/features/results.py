@@ -1,7 +1,7 @@
 """Reads workflows' statuses and results, and waits for them: ``result()`` and ``gather()``."""
 
 from collections.abc import Callable, Iterable
-from typing import Any, NamedTuple
+from typing import Any, Literal, NamedTuple
 
 from .. import causes, errors
 from ..arguments import When
@@ -11,11 +11,15 @@ from ..engine import operations
 from ..engine.durable_call import DurableCall
 from ..engine.fingerprints import fingerprint
 from ..engine.outcomes import Outcome, Outcomes
+from ..engine.releases import WaitTarget
 from ..engine.run_results import WaitCondition
 from ..engine.waiting import Wait
 from ..errors import InvalidArgument, SelfTarget, not_found
 from ..status import EXCLUSIVE_QUEUE, LIVE, Reason, Status, StepName
 from .queues import queue_rows
+from .remote.addresses import RemoteId
+from .remote.tables import Answer, Question
+from .remote.watching import RemoteWatch
 
 
 class WorkflowResult(NamedTuple):
@@ -86,6 +90,50 @@ def read_results(db: Database, ids: list[str]) -> list[WorkflowResult]:
     return [WorkflowResult(*row) for row in _READ_RESULTS.run(db, ids=ids)]
 
 
+def remote_result(id: RemoteId, answer: Answer) -> WorkflowResult:
+    """Returns what a DBOS application has said about one of its workflows, in our terms."""
+    status, outcome = answer.status, Outcome()
+    for stored in answer.items[:1]:
+        if status == Status.SUCCESS:
+            outcome = stored.as_value(f"the result of {id!r}")
+        else:
+            outcome = stored.as_error(f"the error of {id!r}")
+        status = Status.SUCCESS if outcome.error is None else Status.ERROR
+    reason = Reason.DEADLINE if answer.passed_deadline else None
+    return WorkflowResult(id, status, reason, answer.ended_at, None, *outcome[:3])
+
+
+class ResultReader:
+    """A result reader serves a wait for workflows, of which any may be a DBOS application's.
+
+    ``awaited`` returns the ids that the wait still needs.
+    """
+
+    def __init__(self, call: DurableCall, awaited: Callable[[], Iterable[str]]) -> None:
+        def questions() -> list[Question]:
+            return [Question(id, "result") for id in awaited() if type(id) is RemoteId]
+
+        #: None if all of the workflows are ours.
+        self.watch = RemoteWatch(call, questions) if questions() else None
+
+    def read(self, db: Database, ids: list[str]) -> list[WorkflowResult]:
+        if self.watch is None:
+            return read_results(db, ids)
+        ours = [id for id in ids if type(id) is not RemoteId]
+        found = iter(read_results(db, ours) if ours else ())
+        return [
+            remote_result(id, self.watch.answers[Question(id, "result")])
+            if type(id) is RemoteId
+            else next(found)
+            for id in ids
+        ]
+
+    def target(self, id: str, kind: Literal["result", "start"] = "result") -> WaitTarget:
+        if self.watch is not None and type(id) is RemoteId:
+            return self.watch.target(Question(id, kind))
+        return {"kind": kind, "target": id}
+
+
 _STATUS = Statement(
     "status", "SELECT status FROM dbos_workflow_status WHERE workflow_uuid = %(id)s::text"
 )
@@ -145,6 +193,8 @@ class Results(Wait):
         self._pending = dict(enumerate(ids))
         self._found: Outcomes = {}
         self._awaits_start = False
+        self._reader = ResultReader(call, self._pending.values)
+        self.outside = self._reader.watch
 
     def is_answered(self, recorded: Outcomes) -> bool:
         for index in recorded:
@@ -159,7 +209,7 @@ class Results(Wait):
         return outcome.error is not None and (self._fail_fast or not outcome.child)
 
     def probe(self, db: Database) -> Outcomes:
-        current = read_results(db, list(self._pending.values()))
+        current = self._reader.read(db, list(self._pending.values()))
         live: dict[int, WorkflowResult] = {}
         for index, result in zip(self._pending, current, strict=True):
             if result.live or (result.status is None and self._wait_for_start):
@@ -168,7 +218,8 @@ class Results(Wait):
             outcome = self._found[index] = result.outcome()
             if outcome.error is not None and self._fail_fast:
                 return {index: outcome}
-        self._pending = {index: result.id for index, result in live.items()}
+        for index in self._pending.keys() - live.keys():
+            del self._pending[index]
         self._awaits_start = any(result.status is None for result in live.values())
         # Once it exists, a workflow that goes missing has been deleted.
         self._wait_for_start &= self._awaits_start
@@ -179,18 +230,15 @@ class Results(Wait):
         ids = list(dict.fromkeys(self._pending.values()))
         if self._awaits_start:
             cause = causes.Start(ids[0])
-            if (run := self._call.run) is None:
-                return WaitCondition(cause=cause, waits=[{"kind": "start", "target": ids[0]}])
+            if (run := self._call.run) is None or self.outside is not None:
+                return WaitCondition(cause=cause, waits=[self._reader.target(ids[0], "start")])
             # No row exists yet whose change could wake the caller, so it polls, ever less often.
             pause = min(max((run.now() - self.began) // 10, 500), 60_000)
             return WaitCondition(cause=cause, wake_at=run.now() + pause)
-        batch, fail_fast = self._call.id, self._fail_fast
+        shared: WaitTarget = {"batch": self._call.id, "fail_fast": self._fail_fast}
         return WaitCondition(
             cause=causes.Results(ids[0], len(ids)),
-            waits=[
-                {"kind": "result", "target": id, "batch": batch, "fail_fast": fail_fast}
-                for id in ids
-            ],
+            waits=[self._reader.target(id) | shared for id in ids],
         )
 
     def timed_out(self) -> Outcomes:

@@ -23,12 +23,12 @@ from ..engine.waiting import Wait
 from ..errors import InvalidArgument
 from ..serialization.classes import stored_in
 from ..status import StepName
-from . import results
 from .handles import Handle
 from .messages.receiving import Inbox
 from .messages.topics import Topic, topic_name
+from .remote.addresses import id_of
 from .requests import Request
-from .results import check_awaitable
+from .results import ResultReader, check_awaitable
 
 
 @stored_in("dbos_django.calls.races")
@@ -134,7 +134,7 @@ async def _race(
             for inbox in race.inboxes.values():
                 stack.enter_context(inbox.in_line())
             outcome = (await operations.wait(call, race, None))[0]
-        ids = [each.id if isinstance(each, Handle) else None for each in waitables]
+        ids = [id_of(each) if isinstance(each, Handle) else None for each in waitables]
         failed = ids.index(outcome.child) if outcome.child and outcome.child in ids else None
         with _naming_failure(failed, f"the workflow {outcome.child!r}"):
             winner, value = call.deliver(race.name, outcome)
@@ -184,7 +184,9 @@ class _SelectWait(Wait):
     def __init__(self, call: DurableCall, waitables: tuple[Waitable, ...]) -> None:
         self._call, self._run = call, call.body
         indexed = list(enumerate(waitables))
-        self._handles = {i: w.id for i, w in indexed if isinstance(w, Handle)}
+        self._handles = {i: id_of(w) for i, w in indexed if isinstance(w, Handle)}
+        self._reader = ResultReader(call, self._handles.values)
+        self.outside = self._reader.watch
         self._timers = {i: w for i, w in indexed if isinstance(w, Timer)}
         topics = {w.topic: i for i, w in reversed(indexed) if isinstance(w, MessageArrival)}
         self.inboxes = {i: Inbox(call, topic) for topic, i in topics.items()}
@@ -215,7 +217,7 @@ class _SelectWait(Wait):
         for index, inbox in self.inboxes.items():
             if (arrival := inbox.arrival(db)) is not None:
                 ready[index] = arrival
-        found = results.read_results(db, list(self._handles.values())) if self._handles else []
+        found = self._reader.read(db, list(self._handles.values())) if self._handles else []
         workflows = dict(zip(self._handles, found, strict=True))
         ready |= {i: s.ended_at or now for i, s in workflows.items() if not s.live}
         if not ready:
@@ -243,7 +245,7 @@ class _SelectWait(Wait):
             waits=[inbox.wait for inbox in self.inboxes.values()],
             wake_at=min([*self._due().values(), *self.finished.values()], default=None),
         )
-        need.waits += [{"kind": "result", "target": id} for id in ids]
+        need.waits += [self._reader.target(id) for id in ids]
         return need
 
 

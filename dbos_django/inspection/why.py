@@ -208,6 +208,8 @@ def why_suspended(row: "WorkflowStatus") -> str:
         sentence = _("Released by its worker, to be tried again shortly: it {cause}.")
     elif row.current_cause == causes.Person(reminds=True):
         sentence = _("Waiting for {cause}. The next reminder is at {time}.")
+    elif isinstance(row.current_cause, causes.RemoteDatabase):
+        sentence = _("Waiting for {cause}. The next try is at {time}.")
     elif row.delay_until_epoch_ms is None or _includes_reminder(row.current_cause):
         # Translators: The cause is a thing, such as "a message" or "the result of 'order-7'".
         sentence = _("Waiting for {cause}.")

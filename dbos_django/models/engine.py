@@ -77,7 +77,8 @@ class Waiter(models.Model):
 
     id = models.BigAutoField(primary_key=True)
     workflow_uuid = id_field()
-    # "message", "answer", "result", "event", "stream" or "map".
+    # "message", "answer", "result", "event", "stream", "map" or "remote". A remote wait has the
+    # waiter as its target, and its key says what it awaits of which DBOS application.
     kind = models.TextField()
     # The workflow that is watched, and the topic, the request's id or the event's or stream's key.
     target_uuid = id_field()
@@ -97,6 +98,9 @@ class Waiter(models.Model):
         indexes = [
             models.Index(fields=["workflow_uuid", "batch"], name="dbos_waits_of"),
             models.Index(fields=["target_uuid"], name="dbos_waits_for"),
+            models.Index(
+                fields=["id"], condition=models.Q(kind="remote"), name="dbos_remote_waits"
+            ),
         ]
 
     def __str__(self) -> str:

@@ -1,9 +1,12 @@
 """Writes plain JSON: as the fast path for simple values, and for ``jsonb`` columns."""
 
 from collections.abc import Mapping
+from datetime import date
+from decimal import Decimal
 from enum import Enum
 from math import isfinite
 from typing import Any
+from uuid import UUID
 
 import orjson
 from django.db.models import Model
@@ -115,11 +118,27 @@ class _JsonbEncoder(Encoder):
         )
 
 
-def plain_json(value: object, what: str) -> str:
+class _PortableEncoder(_JsonbEncoder):
+    """An encoder that also takes the types that DBOS's portable format writes as strings."""
+
+    def encode(self, value: Any, depth: int = 0) -> Any:
+        if issubclass(type(value), date):
+            value = value.isoformat()
+        elif type(value) is Decimal or type(value) is UUID:
+            value = str(value)
+        return super().encode(value, depth)
+
+
+def portable_json(value: object, what: str) -> str:
+    """Returns JSON text for a real DBOS application, which knows none of our tags."""
+    return plain_json(value, what, _PortableEncoder)
+
+
+def plain_json(value: object, what: str, encoder: type[Encoder] = _JsonbEncoder) -> str:
     """Returns JSON text for a ``jsonb`` column. ``what`` names the value in an error message."""
     limit = conf.config().max_payload_bytes
     try:
-        data = orjson.dumps(_JsonbEncoder(limit).encode(value))
+        data = orjson.dumps(encoder(limit).encode(value))
         if len(data) > limit:
             raise too_large()
     except Refusal as refusal:

@@ -20,6 +20,10 @@ from ..features.jobs import Startable, as_workflow
 from ..features.maps import pacing
 from ..features.queues import queue_rows
 from ..features.queues.claiming import Claimer
+from ..features.remote import polling
+from ..features.remote.addresses import System
+from ..features.remote.links import is_in_transaction
+from ..features.remote.tables import stand_ins
 from ..features.schedules import declaring, schedule_rows
 from ..features.workflows import Workflow
 from ..inspection import rows
@@ -32,6 +36,7 @@ P = ParamSpec("P")
 R = TypeVar("R")
 
 _MAX_RUNS = 50_000
+_REMOTE_SECONDS = 10
 
 
 @overload
@@ -98,6 +103,10 @@ class Driver:
         #: When something is next due, as of the last drain.
         self.next_due: int | None = None
         self._next_timer: int | None = None
+        #: The DBOS applications that workflows wait for, and the errors in asking them.
+        self._remote_systems: set[System] = set()
+        self._given_up_on: set[System] = set()
+        self._remote_errors: list[Exception] = []
         self._claimers: dict[str, Claimer] = {}
         self._ticker = Ticker(self.host) if ticking else None
         queue_rows.declare(self.db, declared_queues())
@@ -143,6 +152,10 @@ class Driver:
             if due is not None and due <= snapshot.now:
                 with self.db.transaction():
                     moved = self._ticker.fire(self.db, snapshot.now)
+        if not (moved or snapshot.wakeups):
+            self._remote_errors.clear()
+            self._remote_systems, finished = polling.poll(self.db, self._remote_errors.append)
+            moved = finished > 0
         self.next_due = _earliest(dues)
         return moved or snapshot.wakeups
 
@@ -170,6 +183,8 @@ class Driver:
         """Moves the clock until the workflow has ended, and runs whatever is due by then."""
         self.drain()
         while not handle.status().ended:
+            if self._wait_for_applications():
+                continue
             if self.next_due is None:
                 _raise_blocking_bug()
                 live = rows.all_workflows().live().order_by("position").values_list("pk", flat=True)
@@ -182,6 +197,22 @@ class Driver:
             clock.move_to(self.db, self.next_due)
             self.drain()
         self._drop_skipped_ticks()
+
+    def _wait_for_applications(self) -> bool:
+        """Gives real DBOS applications, whose time cannot be skipped, a while to end a wait.
+
+        Returns whether a workflow has run meanwhile.
+        """
+        runs, give_up_at = self.runs, time.monotonic() + _REMOTE_SECONDS
+        while self._remote_systems - self._given_up_on - stand_ins.keys() and self.runs == runs:
+            if self._remote_errors:
+                raise self._remote_errors[-1]
+            # An application cannot see what was started in the test's open transaction.
+            if time.monotonic() > give_up_at or all(map(is_in_transaction, self._remote_systems)):
+                self._given_up_on |= self._remote_systems
+            time.sleep(0.02)
+            self.drain()
+        return self.runs > runs
 
     def _drop_skipped_ticks(self) -> None:
         """Drops the schedule ticks in the skipped time, so that no later drain fires them."""

@@ -26,6 +26,7 @@ from .board import Board, ExecutorState
 from .options import WorkerOptions
 from .pruner import Pruner
 from .queue_poller import QueuePoller
+from .remote_poller import RemotePoller
 from .run_pool import RunPool
 from .scheduler import Scheduler
 from .service import Service, logger
@@ -56,7 +57,7 @@ class Executor:
         self._scheduler = Scheduler(pool)
         #: In the order in which they stop.
         self._services: list[Service] = [
-            *([] if state.is_solo else [self._scheduler, Pruner()]),
+            *([] if state.is_solo else [self._scheduler, Pruner(), RemotePoller()]),
             self._poller,
             pool.checkpoints,
             pool.streams,

@@ -6,7 +6,7 @@ the subquery stays one index lookup for each outer row, whatever the statistics 
 
 from functools import partial
 
-from ...arguments import Id
+from ...arguments import Id, RemoteReference
 from ...conf import config
 from ...db.functions import Function, inline
 from ...db.planner import FEW, force_indexes
@@ -25,6 +25,8 @@ from ...engine.endings import ENDED_COLUMNS
 from ...engine.wakeups import BATCH
 from ...status import EXCLUSIVE_QUEUE, Reason, Status, StepName
 from ..exclusive import ENQUEUE_UNLOCK
+from ..remote import calls as remote_calls
+from ..remote.addresses import RemoteId
 from .targets import (
     FOR_CHANGE,
     TARGET_COLUMNS,
@@ -45,6 +47,8 @@ async def _cancel(
 
     ``resume`` reverses a cancel, unless compensations have been started.
     """
+    if isinstance(id, RemoteReference):
+        return await remote_calls.cancel(call, RemoteId.of(id), children=bool(children))
     return await _cancel_many(call, [id], children, compensate)
 
 

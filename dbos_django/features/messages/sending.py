@@ -20,6 +20,8 @@ from ...engine.durable_call import DurableCall, async_form, sync_form
 from ...errors import InvalidArgument
 from ...serialization.classes import stored_in
 from ...status import StepName
+from ..remote import calls as remote_calls
+from ..remote.addresses import RemoteId
 from .topics import M, Topic, topic_name
 
 
@@ -59,6 +61,11 @@ async def _send(
 
     With ``to_forks`` its forks get the message too, and False means that all of them have ended.
     """
+    if isinstance(id, arguments.RemoteReference):
+        if to_forks:
+            raise InvalidArgument("to_forks does not work for a workflow of a DBOS application.")
+        key = stored_key(idempotency_key)
+        return await remote_calls.send(call, RemoteId.of(id), message, topic_name(topic), key)
     batch = [_stored(Message(id, message, topic, idempotency_key))]
     return await operations.write(
         call,

@@ -121,11 +121,11 @@ class Starter:
                 "Call start() for each."
             )
         if options.bound:
-            batch = (options.bound + _as_tuple(args) for args in batch)
+            batch = (options.bound + as_tuple(args) for args in batch)
         if self.call.run is not None:
             return await self._many_children(list(batch))
         handles: list[Handle[Any]] = []
-        rows = (self._new_workflow(0, _as_tuple(args), {}) for args in batch)
+        rows = (self._new_workflow(0, as_tuple(args), {}) for args in batch)
         with closing(Spool()) as spool:
             for some in inserts.batches(rows):
                 handles += [Handle(row["id"]) for row in some]
@@ -148,7 +148,7 @@ class Starter:
         call = self.call
         call.fingerprints = [self._fingerprint(args, {}) for args in batch]
         rows = {
-            i: self._new_workflow(i, _as_tuple(batch[i]), {}) for i in call.unrecorded(self.name)
+            i: self._new_workflow(i, as_tuple(batch[i]), {}) for i in call.unrecorded(self.name)
         }
         shared = self._shared_fields((), {})
 
@@ -359,7 +359,7 @@ def _with_random_suffix(id: str) -> str:
     return f"{id}-{os.urandom(4).hex()}"
 
 
-def _as_tuple(args: object) -> tuple[Any, ...]:
+def as_tuple(args: object) -> tuple[Any, ...]:
     if not isinstance(args, tuple | list):
         raise InvalidArgument(
             f"start_many() takes a tuple of arguments for each workflow, not "

@@ -7,6 +7,7 @@ from ... import arguments, causes, errors
 from ...arguments import Id
 from ...errors import StreamAborted, StreamClosed
 from ...status import LIVE, Status
+from ..remote.addresses import id_of
 from .pages import PAGE, Page, PageRequest
 
 
@@ -29,7 +30,7 @@ class Cursor:
     has_waited = False
 
     def __init__(self, id: Id, key: str, offset: int, *, skips: bool, follows: bool) -> None:
-        self.id, self.key = arguments.workflow_id(id), arguments.name(key, "stream key")
+        self.id, self.key = id_of(id), arguments.name(key, "stream key")
         self.offset = arguments.integer(offset, "offset")
         #: Whether it leaves out discarded values, and whether it reports those that it has read.
         self.skips, self.follows = skips, follows

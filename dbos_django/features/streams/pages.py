@@ -7,9 +7,12 @@ import orjson
 from ...db.functions import Function
 from ...db.statements import Database
 from ...engine.outcomes import STREAM_CLOSED, Outcome
+from ..remote.tables import Answer, Question
 
 #: The most values that a page holds.
 PAGE = 1000
+#: The same for a DBOS application's stream, whose pages have no limit in bytes.
+REMOTE_PAGE = 100
 #: About the most text that one query reads. Each page has at least one value, however large.
 _BYTES = 8_000_000
 
@@ -103,3 +106,14 @@ def read_pages(db: Database, requests: list[PageRequest]) -> list[Page]:
 
 def read_page(db: Database, request: PageRequest) -> Page:
     return read_pages(db, [request])[0]
+
+
+def remote_page(question: Question, answer: Answer) -> Page:
+    """Returns the page that a DBOS application has given in answer to a question."""
+    values, closed = {}, False
+    for item in answer.items:
+        if closed := item.text == STREAM_CLOSED.text:
+            break
+        what = f"value {item.key} of the stream {question.key!r} of {question.id!r}"
+        values[item.key] = item.as_value(what)
+    return Page(answer.status, values, [], max(values, default=-1) + 1, closed)

@@ -15,8 +15,11 @@ from ...engine.run_results import WaitCondition
 from ...engine.waiting import Wait
 from ...errors import StreamClosed
 from ...status import StepName
+from ..remote.addresses import RemoteId
+from ..remote.tables import Question
+from ..remote.watching import RemoteWatch
 from .cursor import Cursor, StreamUpdate
-from .pages import NO_PAGE, PAGE, read_page
+from .pages import NO_PAGE, PAGE, REMOTE_PAGE, read_page, remote_page
 from .shared_reader import shared_reader
 
 
@@ -96,7 +99,7 @@ async def aupdates(
     what: str, id: Id, cursor: Cursor, timeout: When | None, *, is_shared: bool | None = None
 ) -> AsyncIterator[StreamUpdate]:
     if is_shared is None:
-        is_shared = await acan_share()
+        is_shared = await acan_share(cursor)
     while True:
         try:
             if is_shared:
@@ -112,16 +115,18 @@ async def aupdates(
         yield update
 
 
-def can_share() -> bool:
+def can_share(cursor: Cursor) -> bool:
     """Whether the caller can leave its reading to the shared reader.
 
-    It cannot in a workflow, nor in a transaction, whose rows only its own connection sees.
+    It cannot in a workflow, nor in a transaction, whose rows only its own connection sees. Nor can
+    it for a DBOS application's stream.
     """
-    return not (_is_in_engine() or in_transaction(engine_connection()))
+    is_remote = isinstance(cursor.id, RemoteId)
+    return not (is_remote or _is_in_engine() or in_transaction(engine_connection()))
 
 
-async def acan_share() -> bool:
-    return not _is_in_engine() and await sync_to_async(can_share)()
+async def acan_share(cursor: Cursor) -> bool:
+    return not _is_in_engine() and await sync_to_async(can_share)(cursor)
 
 
 def _is_in_engine() -> bool:
@@ -144,7 +149,9 @@ async def _next_update(
     call: DurableCall, cursor: Cursor, timeout: When | None, limit: int = PAGE
 ) -> StreamUpdate:
     """Waits for a change, and moves the cursor past it. Raises ``StreamClosed`` at the end."""
-    wait = _StreamWait(cursor, limit) if call.run is None else _BodysStreamWait(cursor, 1)
+    wait = (
+        _StreamWait(call, cursor, limit) if call.run is None else _BodysStreamWait(call, cursor, 1)
+    )
     found = call.deliver(wait.name, (await operations.wait(call, wait, timeout))[0], wait.ids)
     if call.run is None:
         update = cursor.update_from(wait.page)
@@ -161,15 +168,26 @@ class _StreamWait(Wait):
 
     name = StepName.READ_STREAM
 
-    def __init__(self, cursor: Cursor, limit: int) -> None:
+    def __init__(self, call: DurableCall, cursor: Cursor, limit: int) -> None:
         self.ids, self.cursor, self._limit = [cursor.id], cursor, limit
         #: What the latest probe has read.
         self.page = NO_PAGE
+        self._remote: tuple[RemoteWatch, Question] | None = None
+        if isinstance(cursor.id, RemoteId):
+            asked = Question(
+                cursor.id, "stream", cursor.key, cursor.offset, min(limit, REMOTE_PAGE)
+            )
+            self.outside = watch = RemoteWatch(call, lambda: [asked])
+            self._remote = watch, asked
 
     def probe(self, db: Database) -> Outcomes:
         cursor = self.cursor
         cursor.has_waited = self.has_waited
-        self.page = read_page(db, cursor.request(self._limit))
+        if self._remote is None:
+            self.page = read_page(db, cursor.request(self._limit))
+        else:
+            watch, asked = self._remote
+            self.page = remote_page(asked, watch.answers[asked])
         if cursor.has_news(self.page):
             return {0: self.outcome()}
         return {0: Outcome.raising(end)} if (end := cursor.end(self.page)) else {}
@@ -179,6 +197,9 @@ class _StreamWait(Wait):
 
     def condition(self) -> WaitCondition:
         cursor = self.cursor
+        if self._remote is not None:
+            watch, asked = self._remote
+            return WaitCondition(cause=cursor.cause, waits=[watch.target(asked)])
         # Any values between the cursor and the end of the stream have been discarded.
         offset = max(cursor.offset, self.page.length)
         return WaitCondition(

@@ -62,7 +62,7 @@ class StreamResponse(StreamingHttpResponse):
         )
 
     def _events(self) -> Iterator[str]:
-        if is_shared := reading.can_share():
+        if is_shared := reading.can_share(self._cursor):
             _close_connections()
         yield _OPENING
         cursor = self._cursor
@@ -84,7 +84,7 @@ class StreamResponse(StreamingHttpResponse):
             return
 
     async def _aevents(self) -> AsyncIterator[str]:
-        if is_shared := await reading.acan_share():
+        if is_shared := await reading.acan_share(self._cursor):
             await _release_requests_thread()
         yield _OPENING
         cursor = self._cursor
