@@ -21,7 +21,7 @@ from ..db.step_sessions import pools
 from ..engine import guards, thread_origins
 from ..engine.alarms import alarms
 from ..engine.claim import Claimant
-from . import connection_budget
+from . import connection_budget, machine
 from .board import Board, ExecutorState
 from .options import WorkerOptions
 from .pruner import Pruner
@@ -92,6 +92,7 @@ class Executor:
         for number in forks.STOP_SIGNALS:
             signal.signal(number, lambda number, frame: setattr(self._pool, "stopping", True))
         forks.handles_signals = forks.is_executor = thread_origins.in_worker = True
+        machine.schedule_for_throughput()  # Before any thread starts, so that each inherits it.
         borrowing.install()
         guards.install()
         alarms.publish = lambda moment: setattr(self._state, "next_timeout", moment)

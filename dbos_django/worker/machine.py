@@ -1,7 +1,8 @@
-"""Reports how much processor time and memory this process may use, in a container too."""
+"""Deals with the machine: its cores and memory, in a container too, and its scheduler."""
 
 import math
 import os
+import sys
 from contextlib import suppress
 from pathlib import Path
 
@@ -33,3 +34,15 @@ def free_memory() -> int:
         )
         return min(free, limit - int(usage["anon"]) - int(usage["shmem"]))
     return free
+
+
+def schedule_for_throughput() -> None:
+    """Tells Linux that a thread of this process need not interrupt a running one when it wakes.
+
+    A thread that has been woken needs the GIL. If it interrupted the thread that has the GIL, it
+    could only go back to sleep. The process keeps its priority, and its share of the processor.
+    """
+    if sys.platform == "linux":
+        with suppress(OSError):  # A sandbox may forbid it.
+            if os.sched_getscheduler(0) == os.SCHED_OTHER:  # Any other is the operator's choice.
+                os.sched_setscheduler(0, os.SCHED_BATCH, os.sched_param(0))
