@@ -11,8 +11,8 @@ from .thread_pool import ThreadPool
 
 DEFAULT_ASYNC_RUNS = 500
 #: An executor claims ahead only as much as it will start within this time, at its recent pace.
-_AHEAD_SECONDS = 0.03
-_MAX_AHEAD = 256
+_AHEAD_SECONDS = 0.06
+_MAX_AHEAD = 512
 
 
 class Capacity(NamedTuple):

@@ -73,7 +73,7 @@ class Governor:
         """A burst of light work is over before a new process would have paid for itself."""
         now = time.monotonic()
         computes = now < self._heavy_at + 1 or now > self.finished_at + 0.05
-        return self._saturated_seconds > (0.08 if computes else 0.3)
+        return self._saturated_seconds > (0.08 if computes else 0.2)
 
     @property
     def _ceiling(self) -> int:
@@ -111,7 +111,7 @@ class Governor:
                 self.apply()
         elif self._pool.load + 1 >= self._wanted and self._wanted < self._worth_having:
             # Starting a thread costs as much as several light jobs, so a burst gets only a few.
-            self._wanted += 1 if self._wanted < _FEW else 0.03
+            self._wanted += 1 if self._wanted < _FEW else 0.06
             self.apply()
 
     def sample(self) -> None:

@@ -11,6 +11,10 @@ from ..db.statements import PostCommitEffects
 from .batch_writer import BatchingWriter
 from .service import Throttle
 
+#: After a batch of this many rows, the next is left to grow for this long. Such a rate means a
+#: backlog, and a statement costs Postgres as much as twenty of its rows.
+_FLOOD_ROWS, _FLOOD_SECONDS = 16, 0.03
+
 
 class OutcomeWriter(BatchingWriter):
     """No thread waits for its writes, so under load it pauses to let batches fill."""
@@ -19,6 +23,7 @@ class OutcomeWriter(BatchingWriter):
         super().__init__("outcome writer")
         self._is_busy = is_busy
         self._throttle = Throttle()
+        self._flood_until = 0.0
         self._hurried = threading.Event()
         self._unsent: deque[PostCommitEffects] = deque()
 
@@ -38,10 +43,13 @@ class OutcomeWriter(BatchingWriter):
         return super().is_empty and not self._unsent
 
     def turn(self) -> float:
-        if self._is_busy() and (pause := self._throttle.next_at - time.monotonic()) > 0:
+        due = max(self._throttle.next_at, self._flood_until)
+        if self._is_busy() and (pause := due - time.monotonic()) > 0:
             self._hurried.wait(pause)
         self._hurried.clear()
         self._throttle.spend()
+        if len(self._queue) >= _FLOOD_ROWS:
+            self._flood_until = time.monotonic() + _FLOOD_SECONDS
         pause = super().turn()
         if batch := [self._unsent.popleft() for _ in range(len(self._unsent))]:
             with self._writing:
