@@ -20,7 +20,8 @@ from pydantic_core import to_jsonable_python
 from ... import arguments
 from ...errors import InvalidArgument
 from ...features.current import current
-from ...features.messages import arecv, asend, send
+from ...features.messages.receiving import arecv
+from ...features.messages.sending import asend, send
 from ...features.timers import auuid
 from .private_parts import pending_calls
 from .steps import StepOptions, run_as_step
