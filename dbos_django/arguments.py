@@ -45,6 +45,7 @@ Id: TypeAlias = Key | Reference
 MAX_NAME_LENGTH = 255
 _MAX_SECONDS = timedelta(days=365 * 1000).total_seconds()
 _EPOCH = datetime(1970, 1, 1, tzinfo=UTC)
+_MILLISECOND = timedelta(milliseconds=1)
 
 
 def shown(value: object) -> str:
@@ -157,7 +158,7 @@ def epoch_ms(moment: object, what: str) -> int:
                 "Pass an aware datetime, such as one from timezone.make_aware()."
             )
         moment = timezone.make_aware(moment)
-    return -((_EPOCH - moment) // timedelta(milliseconds=1))
+    return -((_EPOCH - moment) // _MILLISECOND)
 
 
 def span_or_moment(value: object, what: str) -> tuple[int | None, int | None]:
@@ -178,7 +179,7 @@ def wait_ms(duration: object, what: str) -> int:
 
 
 def from_epoch_ms(value: int) -> datetime:
-    return _EPOCH + timedelta(milliseconds=value)
+    return _EPOCH + value * _MILLISECOND
 
 
 def subject_key(instance: object) -> str:

@@ -1,8 +1,8 @@
-"""Turns the filters of ``list_workflows`` and of the command into a queryset."""
+"""Turns the filters of ``list_workflows`` and of the command into conditions on columns."""
 
 from collections.abc import Iterable, Mapping
 from datetime import datetime
-from typing import TYPE_CHECKING, Any, Protocol, TypeAlias, TypedDict
+from typing import TYPE_CHECKING, Any, NamedTuple, Protocol, TypeAlias, TypedDict
 
 import orjson
 from django.db.models import Model
@@ -51,6 +51,7 @@ class Filters(TypedDict, total=False):
     completed_before: datetime | None
 
 
+_STATUSES = tuple(map(str, Status))
 _COLUMNS = {
     "ids": "workflow_uuid",
     "status": "status",
@@ -63,28 +64,43 @@ _COLUMNS = {
 }
 
 
-def matching(filters: Mapping[str, Any]) -> "WorkflowQuerySet":
-    """Returns this application's workflows that match the ``Filters``."""
+class Condition(NamedTuple):
+    """A condition compares one column with a value. ``lookup`` is the ORM's word for how."""
+
+    column: str
+    lookup: str
+    value: Any
+
+
+def conditions(filters: Mapping[str, Any]) -> list[Condition]:
+    """Validates the ``Filters``, and returns the conditions of all but ``subject``."""
     if unknown := filters.keys() - Filters.__annotations__.keys():
         known = ", ".join(Filters.__annotations__)
         raise InvalidArgument(f"There is no filter {min(unknown)!r}. The filters are {known}.")
-    found = rows.all_workflows().of_this_app()
-    for key, value in filters.items():
-        if value is None:
-            continue
-        if key in _COLUMNS:
-            found = found.filter(**{f"{_COLUMNS[key]}__in": _column_values(key, value)})
-        elif key == "id_prefix":
-            found = found.filter(workflow_uuid__startswith=value and arguments.name(value, key))
-        elif key == "attributes":
-            found = found.filter(attributes__contains=orjson.loads(stored_attributes(value) or ""))
-        elif key == "subject":
-            found = found.about(value)
-        else:
-            column, side = key.split("_")
-            lookup = f"{column}_at__{'gte' if side == 'after' else 'lt'}"
-            found = found.filter(**{lookup: arguments.epoch_ms(value, key)})
-    return found
+    return [
+        _condition(key, value)
+        for key, value in filters.items()
+        if value is not None and key != "subject"
+    ]
+
+
+def _condition(key: str, value: Any) -> Condition:
+    if key in _COLUMNS:
+        return Condition(_COLUMNS[key], "in", _column_values(key, value))
+    if key == "id_prefix":
+        return Condition("workflow_uuid", "startswith", value and arguments.name(value, key))
+    if key == "attributes":
+        return Condition("attributes", "contains", orjson.loads(stored_attributes(value) or ""))
+    column, side = key.split("_")
+    lookup = "gte" if side == "after" else "lt"
+    return Condition(f"{column}_at", lookup, arguments.epoch_ms(value, key))
+
+
+def matching(filters: Mapping[str, Any]) -> "WorkflowQuerySet":
+    """Returns this application's workflows that match the ``Filters``."""
+    lookups = {f"{column}__{lookup}": value for column, lookup, value in conditions(filters)}
+    found = rows.all_workflows().of_this_app().filter(**lookups)
+    return found if (subject := filters.get("subject")) is None else found.about(subject)
 
 
 def known_names() -> set[str]:
@@ -103,5 +119,5 @@ def _column_values(key: str, value: Any) -> list[str]:
         known = [definitions.workflows[text] for text in texts if text in definitions.workflows]
         return [*texts, *(name for found in known for name in (found.name, *found.aliases))]
     if key == "status":
-        return [arguments.choice(text.upper(), key, *map(str, Status)) for text in texts]
+        return [arguments.choice(text.upper(), key, *_STATUSES) for text in texts]
     return texts

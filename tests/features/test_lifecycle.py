@@ -7,6 +7,7 @@ from django.db import connection, transaction
 
 import dbos_django as dbos
 from dbos_django import testing
+from dbos_django.inspection.filters import matching
 from dbos_django.models import OperationOutput, WorkflowStatus
 from tests.app.models import Account
 from tests.support.common import book, marks, note, row, step_names
@@ -318,6 +319,13 @@ def test_set_delay_moves_only_a_delayed_workflow():
     assert [dbos.set_delay(handle.id, 5), dbos.set_delay("missing", 5)] == [False, False]
 
 
+def test_list_workflows_leaves_out_other_applications(settings):
+    for app_name in (None, "theirs", "ours"):
+        settings.DBOS = {"APP_NAME": app_name}
+        planted.using(id=str(app_name)).start()
+    assert [info.id for info in dbos.list_workflows()] == ["None", "ours"]
+
+
 def test_list_workflows_filters():
     account = Account.objects.create(name="a")
     planted.using(id="a_1", attributes={"n": 1, "m": 2}).start()
@@ -344,12 +352,22 @@ def test_list_workflows_filters():
         ({"forked_from": "a_1"}, "c"),
         ({"attributes": {"n": 1}}, "a_1 c"),
         ({"subject": account}, "ab2"),
+        ({"subject": [Account(pk=0), account]}, "ab2"),
+        ({"subject": []}, ""),
+        ({"id_prefix": "%"}, ""),
+        ({"ids": ["d", "'\"{,}\\", "NULL"]}, "d"),
         ({"created_after": moment}, "ab2 c d"),
         ({"created_before": moment}, "a_1"),
         ({"completed_before": moment}, "a_1"),
         ({"completed_after": moment}, ""),
     ]:
         assert [info.id for info in dbos.list_workflows(**filters)] == expected.split(), filters
+        if not filters.keys() & {"limit", "offset"}:  # The command's queryset agrees.
+            assert sorted(matching(filters).values_list("pk", flat=True)) == sorted(
+                expected.split()
+            )
+    assert [info.attributes for info in dbos.list_workflows(limit=2)] == [{"n": 1, "m": 2}, None]
+    assert dbos.list_workflows(limit=0) == []
     for filters in [{"state": "x"}, {"status": "done"}, {"limit": -1}, {"created_after": "today"}]:
         with pytest.raises(dbos.InvalidArgument):
             dbos.list_workflows(**filters)
