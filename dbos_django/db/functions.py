@@ -19,7 +19,7 @@ from django.db.backends.base.base import BaseDatabaseWrapper
 from django.db.migrations import Migration
 
 from .django_connection import DjangoConnection
-from .statements import Database, Row, Statement
+from .statements import Database, Row, Statement, among
 from .transactions import Transaction
 
 T = TypeVar("T")
@@ -37,10 +37,11 @@ _PLANNER_SETTINGS = (
 class Function:
     """A PL/pgSQL function. ``returns`` is a type, such as ``bool`` or ``TABLE (id text)``.
 
-    As in a ``Statement``, the body names each parameter with a cast: ``%(id)s::text``.
+    As in a ``Statement``, the body names each parameter with a cast: ``%(id)s::text``. Pass
+    ``searches=False`` if it only inserts. It then needs no planner settings, which take time.
     """
 
-    def __init__(self, name: str, returns: str, body: str) -> None:
+    def __init__(self, name: str, returns: str, body: str, *, searches: bool = True) -> None:
         self.name = name
         self._returns_rows = returns.startswith("TABLE")
         text = _without_label(Statement(name, body))
@@ -48,9 +49,10 @@ class Function:
         self.types: dict[str, str] = dict(sorted(re.findall(r"%\((\w+)\)s::(\w+)", text)))
         text %= {parameter: f"${number}" for number, parameter in enumerate(self.types, 1)}
         parameters = ", ".join(f'"{parameter}" {type}' for parameter, type in self.types.items())
+        settings = _PLANNER_SETTINGS if searches else ""
         #: What follows the name in CREATE FUNCTION.
         self.definition = (
-            f"({parameters}) RETURNS {returns} LANGUAGE plpgsql {_PLANNER_SETTINGS} "
+            f"({parameters}) RETURNS {returns} LANGUAGE plpgsql {settings} "
             f"AS $$ #variable_conflict use_column {text} $$"
         )
         self.sql_name = f"dbos_{name}_{hashlib.sha256(self.definition.encode()).hexdigest()[:8]}"
@@ -91,13 +93,20 @@ class Function:
 def inline(statement: Statement, **expressions: str) -> str:
     """Returns a statement's SQL for a function's body, with expressions for some parameters.
 
-    Its other parameters become parameters of the function.
+    Its other parameters become parameters of the function. For a list, which is JSON, pass
+    ``to_json(variable)``. Where the statement only needs an array, it then reads the variable.
     """
-    return re.sub(
+    text = re.sub(
         r"%\((\w+)\)s",
         lambda found: f"({expressions[found[1]]})" if found[1] in expressions else found[0],
         _without_label(statement),
     )
+    return _AMONG_AN_ARRAY.sub(r"ANY(\1)", text)
+
+
+_AMONG_AN_ARRAY = re.compile(
+    re.escape(among("ids") % {"ids": "(to_json(VARIABLE))"}).replace("VARIABLE", r"(\w+)")
+)
 
 
 def _without_label(statement: Statement) -> str:

@@ -35,6 +35,7 @@ from .targets import (
     Ids,
     Target,
     Targets,
+    has_children,
     notify_after_commit,
 )
 from .undoing import ENQUEUE_UNDO
@@ -133,6 +134,8 @@ def write_cancellations(
 
 
 # Clearing the owner makes the ownership check fail for any run that is still in progress.
+# It also says what is left to do. That is usually nothing, and a statement that the function skips
+# is neither run nor, on a new connection, planned.
 _MARK_CANCELLED = Statement(
     "mark_cancelled",
     f"""
@@ -143,7 +146,11 @@ _MARK_CANCELLED = Statement(
         RETURNING workflow_uuid, {MAY_HAVE_WAITERS} AS watched
     ),
     waits AS (DELETE FROM dbos_waiters WHERE workflow_uuid = {among("ids")})
-    INSERT INTO dbos_wakeups (workflow_uuid) SELECT workflow_uuid FROM cancelled WHERE watched
+    SELECT ARRAY(SELECT workflow_uuid FROM cancelled WHERE watched), {has_children("ids")},
+        EXISTS (
+            SELECT FROM dbos_operation_outputs
+            WHERE workflow_uuid = {among("ids")} AND function_name = '{StepName.COMPENSATE}'
+        )
     """,
 )
 
@@ -169,6 +176,11 @@ CANCEL = Function(
         live_ids text[];
         running_ids text[] := ARRAY[]::text[];
         level_ids text[];
+        level_reason text := %(reason)s::text;
+        watched_ids text[];
+        has_children bool;
+        has_compensations bool;
+        may_undo bool := false;
         may_hold_lock bool := false;
     BEGIN
         FOR {TARGET_VARIABLES} IN {inline(FOR_CHANGE)} LOOP
@@ -184,15 +196,21 @@ CANCEL = Function(
         IF live_ids IS NULL THEN
             RETURN;
         END IF;
-        {inline(_MARK_CANCELLED, ids="to_json(live_ids)")};
         level_ids := live_ids;
         LOOP
+            {inline(_MARK_CANCELLED, ids="to_json(level_ids)", reason="level_reason")}
+            INTO watched_ids, has_children, has_compensations;
+            IF cardinality(watched_ids) > 0 THEN
+                INSERT INTO dbos_wakeups (workflow_uuid) SELECT unnest(watched_ids);
+            END IF;
+            may_undo := may_undo OR has_compensations;
+            EXIT WHEN NOT has_children;
             SELECT array_agg(workflow_uuid),
                 running_ids || array_agg(workflow_uuid) FILTER (WHERE status = 'PENDING')
             INTO level_ids, running_ids
             FROM ({inline(LIVE_CALL_CHILDREN, ids="to_json(level_ids)")}) children;
             EXIT WHEN level_ids IS NULL;
-            {inline(_MARK_CANCELLED, ids="to_json(level_ids)", reason=f"'{Reason.WITHDRAWN}'")};
+            level_reason := '{Reason.WITHDRAWN}';
             live_ids := live_ids || level_ids;
             may_hold_lock := true;
         END LOOP;
@@ -201,11 +219,7 @@ CANCEL = Function(
             UPDATE dbos_workflow_status SET delay_until_epoch_ms = dbos_now() + %(lease)s::bigint
             WHERE workflow_uuid = ANY(running_ids) AND call_id || '' IS NOT NULL;
         END IF;
-        -- The EXISTS only saves time, since most workflows have no compensations.
-        IF %(compensate)s::bool AND EXISTS (
-            SELECT FROM dbos_operation_outputs
-            WHERE workflow_uuid = ANY(live_ids) AND function_name = '{StepName.COMPENSATE}'
-        ) THEN
+        IF %(compensate)s::bool AND may_undo THEN
             {inline(ENQUEUE_UNDO, ids="to_json(live_ids)", running="to_json(running_ids)")};
         END IF;
         IF may_hold_lock THEN

@@ -21,6 +21,7 @@ from .targets import (
     Ids,
     Target,
     Targets,
+    has_children,
     notify_after_commit,
 )
 
@@ -69,7 +70,8 @@ def delete_locked(db: Database, targets: list[Target], *, whole_trees: bool = Fa
     notify_after_commit(db, targets)
 
 
-# Messages, events and streams are deleted by their foreign keys' cascades.
+# Messages, events and streams are deleted by their foreign keys' cascades. It returns those
+# that somebody may be waiting for, and whether there are children.
 _DELETE_ROWS = Statement(
     "delete_rows",
     f"""
@@ -93,9 +95,13 @@ _DELETE_ROWS = Statement(
         ))
     )
     SELECT json_agg(json_build_object(
-        'id', workflow_uuid, 'live', status IN {LIVE}, 'awaited', awaited,
-        'parent', parent_workflow_id
-    ))
+            'id', workflow_uuid, 'live', status IN {LIVE}, 'awaited', awaited,
+            'parent', parent_workflow_id
+        )) FILTER (
+            WHERE status IN {LIVE}
+                OR EXISTS (SELECT FROM dbos_waiters WHERE target_uuid = gone.workflow_uuid OFFSET 0)
+        ),
+        {has_children("ids")}
     FROM gone
     """,
 )
@@ -139,6 +145,7 @@ DELETE = Function(
     DECLARE
         locked_ids text[];
         deleted json;
+        has_children bool;
         unwanted json;
         may_hold_lock bool := false;
     BEGIN
@@ -151,8 +158,8 @@ DELETE = Function(
         IF may_hold_lock THEN
             {inline(ENQUEUE_UNLOCK_FOR_DELETED, ids="to_json(locked_ids)")};
         END IF;
-        {inline(_DELETE_ROWS, ids="to_json(locked_ids)")} INTO deleted;
-        IF %(detach_children)s::bool THEN
+        {inline(_DELETE_ROWS, ids="to_json(locked_ids)")} INTO deleted, has_children;
+        IF has_children AND %(detach_children)s::bool THEN
             -- Nothing would queue the next items of its maps, or want its queued steps.
             SELECT json_agg(workflow_uuid) INTO unwanted
             FROM ({inline(LIVE_CALL_CHILDREN, ids="to_json(locked_ids)")}) children;
@@ -163,7 +170,9 @@ DELETE = Function(
             END IF;
             {inline(DETACH_CHILDREN, ids="to_json(locked_ids)")};
         END IF;
-        {inline(_WAKE_WAITERS, gone="deleted")};
+        IF deleted IS NOT NULL THEN
+            {inline(_WAKE_WAITERS, gone="deleted")};
+        END IF;
     END
     """,
 )

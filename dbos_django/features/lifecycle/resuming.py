@@ -28,6 +28,7 @@ from .targets import (
     Target,
     Targets,
     check_new_queue,
+    has_children,
     notify_after_commit,
     write_returning_handles,
 )
@@ -173,6 +174,7 @@ REQUEUE = Function(
     f"""
     DECLARE
         ended_with_keys json;
+        has_items bool;
         exclusive_ids json;
         too_early json;
     BEGIN
@@ -182,11 +184,14 @@ REQUEUE = Function(
         SELECT json_agg(workflow_uuid) FILTER (
                 WHERE {STATUS_NO_INDEX} NOT IN {LIVE} AND former_deduplication_id IS NOT NULL
             ),
-            json_agg(workflow_uuid) FILTER (WHERE queue_name = '{EXCLUSIVE_QUEUE}')
-        INTO ended_with_keys, exclusive_ids
+            json_agg(workflow_uuid) FILTER (WHERE queue_name = '{EXCLUSIVE_QUEUE}'),
+            bool_or(call_id IS NOT NULL)
+        INTO ended_with_keys, exclusive_ids, has_items
         FROM dbos_workflow_status w WHERE workflow_uuid = {among("ids")};
         {inline(_MARK_ENQUEUED)};
-        {inline(_AWAIT_TURN)};
+        IF has_items THEN
+            {inline(_AWAIT_TURN)};
+        END IF;
         IF exclusive_ids IS NOT NULL THEN
             -- The queued steps and items of a workflow that must wait for its lock again must not
             -- run meanwhile. It queues them again when it replays their call.
@@ -227,6 +232,7 @@ RESUME = Function(
         resumable json;
         cancelled json;
         descendants json;
+        has_children bool;
     BEGIN
         IF (SELECT count(*) FROM ({inline(FOR_CHANGE)}) locked) < json_array_length(%(ids)s::json)
         THEN
@@ -238,8 +244,9 @@ RESUME = Function(
                 || CASE WHEN redacted_at IS NOT NULL THEN 'it has been redacted.' ELSE
                     quote_literal(undo_id) || ' undoes its steps. Fork it from step 1 instead.'
                 END
-            )
-        INTO resumable, cancelled, refusal
+            ),
+            {has_children("ids")}
+        INTO resumable, cancelled, refusal, has_children
         FROM dbos_workflow_status w
         WHERE workflow_uuid = {among("ids")} AND {STATUS_NO_INDEX} NOT IN {_FINISHED};
         IF refusal IS NOT NULL THEN
@@ -250,9 +257,11 @@ RESUME = Function(
         WHERE workflow_uuid = ANY(ARRAY(SELECT json_array_elements_text(resumable)));
 
         -- A child that stayed cancelled would fail the parent that waits for it.
-        SELECT json_agg(workflow_uuid) INTO descendants FROM (
-            {inline(CANCELLED_WITH, ids="cancelled")} EXCEPT SELECT {each("ids")}
-        ) below;
+        IF has_children THEN
+            SELECT json_agg(workflow_uuid) INTO descendants FROM (
+                {inline(CANCELLED_WITH, ids="cancelled")} EXCEPT SELECT {each("ids")}
+            ) below;
+        END IF;
         IF descendants IS NOT NULL THEN
             -- They were not locked when they were found, so they are checked again.
             SELECT json_agg(workflow_uuid) INTO descendants

@@ -107,6 +107,12 @@ _CHILDREN = Statement(
 )
 
 
+def has_children(parameter: str) -> str:
+    """Returns SQL that says whether any workflow in a list parameter has a child."""
+    parents = among(parameter)
+    return f"EXISTS (SELECT FROM dbos_workflow_status WHERE parent_workflow_id = {parents})"
+
+
 def read_children(db: Database, ids: list[str]) -> list[Child]:
     return [Child(*row) for row in db.run(_CHILDREN, ids=ids)]
 

@@ -121,21 +121,30 @@ def _insert_workflows(
     """
 
 
-#: Creates one workflow, and returns whether it did.
-_START_ONE = Function(
-    "start_one",
-    "bool",
-    f"""
-    BEGIN
-        {_insert_workflows(_ORDINARY, "%(id)s::text", "%(format)s::text")};
-        IF FOUND THEN
-            INSERT INTO dbos_workflow_input (workflow_uuid, inputs)
-            VALUES (%(id)s::text, %(inputs)s::text);
-        END IF;
-        RETURN FOUND;
-    END
-    """,
-)
+def _start_one(name: str, fields: Iterable[str]) -> Function:
+    """Returns a function that creates one workflow, and returns whether it did."""
+    return Function(
+        name,
+        "bool",
+        f"""
+        BEGIN
+            {_insert_workflows(fields, "%(id)s::text", "%(format)s::text")};
+            IF FOUND THEN
+                INSERT INTO dbos_workflow_input (workflow_uuid, inputs)
+                VALUES (%(id)s::text, %(inputs)s::text);
+            END IF;
+            RETURN FOUND;
+        END
+        """,
+        searches=False,
+    )
+
+
+# Postgres spends time on each parameter even if it is NULL, above all on a new connection. So the
+# usual start has a function with only these fields.
+_USUAL = ("call_token", "partition", "dedup_key", "parent", "app_name", "subjects", "context")
+_START_ONE = _start_one("start_one", _USUAL)
+_START_WITH_OPTIONS = _start_one("start_with_options", _ORDINARY)
 
 
 def _start_many(name: str, fields: Iterable[str]) -> Function:
@@ -239,7 +248,8 @@ def insert(
     given = _values(shared)
     if len(rows) == 1 and shared.call_id is None:
         (row,) = rows
-        [(was_created,)] = _START_ONE.run(db, **(given | {**row}))
+        function = _START_ONE if given.keys() <= _START_ONE.types.keys() else _START_WITH_OPTIONS
+        [(was_created,)] = function.run(db, **(given | {**row}))
         return {row["id"]} if was_created else set()
     function = _START_MANY if shared.call_id is None else _START_FOR_CALL
     created = [r for batch in batches(rows) for r in function.run(db, rows=batch, **given)]
