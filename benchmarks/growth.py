@@ -4,7 +4,7 @@ from collections.abc import Callable, Iterator
 from functools import partial
 
 from .contenders import DBOS, OURS
-from .measures import backlogs, conditions, single, sizes, workers
+from .measures import backlogs, conditions, extremes, single, sizes, workers
 from .rows import Figures, Group, Row, Trial, adds_at_most, at_least, at_most
 
 _WITHIN_A_FIFTH = at_least(0.8)
@@ -40,6 +40,18 @@ def _sizes() -> Iterator[Row]:
     large, small = backlog
     title = "The worker's memory after those backlogs"
     yield Row("backlog", title, at_most(1.1), large["megabytes"], small["megabytes"])
+
+
+def _extremes() -> Iterator[Row]:
+    trial = Trial(OURS, extremes.start_from_generator, 1_000_000, once=True)
+    title = "Memory that `start_many` of 1,000,000 from a generator adds / its handles alone"
+    yield Row("start-memory", title, at_most(1.2), trial["megabytes"], trial["handles megabytes"])
+    trial = Trial(OURS, extremes.message_after_steps, 5_000)
+    title = "A message to a suspended workflow with 5,000 steps behind it / with none"
+    yield Row("late-message", title, at_most(2), trial["milliseconds"], trial["first milliseconds"])
+    trial = Trial(OURS, extremes.drain_beside_old_snapshot, 200_000, once=True)
+    title = "Drain while an old snapshot is open, after 200,000 workflows / at first"
+    yield Row("old-snapshot", title, _WITHIN_A_FIFTH, trial["rate"], trial["first rate"])
 
 
 def _management() -> Iterator[Row]:
@@ -96,5 +108,5 @@ def _distance() -> Iterator[Row]:
 GROUP = Group(
     "growth",
     ("Case / baseline", "Case", "Baseline"),
-    (*_tables(), *_sizes(), *_management(), *_workers(), *_tenants(), *_distance()),
+    (*_tables(), *_sizes(), *_extremes(), *_management(), *_workers(), *_tenants(), *_distance()),
 )

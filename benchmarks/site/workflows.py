@@ -182,6 +182,14 @@ def read_mail(count: int) -> list[int]:
 
 
 @dbos.workflow
+def answer_after_steps(count: int, messages: int) -> int:
+    total = sum(increment(number) for number in range(count))
+    for _ in range(messages):
+        dbos.set_event(dbos.recv(), total)
+    return total
+
+
+@dbos.workflow
 def sleeper(descendants: int) -> None:
     """Grows a tree below itself, ten children to a node, and sleeps."""
     increment(0)

@@ -3,7 +3,7 @@
 from typing import NamedTuple
 
 from ..conf import config
-from ..db.statements import Database, Statement, among
+from ..db.statements import STATUS_NO_INDEX, Database, Statement, among, each
 
 #: A worker whose database session is gone too is dead after this long, whatever its lease.
 SESSIONLESS_MS = 4000
@@ -201,6 +201,22 @@ _OWNED = Statement(
 def owned(db: Database, id: str, process: str) -> set[tuple[str, str]]:
     """Returns each workflow that one executor of the worker owns, with its owner token."""
     return set(db.run(_OWNED, id=id, process=process))
+
+
+_RUNNING_AMONG = Statement(
+    "running_among",
+    f"""
+    SELECT found.* FROM {each("ids")} id, LATERAL (
+        SELECT workflow_uuid, owner_xid FROM dbos_workflow_status w
+        WHERE workflow_uuid = id AND {STATUS_NO_INDEX} = 'PENDING' OFFSET 0
+    ) found
+    """,
+)
+
+
+def running_among(db: Database, ids: list[str]) -> set[tuple[str, str]]:
+    """Returns each of these workflows that is running, with its owner token."""
+    return set(db.run(_RUNNING_AMONG, ids=ids)) if ids else set()
 
 
 _UNREGISTER = Statement("unregister_worker", "DELETE FROM dbos_workers WHERE id = %(id)s::text")

@@ -7,7 +7,7 @@ own process, and about once a second anyway. Then it claims from each queue that
 import math
 import time
 from collections import deque
-from collections.abc import Callable
+from collections.abc import Callable, Collection
 from dataclasses import dataclass, field
 
 from ..conf import config
@@ -67,7 +67,7 @@ class QueuePoller(Service):
         self._nudges = self._nudges_seen = 0
         self._looked_at = self._look_at = self._follow_up_at = 0.0
         self._audit_at = self._tidied_at = self._unblock_at = self._idle_maps_at = 0.0
-        self._skew = self._deadlocks_at = 0.0
+        self._skew = self._deadlocks_at = self._orphans_at = 0.0
         self._throttle = Throttle()
         self._more_is_due = True
         self._is_idle = False
@@ -233,7 +233,7 @@ class QueuePoller(Service):
                 replayed = [claim.id for claim in result.claims if claim.has_history]
                 small = histories.read_small(self._db, replayed) if replayed else {}
             except BaseException:
-                self._audit_at = 0  # The claim may have committed.
+                self._audit_at = self._orphans_at = 0  # The claim may have committed.
                 raise
             pool.accept(result.claims, small, limited=any(limits.values()))
             are_async = all(definitions.workflows[claim.name].is_async for claim in result.claims)
@@ -251,6 +251,17 @@ class QueuePoller(Service):
                 queue.cold_until[capacity.kinds] = time.monotonic() + 0.25
         return again
 
+    def _owned(self, runs: Collection[tuple[str, str]]) -> set[tuple[str, str]]:
+        """Returns what this executor owns, or after a slow search, only which of its runs it owns.
+
+        While an old snapshot is open, that search reads every claim that has been made since.
+        """
+        if (began := time.monotonic()) < self._orphans_at:
+            return leases.running_among(self._db, [id for id, _ in runs]).intersection(runs)
+        owned = leases.owned(self._db, self._pool.id, self._pool.process)
+        self._orphans_at = began + min((time.monotonic() - began) * 100, 5)
+        return owned
+
     def _audit(self) -> None:
         """Compares what the database says that this executor owns with what it is running.
 
@@ -260,7 +271,7 @@ class QueuePoller(Service):
         """
         pool = self._pool
         runs = pool.runs.copy()
-        owned = leases.owned(self._db, pool.id, pool.process)
+        owned = self._owned(runs)
         for id, owner in owned - runs.keys():
             # A local child leaves ``claiming`` only after it has entered ``runs``.
             if owner not in pool.children.claiming and (id, owner) not in pool.runs:

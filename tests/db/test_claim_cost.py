@@ -1,6 +1,6 @@
 """A claim reads the same few pages of the database, however many workflows are waiting."""
 
-from contextlib import suppress
+from contextlib import closing, suppress
 
 import pytest
 from django.db import connection
@@ -9,7 +9,7 @@ from dbos_django.db.django_connection import DjangoConnection
 from dbos_django.db.statements import Statement
 from dbos_django.db.worker_connection import WorkerConnection
 from dbos_django.engine.claim import Claimant
-from dbos_django.features.queues import snapshots
+from dbos_django.features.queues import bookmarks, snapshots
 from dbos_django.features.queues.claiming import Claimer
 
 #: Reading 50,000 workflows takes more than 1,000 pages.
@@ -59,7 +59,7 @@ def claim(db, names, limits, room=ROOM):
     return [each.id for each in result.claims]
 
 
-def pages_read(db, names, limits):
+def pages_read(db, names, limits, claim=claim):
     """Returns how many pages each statement of a claim reads, as EXPLAIN counts them."""
     pages, run = {}, db.run
 
@@ -122,6 +122,45 @@ def test_the_order_across_names_holds_behind_an_unknown_name(db, limits):
     enqueue(1, "woken", started="1", priority="9")
     taken = claim(DjangoConnection(), ["a", "b", "woken"], limits, room=5)
     assert taken == ["woken-1", "b-1", "a-1", "b-2", "a-2"]
+
+
+@pytest.mark.parametrize("unknown", [0, 1], ids=["all names known", "by name"])
+def test_a_bookmark_skips_what_an_old_snapshot_keeps(transactional_db, monkeypatch, unknown):
+    monkeypatch.setattr(bookmarks, "_SLOW_SECONDS", -1)
+    monkeypatch.setattr(bookmarks, "_MIN_SECONDS", 0)
+    monkeypatch.setattr(bookmarks, "_ADVANCE_SECONDS", 0)
+    own, old = WorkerConnection("test"), connection.copy()
+    claimer, names = Claimer(Claimant("w", "code")), ["known", "urgent", "woken"]
+
+    def take(db, names, limits):
+        (backlog,) = snapshots.snapshot(db).backlogs
+        return [each.id for each in claimer.claim(db, backlog, names, ROOM, 0).claims]
+
+    with closing(own), closing(old):
+        old.cursor().execute("BEGIN ISOLATION LEVEL REPEATABLE READ; SELECT 1")
+        enqueue(30_030, "known")
+        enqueue(unknown, "unknown")
+        sql(
+            "UPDATE dbos_workflow_status SET status = 'SUCCESS' "
+            "WHERE name = 'known' AND substr(workflow_uuid, 7)::int <= 30000"
+        )
+        assert pages_read(own, names, {})["claim" + "_by_name" * unknown] > FEW_PAGES
+        assert take(own, names, {})[0] == "known-30001"
+        monkeypatch.setattr(bookmarks, "_MIN_SECONDS", 60)
+        monkeypatch.setattr(bookmarks, "_MAX_SECONDS", 60)
+        assert take(own, names, {})[0] == "known-30005"
+        for db in (own, DjangoConnection()):
+            with db.transaction():
+                pages = pages_read(db, names, {}, take)
+            assert max(pages.values()) < FEW_PAGES, pages
+
+        enqueue(1, "urgent", priority="-1")
+        enqueue(1, "woken", started="1", priority="9")
+        sql("UPDATE dbos_workflow_status SET status = 'ENQUEUED' WHERE workflow_uuid = 'known-1'")
+        assert take(own, names, {}) == ["woken-1", "urgent-1", "known-30017", "known-30018"]
+        # What has entered the skipped stretch is found when the rest has run out.
+        rest = [id for _ in range(4 + unknown) for id in take(own, names, {})]
+        assert rest == [f"known-{number}" for number in (*range(30_019, 30_031), 1)]
 
 
 def test_long_names_that_begin_alike_are_told_apart(db):

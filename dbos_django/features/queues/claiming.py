@@ -14,6 +14,7 @@ from typing import Any, NamedTuple
 from ...db.statements import Database
 from ...engine.claim import Claim, Claimant
 from . import claims, queue_rows
+from .bookmarks import BookmarkKeeper
 from .claims import Partition, Quota
 from .usage import Usage, lock_and_count, record_rate_uses
 from .waiting_work import Backlog, Search
@@ -44,6 +45,7 @@ class Claimer:
         #: the partitions that it passes their turn to start one.
         self._cursors = {True: "", False: ""}
         self._page_size = 0
+        self._bookmarks = BookmarkKeeper()
         #: How often the search has reached the last partition since it last found work.
         self._idle_rounds = 0
         #: The earliest start that a partition's rate limit allows, on the pages of that search.
@@ -96,8 +98,11 @@ class Claimer:
     def _take(self, db: Database, search: Search, room: int, starts: int) -> ClaimResult:
         """Claims up to ``room`` workflows, of which at most ``starts`` are fresh."""
         if not search.backlog.has_partitions and starts == room:
-            taken = claims.claim(db, search, [{"key": "", "take": room, "starts": room}])
-            return ClaimResult(taken, more=len(taken) == room)
+            bookmark = self._bookmarks.get(db, search.backlog.queue)
+            taken = claims.claim(db, search, [{"key": "", "take": room, "starts": room}], bookmark)
+            if len(taken) < room:
+                self._bookmarks.forget()
+            return ClaimResult(taken, more=len(taken) == room or bookmark is not None)
 
         limits, page_size = search.backlog.limits, max(self._page_size, 2 * room)
         page = self._read_page(db, search, self._cursors[starts > 0], page_size, room)

@@ -4,10 +4,12 @@
 """
 
 import os
+from functools import partial
 from typing import NamedTuple, TypedDict
 
 from ...db.statements import LIVE, Database, Statement, keyed
 from ...engine.claim import SMALL_BYTES, Claim
+from .bookmarks import Bookmark
 from .usage import rate_use
 from .waiting_work import (
     CAN_RUN,
@@ -104,15 +106,32 @@ def claim_columns(*, fresh: str, inputs: str, left_out_bytes: str) -> str:
     """
 
 
-def _claim_statement(by_name: bool, in_order: bool) -> Statement:
-    front = front_of(
+def _pick(by_name: bool, where: str = "true", order: str = "fresh, priority, position") -> str:
+    """SQL that locks the first workflows that a quota can take."""
+    return front_of(
         by_name,
         columns=f"workflow_uuid AS id, {FRESH} AS fresh, priority, position",
-        where=f"{PARTITION} = quota.key AND {CAN_RUN}",
-        order="fresh, priority, position",
+        where=f"{PARTITION} = quota.key AND {where} AND {CAN_RUN}",
+        order=order,
         limit="quota.take",
         lock="FOR NO KEY UPDATE SKIP LOCKED",
     )
+
+
+def _pick_around_bookmark(by_name: bool) -> str:
+    """The same from three stretches of the index, of which it reads only as many as it needs."""
+    is_fresh = f"{FRESH} = (SELECT true)"
+    stretches = (
+        f"{FRESH} = (SELECT false)",
+        f"{is_fresh} AND priority < %(priority)s::int",
+        f"{is_fresh} AND (priority, position) >= (%(priority)s::int, %(position)s::bigint)",
+    )
+    picks = (f"SELECT * FROM ({_pick(by_name, s, 'priority, position')}) s" for s in stretches)
+    return f"{' UNION ALL '.join(picks)} LIMIT quota.take"
+
+
+def _claim_statement(by_name: bool, in_order: bool, *, bookmarked: bool = False) -> Statement:
+    front = _pick_around_bookmark(by_name) if bookmarked else _pick(by_name)
     columns = claim_columns(
         fresh="fresh",
         inputs=f"CASE WHEN size <= {SMALL_BYTES} THEN inputs END",
@@ -120,7 +139,7 @@ def _claim_statement(by_name: bool, in_order: bool) -> Statement:
     )
     is_next = f"WHERE NOT fresh OR id = ({first_in_line('workflow_uuid', 'quota.key')})"
     return Statement(
-        form_name("claim", by_name, in_order),
+        form_name("claim" + "_bookmarked" * bookmarked, by_name, in_order),
         f"""
         WITH picked AS MATERIALIZED (
             SELECT front.*, quota.starts, row_number() OVER (
@@ -155,10 +174,14 @@ def _claim_statement(by_name: bool, in_order: bool) -> Statement:
 
 
 _CLAIM = all_forms(_claim_statement)
+_CLAIM_BOOKMARKED = all_forms(partial(_claim_statement, bookmarked=True))
 
 
-def claim(db: Database, search: Search, quotas: list[Quota]) -> list[Claim]:
+def claim(
+    db: Database, search: Search, quotas: list[Quota], bookmark: Bookmark | None = None
+) -> list[Claim]:
     """Makes the worker the owner of each quota's workflows. Those that have run before go first."""
     owner = f"{search.worker.process}.{os.urandom(8).hex()}"
-    rows = search.run(db, _CLAIM, worker=search.worker.id, owner=owner, quotas=quotas)
+    forms, place = (_CLAIM_BOOKMARKED, bookmark._asdict()) if bookmark else (_CLAIM, {})
+    rows = search.run(db, forms, worker=search.worker.id, owner=owner, quotas=quotas, **place)
     return [Claim(*row) for row in rows]

@@ -6,12 +6,16 @@ from ...db.statements import LIVE, Database, Statement
 from .waiting_work import INDEXED_NAME, PARTITION, WAITING, WAITING_BY_NAME, Backlog
 
 
-def _smallest(column: str, condition: str) -> str:
+def _smallest(column: str, condition: str, direction: str = "ASC") -> str:
     """SQL for a column's smallest value. min() reads a whole index that is thought to be empty."""
     return f"""
         SELECT {column} FROM dbos_workflow_status WHERE {condition} AND {column} IS NOT NULL
-        ORDER BY {column} LIMIT 1
+        ORDER BY {column} {direction} LIMIT 1
     """
+
+
+def _largest(column: str, condition: str) -> str:
+    return _smallest(column, condition, "DESC")
 
 
 class QueueSnapshot(NamedTuple):
@@ -27,17 +31,18 @@ class QueueSnapshot(NamedTuple):
 
 _IN_BUSY_QUEUE = f"{WAITING} AND queue_name = busy.queue"
 _IN_BUSY_QUEUE_BY_NAME = f"{WAITING_BY_NAME} AND queue_name = busy.queue"
-_NEXT_NAME = _smallest(INDEXED_NAME, f"{_IN_BUSY_QUEUE_BY_NAME} AND {INDEXED_NAME} > names.found")
+_NEXT_NAME = _largest(INDEXED_NAME, f"{_IN_BUSY_QUEUE_BY_NAME} AND {INDEXED_NAME} < names.found")
 
 # This is the only query that an idle worker repeats. It jumps through the indexes from one queue,
-# and one name, to the next, so neither long queues nor empty ones add to its cost.
+# and one name, to the next, so neither long queues nor empty ones add to its cost. It goes
+# backwards, because the entries that claimed workflows leave behind are at the front of a queue.
 _SNAPSHOT = Statement(
     "queue_snapshot",
     f"""
     WITH RECURSIVE busy(queue) AS (
-        SELECT ({_smallest("queue_name", WAITING)})
+        SELECT ({_largest("queue_name", WAITING)})
         UNION ALL
-        SELECT ({_smallest("queue_name", f"{WAITING} AND queue_name > busy.queue")})
+        SELECT ({_largest("queue_name", f"{WAITING} AND queue_name < busy.queue")})
         FROM busy WHERE queue IS NOT NULL
     )
     SELECT dbos_now(),
@@ -47,11 +52,11 @@ _SNAPSHOT = Statement(
         (
             SELECT coalesce(json_agg(json_build_array(
                 busy.queue,
-                ({_smallest(PARTITION, f"{_IN_BUSY_QUEUE} AND {PARTITION} > ''")}) IS NOT NULL,
+                ({_largest(PARTITION, f"{_IN_BUSY_QUEUE} AND {PARTITION} > ''")}) IS NOT NULL,
                 coalesce(q.declared, '{{}}') || coalesce(q.overrides, '{{}}'),
                 ARRAY(
                     WITH RECURSIVE names(found) AS (
-                        SELECT ({_smallest(INDEXED_NAME, _IN_BUSY_QUEUE_BY_NAME)})
+                        SELECT ({_largest(INDEXED_NAME, _IN_BUSY_QUEUE_BY_NAME)})
                         UNION ALL
                         -- The limit only lowers the estimated cost, which would otherwise come
                         -- close to the level at which Postgres JIT-compiles a query.
@@ -59,7 +64,7 @@ _SNAPSHOT = Statement(
                     )
                     SELECT found FROM names WHERE found IS NOT NULL
                 )
-            )), '[]')
+            ) ORDER BY busy.queue), '[]')
             FROM busy LEFT JOIN dbos_queues q ON q.name = busy.queue
             WHERE busy.queue IS NOT NULL AND q.paused IS NOT TRUE
         )
