@@ -7,6 +7,7 @@ The idempotency keys of nested steps are also made from ``sketch``, so its outpu
 """
 
 import dataclasses
+import struct
 from collections.abc import Mapping
 from datetime import date, time, timedelta
 from decimal import Decimal
@@ -32,6 +33,11 @@ _END_ITEMS, _END_CHARACTERS, _MAX_FIELDS = 4, 1000, 64
 #: A sequence up to this long is taken whole.
 _MAX_ITEMS = 16
 
+# A union that is written in place is built again on each call.
+_TEXTS, _SEQUENCES, _SETS = (str, bytes, bytearray), (list, tuple), (set, frozenset)
+_UNKEYED = blake2b(digest_size=8)
+_as_bigint = struct.Struct(">q").unpack
+
 
 def fingerprint(*values: object) -> int:
     return of_call(values, {})
@@ -44,10 +50,15 @@ def of_call(args: tuple[object, ...], kwargs: Mapping[str, object]) -> int:
     elif not args:
         return 0
     text = (sketch(args[0]) if len(args) == 1 else f"*{sketch(args)}").encode()
-    # A custom serializer may encrypt payloads. The hash is then keyed, or somebody who cannot
-    # decrypt them could still confirm a guess at an argument.
-    key = b"" if config().serializer is None else sha256(settings.SECRET_KEY.encode()).digest()
-    return int.from_bytes(blake2b(text, digest_size=8, key=key).digest(), signed=True)
+    if config().serializer is None:
+        hash = _UNKEYED.copy()  # A copy costs half of what a new one does.
+    else:
+        # A custom serializer may encrypt payloads. The hash is then keyed, or somebody who cannot
+        # decrypt them could still confirm a guess at an argument.
+        hash = blake2b(digest_size=8, key=sha256(settings.SECRET_KEY.encode()).digest())
+    hash.update(text)
+    fingerprint: int = _as_bigint(hash.digest())[0]
+    return fingerprint
 
 
 def sketch(value: Any, budget: int = _BUDGET) -> str:
@@ -58,18 +69,18 @@ def sketch(value: Any, budget: int = _BUDGET) -> str:
     kind = type(value)
     if kind is int:
         return hex(value)
-    if kind is str or issubclass(kind, str | bytes | bytearray):
+    if value is None:
+        return "'None'"
+    if issubclass(kind, _TEXTS):
         if len(value) <= 2 * _END_CHARACTERS:
             return ascii(value[:])
         return f"{len(value)}{value[:_END_CHARACTERS]!a}{value[-_END_CHARACTERS:]!a}"
-    if issubclass(kind, list | tuple):
+    if issubclass(kind, _SEQUENCES):
         ends = (*value[:_END_ITEMS], *value[-_END_ITEMS:]) if len(value) > _MAX_ITEMS else value
         return f"[{len(value)}:{','.join(_sketches(ends, budget))}]"
     if issubclass(kind, dict):
-        first = dict(islice(value.items(), _MAX_FIELDS))
-        pairs = zip(_sketches(first, budget), _sketches(first.values(), budget), strict=True)
-        return f"{{{len(value)}:{','.join(sorted(map('='.join, pairs)))}}}"
-    if issubclass(kind, set | frozenset):
+        return f"{{{len(value)}:{','.join(sorted(_sketch_entries(value, budget)))}}}"
+    if issubclass(kind, _SETS):
         members = list(value) if len(value) <= _MAX_FIELDS else []
         return f"<{len(value)}:{','.join(sorted(_sketches(members, budget)))}>"
     return _sketch_object(value, budget)
@@ -83,11 +94,19 @@ def _sketches(values: Any, budget: int) -> list[str]:
     return [sketch(value, share) for value in values]
 
 
+def _sketch_entries(mapping: dict[Any, Any], budget: int) -> list[str]:
+    if budget < 1 or not mapping:
+        return []
+    share = budget * 7 // 8 // min(len(mapping), _MAX_FIELDS)
+    first = islice(mapping.items(), _MAX_FIELDS)
+    return [f"{sketch(key, share)}={sketch(value, share)}" for key, value in first]
+
+
 def _sketch_object(value: Any, budget: int) -> str:
     kind = type(value)
     if issubclass(kind, Enum):
         return f"{kind.__name__}.{value.name}"
-    if value is None or issubclass(kind, int | float | Decimal | UUID | PurePath):
+    if issubclass(kind, int | float | Decimal | UUID | PurePath):
         return ascii(str(value))
     if issubclass(kind, date | time | timedelta):
         return str(value)

@@ -15,6 +15,7 @@ from ..db.statements import (
     LIVE,
     STATUS_NO_INDEX,
     Database,
+    Row,
     Statement,
     each,
 )
@@ -83,6 +84,17 @@ class History:
             self.steps[position] = name, Outcome(*row[2:6])
             if fingerprint is not None:
                 self.fingerprints[position] = fingerprint
+
+    def add_checkpoints(self, rows: Sequence[Row]) -> None:
+        """Adds many checkpoints, as ``large_reads`` reads them. It is much faster than ``add``."""
+        steps, fingerprints, new = self.steps, self.fingerprints, tuple.__new__
+        for position, name, output, error, format, child, fingerprint, is_superseded, _ in rows:
+            if is_superseded:
+                self.superseded[position] = name
+                continue
+            steps[position] = name, new(Outcome, (output, error, format, child))
+            if fingerprint is not None:
+                fingerprints[position] = fingerprint
 
 
 #: The size of a checkpoint's texts. Postgres knows it without reading them.

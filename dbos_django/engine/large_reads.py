@@ -18,7 +18,7 @@ from .run_transactions import BodyTransaction, outside_body
 #: A piece of a history has this many bytes of outcomes, or a single one that is larger.
 _PIECE_BYTES = 2**20
 #: The list of a history's checkpoints is read in pages, and brings the tiniest outcomes along.
-_PAGE_ROWS = 4000
+_PAGE_ROWS = 10_000
 _TINY_BYTES = 200
 
 # Once a run has lost its workflow, a rewind may have put other values in the same places.
@@ -39,7 +39,8 @@ _PAGE = Statement(
     SELECT function_id, function_name,
         CASE WHEN size <= {_TINY_BYTES} THEN output WHEN output IS NOT NULL THEN '' END,
         CASE WHEN size <= {_TINY_BYTES} THEN error WHEN error IS NOT NULL THEN '' END,
-        serialization, child_workflow_id, NULL, NULL, NULL, fingerprint, superseded, size
+        serialization, child_workflow_id, fingerprint, superseded,
+        CASE WHEN size > {_TINY_BYTES} THEN size END
     FROM dbos_operation_outputs, LATERAL (SELECT {histories.OUTCOME_BYTES} AS size) measured
     WHERE workflow_uuid = %(id)s::text AND function_id > %(after)s::int
     ORDER BY function_id LIMIT {_PAGE_ROWS}
@@ -80,10 +81,8 @@ async def _list_checkpoints(call: DurableCall) -> None:
     after: int | None = -1
     while after is not None:
         page = await _read(call, _PAGE, after=after)
-        for row in page:
-            history.add(row)
-            if (size := row[-1]) > _TINY_BYTES and row[0] in history.steps:
-                sizes[row[0]] = size
+        history.add_checkpoints(page)
+        sizes |= {row[0]: row[-1] for row in page if row[-1] and row[0] in history.steps}
         after = page[-1][0] if len(page) == _PAGE_ROWS else None
     for unfinished in await _read(call, _UNFINISHED):
         history.add(unfinished)

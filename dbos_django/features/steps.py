@@ -23,6 +23,7 @@ from ..engine import idempotency, thread_origins, wrapped_async
 from ..engine.backoff import RetryOn, retry_policy
 from ..engine.definitions import StepDefinition
 from ..engine.durable_call import DurableCall, Work, drive
+from ..engine.quick_replay import NOT_REPLAYED, replay_step
 from ..engine.run import WorkflowRun
 from ..engine.scope import current
 from ..engine.step_runner import run_step
@@ -37,6 +38,7 @@ Q = ParamSpec("Q")
 R = TypeVar("R")
 T = TypeVar("T")
 
+_NO_OPTIONS = Startable.options
 _ISOLATION_LEVELS = ("READ COMMITTED", "REPEATABLE READ", "SERIALIZABLE")
 
 
@@ -84,6 +86,8 @@ class Step(Startable[P, R]):
     def __init__(self, definition: StepDefinition) -> None:
         update_wrapper(self, definition.fn, updated=())
         self.definition = definition
+        #: It has no queue, and no bound arguments that would be part of a fingerprint.
+        self._is_plain = not definition.queue and type(definition.fn) not in (MethodType, partial)
         if definition.is_async:
             markcoroutinefunction(self)
 
@@ -106,6 +110,10 @@ class Step(Startable[P, R]):
                 if step.is_async or (step.wraps_async and inspect.isawaitable(result)):
                     result = source.around(result)
         elif run.concurrent is None:  # The caller is a sync body.
+            if run.next_id <= run.furthest_recorded and self._is_plain and self.options is _NO_OPTIONS:
+                result = replay_step(run, step.name, args, kwargs)
+                if result is not NOT_REPLAYED:
+                    return result  # type: ignore[no-any-return]
             call = DurableCall(step.name, is_async=False, arguments=self._arguments(args, kwargs))
             result = drive(self._work(call, run, args, kwargs))
         else:  # The caller is an async body, which awaits every step.

@@ -236,6 +236,16 @@ def test_an_exported_history_shows_a_swap():
         testing.assert_replays(handle)
 
 
+def test_stored_fingerprints_never_change():
+    values = 7, None, "é", [1, {"a": {2}}]
+    assert [fingerprint(value) for value in values] == [
+        -2764198056764995861,
+        -5133627723423062159,
+        -8653453302177334970,
+        284795280186274750,
+    ]
+
+
 def test_a_fingerprint_is_the_same_in_every_process():
     values = "{'a', 'b', 'c', 1}, {'k': frozenset('xyz')}, object(), print, 2**70, '\\ud800'"
     script = (
