@@ -110,7 +110,7 @@ class Step(Startable[P, R]):
                 if step.is_async or (step.wraps_async and inspect.isawaitable(result)):
                     result = source.around(result)
         elif run.concurrent is None:  # The caller is a sync body.
-            if run.next_id <= run.furthest_recorded and self._is_plain and self.options is _NO_OPTIONS:
+            if run.furthest_recorded and self._is_plain and self.options is _NO_OPTIONS:
                 result = replay_step(run, step.name, args, kwargs)
                 if result is not NOT_REPLAYED:
                     return result  # type: ignore[no-any-return]

@@ -19,6 +19,7 @@ from ..features import compensation, deadlocks
 from ..features.blocking import requeue_blocked
 from ..features.maps import pacing
 from ..features.queues import usage
+from ..features.queues.bookmarks import BookmarkKeeper
 from ..features.queues.claiming import Claimer
 from ..features.queues.waiting_work import Backlog
 from ..inspection.workers import serves_queue
@@ -174,7 +175,8 @@ class QueuePoller(Service):
         backlogs = [b for b in snapshot.backlogs if serves_queue(self._served, b.queue)]
         known, self._queues = self._queues, {}
         for backlog in backlogs:
-            queue = known.get(backlog.queue) or _Queue(backlog, Claimer(self._pool.claimant))
+            if (queue := known.get(backlog.queue)) is None:
+                queue = _Queue(backlog, Claimer(self._pool.claimant, BookmarkKeeper()))
             queue.backlog = backlog
             self._queues[backlog.queue] = queue
         # A queue that has just got work goes before those that have been having turns.

@@ -129,8 +129,10 @@ def test_a_bookmark_skips_what_an_old_snapshot_keeps(transactional_db, monkeypat
     monkeypatch.setattr(bookmarks, "_SLOW_SECONDS", -1)
     monkeypatch.setattr(bookmarks, "_MIN_SECONDS", 0)
     monkeypatch.setattr(bookmarks, "_ADVANCE_SECONDS", 0)
+    sql("TRUNCATE dbos_workflow_status CASCADE")
     own, old = WorkerConnection("test"), connection.copy()
-    claimer, names = Claimer(Claimant("w", "code")), ["known", "urgent", "woken"]
+    claimer = Claimer(Claimant("w", "code"), bookmarks.BookmarkKeeper())
+    names = ["known", "urgent", "woken"]
 
     def take(db, names, limits):
         (backlog,) = snapshots.snapshot(db).backlogs

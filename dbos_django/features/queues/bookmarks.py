@@ -25,7 +25,7 @@ _ADVANCE_SECONDS = 0.1
 
 _FROM_BOOKMARK = f"""
     {PARTITION} = '' AND {FRESH} = (SELECT true)
-    AND (priority, position) >= (%(priority)s::int, %(position)s::bigint)
+    AND (priority, position) >= ((%(priority)s)::int, %(position)s::bigint)
 """
 _FIND_FIRST = Statement(
     "find_first_fresh",
@@ -43,7 +43,7 @@ class Bookmark(NamedTuple):
     position: int
 
 
-_FRONT = Bookmark(-(2**31), -(2**63))
+_FRONT = Bookmark(-(2**31), -(2**62))
 
 
 class BookmarkKeeper:

@@ -38,14 +38,15 @@ class ClaimResult(NamedTuple):
 class Claimer:
     """A claimer takes work from one queue for one worker, and tracks whose turn is next."""
 
-    def __init__(self, worker: Claimant) -> None:
+    def __init__(self, worker: Claimant, bookmarks: BookmarkKeeper | None = None) -> None:
         self.worker = worker
+        #: The test helpers have none, so that their order never depends on timing.
+        self._bookmarks = bookmarks
         #: The key at which the next page begins. There is one for when the rate limit allows starts
         #: and one for when it does not, so that a search for resuming workflows alone does not cost
         #: the partitions that it passes their turn to start one.
         self._cursors = {True: "", False: ""}
         self._page_size = 0
-        self._bookmarks = BookmarkKeeper()
         #: How often the search has reached the last partition since it last found work.
         self._idle_rounds = 0
         #: The earliest start that a partition's rate limit allows, on the pages of that search.
@@ -98,9 +99,9 @@ class Claimer:
     def _take(self, db: Database, search: Search, room: int, starts: int) -> ClaimResult:
         """Claims up to ``room`` workflows, of which at most ``starts`` are fresh."""
         if not search.backlog.has_partitions and starts == room:
-            bookmark = self._bookmarks.get(db, search.backlog.queue)
+            bookmark = self._bookmarks.get(db, search.backlog.queue) if self._bookmarks else None
             taken = claims.claim(db, search, [{"key": "", "take": room, "starts": room}], bookmark)
-            if len(taken) < room:
+            if self._bookmarks and len(taken) < room:
                 self._bookmarks.forget()
             return ClaimResult(taken, more=len(taken) == room or bookmark is not None)
 

@@ -123,8 +123,8 @@ def _pick_around_bookmark(by_name: bool) -> str:
     is_fresh = f"{FRESH} = (SELECT true)"
     stretches = (
         f"{FRESH} = (SELECT false)",
-        f"{is_fresh} AND priority < %(priority)s::int",
-        f"{is_fresh} AND (priority, position) >= (%(priority)s::int, %(position)s::bigint)",
+        f"{is_fresh} AND priority < (%(priority)s)::int",
+        f"{is_fresh} AND (priority, position) >= ((%(priority)s)::int, %(position)s::bigint)",
     )
     picks = (f"SELECT * FROM ({_pick(by_name, s, 'priority, position')}) s" for s in stretches)
     return f"{' UNION ALL '.join(picks)} LIMIT quota.take"
