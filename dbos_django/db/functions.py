@@ -83,8 +83,10 @@ class Function:
         return statement
 
     def _select(self, given: tuple[str, ...]) -> str:
+        # Django puts a number into the text, where a cast would bind more tightly than its sign.
         arguments = (
-            f"%({name})s::{type}" if name in given else "NULL" for name, type in self.types.items()
+            f"(%({name})s)::{type}" if name in given else "NULL"
+            for name, type in self.types.items()
         )
         call = f"{self.sql_name}({', '.join(arguments)})"
         return f"SELECT * FROM {call}" if self._returns_rows else f"SELECT {call}"

@@ -88,3 +88,10 @@ def start_for_ever():
 def test_a_body_is_refused_an_endless_generator(db):
     with pytest.raises(dbos.LimitExceeded):
         testing.run(start_for_ever)
+
+
+def test_the_whole_range_of_priorities_can_be_used(db):
+    for priority in (-(2**31), 2**31 - 1):
+        placed = echo.using(priority=priority)
+        for handle in (placed.start(0), *placed.start_many(numbers(2))):
+            assert WorkflowStatus.objects.get(pk=handle.id).priority == priority
