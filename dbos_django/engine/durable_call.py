@@ -6,7 +6,6 @@ sync version, which runs the coroutine without an event loop. That works because
 everything that the coroutine awaits blocks the thread instead of yielding.
 """
 
-import copy
 import inspect
 import sys
 import threading
@@ -121,7 +120,8 @@ class DurableCall:
 
     def part(self, offset: int) -> "DurableCall":
         """Returns a copy of this call that covers only one of its step ids."""
-        part = copy.copy(self)
+        part = object.__new__(DurableCall)  # copy.copy() takes five times as long.
+        part.__dict__.update(self.__dict__)
         part.id, part.count = self.id + offset, 1
         return part
 
