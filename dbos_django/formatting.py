@@ -39,6 +39,10 @@ def local_time(epoch_ms: int) -> datetime:
     return timezone.localtime(from_epoch_ms(epoch_ms))
 
 
+def optional_local_time(epoch_ms: int | None) -> datetime | None:
+    return None if epoch_ms is None else local_time(epoch_ms)
+
+
 def stamp(when: datetime) -> str:
     return f"{when:%Y-%m-%d %H:%M:%S %Z}"
 

@@ -27,6 +27,8 @@ class Status(StrEnum):
 #: A workflow is live until it has ended.
 LIVE = (Status.ENQUEUED, Status.DELAYED, Status.PENDING, Status.SUSPENDED)
 ENDED = tuple(status for status in Status if status.ended)
+#: A workflow has failed if it raised an exception, or was stopped after repeated crashes.
+FAILED = (Status.ERROR, Status.MAX_RECOVERY_ATTEMPTS_EXCEEDED)
 
 
 class Reason(StrEnum):

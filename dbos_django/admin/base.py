@@ -1,6 +1,6 @@
 """Defines the read-only list and object pages that all four model admins share."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from functools import partial, update_wrapper
 from typing import TYPE_CHECKING, Any, ClassVar, NamedTuple
 
@@ -161,7 +161,7 @@ class ConsoleAdmin(ModelAdmin):
             "original": obj,
             "badge": self.summary(obj).badge,
             "buttons": self.buttons(request, obj),
-            "log": self._log(obj),
+            "log": self._latest_log_entries(obj),
             "history_url": self.url("history", obj.pk),
             **self.details(request, obj),
         }
@@ -172,7 +172,28 @@ class ConsoleAdmin(ModelAdmin):
     ) -> HttpResponse:
         return super().history_view(request, links.as_django_quotes(object_id), extra_context)
 
-    def _log(self, obj: Any) -> list[LogEntry]:
+    def write_log(
+        self, request: HttpRequest, flag: int, texts: Mapping[str, str], reason: str
+    ) -> None:
+        """Adds an entry to the admin's log for each text. The keys are objects' primary keys."""
+        content_type = self.content_type()
+        entries = [
+            LogEntry(
+                user_id=request.user.pk,
+                content_type_id=content_type.pk,
+                object_id=id,
+                object_repr=id[:200],
+                action_flag=flag,
+                change_message=f"{text} Reason: {reason}" if reason else text,
+            )
+            for id, text in texts.items()
+        ]
+        if len(entries) == 1:  # As in Django's own admin, a single entry sends post_save.
+            entries[0].save()
+        else:
+            LogEntry.objects.bulk_create(entries, batch_size=2000)
+
+    def _latest_log_entries(self, obj: Any) -> list[LogEntry]:
         newest = LogEntry.objects.aggregate(pk=Max("pk", default=0))["pk"]
         entries = LogEntry.objects.filter(
             content_type=self.content_type(), object_id=obj.pk, pk__gt=newest - _RECENT_LOG_ENTRIES

@@ -6,21 +6,22 @@ from datetime import timedelta
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 from django.db.models import Count, QuerySet
+from django.http import HttpRequest
 from django.utils import dateformat
 from django.utils.translation import gettext_lazy as _
 
 from ..arguments import epoch_ms
 from ..formatting import DAY, HOUR, MINUTE, local_time
 from ..inspection.function_stats import bar_number
-from ..status import Status
+from ..status import FAILED, Status
 
 if TYPE_CHECKING:
     from django.utils.functional import _StrOrPromise
 
-FAILED = (Status.ERROR, Status.MAX_RECOVERY_ATTEMPTS_EXCEEDED)
 #: Bars are counted from the newest back. Counting stops once the total has passed this many.
 COUNT_LIMIT = 1_000_000
-_HEIGHT = 1000
+#: The height of the SVG drawing.
+HEIGHT = 1000
 
 
 class Period(NamedTuple):
@@ -58,6 +59,13 @@ PERIODS = {
     "7d": Period(_("Last 7 days"), 7 * DAY, 6 * HOUR, "D H:i"),
     "30d": Period(_("Last 30 days"), 30 * DAY, DAY, "d M"),
 }
+
+
+def chosen_period(request: HttpRequest) -> dict[str, Any]:
+    """Returns the context for a page's choice of periods, with the one that its address names."""
+    if (key := request.GET.get("period", "")) not in PERIODS:
+        key = "24h"
+    return {"periods": PERIODS, "period_key": key, "period": PERIODS[key]}
 
 
 @dataclass
@@ -113,7 +121,7 @@ class Chart:
     def _lay_out_bars(self) -> None:
         self.peak = max(column.total for column in self.columns)
         for column in self.columns:
-            top, parts = _HEIGHT, []
+            top, parts = HEIGHT, []
             # Failures go at the bottom, where they are easy to compare. Each part has a minimum
             # height, so that a single failure is visible.
             for tone, n in [
@@ -122,6 +130,6 @@ class Chart:
                 ("good", column.succeeded),
             ]:
                 if n:
-                    height = min(max(n * _HEIGHT // self.peak, 12), top)
+                    height = min(max(n * HEIGHT // self.peak, 12), top)
                     parts.append((tone, top := top - height, height))
             column.parts = tuple(parts)

@@ -13,14 +13,14 @@ from typing import Any
 from django import forms
 from django.contrib import messages
 from django.contrib.admin import helpers
-from django.contrib.admin.models import DELETION, LogEntry
+from django.contrib.admin.models import DELETION
 from django.http import HttpRequest, HttpResponse
 from django.utils.translation import gettext as _
 from django.utils.translation import ngettext
 
 from ..errors import WorkflowError, WrongState
 from . import once, plans
-from .actions import SAMPLE_SIZE, Action, ActionResult, Data, ReasonForm
+from .actions import SAMPLE_SIZE, Action, Data, ReasonForm
 from .display import with_count
 from .plans import Plan, Shown
 from .selection import SelectionAdmin
@@ -119,7 +119,7 @@ class Confirmation:
         if not self.action.targets:
             raise once.LookAgain(_("Nothing was changed."))
         result = self.action.apply(plan, data)
-        self._log(result, data["reason"])
+        self.admin.write_log(self.request, self.action.log_flag, result.log_entries, data["reason"])
         is_gone = self.action.log_flag == DELETION and not self.is_from_list
         back = self.admin.url("changelist") if is_gone else self.back
         return once.Answer(result.message, result.url or back)
@@ -147,21 +147,6 @@ class Confirmation:
                 )
             if (wanted := set(plan.relatives)) <= locked:
                 return plan
-
-    def _log(self, result: ActionResult, reason: str) -> None:
-        content_type = self.admin.content_type()
-        entries = [
-            LogEntry(
-                user_id=self.request.user.pk,
-                content_type_id=content_type.pk,
-                object_id=id,
-                object_repr=id[:200],
-                action_flag=self.action.log_flag,
-                change_message=f"{text} Reason: {reason}" if reason else text,
-            )
-            for id, text in result.log_entries.items()
-        ]
-        LogEntry.objects.bulk_create(entries, batch_size=2000)
 
     def _page(self, form: ReasonForm, problem: str = "", *, is_first: bool = False) -> HttpResponse:
         form.is_valid()

@@ -78,8 +78,7 @@ class NameFilter(ColumnFilter):
 
     def known(self) -> Iterable[str | None]:
         # Every step could be started as a job. Those that are, show among the newest workflows.
-        jobs = {name for name, found in definitions.workflows.items() if found.step}
-        return known_names() - jobs
+        return known_names() - definitions.job_names()
 
 
 class QueueFilter(ColumnFilter):

@@ -8,27 +8,26 @@ from django.http import Http404, HttpRequest
 from django.utils.translation import gettext as _
 
 from ..engine import definitions
+from ..engine.definitions import job_names
 from ..formatting import DAY, HOUR, MINUTE, SECOND
 from ..inspection import clock, function_stats, labels, positions
 from ..inspection.function_stats import FunctionStats, Percentiles, Window
 from ..serialization.text import is_clean
-from ..status import BUILT_IN_WORKFLOW, LIVE, Status
+from ..status import FAILED, LIVE, Status
 from . import display, links, position_filter, start_page
 from .base import ConsoleAdmin
-from .chart import FAILED, PERIODS, Chart, Period
+from .chart import HEIGHT, Chart, Period, chosen_period
 from .workflow_list import SEARCH_ALL
 
 _ROWS_SHOWN, _POSITIONS_SHOWN, _FUNCTIONS_SHOWN = 10, 30, 500
-_HEIGHT = 1000
 
 
 def _period(request: HttpRequest, now: int) -> dict[str, Any]:
     """Returns the chosen period, and the part of it that is read."""
-    key = request.GET.get("period", "")
-    period = PERIODS[key := key if key in PERIODS else "24h"]
-    since = now - period.length_ms
+    chosen = chosen_period(request)
+    since = now - chosen["period"].length_ms
     window = Window(since, True) if SEARCH_ALL in request.GET else function_stats.window(since)
-    return {"periods": PERIODS, "period_key": key, "period": period, "window": window}
+    return chosen | {"window": window}
 
 
 class Function(NamedTuple):
@@ -46,8 +45,7 @@ def list_context(admin: ConsoleAdmin, request: HttpRequest) -> dict[str, Any]:
     live = function_stats.counts_by_name(rows.filter(labels.FILTERS["live"]))
     ended = function_stats.counts_by_name(rows.filter(completed_at__gte=chosen["window"].since))
     # Every step could be started as a job, so one is listed only while it is used in that way.
-    defined = {found.name for found in definitions.workflows.values() if found.step is None}
-    defined = {name for name in defined if not name.startswith(BUILT_IN_WORKFLOW)}
+    defined = set(filter(start_page.own_function, definitions.workflows.keys() - job_names()))
     names = sorted(defined | live.keys() | ended.keys())
     functions = [
         Function(
@@ -91,7 +89,7 @@ class FunctionChart(Chart):
             column.cancelled = counts[index, Status.CANCELLED]
 
     def _top(self, ms: int) -> int:
-        return _HEIGHT - max(ms * _HEIGHT // max(self.longest, 1), 12)
+        return HEIGHT - max(ms * HEIGHT // max(self.longest, 1), 12)
 
 
 def context(admin: ConsoleAdmin, request: HttpRequest) -> dict[str, Any]:
@@ -165,13 +163,7 @@ def _failures(
             "total": total,
             "error": error,
             "step": step,
-            "url": links.workflows(
-                admin.admin_site,
-                status=Status.ERROR,
-                error_type=error,
-                **filters,
-                **({"failed_step": step} if step else {"failed_step__isnull": True}),
-            ),
+            "url": links.failures(admin.admin_site, step, error, **filters),
         }
         for (step, error), total in stats.failures.most_common(_ROWS_SHOWN)
     ]

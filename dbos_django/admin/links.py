@@ -7,6 +7,7 @@ from django.urls import reverse
 from django.utils.http import urlencode
 
 from ..models import WorkflowStatus
+from ..status import Status
 
 # Django does not quote dots, and a browser would treat these two ids as relative paths.
 _DOTS = {".": "_2E", "..": "_2E_2E"}
@@ -36,6 +37,12 @@ def url(site: AdminSite, model: type[Model], view: str, id: object = None, **que
 def workflows(site: AdminSite, **filters: object) -> str:
     """Returns the URL of the workflow list with these filters."""
     return url(site, WorkflowStatus, "changelist", **filters)
+
+
+def failures(site: AdminSite, step: str | None, error: str | None, **filters: object) -> str:
+    """Returns the URL of the workflows that failed with this error, in this step or in none."""
+    place = {"failed_step": step} if step else {"failed_step__isnull": True}
+    return workflows(site, status=Status.ERROR, error_type=error, **filters, **place)
 
 
 def may_see(site: AdminSite, request: HttpRequest, model: type[Model]) -> bool:

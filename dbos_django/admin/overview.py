@@ -15,7 +15,7 @@ from ..wording import translated
 from . import alerts, display, links
 from .alerts import Excerpt
 from .base import ConsoleAdmin
-from .chart import PERIODS, Chart
+from .chart import Chart, chosen_period
 from .workflow_list import LIST_COLUMNS
 
 #: A crash-looping workflow is still being tried. A crashed one has been stopped, with this status.
@@ -56,9 +56,8 @@ class FailureGroup(NamedTuple):
 
 def context(admin: ConsoleAdmin, request: HttpRequest) -> dict[str, Any]:
     site, now, rows = admin.admin_site, clock.now(), admin.get_queryset(request)
-    key = request.GET.get("period", "")
-    period = PERIODS[key := key if key in PERIODS else "24h"]
-    chart = Chart(rows, period, now)
+    chosen = chosen_period(request)
+    chart = Chart(rows, chosen["period"], now)
     with translated():
         queues = sorted(queue_stats.read(now).values(), key=lambda q: (-q.depth, -q.running))
     failed = rows.filter(status=Status.ERROR, completed_at__gte=chart.since)
@@ -80,9 +79,7 @@ def context(admin: ConsoleAdmin, request: HttpRequest) -> dict[str, Any]:
     return {
         "title": _("Overview"),
         "is_live": True,
-        "periods": PERIODS,
-        "period_key": key,
-        "period": period,
+        **chosen,
         "tiles": [
             tile(_("Failed"), "bad", failed, **failed_filter),
             tile(_("Blocked"), "warn", rows.filter(BLOCKED), status="blocked"),
@@ -113,14 +110,7 @@ def _group(admin: ConsoleAdmin, failures: list[Any], since: int) -> Excerpt:
     largest = Excerpt.of(sorted(groups.items(), key=lambda group: -len(group[1])), _ROWS)
     found = []
     for (name, step, error), members in largest.shown:
-        url = links.workflows(
-            admin.admin_site,
-            status=Status.ERROR,
-            name=name,
-            error_type=error,
-            completed_at__gte=since,
-            **({"failed_step": step} if step else {"failed_step__isnull": True}),
-        )
+        url = links.failures(admin.admin_site, step, error, name=name, completed_at__gte=since)
         forked = sum(member.was_forked_from for member in members)
         newest = members[0]
         found.append(

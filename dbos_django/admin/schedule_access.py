@@ -12,10 +12,8 @@ from django.contrib.admin import AdminSite
 from django.http import HttpRequest
 
 from .. import signatures
-from ..engine import definitions
 from ..engine.definitions import WorkflowDefinition
 from ..models import WorkflowStatus
-from ..status import BUILT_IN_WORKFLOW
 from . import start_page
 from .arguments_form import type_of
 
@@ -43,8 +41,7 @@ def tick_parameter(definition: WorkflowDefinition, bound: int = 0) -> Parameter 
 
 def may_schedule(site: AdminSite, request: HttpRequest, name: str) -> bool:
     """Returns whether this function is made to take a tick, and the user may start it."""
-    found = definitions.workflows.get(name)
-    if found is None or found.name != name or name.startswith(BUILT_IN_WORKFLOW):
+    if (found := start_page.own_function(name)) is None:
         return False
     if (first := tick_parameter(found)) is None or not may_start(site, request, name):
         return False

@@ -12,7 +12,7 @@ from django.utils.translation import gettext as _
 from django.utils.translation import gettext_lazy
 
 from ..arguments import epoch_ms
-from ..features.schedules import declaring, timings
+from ..features.schedules import declaring, ticks, timings
 from ..inspection import clock
 from ..models import Schedule
 from . import (
@@ -129,15 +129,14 @@ class ScheduleAdmin(ActionAdmin):
         """Finds the runs by id, since ids sort by tick and ``schedule_name`` has no index."""
         if (rows := visible_workflows(self.admin_site, request)) is None:
             return {}
-        prefix = f"sched-{name}-"
+        prefix = ticks.id_prefix(name)
         runs = rows.filter(schedule_name=name)
         fired = runs.filter(pk__range=(f"{prefix}0", f"{prefix}:")).order_by("-pk")[:_RUNS_SHOWN]
-        triggered = newest_first(runs.filter(pk__startswith=f"{prefix}trigger-"))[:_RUNS_SHOWN]
+        triggered = runs.filter(pk__startswith=ticks.id_prefix(name, triggered=True))
+        both = [*fired, *newest_first(triggered)[:_RUNS_SHOWN]]
         return {
             "workflows_title": _("Latest runs"),
-            "workflows": sorted([*fired, *triggered], key=lambda row: -row.created_at)[
-                :_RUNS_SHOWN
-            ],
+            "workflows": sorted(both, key=lambda row: -row.created_at)[:_RUNS_SHOWN],
             "workflows_url": links.workflows(self.admin_site, q=prefix, schedule_name=name),
         }
 

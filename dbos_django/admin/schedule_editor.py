@@ -9,7 +9,7 @@ from functools import partial
 from itertools import islice
 from typing import Any
 
-from django.contrib.admin.models import ADDITION, CHANGE, LogEntry
+from django.contrib.admin.models import ADDITION, CHANGE
 from django.core.exceptions import PermissionDenied
 from django.http import Http404, HttpRequest, HttpResponse, HttpResponseRedirect
 from django.utils.translation import gettext as _
@@ -182,14 +182,7 @@ class Editor:
 
     def _log(self, name: str, flag: int, text: str) -> None:
         reason = self.reason.cleaned_data["reason"]
-        LogEntry.objects.create(
-            user_id=str(self.request.user.pk),
-            content_type=self.admin.content_type(),
-            object_id=name,
-            object_repr=name,
-            action_flag=flag,
-            change_message=f"{text} Reason: {reason}" if reason else text,
-        )
+        self.admin.write_log(self.request, flag, {name: text}, reason)
 
     def _preview(self) -> dict[str, Any]:
         """Returns the next runs of the timing that saving would leave, or why there are none."""

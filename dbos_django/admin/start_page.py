@@ -6,7 +6,7 @@ from typing import Any
 
 from django import forms
 from django.contrib.admin import AdminSite
-from django.contrib.admin.models import ADDITION, LogEntry
+from django.contrib.admin.models import ADDITION
 from django.core.exceptions import PermissionDenied
 from django.db.models import Model, QuerySet
 from django.http import Http404, HttpRequest, HttpResponse
@@ -20,6 +20,7 @@ from ..features.queues import run_time
 from ..features.workflows import named
 from ..status import BUILT_IN_WORKFLOW
 from . import once
+from .actions import ReasonForm
 from .arguments_form import ArgumentsForm, Call
 from .base import ConsoleAdmin
 from .filters import DateTimeLocalInput
@@ -40,17 +41,19 @@ class OptionsForm(forms.Form):
     delay = forms.DateTimeField(
         required=False, label=gettext_lazy("Not before"), widget=DateTimeLocalInput
     )
-    reason = forms.CharField(
-        required=False,
-        max_length=1000,
-        label=gettext_lazy("Reason"),
-        help_text=gettext_lazy("Optional. It is kept in the history."),
-    )
+    reason = ReasonForm.base_fields["reason"]
 
     def __init__(self, data: Any) -> None:
         super().__init__(data)
         queue: Any = self.fields["queue"]
         queue.choices = [("", _("Its usual queue")), *((q.name, q.name) for q in run_time.list())]
+
+
+def own_function(name: str) -> WorkflowDefinition | None:
+    """Returns the project's function of this name. An alias and a built-in workflow give None."""
+    found = definitions.workflows.get(name)
+    is_own = found is not None and found.name == name and not name.startswith(BUILT_IN_WORKFLOW)
+    return found if is_own else None
 
 
 def is_permitted(admin: Any, request: HttpRequest, name: str | None) -> bool:
@@ -63,8 +66,7 @@ def may_start(admin: ConsoleAdmin, request: HttpRequest, name: str | None = None
         return False
     if name is None:
         return True
-    found = definitions.workflows.get(name)
-    if found is None or found.name != name or name.startswith(BUILT_IN_WORKFLOW):
+    if (found := own_function(name)) is None:
         return False
     # Any step can be started as a job, but most make sense only inside their workflows.
     return found.step is None or admin.get_queryset(request).filter(name=name).exists()
@@ -133,14 +135,6 @@ def _start(
     given = {key: value for key, value in options.items() if value and key != "reason"}
     handle = named(name).using(id_reuse="reject", **given).start(*call.args, **call.kwargs)
     # The arguments stay out of the log, which users without ``view_payloads`` can read.
-    text = f"Started. Reason: {options['reason']}" if options["reason"] else "Started."
-    LogEntry.objects.create(
-        user_id=str(request.user.pk),
-        content_type=admin.content_type(),
-        object_id=handle.id,
-        object_repr=handle.id[:200],
-        action_flag=ADDITION,
-        change_message=text,
-    )
+    admin.write_log(request, ADDITION, {handle.id: "Started."}, options["reason"])
     message = _("Started the workflow “%(id)s”.") % {"id": handle.id}
     return once.Answer(message, admin.url("change", handle.id))

@@ -1,5 +1,6 @@
 """Defines the admin for workflows, which ties together their list, pages and actions."""
 
+from collections.abc import Callable
 from typing import Any
 
 from django.contrib import admin, messages
@@ -101,27 +102,26 @@ class WorkflowAdmin(ActionAdmin):
         ]
 
     def overview_view(self, request: HttpRequest) -> HttpResponse:
-        if not self.has_view_permission(request):
-            raise PermissionDenied
-        return self.page(request, "overview.html", overview.context(self, request))
+        return self._page_for_viewers(request, "overview.html", overview.context)
 
     def functions_view(self, request: HttpRequest) -> HttpResponse:
-        if not self.has_view_permission(request):
-            raise PermissionDenied
-        return self.page(request, "functions.html", function_page.list_context(self, request))
+        return self._page_for_viewers(request, "functions.html", function_page.list_context)
 
     def function_view(self, request: HttpRequest) -> HttpResponse:
-        if not self.has_view_permission(request):
-            raise PermissionDenied
-        return self.page(request, "function.html", function_page.context(self, request))
+        return self._page_for_viewers(request, "function.html", function_page.context)
 
     def start_view(self, request: HttpRequest) -> HttpResponse:
         return start_page.respond(self, request)
 
     def deleted_view(self, request: HttpRequest) -> HttpResponse:
+        return self._page_for_viewers(request, "deleted.html", deletions.context)
+
+    def _page_for_viewers(
+        self, request: HttpRequest, template: str, context: Callable[..., dict[str, Any]]
+    ) -> HttpResponse:
         if not self.has_view_permission(request):
             raise PermissionDenied
-        return self.page(request, "deleted.html", deletions.context(self, request))
+        return self.page(request, template, context(self, request))
 
     def find(self, request: HttpRequest, object_id: str) -> Any:
         row = super().find(request, object_id)

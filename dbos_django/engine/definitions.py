@@ -141,6 +141,11 @@ def add_job(job: WorkflowDefinition) -> None:
             workflows[name] = job
 
 
+def job_names() -> set[str]:
+    """Returns the names in ``workflows`` that stand for a step."""
+    return {name for name, definition in workflows.items() if definition.step}
+
+
 def add_step(definition: StepDefinition) -> None:
     steps.setdefault(definition.name, {})[definition.origin] = definition
 

@@ -99,7 +99,10 @@ class PrunePass:
         """
         db = self._db
         with db.transaction(), force_indexes(db):
-            db.run(_ALLOW_IDLE, ms=str(max(config().lease_ms, 10_000)))
+            # A big tree can keep this process busy between two statements for longer than a
+            # worker's transactions are normally allowed to be idle.
+            idle_ms = max(config().lease_ms, 10_000)
+            db.set_local({"idle_in_transaction_session_timeout": str(idle_ms)})
             # Lock the roots first, or two pruners could each lock half of a tree and both give up.
             held = {t.id: t for t in targets.lock(db, [t.root for t in trees], targets.IF_FREE)}
             roots = list(held)
@@ -190,11 +193,4 @@ _TREES = Statement(
     SELECT root, json_agg(id), coalesce(max(ended_at), 0), bool_or(live OR {_RESULT_NEEDED})
     FROM tree GROUP BY root
     """,
-)
-
-# A big tree can keep this process busy between two statements for longer than a worker's
-# transactions are normally allowed to be idle.
-_ALLOW_IDLE = Statement(
-    "prune_allow_idle",
-    "SELECT set_config('idle_in_transaction_session_timeout', %(ms)s::text, true)",
 )

@@ -306,10 +306,8 @@ def _define(
         timeout=arguments.span_or_moment(timeout, "timeout"),
         max_recoveries=arguments.integer(max_recoveries, "max_recoveries"),
         pause_on=_exception_types(pause_on),
-        exclusive=exclusive,
+        exclusive=arguments.flag(exclusive, "exclusive"),
     )
-    if not isinstance(exclusive, bool):
-        raise InvalidArgument(f"exclusive must be True or False, not {arguments.shown(exclusive)}.")
     if exclusive:
         locks.declare(definition)
     definitions.add_workflow(definition)

@@ -20,11 +20,10 @@ from ..admin import links, subject_links
 from ..admin.base import ModelAdmin
 from ..conf import config
 from ..errors import InvalidArgument, WrongState
+from ..formatting import optional_local_time
 from ..models import WorkflowStatus
 from . import pages, people
 from .models import Assignment, for_user
-
-REASSIGN = "dbos_inbox.reassign_assignment"
 
 
 class ReassignForm(forms.Form):
@@ -77,7 +76,7 @@ class AssignmentAdmin(ModelAdmin):
         return False
 
     def has_reassign_permission(self, request: HttpRequest) -> bool:
-        return request.user.has_perm(REASSIGN)
+        return request.user.has_perm(pages.REASSIGN_PERMISSION)
 
     def get_queryset(self, request: HttpRequest) -> Any:
         """The admin's autocomplete uses this for a project's own relations to assignments."""
@@ -136,9 +135,10 @@ class AssignmentAdmin(ModelAdmin):
             raise Http404
         back = pages.back_url(request, self.url("all"))
         current: Any = people.load(assignment.assignees)
+        users = [user for key, user in current.items() if key.startswith("user:")]
         initial = {
-            "users": ", ".join(v.get_username() for k, v in current.items() if k[0] == "u"),
-            "groups": [v for k, v in current.items() if k[0] == "g"],
+            "users": ", ".join(user.get_username() for user in users),
+            "groups": [group for key, group in current.items() if key.startswith("group:")],
         }
         form = ReassignForm(request.POST if request.method == "POST" else None, initial=initial)
         if form.is_valid():
@@ -163,7 +163,7 @@ def _history(assignment: Assignment) -> list[dict[str, Any]]:
     names = people.names(key for each in entries for key in [*each["from"], each["by"]] if key)
     return [
         {
-            "at": pages.moment(each["at"]),
+            "at": optional_local_time(each["at"]),
             "by": names.get(each["by"]),
             "before": ", ".join(names[key] for key in each["from"]),
         }

@@ -19,7 +19,7 @@ def check(form: object, kwargs: dict[str, Any]) -> None:
             f"assign() takes a form's class, not {arguments.shown(form)}. To give the form "
             "arguments, pass initial= or form_kwargs=."
         )
-    if classes.find(classes.name_of(form)) is not form:
+    if not classes.is_findable(form):
         raise UsageError(
             f"The form {form.__qualname__} is not at the top of its module, so a web process could "
             "not find it. Define it there, and pass what varies in form_kwargs=."
@@ -47,9 +47,7 @@ def path_of(form: type[forms.BaseForm]) -> str:
 def find(path: str) -> type[forms.BaseForm]:
     """Does the reverse of ``path_of``, or raises ``CodeChanged``."""
     name, _, signature = path.partition(" ")
-    if (form := classes.find(name)) is None:
-        imports.import_if_signed(name.partition(":")[0], signature)
-        form = classes.find(name)
+    form = classes.load(name, signature)
     if form is None or not issubclass(form, forms.BaseForm):
         raise CodeChanged(f"The form {name} is not in this version of the code.")
     return form

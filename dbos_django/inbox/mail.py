@@ -13,7 +13,8 @@ from django.utils import timezone, translation
 
 from ..features.steps import step
 from ..features.workflows import workflow
-from . import links, pages, people, titles
+from ..formatting import optional_local_time
+from . import links, people, titles
 from .models import Assignment
 from .rows import MAIL_WORKFLOW
 
@@ -57,7 +58,7 @@ def _render(assignment: Assignment, user: object, *, is_reminder: bool) -> tuple
         "assignment": assignment,
         "user": user,
         "is_reminder": is_reminder,
-        "due": pages.moment(assignment.due_at),
+        "due": optional_local_time(assignment.due_at),
         "url": links.url_for(assignment, user),
     }
     subject = titles.one_line(render_to_string("dbos_inbox/mail/subject.txt", context))

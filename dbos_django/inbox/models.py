@@ -17,8 +17,7 @@ from django.utils.translation import gettext_lazy
 
 from .. import serialization
 from ..arguments import subject_keys
-from ..conf import config
-from ..models.base import NOW, EngineManager, id_field, workflow_relation
+from ..models.base import NOW, EngineManager, belongs_to_this_app, id_field, workflow_relation
 from . import answering, forms, people, rows
 from .people import To
 from .rows import State
@@ -43,10 +42,8 @@ class AssignmentQuerySet(models.QuerySet["Assignment"]):
     """A queryset of assignments."""
 
     def _of_this_site(self) -> Self:
-        found = self.filter(tenant=people.current_tenant())
-        if (name := config().app_name) is None:
-            return found
-        return found.filter(Q(workflow__application_name=name) | Q(workflow__application_name=None))
+        is_ours = belongs_to_this_app("workflow__application_name")
+        return self.filter(is_ours, tenant=people.current_tenant())
 
     def visible(self) -> Self:
         """Returns those of this tenant and this ``APP_NAME``. Each knows whether it is open."""

@@ -10,18 +10,18 @@ from django.contrib import messages
 from django.core.exceptions import ObjectDoesNotExist, PermissionDenied
 from django.core.paginator import Paginator
 from django.http import HttpRequest, HttpResponse, HttpResponseRedirect
-from django.utils import timezone
 from django.utils.http import url_has_allowed_host_and_scheme
 from django.utils.translation import gettext as _
 
-from ..arguments import from_epoch_ms
 from ..errors import SerializationError, WorkflowRedacted
+from ..formatting import optional_local_time
 from . import people
 from .models import Assignment, AssignmentQuerySet
 
 logger = logging.getLogger("dbos_django")
 
 PAGE_SIZE = 50
+REASSIGN_PERMISSION = "dbos_inbox.reassign_assignment"
 
 
 class Item(NamedTuple):
@@ -30,17 +30,13 @@ class Item(NamedTuple):
     assignment: Assignment
     url: str
     assignees: list[str]
+    #: The times are local, since templates do not convert them if ``USE_TZ`` is off.
     created: datetime | None
     due: datetime | None
     #: How it was closed. It is empty while the assignment is open.
     outcome: str
     answered_by: str | None
     answered: datetime | None
-
-
-def moment(epoch_ms: int | None) -> datetime | None:
-    """Returns a local time, since templates do not convert one if ``USE_TZ`` is off."""
-    return None if epoch_ms is None else timezone.localtime(from_epoch_ms(epoch_ms))
 
 
 def items(assignments: Iterable[Assignment], url: Callable[[Assignment], str]) -> list[Item]:
@@ -51,11 +47,11 @@ def items(assignments: Iterable[Assignment], url: Callable[[Assignment], str]) -
             assignment=each,
             url=url(each),
             assignees=[names[key] for key in each.assignees],
-            created=moment(each.created_at),
-            due=moment(each.due_at),
+            created=optional_local_time(each.created_at),
+            due=optional_local_time(each.due_at),
             outcome=each.outcome(names),
             answered_by=names.get(each.answered_by or ""),
-            answered=moment(each.answered_at),
+            answered=optional_local_time(each.answered_at),
         )
         for each in found
     ]

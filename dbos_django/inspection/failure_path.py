@@ -9,7 +9,6 @@ from . import stuck
 
 #: The search ends this far down.
 _MAX_DEPTH = 50
-_FAILED = (Status.ERROR, Status.MAX_RECOVERY_ATTEMPTS_EXCEEDED)
 
 
 class Hop(NamedTuple):
@@ -23,19 +22,15 @@ class Hop(NamedTuple):
     child_id: str | None = None
 
 
-def has_failed(row: WorkflowStatus) -> bool:
-    return row.status in _FAILED or stuck.is_blocked(row)
-
-
 def failure_path(row: WorkflowStatus, find: Callable[[str], WorkflowStatus | None]) -> list[Hop]:
     """Returns the hops from this workflow down to the origin, or none if it has not failed.
 
     If several children failed together, it follows the first. ``find`` looks up a child.
     """
-    path = [_hop(row)] if has_failed(row) else []
+    path = [_hop(row)] if stuck.has_failed(row) else []
     while path and len(path) < _MAX_DEPTH and (id := path[-1].child_id):
         child = find(id)
-        if child is None or not (has_failed(child) or child.status == Status.CANCELLED):
+        if child is None or not (stuck.has_failed(child) or child.status == Status.CANCELLED):
             break
         path.append(_hop(child))
     return path

@@ -9,9 +9,6 @@ from ..db.transactions import Transaction
 from ..models import Worker, WorkflowStatus
 from . import queue_stats, stuck, workers
 
-_SET_TIMEOUT = Statement("health_timeout", "SELECT set_config('statement_timeout', '10s', true)")
-
-
 # VACUUM must keep the rows that an open transaction might read. A transaction that has written
 # holds it back in every database, and one that has only read holds it back in its own.
 # Of another role's session, an ordinary role sees the transaction ids but not the type, the state
@@ -64,7 +61,7 @@ def read_snapshot() -> HealthSnapshot:
     """Each query gets ten seconds, so that a probe fails rather than hangs."""
 
     def read(db: Database) -> HealthSnapshot:
-        db.run(_SET_TIMEOUT)
+        db.set_local({"statement_timeout": "10s"})
         now, workflows = clock.now(db), WorkflowStatus.objects.of_this_app()
         rows = db.run(_OPEN_TRANSACTIONS)
         transactions = (OpenTransaction(*row) for row in rows if row[0] is not None)

@@ -5,7 +5,7 @@ from typing import TYPE_CHECKING, NamedTuple
 
 from ..db.django_connection import DjangoConnection
 from ..db.statements import CALL_STATE, Database, Statement
-from ..status import LIVE, Reason, Status
+from ..status import FAILED, LIVE, Reason, Status
 
 if TYPE_CHECKING:
     from ..models import WorkflowStatus
@@ -48,8 +48,8 @@ def _items(map_id: str, *states: str) -> str:
     """
 
 
-_RETRYABLE = Status.ERROR, Status.MAX_RECOVERY_ATTEMPTS_EXCEEDED, Reason.DEADLINE, Reason.BLOCKED
-_FAILED = (*_RETRYABLE, Status.CANCELLED)
+_RETRYABLE = *FAILED, Reason.DEADLINE, Reason.BLOCKED
+_NOT_RUN = Reason.AWAITING_TURN, Reason.WITHDRAWN
 
 # A rewind and continue_as_new delete the record of the call, so only today's history counts.
 _SUMMARIES = Statement(
@@ -76,8 +76,7 @@ def summaries(id: str, db: Database | None = None) -> list[MapSummary]:
 
 def is_held(row: "WorkflowStatus") -> bool:
     """Whether a workflow is a failed item that its map is holding, and so can be cancelled."""
-    failed = row.status in (Status.ERROR, Status.MAX_RECOVERY_ATTEMPTS_EXCEEDED)
-    if not (failed or row.reason == Reason.DEADLINE) or row.call_id is None:
+    if not (row.status in FAILED or row.reason == Reason.DEADLINE) or row.call_id is None:
         return False
     return bool(DjangoConnection().run(_IS_HOLDING, id=row.call_id))
 
@@ -95,7 +94,7 @@ _FIRST_ITEMS = Statement(
         f"(SELECT {rank}, position, workflow_uuid {_items('%(id)s::text', state)} "
         "ORDER BY position LIMIT %(limit)s::int)"
         for rank, state in enumerate(
-            [*_FAILED, *LIVE, Status.SUCCESS, Reason.AWAITING_TURN, Reason.WITHDRAWN]
+            [*_RETRYABLE, Status.CANCELLED, *LIVE, Status.SUCCESS, *_NOT_RUN]
         )
     )
     + " ORDER BY 1, 2 LIMIT %(limit)s::int",

@@ -5,7 +5,7 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 from django.db.models import Max, Q, QuerySet
 
 from ..formatting import HOUR
-from ..status import UNDO_WORKFLOW, Reason, Status
+from ..status import FAILED, UNDO_WORKFLOW, Reason, Status
 
 if TYPE_CHECKING:
     from ..models import WorkflowStatus
@@ -17,7 +17,7 @@ BLOCKED = Q(status__in=_BLOCKED_STATUSES, reason=Reason.BLOCKED)
 #: Workflows that are still live, and whose worker has died more than once.
 CRASH_LOOPING = Q(status__in=[Status.ENQUEUED, Status.PENDING], recovery_attempts__gte=2)
 
-ENDED_BADLY = (Status.ERROR, Status.CANCELLED, Status.MAX_RECOVERY_ATTEMPTS_EXCEEDED)
+ENDED_BADLY = (*FAILED, Status.CANCELLED)
 #: Undo workflows that will not finish without help, so that something has not been undone.
 UNDO_FAILED = Q(name=UNDO_WORKFLOW) & (Q(status__in=ENDED_BADLY) | BLOCKED)
 
@@ -34,13 +34,17 @@ def is_blocked(row: "WorkflowStatus") -> bool:
     return means_blocked(row.status, row.reason)
 
 
+def has_failed(row: "WorkflowStatus") -> bool:
+    """Being blocked counts as a failure here."""
+    return row.status in FAILED or is_blocked(row)
+
+
 def is_retryable(row: "WorkflowStatus") -> bool:
     """Judges by the workflow's own row.
 
     A retry can still be refused if a relative was compensated.
     """
-    failed = row.status in (Status.ERROR, Status.MAX_RECOVERY_ATTEMPTS_EXCEEDED)
-    return (failed or is_blocked(row)) and row.undo_id is None and row.redacted_at is None
+    return has_failed(row) and row.undo_id is None and row.redacted_at is None
 
 
 class StuckWorkflows(NamedTuple):

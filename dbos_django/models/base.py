@@ -33,6 +33,12 @@ class EngineManager(models.Manager[M]):
         return rows.none() if is_other and connections[rows.db].vendor != "postgresql" else rows
 
 
+def belongs_to_this_app(column: str = "application_name") -> models.Q:
+    """Matches the rows of ``DBOS["APP_NAME"]`` or of no app. If that is unset, it matches all."""
+    name = config().app_name
+    return models.Q() if name is None else models.Q((column, name)) | models.Q((column, None))
+
+
 def keep_order(instance: Any, raw: bool, using: str, **kwargs: Any) -> None:
     """Advances the position sequence past a row that ``loaddata`` has loaded.
 

@@ -10,10 +10,9 @@ from django.db.models import Q
 from django.utils.translation import gettext_lazy as _
 
 from ..arguments import subject_keys
-from ..conf import config
 from ..cron import Cron, Timing
 from ..errors import InvalidArgument
-from .base import NOW, EngineManager
+from .base import NOW, EngineManager, belongs_to_this_app
 
 
 class ScheduleQuerySet(models.QuerySet["Schedule"]):
@@ -30,9 +29,7 @@ class ScheduleQuerySet(models.QuerySet["Schedule"]):
 
     def of_this_app(self) -> Self:
         """Returns the rows of ``DBOS["APP_NAME"]`` or of no app. If it is unset, returns all."""
-        if (name := config().app_name) is None:
-            return self
-        return self.filter(Q(application_name=name) | Q(application_name=None))
+        return self.filter(is_ours) if (is_ours := belongs_to_this_app()) else self
 
 
 ScheduleManager = EngineManager.from_queryset(ScheduleQuerySet)

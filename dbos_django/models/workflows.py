@@ -12,7 +12,6 @@ from django.utils.translation import gettext_lazy as _
 
 from ..arguments import Reference, subject_keys
 from ..causes import Cause
-from ..conf import config
 from ..errors import UsageError
 from ..redaction import Redaction
 from ..status import CALL_REASONS, LIVE, Status
@@ -21,6 +20,7 @@ from .base import (
     NOW,
     RANDOM_UUID,
     EngineManager,
+    belongs_to_this_app,
     id_field,
     keep_order,
     workflow_relation,
@@ -74,9 +74,7 @@ class WorkflowQuerySet(models.QuerySet["WorkflowStatus"]):
 
     def of_this_app(self) -> Self:
         """Returns the rows of ``DBOS["APP_NAME"]`` or of no app. If it is unset, returns all."""
-        if (name := config().app_name) is None:
-            return self
-        return self.filter(Q(application_name=name) | Q(application_name=None))
+        return self.filter(is_ours) if (is_ours := belongs_to_this_app()) else self
 
     def delete(self) -> tuple[int, dict[str, int]]:
         counts = self.delete_through_engine()

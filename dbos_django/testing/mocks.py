@@ -1,6 +1,5 @@
 """``mock_step``, which replaces a step's function in a test while keeping it a step."""
 
-import inspect
 from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Any
@@ -28,22 +27,14 @@ def mock_step(step: Step[..., Any], **options: Any) -> Iterator[mock.Mock]:
         yield double
 
 
-def _as_defined(step: object) -> StepDefinition:
+def _as_defined(step: Step[..., Any]) -> StepDefinition:
     """Returns the definition that the decorator made.
 
     Looking up a method on an instance makes a bound copy of its step, and patching that copy would
     have no effect.
     """
-    definition = getattr(step, "definition", None)
-    if not isinstance(definition, StepDefinition):
+    if not isinstance(getattr(step, "definition", None), StepDefinition):
         raise InvalidArgument(
             f"mock_step() takes a @step or @transaction function itself, not {step!r}."
         )
-    if inspect.ismethod(bound := definition.fn):
-        owner = bound.__self__
-        for cls in (owner if isinstance(owner, type) else type(owner)).__mro__:
-            for member in vars(cls).values():
-                found = member.__func__ if type(member) is classmethod else member
-                if type(found) is Step and found.definition.fn is bound.__func__:
-                    return found.definition
-    return definition
+    return step.unbound()[0].definition

@@ -9,14 +9,14 @@ from typing import NamedTuple
 
 from ...db.statements import CALL_STATE, Database, Statement, each
 from ...engine.wakeups import BATCH, READY
-from ...status import Reason, Status
+from ...status import FAILED, Reason, Status
 from .. import call_children
 
 #: The states of the items that take up one of the map's places.
 _IN_PROGRESS = Status.ENQUEUED, Status.PENDING, Status.SUSPENDED, Status.DELAYED, Reason.BLOCKED
 _WAITING = (Reason.AWAITING_TURN,)
 #: With ``on_error="hold"``, an item in one of these states keeps the map from ending.
-_FAILED = Status.ERROR, Status.MAX_RECOVERY_ATTEMPTS_EXCEEDED, Reason.DEADLINE
+_FAILED = *FAILED, Reason.DEADLINE
 _FAILED_OR_CANCELLED = *_FAILED, Status.CANCELLED
 
 

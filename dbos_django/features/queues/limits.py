@@ -8,7 +8,7 @@ from ...arguments import Duration
 from ...db.statements import Database
 from ...engine import definitions
 from ...engine.claim import Claim
-from ...engine.definitions import declared_queues, implied_queues
+from ...engine.definitions import implied_queues
 from ...errors import InvalidArgument, UnknownQueue
 from ...formatting import did_you_mean
 from ...inspection import queue_limits
@@ -82,7 +82,7 @@ def optional_queue_name(queue: Queue | str | None) -> str | None:
 
 def unknown_queue(db: Database, name: str) -> UnknownQueue:
     """Builds the error for a queue that does not exist, suggesting a similar name."""
-    names = [*declared_queues(), *(row.name for row in queue_limits.stored_queues(db))]
+    names = [queue.name for queue in queue_limits.known_queues(db)]
     advice = did_you_mean(name, names, f"Declare it with dbos.Queue({name!r}).")
     return UnknownQueue(f"There is no queue {name!r}. {advice}")
 

@@ -134,12 +134,7 @@ def _one(db: Database, name: str) -> QueueInfo:
 
 def _infos(db: Database, only: str | None = None) -> builtins.list[QueueInfo]:
     """Describes all queues, or only one, including declared queues that have no row yet."""
-    unstored = {
-        name: queue_limits.StoredQueue(name, limits, {}, False)
-        for name, limits in declared_queues().items()
-    }
-    found = unstored | {row.name: row for row in queue_limits.stored_queues(db, only)}
-    return [_info(row) for name, row in sorted(found.items()) if only in (None, name)]
+    return [_info(row) for row in queue_limits.known_queues(db, only)]
 
 
 def _info(row: queue_limits.StoredQueue) -> QueueInfo:

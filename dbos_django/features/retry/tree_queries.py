@@ -12,7 +12,8 @@ import orjson
 from ...conf import config
 from ...db.statements import Database, Statement, among, each, keyed
 from ...engine.failure_log import FailureTrace
-from ...status import Reason, Status
+from ...inspection import stuck
+from ...status import FAILED, Reason, Status
 from ..lifecycle import resuming
 from ..lifecycle.targets import Target
 from . import reopening
@@ -33,13 +34,12 @@ class Member(NamedTuple):
 
     @property
     def blocked(self) -> bool:
-        waiting = self.status in (Status.SUSPENDED, Status.ENQUEUED)
-        return waiting and self.reason == Reason.BLOCKED
+        return stuck.means_blocked(self.status, self.reason)
 
     @property
     def retryable(self) -> bool:
         """Whether it has failed, is blocked, or was stopped after repeated crashes."""
-        return self.blocked or self.status in (Status.ERROR, Status.MAX_RECOVERY_ATTEMPTS_EXCEEDED)
+        return self.blocked or self.status in FAILED
 
     @property
     def timed_out(self) -> bool:

@@ -7,5 +7,6 @@ Each such time is a *tick*, and to *fire* a tick is to start its workflow.
 - ``info`` has what those calls return.
 - ``timings`` checks the options that say when a schedule fires, and keeps overrides of them.
 - ``ticks`` works out which ticks are due, and starts their workflows.
+- ``backfill_ticks`` decides which past ticks a backfill starts.
 - ``schedule_rows`` has the queries with which ``worker/scheduler.py`` finds due schedules.
 """

@@ -195,13 +195,17 @@ def insert_if_missing(row: "Schedule") -> None:
     schedule_rows.model().objects.bulk_create([row], ignore_conflicts=True)
 
 
+def timing_of(plan: Plan) -> Timing:
+    return Timing.from_columns(plan["cron"], plan["timezone"])
+
+
 def apply_plan(row: "Schedule", plan: Plan, now: int) -> None:
     """Copies a plan onto a schedule's row, without saving it.
 
     If the timing has changed, ticks start again from now. After any other change, ticks that were
     due still fire. An override lasts for as long as the schedule is a declared one.
     """
-    timing = Timing.from_columns(plan["cron"], plan["timezone"])
+    timing = timing_of(plan)
     overridden = timings.overridden_parts(row) if plan["declaration"] else {}
     for field in plan.keys() - timing.columns.keys():
         setattr(row, field, plan[field])

@@ -12,7 +12,6 @@ from typing import TYPE_CHECKING, Any, Unpack
 
 from ... import context, serialization
 from ...conf import config
-from ...cron import Timing
 from ...db import clock
 from ...db.statements import Database
 from ...engine import definitions, operations
@@ -97,11 +96,8 @@ async def _update(
 
     Of a declared schedule only the timing can be changed. That overrides the code until ``reset``.
     """
-    is_timing = (workflow, args, kwargs) == (
-        None,
-        None,
-        None,
-    ) and policies.keys() <= timings.OPTIONS
+    keeps_call = workflow is None and args is None and kwargs is None
+    is_timing = keeps_call and policies.keys() <= timings.OPTIONS
 
     def change(db: Database, row: "Schedule") -> None:
         declared, now = is_declared(row.name, row), clock.now(db)
@@ -114,7 +110,7 @@ async def _update(
         options = {"catch_up": row.catch_up, "overlap": row.overlap, **policies}
         target = declaring.workflow_of(row) if workflow is None else workflow
         plan = declaring.make_plan(row.name, target, cron, options, row.timing)
-        timings.check_not_past(row.name, _timing(plan), row.timing, now)
+        timings.check_not_past(row.name, declaring.timing_of(plan), row.timing, now)
         old = describe(row)
         given = old.args if args is None else args, old.kwargs if kwargs is None else kwargs
         declaring.apply_plan(row, _with_arguments(db, row.name, plan, *given), now)
@@ -162,7 +158,7 @@ async def _trigger(call: DurableCall, name: str) -> Handle[Any]:
     With ``overlap="skip"``, if one of its workflows is still live, that one is returned instead.
     """
     name = schedule_name(name)
-    id = f"sched-{name}-trigger-{os.urandom(8).hex()}"
+    id = ticks.id_prefix(name, triggered=True) + os.urandom(8).hex()
 
     def work(db: Database) -> tuple[str, bool]:
         row = _find(db, name)
@@ -197,7 +193,7 @@ async def _delete(call: DurableCall, name: str) -> bool:
     name = schedule_name(name)
 
     def work(db: Database) -> bool:
-        row = schedule_rows.rows().select_for_update().filter(pk=name).first()
+        row = _lock_if_stored(name)
         _refuse_declared(name, row)
         return row is not None and schedule_rows.rows().filter(pk=name).delete()[0] > 0
 
@@ -205,10 +201,6 @@ async def _delete(call: DurableCall, name: str) -> bool:
 
 
 # What they share
-
-
-def _timing(plan: Plan) -> Timing:
-    return Timing.from_columns(plan["cron"], plan["timezone"])
 
 
 def _find(db: Database, name: str) -> "Schedule":
@@ -227,8 +219,12 @@ def _unstored(db: Database, name: str) -> "Schedule":
     raise UnknownSchedule(f"There is no schedule {name!r}. {advice}")
 
 
+def _lock_if_stored(name: str) -> "Schedule | None":
+    return schedule_rows.rows().select_for_update().filter(pk=name).first()
+
+
 def _lock(name: str) -> "Schedule":
-    if (row := schedule_rows.rows().select_for_update().filter(pk=name).first()) is None:
+    if (row := _lock_if_stored(name)) is None:
         raise InvalidArgument(
             f"The schedule {name!r} belongs to another DBOS['APP_NAME']. Choose another name."
         )
@@ -242,7 +238,7 @@ async def _change(
     name = schedule_name(name)
 
     def work(db: Database) -> ScheduleInfo:
-        if (row := schedule_rows.rows().select_for_update().filter(pk=name).first()) is None:
+        if (row := _lock_if_stored(name)) is None:
             declaring.insert_if_missing(_unstored(db, name))
             row = _lock(name)
         change(db, row)
@@ -309,7 +305,7 @@ async def _put(
                 "apply(), which creates or replaces."
             )
         _refuse_declared(name, row)
-        timings.check_not_past(name, _timing(plan), row.timing, now)
+        timings.check_not_past(name, declaring.timing_of(plan), row.timing, now)
         declaring.apply_plan(row, full, now)
         # ``apply`` may be in a script that goes on running after the schedule has ended.
         if row.next_tick_at is None and not replace:

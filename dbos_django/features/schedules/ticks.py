@@ -33,9 +33,14 @@ def due_ticks(row: "Schedule", now: int, missed_before: int) -> tuple[list[int],
     return ticks, cron.next(ticks[-1] if ticks else now)
 
 
+def id_prefix(name: str, *, triggered: bool = False) -> str:
+    """Returns how the ids of a schedule's workflows begin: all of them, or the triggered ones."""
+    return f"sched-{name}-{'trigger-' * triggered}"
+
+
 def tick_id(name: str, tick: int) -> str:
     """Returns a tick's workflow id. It is always the same, so no tick can fire twice."""
-    return f"sched-{name}-{arguments.from_epoch_ms(tick):%Y-%m-%dT%H:%M:%SZ}"
+    return f"{id_prefix(name)}{arguments.from_epoch_ms(tick):%Y-%m-%dT%H:%M:%SZ}"
 
 
 def start(row: "Schedule", ticks: Iterable[tuple[str, int]], *, alone: bool) -> list[Handle[Any]]:

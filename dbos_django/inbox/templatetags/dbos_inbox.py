@@ -43,7 +43,7 @@ def assignments_of(request: Any, workflow: Any) -> list[pages.Item]:
     """Returns a workflow's latest assignments, of those that the user has or may reassign."""
     found = Assignment.objects.visible().filter(workflow_uuid=workflow.pk).reverse()
     keys = people.keys_of(people.as_of_now(request.user))
-    if not request.user.has_perm("dbos_inbox.reassign_assignment"):
+    if not request.user.has_perm(pages.REASSIGN_PERMISSION):
         found = found.assigned_to(keys)
 
     def url(assignment: Assignment) -> str:

@@ -6,14 +6,14 @@ from typing import Any
 
 from ... import arguments, errors
 from ...features.handles import Handle
-from ...formatting import duration
+from ...formatting import duration, optional_local_time
 from ...inspection import export, rows
 from ...inspection.stuck import is_blocked, is_retryable
 from ...models import OperationOutput, StepAttempt, WorkflowStatus
 from ...serialization import preview
 from . import filters, parse
 from .base import Output, Progress, Subcommand
-from .terminal import block, format_time, one_line, stored_error, stored_json, table, to_datetime
+from .terminal import block, format_time, one_line, stored_error, stored_json, table
 
 _SHOWN_CHARACTERS = 2000
 _SHOWN_TRACEBACKS = 5
@@ -34,10 +34,10 @@ def _workflow_json(row: WorkflowStatus) -> dict[str, Any]:
         "undo": row.undo_id,
         "attributes": row.attributes,
         "subjects": row.subjects,
-        "created_at": to_datetime(row.created_at),
-        "completed_at": to_datetime(row.completed_at),
-        "deadline": to_datetime(row.workflow_deadline_epoch_ms),
-        "redacted_at": to_datetime(row.redacted_at),
+        "created_at": optional_local_time(row.created_at),
+        "completed_at": optional_local_time(row.completed_at),
+        "deadline": optional_local_time(row.workflow_deadline_epoch_ms),
+        "redacted_at": optional_local_time(row.redacted_at),
     }
 
 
@@ -70,7 +70,7 @@ class List(Subcommand):
                 row.name,
                 _status(row),
                 row.queue_name,
-                format_time(to_datetime(row.created_at)),
+                format_time(optional_local_time(row.created_at)),
                 row.completed_at and duration(row.completed_at - row.created_at),
             )
             for row in rows
@@ -137,8 +137,8 @@ def _step_json(step: OperationOutput) -> dict[str, Any]:
         "error": stored_error(step.error, step.serialization),
         "workflow": step.child_workflow_id,
         "superseded": bool(step.superseded),
-        "started_at": to_datetime(step.started_at_epoch_ms),
-        "completed_at": to_datetime(step.completed_at_epoch_ms),
+        "started_at": optional_local_time(step.started_at_epoch_ms),
+        "completed_at": optional_local_time(step.completed_at_epoch_ms),
     }
 
 
@@ -148,7 +148,7 @@ def _attempt_json(attempt: StepAttempt) -> dict[str, Any]:
         "name": attempt.function_name,
         "attempt": attempt.attempt,
         "error": stored_error(attempt.error, attempt.serialization),
-        "next_attempt_at": to_datetime(attempt.due_at_epoch_ms),
+        "next_attempt_at": optional_local_time(attempt.due_at_epoch_ms),
     }
 
 
@@ -178,9 +178,8 @@ def _step_lines(steps: list[OperationOutput], count: int) -> list[str]:
         if step.superseded:
             outcome = f"(superseded) {outcome}"
         took = duration(ended - started) if started and ended else ""
-        rows.append(
-            (step.function_id, step.function_name, format_time(to_datetime(started)), took, outcome)
-        )
+        when = format_time(optional_local_time(started))
+        rows.append((step.function_id, step.function_name, when, took, outcome))
     title = "Steps" if len(steps) == count else f"The last {len(steps):,} of {count:,} steps"
     return ["", title, *table(rows, "  ")] if steps else []
 

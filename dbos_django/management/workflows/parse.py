@@ -55,8 +55,7 @@ def _resolve_name(text: str, what: str, known: set[str], column: str | None = No
 
 def workflow_name(text: str, column: str | None = None) -> str:
     """Every step is a job too, so a shortened name means a step only if it fits no workflow."""
-    known = known_names()
-    jobs = {name for name, definition in definitions.workflows.items() if definition.step}
+    known, jobs = known_names(), definitions.job_names()
     if text.strip() not in jobs and _matches(text.strip(), known - jobs):
         known -= jobs
     return _resolve_name(text, "workflow name", known, column)

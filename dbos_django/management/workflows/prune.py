@@ -7,10 +7,9 @@ from ...conf import config
 from ...errors import InvalidArgument
 from ...features import manual_prune
 from ...features.retention import PrunePass
-from ...formatting import counted
+from ...formatting import counted, local_time, stamp
 from . import parse_time
 from .base import Output, Progress, Subcommand, throttled
-from .terminal import format_time, to_datetime
 
 
 class Prune(Subcommand):
@@ -33,15 +32,11 @@ class Prune(Subcommand):
         show = throttled(progress)
 
         def report(so_far: PrunePass) -> None:
-            show(
-                f"{verb} {so_far.deleted:,}, up to {format_time(to_datetime(so_far.position))} ..."
-            )
+            show(f"{verb} {so_far.deleted:,}, up to {stamp(local_time(so_far.position))} ...")
 
         pruned = manual_prune.prune(cutoff, dry_run=options.dry_run, on_progress=report)
-        before = to_datetime(cutoff)
-        lines = [
-            f"{verb} {counted(pruned.deleted, 'workflow')} that ended before {format_time(before)}."
-        ]
+        before = local_time(cutoff)
+        lines = [f"{verb} {counted(pruned.deleted, 'workflow')} that ended before {stamp(before)}."]
         if (kept := pruned.seen - pruned.deleted) > 0:
             lines.append(f"Left {kept:,} whose trees are younger, in use or another application's.")
         data = {"before": before, "deleted": pruned.deleted, "dry_run": options.dry_run}

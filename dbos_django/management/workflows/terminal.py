@@ -6,7 +6,7 @@ from datetime import datetime
 from typing import Any
 
 from ...errors import SerializationError
-from ...formatting import local_time, stamp
+from ...formatting import stamp
 from ...serialization import describe_error, preview
 from ...serialization.formats import REDACTED, REDACTED_TEXT, unwrap
 from ...serialization.text import parse
@@ -49,10 +49,6 @@ def table(rows: Iterable[Sequence[object]], indent: str = "") -> list[str]:
 def block(text: str, indent: str = "  ") -> list[str]:
     """Indents stored text, so that none of its lines can be mistaken for the command's own."""
     return [indent + line for line in text.rstrip("\n").split("\n")]
-
-
-def to_datetime(epoch_ms: int | None) -> datetime | None:
-    return None if epoch_ms is None else local_time(epoch_ms)
 
 
 def format_time(when: datetime | None) -> str:
