@@ -189,11 +189,16 @@ def subject_key(instance: object) -> str:
             f"A subject must be a saved model instance, not this {type(instance).__name__}. "
             "For one that has been deleted, pass Model(pk=its_key). Plain values are attributes."
         )
-    meta = (instance._meta.concrete_model or type(instance))._meta
+    return subject_key_for(instance.__class__, instance.pk)
+
+
+def subject_key_for(model: type[Model], pk: object) -> str:
+    """Does the same as ``subject_key``, given a model and a primary key or its text."""
+    meta = (model._meta.concrete_model or model)._meta
     # With multi-table inheritance, a child's row and its parent's row are the same subject.
     while (link := meta.pk.remote_field) and getattr(link, "parent_link", False):
         meta = (link.model._meta.concrete_model or link.model)._meta
-    key = f"{meta.label_lower}:{meta.pk.to_python(instance.pk)}"
+    key = f"{meta.label_lower}:{meta.pk.to_python(pk)}"
     return name(shortened(key, MAX_NAME_LENGTH), "subject's key")
 
 

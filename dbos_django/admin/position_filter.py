@@ -30,6 +30,7 @@ _CALLS = {
     causes.StreamValue.code: StepName.READ_STREAM,
     causes.MapItems.code: StepName.MAP,
     causes.Answer.code: StepName.ASK,
+    causes.Person.code: StepName.ASSIGN,
 }
 
 

@@ -1,6 +1,7 @@
 """Turns the text in the workflow list's search box into a query."""
 
 from collections.abc import Iterator
+from contextlib import suppress
 
 from django.apps import apps
 from django.contrib.admin import AdminSite
@@ -8,7 +9,8 @@ from django.core.exceptions import ValidationError
 from django.db.models import Model, Q
 from django.utils.translation import gettext_lazy
 
-from ..arguments import MAX_NAME_LENGTH
+from ..arguments import MAX_NAME_LENGTH, subject_key_for
+from ..errors import InvalidArgument
 from ..inspection.filters import known_names
 from ..models import WorkflowStatus
 from .filters import has_attribute
@@ -49,12 +51,9 @@ def _subject_keys(site: AdminSite, term: str) -> Iterator[str]:
     for model in apps.get_models():
         if _has_name(model, noun) if noun else site.is_registered(model):
             meta = (model._meta.concrete_model or model)._meta
-            if meta.app_label == "dbos_django" or meta.is_composite_pk:
-                continue
-            try:
-                yield f"{meta.label_lower}:{meta.pk.to_python(key.removeprefix('#'))}"
-            except ValidationError:
-                continue
+            if meta.app_label != "dbos_django" and not meta.is_composite_pk:
+                with suppress(ValidationError, InvalidArgument):
+                    yield subject_key_for(model, key.removeprefix("#"))
 
 
 def _has_name(model: type[Model], noun: str) -> bool:

@@ -15,11 +15,13 @@ from django.utils import timezone, translation
 import dbos_django as dbos
 from dbos_django import testing
 from dbos_django.admin import chart, timeline, workflow_list
+from dbos_django.arguments import subject_key
 from dbos_django.engine.code_digest import code_digest
 from dbos_django.formatting import DAY, HOUR, MINUTE
 from dbos_django.inspection import clock, queue_stats
 from dbos_django.models import QueueState, Worker, WorkflowStatus
 from project.models import Order, Product
+from tests.app.models import SavingsAccount
 from tests.support.admin import (
     LIST,
     OVERVIEW,
@@ -361,3 +363,10 @@ def test_the_demo_begins_with_something_of_each_kind(admin_client):
     assert not WorkflowStatus.objects.filter(updated_at__gt=clock.now()).exists()
     with pytest.raises(CommandError, match="has run no workflow yet"):
         call_command("seed")
+
+
+def test_a_search_finds_a_subject_by_the_name_of_its_child_model(admin_client):
+    savings = SavingsAccount.objects.create(name="s")
+    WorkflowStatus.objects.create(pk="w", status="SUCCESS", subjects=[subject_key(savings)])
+    for term in (f"savings account {savings.pk}", f"account {savings.pk}"):
+        assert listed(admin_client, q=term) == ["w"], term

@@ -12,7 +12,7 @@ import dbos_django as dbos
 from dbos_django.db.django_connection import DjangoConnection
 from dbos_django.features.lifecycle import targets
 from dbos_django.features.retry.retrying import retry_awaited
-from dbos_django.models import OperationOutput, WorkflowStatus
+from dbos_django.models import OperationOutput, Worker, WorkflowStatus
 from tests.support.common import book, mark, marks, note, result, row, wait_for_status, wait_until
 from tests.support.lifecycle import elsewhere, held_open, plant, statuses, wait_for_lock
 
@@ -300,6 +300,19 @@ def test_a_retry_reaches_a_newer_version(start_worker, settings, old_worker_stay
     for handle in dbos.retry_many(handles):
         result(handle)
         assert row(handle).application_version == "2"
+
+
+@pytest.mark.parametrize(
+    ("queue", "version"), [("default", "2"), ("dbos.exclusive", "2"), ("mail", None)]
+)
+def test_a_retry_takes_the_version_of_a_worker_that_serves_its_queue(db, settings, queue, version):
+    settings.DBOS = getattr(settings, "DBOS", {}) | {"APP_VERSION": "2"}
+    Worker.objects.create(
+        id="new", host="box", pid=7, queues=["default"], workflow_names=["planted"], concurrency=1,
+        lease_ms=99_999, application_version="2",
+    )  # fmt: skip
+    plant(["failed"], status="ERROR", queue_name=queue, application_version="1")
+    assert row(dbos.retry("failed")).application_version == version
 
 
 @dbos.workflow(name="retry.medic")

@@ -121,3 +121,9 @@ def test_a_long_list_has_pages(ann, monkeypatch, django_assert_max_num_queries):
         first = text(client.get("/tasks/?page=nonsense"))
     assert "Page 1 of 2" in first
     assert "Number 2" in text(client.get("/tasks/?page=2"))
+
+
+def test_a_functions_page_says_that_its_workflows_wait_for_a_person(admin_client, ann):
+    waiting(review, "reviewers", "Order 7")
+    page = admin_client.get(url(None, "function", name=review.name))
+    assert "Waiting for a person to answer a form" in text(page)

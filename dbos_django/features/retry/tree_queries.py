@@ -13,7 +13,7 @@ from ...conf import config
 from ...db.statements import Database, Statement, among, each, keyed
 from ...engine.failure_log import FailureTrace
 from ...inspection import stuck
-from ...status import FAILED, Reason, Status
+from ...status import DEFAULT_QUEUE, FAILED, SERVED_WITH_DEFAULT, Reason, Status
 from ..lifecycle import resuming
 from ..lifecycle.targets import Target
 from . import reopening
@@ -192,7 +192,10 @@ _SET_VERSION_AND_KEY = Statement(
             SELECT application_version FROM dbos_workers
             WHERE application_version = %(version)s::text AND NOT stopping
                 AND heartbeat_at + lease_ms > (SELECT dbos_now())
-                AND (queues IS NULL OR queues @> to_jsonb(queue_name))
+                AND (
+                    queues IS NULL OR queues ? queue_name
+                    OR queues ? '{DEFAULT_QUEUE}' AND queue_name IN {SERVED_WITH_DEFAULT}
+                )
             LIMIT 1
         )
     WHERE workflow_uuid = {among("ids")}
