@@ -202,18 +202,22 @@ urlpatterns = [path("", order)]
 @pytest.mark.urls(__name__)
 @pytest.mark.filterwarnings("ignore:.*fork:DeprecationWarning")
 def test_a_views_trace_has_the_engines_queries(transactional_db, settings, tmp_path):
+    def read_spans():
+        return [span for batch in sent(tmp_path / "events", "span") for span in batch["items"]]
+
     def serve():
         init(tmp_path / "events", traces_sample_rate=1)
         setup_testing_defaults(environ := {"HTTP_HOST": "testserver"})
         WSGIHandler()(environ, lambda status, headers: None).close()
-        sentry_sdk.flush()
+        # The SDK's own thread may have taken the spans, and not yet given them to the transport.
+        wait_until(lambda: sentry_sdk.flush() or any(span["is_segment"] for span in read_spans()))
 
     connections.close_all()
     # The SDK patches Django for good, so it gets a process of its own.
     (web := multiprocessing.get_context("fork").Process(target=serve)).start()
     web.join()
     assert web.exitcode == 0
-    spans = [span for batch in sent(tmp_path / "events", "span") for span in batch["items"]]
+    spans = read_spans()
     (view,) = (span for span in spans if span["is_segment"])
     queries = " ".join(span["name"] for span in spans if span["trace_id"] == view["trace_id"])
     assert all(name in queries for name in ("dbos_start", "dbos_send", "dbos_workflow_status"))
