@@ -126,7 +126,7 @@ def _rows() -> Iterator[Row]:
     yield from _work(
         "child-calls",
         "Calling one-step children in a row",
-        Trial(OURS, children, 1_000),
+        Trial(OURS, children, 2_000),
         Peer(inline, inline, goal=4),  # It calls a child on the parent's thread: nothing to tune.
     )
 
