@@ -159,7 +159,7 @@ def test_a_change_to_the_functions_comes_with_a_migration():
     do), and then update the digest here.
     """
     names = " ".join(sorted(function.sql_name for function in functions.FUNCTIONS))
-    assert hashlib.sha256(names.encode()).hexdigest()[:8] == "973ac30c"
+    assert hashlib.sha256(names.encode()).hexdigest()[:8] == "10396b43"
 
 
 def test_a_missing_function_asks_for_migrate_which_restores_it():

@@ -95,3 +95,9 @@ def test_the_whole_range_of_priorities_can_be_used(db):
         placed = echo.using(priority=priority)
         for handle in (placed.start(0), *placed.start_many(numbers(2))):
             assert WorkflowStatus.objects.get(pk=handle.id).priority == priority
+
+
+def test_every_workflow_gets_a_random_run_key_of_its_own(db):
+    echo.start_many(numbers(25))
+    keys = list(WorkflowStatus.objects.values_list("run_key", flat=True))
+    assert len({key.bytes[:8] for key in keys} | {key.bytes[8:] for key in keys}) == 2 * 25

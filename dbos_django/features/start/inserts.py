@@ -3,6 +3,7 @@
 A workflow cannot be created if another has its id, or has its deduplication key on the same queue.
 """
 
+import os
 from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass
 from functools import cache
@@ -149,6 +150,10 @@ _START_WITH_OPTIONS = _start_one("start_with_options", _ORDINARY)
 
 def _start_many(name: str, fields: Iterable[str]) -> Function:
     own = {"subjects": "given.subjects::jsonb", "partition": "given.partition"}
+    # The column's default asks for random bytes once for each row, which can take a fifth of the
+    # statement's time. ``noise`` has 16 of them for each row, in hex.
+    noise = "(SELECT decode(%(noise)s::text, 'hex'))"
+    columns = {"run_key": f"encode(substr({noise}, 16 * number::int - 15, 16), 'hex')::uuid"}
     return Function(
         name,
         "TABLE (created_id text)",
@@ -156,11 +161,13 @@ def _start_many(name: str, fields: Iterable[str]) -> Function:
         BEGIN
             RETURN QUERY
             WITH given AS (
-                SELECT * FROM json_to_recordset(%(rows)s::json)
-                    AS r(id text, inputs text, format text, subjects text, partition text)
+                SELECT * FROM ROWS FROM (
+                    json_to_recordset(%(rows)s::json)
+                        AS (id text, inputs text, format text, subjects text, partition text)
+                ) WITH ORDINALITY AS r(id, inputs, format, subjects, partition, number)
             ),
             created AS (
-                {_insert_workflows(fields, "id", "format", "FROM given", None, **own)}
+                {_insert_workflows(fields, "id", "format", "FROM given", columns, **own)}
                 RETURNING workflow_uuid
             )
             INSERT INTO dbos_workflow_input (workflow_uuid, inputs)
@@ -252,8 +259,11 @@ def insert(
         [(was_created,)] = function.run(db, **(given | {**row}))
         return {row["id"]} if was_created else set()
     function = _START_MANY if shared.call_id is None else _START_FOR_CALL
-    created = [r for batch in batches(rows) for r in function.run(db, rows=batch, **given)]
-    return {id for (id,) in created}
+    return {
+        id
+        for batch in batches(rows)
+        for (id,) in function.run(db, rows=batch, noise=os.urandom(16 * len(batch)).hex(), **given)
+    }
 
 
 def insert_as_they_come(db: Database, shared: SharedFields, rows: Iterable[NewWorkflow]) -> int:
