@@ -16,7 +16,7 @@ from typing import TypeVar
 import psycopg
 from django.db import OperationalError, connections
 
-from ... import failures
+from ... import failures, forks
 from ...background import start_thread
 from ...db import worker_connection
 from ...db.django_connection import in_transaction
@@ -177,7 +177,7 @@ class Link:
 
 
 _links: dict[str, Link] = {}
-os.register_at_fork(after_in_child=_links.clear)
+forks.on_fork(_links.clear)
 
 
 def close_idle() -> None:

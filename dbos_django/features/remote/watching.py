@@ -1,6 +1,5 @@
 """Reads a DBOS application's tables on behalf of a wait, such as ``result()`` or ``select()``."""
 
-import os
 from collections import defaultdict
 from collections.abc import Callable, Iterable
 from functools import partial
@@ -9,6 +8,7 @@ from operator import methodcaller
 import orjson
 from django.db import Error as DatabaseError
 
+from ... import forks
 from ...db.statements import Database, as_json
 from ...db.wake_events import WakeEvent
 from ...engine.durable_call import DurableCall
@@ -114,4 +114,4 @@ class _RemotePoller(SharedPoller):
 
 
 _poller = _RemotePoller()
-os.register_at_fork(after_in_child=lambda: SharedPoller.__init__(_poller))
+forks.on_fork(lambda: SharedPoller.__init__(_poller))
