@@ -29,7 +29,7 @@ def open_counter(request, id):
 
 
 def add(request, id, n):
-    return JsonResponse({"total": dbos.ask(id, n, workflows.ADD, timeout=30)})
+    return JsonResponse({"total": dbos.ask(id, n, workflows.add_request(), timeout=30)})
 
 
 def total(request, id):

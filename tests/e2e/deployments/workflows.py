@@ -131,7 +131,9 @@ def on_other_alias(statement, transactional):
     return (stray if transactional else elsewhere)(statement)
 
 
-ADD = dbos.Request[int, int]("add")
+def add_request():
+    """It is made on demand, since the upgrade tests import this module with an older release."""
+    return dbos.Request[int, int]("add")
 
 
 @dbos.workflow
@@ -139,7 +141,7 @@ def counter():
     """It adds up the numbers that it is asked to, until one is 0."""
     total, n = 0, None
     while n != 0:
-        request = dbos.recv(ADD)
+        request = dbos.recv(add_request())
         total += (n := request.value)
         dbos.write_stream("totals", total)
         request.reply(total)
