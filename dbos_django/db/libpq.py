@@ -58,7 +58,7 @@ class LibpqConnection:
         """
         if self.prepares and (before or after):
             return self.script(f"{before}; {self.as_text(statement, parameters)}; {after}")
-        values: Any = [_encode(parameters[name]) for name in statement.parameters]
+        values = _encoded(statement, parameters)
         if self.prepares:
             return self._rows(self._pgconn.exec_prepared(self._prepared_name(statement), values))
         if before:
@@ -68,7 +68,7 @@ class LibpqConnection:
 
     def as_text(self, statement: Statement, parameters: Mapping[str, object]) -> str:
         """Returns an EXECUTE command to put in a ``script``. It requires ``prepares``."""
-        values = [_encode(parameters[name]) for name in statement.parameters]
+        values = _encoded(statement, parameters)
         literals = b",".join([b"NULL" if v is None else self._quote(v) for v in values])
         return (
             b"EXECUTE %b%b" % (self._prepared_name(statement), literals and b"(%b)" % literals)
@@ -103,7 +103,9 @@ class LibpqConnection:
         return rows
 
 
-def _encode(value: object) -> bytes | None:
-    if value is None:
-        return None
-    return value.encode() if isinstance(value, str) else orjson.dumps(value)
+def _encoded(statement: Statement, parameters: Mapping[str, object]) -> list[Any]:
+    """Returns the statement's parameters in order, as text. What is not a string is sent as JSON."""
+    return [
+        value.encode() if isinstance(value, str) else None if value is None else orjson.dumps(value)
+        for value in map(parameters.__getitem__, statement.parameters)
+    ]

@@ -43,10 +43,10 @@ class PreparedConnection(DjangoConnection):
         sent straight away, instead of with the first statement.
         """
         super().__init__(connection)
-        raw = connection.connection
-        with connection.wrap_database_errors:
-            self._session = _sessions.get(raw) or _sessions.setdefault(raw, LibpqConnection(raw))
-        self._settings = ";".join(f"SET LOCAL {name} = '{v}'" for name, v in settings.items())
+        if (session := _sessions.get(raw := connection.connection)) is None:
+            with connection.wrap_database_errors:
+                session = _sessions[raw] = LibpqConnection(raw)
+        self._session, self._settings = session, settings
         self._begin_at_once = begin_at_once
         #: SQL that has been held back, to be sent in front of the next statement.
         self._unsent = ""
@@ -69,7 +69,8 @@ class PreparedConnection(DjangoConnection):
     def own_transaction(self, isolation: str) -> Iterator[None]:
         # This can be combined with ``atomic()``, because psycopg sends its own BEGIN or COMMIT only
         # if the state of the connection still calls for one.
-        self._unsent = f"BEGIN ISOLATION LEVEL {isolation}; {self._settings}"
+        settings = [f"SET LOCAL {name} = '{value}'" for name, value in self._settings.items()]
+        self._unsent = f"BEGIN ISOLATION LEVEL {isolation}; {';'.join(settings)}"
         self._in_transaction = True
         with self.transaction():
             if self._begin_at_once:

@@ -26,6 +26,8 @@ _DESCRIBE = b"""
     SELECT pg_backend_pid(), current_setting('search_path'), current_setting('role'),
         current_setting('default_transaction_read_only')
 """
+#: A session that worked this recently is not checked. It could as well die just after the check.
+_JUST_USED_SECONDS = 0.001
 
 
 class Settings(NamedTuple):
@@ -99,13 +101,14 @@ class StepSession(Session):
 
     def is_usable(self) -> bool:
         """Notices a session that died while it was idle, so that a restart fails no step."""
-        try:
-            # This needs no round trip. One read takes the server's goodbye, the next the close.
-            self.raw.pgconn.consume_input()
-            self.raw.pgconn.consume_input()
-        except psycopg.OperationalError:
-            return False
-        return time.monotonic() < self._expires_at
+        if (now := time.monotonic()) > self.idle_since + _JUST_USED_SECONDS:
+            try:
+                # This needs no round trip. One read takes the server's goodbye, the next the close.
+                self.raw.pgconn.consume_input()
+                self.raw.pgconn.consume_input()
+            except psycopg.OperationalError:
+                return False
+        return now < self._expires_at
 
     def reset(self) -> bool:
         """Undoes whatever a step has done to the session. False if only closing it would."""
