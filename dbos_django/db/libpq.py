@@ -31,8 +31,8 @@ class LibpqConnection:
         self._prepared: dict[str, bytes] = {}
         #: Part of each prepared statement's name, so that a new one never clashes with a stale one.
         self._generation = 0
-        #: When the session last discarded its cached query plans, on the monotonic clock.
-        self.planned_at = 0.0
+        #: How long its statements have taken since it last discarded its cached query plans.
+        self.seconds_on_plans = 0.0
         #: Whether we are connected to Postgres itself, and not through a pooler such as PgBouncer.
         #: A pooler makes up the process id that it reports, so the two ids differ.
         self.direct = self.script("SELECT pg_backend_pid()") == [(connection.info.backend_pid,)]
@@ -104,7 +104,7 @@ class LibpqConnection:
 
 
 def _encoded(statement: Statement, parameters: Mapping[str, object]) -> list[Any]:
-    """Returns the statement's parameters in order, as text. What is not a string is sent as JSON."""
+    """Returns a statement's parameters in order, as text. All but strings are sent as JSON."""
     return [
         value.encode() if isinstance(value, str) else None if value is None else orjson.dumps(value)
         for value in map(parameters.__getitem__, statement.parameters)

@@ -97,7 +97,9 @@ def may_write(id: str) -> str:
     return f"{owned_by(id, '%(owner)s::text')} AND {checkpoints_exist(id, after)}"
 
 
-def owned_batch(name: str, columns: str, writes: str, *, done: str = "false") -> Statement:
+def owned_batch(
+    name: str, columns: str, writes: str, *, done: str = "false", more_answers: str = ""
+) -> Statement:
     """Builds a statement that writes for many runs at once, with the ownership check for each.
 
     The statement's parameter ``rows`` is a list of ``Write``, whose other keys ``columns``
@@ -107,6 +109,7 @@ def owned_batch(name: str, columns: str, writes: str, *, done: str = "false") ->
     A row that another transaction has locked is skipped, so that it delays none of the others.
     ``done`` is a condition that is true if an earlier try has already made the write, and its
     answer was lost. Pass the statement's result to ``not_written`` and ``any_watched``.
+    ``more_answers`` is a query that adds rows to that result, each with an index and a word.
     """
     fields = ", ".join(column.split()[0] for column in columns.split(","))
     return Statement(
@@ -138,6 +141,7 @@ def owned_batch(name: str, columns: str, writes: str, *, done: str = "false") ->
         )
         FROM given WHERE watched IS NULL
         UNION ALL (SELECT -1, 'watched' FROM given WHERE watched LIMIT 1)
+        {more_answers and f"UNION ALL {more_answers}"}
         """,
     )
 

@@ -19,10 +19,11 @@ from .django_connection import DjangoConnection
 from .libpq import LibpqConnection
 from .statements import Row, Statement
 
-# How often cached query plans are discarded. A plan that was made while a table was empty becomes
-# slow as the table grows. We cannot prevent such plans by changing the planner's settings, because
-# these sessions also run the project's own queries.
-_PLAN_SECONDS = 2
+# A session discards its cached query plans each time that our statements have taken this long. A
+# plan that was made while a table was empty becomes slow as the table grows, and then soon goes. We
+# cannot prevent such plans by changing the planner's settings, because these sessions also run the
+# project's own queries.
+_PLAN_SECONDS = 0.5
 
 _sessions: WeakKeyDictionary[psycopg.Connection[Any], LibpqConnection] = WeakKeyDictionary()
 
@@ -95,12 +96,15 @@ class PreparedConnection(DjangoConnection):
 
     def _send(self, statement: Statement, parameters: dict[str, object], after: str) -> list[Row]:
         before, self._unsent = self._unsent, ""
-        if (now := time.monotonic()) > self._session.planned_at + _PLAN_SECONDS:
-            self._session.planned_at = now
+        session, began = self._session, time.monotonic()
+        if session.seconds_on_plans > _PLAN_SECONDS:
+            session.seconds_on_plans = 0
             before += "; DISCARD PLANS"
         try:
             with self.connection.wrap_database_errors:
-                return self._session.run(statement, parameters, before, after)
+                return session.run(statement, parameters, before, after)
         except ProgrammingError as error:
             self._explain(error)
             raise
+        finally:
+            session.seconds_on_plans += time.monotonic() - began

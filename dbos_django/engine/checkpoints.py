@@ -36,7 +36,8 @@ def checkpoint(
     }
 
 
-_CHECKPOINT = """
+#: The SQL types of what ``checkpoint`` returns.
+COLUMNS = """
     step int, name text, output text, error text, format text, child text,
     started bigint, completed bigint, fingerprint bigint
 """
@@ -47,7 +48,7 @@ _INTO = """
         fingerprint
     )
 """
-#: An INSERT that lacks its FROM, which must have an ``id`` and the columns of ``_CHECKPOINT``.
+#: An INSERT that lacks its FROM, which must have an ``id`` and the columns of ``COLUMNS``.
 INSERT_CHECKPOINTS = f"""
     {_INTO} SELECT id, step, name, output, error, format, child, started, completed, completed,
         fingerprint
@@ -56,7 +57,7 @@ INSERT_CHECKPOINTS = f"""
 # Only the owner can write, so a conflict means that this same write was sent twice, after its
 # answer was lost.
 _WRITE_STEPS = owned_batch(
-    "write_steps", _CHECKPOINT, f"saved AS ({INSERT_CHECKPOINTS} FROM owned ON CONFLICT DO NOTHING)"
+    "write_steps", COLUMNS, f"saved AS ({INSERT_CHECKPOINTS} FROM owned ON CONFLICT DO NOTHING)"
 )
 
 
@@ -102,7 +103,7 @@ _COMMIT_WITH_CHECKPOINTS = Statement(
         FOR NO KEY UPDATE
     ),
     saved AS (
-        {INSERT_CHECKPOINTS} FROM owned, json_to_recordset(%(rows)s::json) AS r({_CHECKPOINT})
+        {INSERT_CHECKPOINTS} FROM owned, json_to_recordset(%(rows)s::json) AS r({COLUMNS})
     )
     -- dbos_fenced() raises an error, which stops a COMMIT that was sent with this statement.
     SELECT coalesce((SELECT true FROM owned), dbos_fenced(%(id)s::text))

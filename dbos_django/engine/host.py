@@ -91,8 +91,9 @@ class RunHost(ABC):
     #: It goes on without an attempt that ignores its timeout. See ``Attempt.abandon``.
     abandons_attempts = False
 
-    #: It has ``save_soon``, so a step need not wait for the commit of each stream value.
-    batches_streams = False
+    #: It commits on connections of its own. So a body's small writes can join its batches, and
+    #: with ``save_soon`` a step need not wait for the commit of each stream value.
+    batches_writes = False
 
     def save_soon(self, writer: BatchWriter, row: Write, then: Callable[[], None]) -> None:
         """Commits a write in the background. Calls ``then`` if it passed the ownership check."""

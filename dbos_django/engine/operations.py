@@ -19,6 +19,7 @@ from ..arguments import When
 from ..db.statements import Database
 from ..errors import SerializationError, WaitTimeout
 from . import error_results, suspending, waiting
+from .batched_calls import BatchedCall, try_batched
 from .durable_call import DurableCall
 from .outcomes import Outcome, Outcomes
 from .run_transactions import (
@@ -65,22 +66,22 @@ async def write(
     *,
     single: bool = False,
     repeatable: bool = False,
-    shortcut: Shortcut | None = None,
+    batched: BatchedCall | None = None,
 ) -> T:
     """Runs work that changes something, and returns its value. In a body it happens exactly once.
 
     ``single`` means that the work needs no transaction around it. ``repeatable`` means that it is
     safe to run again if the connection breaks during the commit. A body first tries the
-    ``shortcut``, a single statement that does the same in fewer round trips.
+    ``batched`` call, which does the same without a transaction of its own.
     """
     if call.run is None:
         return await commit_unrecorded(
             call, work, writes=True, single=single, repeatable=repeatable
         )
-    outcomes = await write_outcomes(
-        call, name, lambda db: {0: Outcome.of(work(db))}, shortcut=shortcut
-    )
-    value: T = call.deliver(name, outcomes[0])
+    outcome = await try_batched(call, name, batched) if batched and call.unrecorded(name) else None
+    if outcome is None:
+        outcome = (await write_outcomes(call, name, lambda db: {0: Outcome.of(work(db))}))[0]
+    value: T = call.deliver(name, outcome)
     return value
 
 
@@ -96,7 +97,8 @@ async def write_outcomes(
     """Does the same as ``write``, for work that builds its own checkpoints.
 
     The work returns one outcome for each offset in ``call.unrecorded()``. Starting workflows needs
-    this, because each checkpoint names the child.
+    this, because each checkpoint names the child. A body first tries the ``shortcut``, a single
+    statement that does the same in fewer round trips.
     """
     if call.run is None:
         return await commit_unrecorded(

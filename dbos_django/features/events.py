@@ -11,6 +11,7 @@ from ..arguments import Id, When
 from ..db.functions import Function
 from ..db.statements import Database, Statement
 from ..engine import operations
+from ..engine.batched_calls import BatchedCall, BatchedForm
 from ..engine.durable_call import DurableCall, async_form, sync_form
 from ..engine.operations import NO_DEFAULT, or_default
 from ..engine.outcomes import Outcome, Outcomes
@@ -33,20 +34,20 @@ async def _set_event(call: DurableCall, key: str, value: Any) -> None:
     """Publishes a value under a key, replacing any earlier value."""
     by = publisher_of(call)
     key, (stored, _) = arguments.name(key, "event key"), serialization.round_trip(value)
+    values = {"target": by.id, "key": key, "value": stored.text, "value_format": stored.format}
     await operations.write(
         call,
         StepName.SET_EVENT,
         lambda db: _save_event(db, by, key, stored),
         repeatable=True,
+        batched=BatchedCall(_SET_IN_BATCH, values),
     )
 
 
-_SET_EVENT = statements_for(
-    "set_event",
-    """
+_SAVE_EVENTS = """
     current AS (
         INSERT INTO dbos_workflow_events (workflow_uuid, key, value, serialization)
-        SELECT id, %(key)s::text, %(text)s::text, %(format)s::text FROM writer
+        SELECT id, key, value, value_format FROM calls
         ON CONFLICT (workflow_uuid, key)
         DO UPDATE SET value = excluded.value, serialization = excluded.serialization
     ),
@@ -54,12 +55,30 @@ _SET_EVENT = statements_for(
         INSERT INTO dbos_workflow_events_history (
             workflow_uuid, function_id, key, value, serialization
         )
-        SELECT id, %(step)s::int, %(key)s::text, %(text)s::text, %(format)s::text FROM writer
+        SELECT id, step, key, value, value_format FROM calls
         ON CONFLICT (workflow_uuid, function_id, key)
         DO UPDATE SET value = excluded.value, serialization = excluded.serialization
     )
+"""
+
+_SET_EVENT = statements_for(
+    "set_event",
+    f"""
+    calls AS NOT MATERIALIZED (
+        SELECT id, %(step)s::int AS step, %(key)s::text AS key, %(text)s::text AS value,
+            %(format)s::text AS value_format
+        FROM writer
+    ),
+    {_SAVE_EVENTS}
     SELECT watched FROM writer
     """,
+)
+
+_SET_IN_BATCH = BatchedForm(
+    "set_event_in_batch",
+    "target text, key text, value text, value_format text",
+    checks="SELECT *, true AS is_plain, watched AS wakes FROM owned",
+    writes=_SAVE_EVENTS,
 )
 
 

@@ -30,11 +30,6 @@ def publisher_of(call: DurableCall) -> Publisher:
     return Publisher(run.id, call.id)
 
 
-WAKE_WAITERS = (
-    "woken AS (INSERT INTO dbos_wakeups (workflow_uuid) SELECT id FROM writer WHERE watched)"
-)
-
-
 def statements_for(name: str, rest: str) -> dict[bool, Statement]:
     """Builds the two forms of a statement that publishes, keyed by ``Publisher.locks_row``.
 
@@ -54,7 +49,7 @@ def statements_for(name: str, rest: str) -> dict[bool, Statement]:
                 FROM dbos_workflow_status w WHERE workflow_uuid = %(id)s::text
                 FOR {"NO KEY UPDATE" if locks_row else "KEY SHARE"}
             ),
-            {WAKE_WAITERS},
+            woken AS (INSERT INTO dbos_wakeups (workflow_uuid) SELECT id FROM writer WHERE watched),
             {rest}
             """,
         )

@@ -107,6 +107,7 @@ def _within_size(entries: list[Entry]) -> Iterator[list[Entry]]:
     start = size = 0
     for index, (_, row, _) in enumerate(entries):
         size += len(row.get("output") or row.get("error") or row.get("inputs") or "")
+        size += len(row.get("value", ""))
         if size > _BATCH_BYTES and index > start:
             yield entries[start:index]
             start, size = index, 0

@@ -53,6 +53,8 @@ class Governor:
         self._use = 0.0
         #: How many of the machine's cores have been idle lately.
         self._idle_cores = 1.0
+        #: The share of the busy threads that have lately had a session, or waited for one.
+        self._querying = 0.0
         self._heavy_at = -3600.0
         self._grown_at = self._needed_at = self._checked_at = 0.0
         #: Threads beyond ``MAX_THREADS``, for queues that would otherwise starve.
@@ -86,16 +88,18 @@ class Governor:
     @property
     def _worth_having(self) -> int:
         """How many threads pay off even on a busy core."""
-        return _TO_SHARE_COMMITS if self._are_most(self._checkpoints.waiting) else _TO_OVERLAP
+        shares_commits = self._mostly_commit and not self._competes_with_database
+        return _TO_SHARE_COMMITS if shares_commits else _TO_OVERLAP
 
     @property
     def _competes_with_database(self) -> bool:
-        """Whether most threads are making queries on a full machine, where the database may be."""
-        return self._idle_cores < 0.4 and self._are_most(pools[config().database].demand)
+        """Whether many threads are making queries on a full machine, where the database may be."""
+        return self._idle_cores < 0.4 and self._querying > 0.15
 
-    def _are_most(self, threads: int) -> bool:
-        """Whether that many threads are more than half of those that have a job."""
-        return threads * 2 > min(self._pool.load, self._pool.size)
+    @property
+    def _mostly_commit(self) -> bool:
+        """Whether more than half of the threads that have a job are waiting for checkpoints."""
+        return self._checkpoints.waiting * 2 > min(self._pool.load, self._pool.size)
 
     def apply(self) -> None:
         self._pool.resize(min(int(self._wanted) + len(self.waiting), self._ceiling))
@@ -127,6 +131,8 @@ class Governor:
         # These are smoothed, because one slow commit idles the process for a whole sample.
         self._use += ((time.process_time() - used) / (now - began) - self._use) / 3
         self._idle_cores += (machine.idle_cores() - self._idle_cores) / 6
+        querying = pools[config().database].demand / max(min(self._pool.load, self._pool.size), 1)
+        self._querying += (querying - self._querying) / 6
         is_busy = lag > 0.004 or self._use > (_BUSY / 2 if self._competes_with_database else _BUSY)
         self._saturated_seconds = self._saturated_seconds + now - began if is_busy else 0
         is_full = self._pool.load >= 0.75 * self._pool.size
@@ -170,7 +176,7 @@ class Governor:
             computes = now < self._heavy_at + 10
             self._set(now, self._wanted + 1 if computes else self._wanted * factor)
             return
-        if self._are_most(self._checkpoints.waiting):
+        if self._mostly_commit:
             return  # The threads are waiting for commits, and ``job_finished`` adds more.
         # A step may download first and compute afterwards. Until steps are seen to end without
         # computing, growth is slow.

@@ -16,6 +16,7 @@ from ...arguments import Id, Key
 from ...db.functions import Function
 from ...db.statements import LIVE, Database, Statement, each
 from ...engine import operations
+from ...engine.batched_calls import BatchedCall, BatchedForm
 from ...engine.durable_call import DurableCall, async_form, sync_form
 from ...errors import InvalidArgument
 from ...serialization.classes import stored_in
@@ -73,6 +74,7 @@ async def _send(
         lambda db: _deliver(db, batch, to_forks)[0],
         single=not to_forks,
         repeatable=True,
+        batched=None if to_forks or batch[0]["keyed"] else _in_batch(batch[0]),
     )
 
 
@@ -205,6 +207,38 @@ def _insert(db: Database, messages: list[StoredMessage]) -> list[bool | None]:
     db.effects.new_work = True
     db.effects.changed += {message["to"] for message in messages}
     return [live for (live,) in _SEND.run(db, messages=messages)]
+
+
+_SEND_IN_BATCH = BatchedForm(
+    "send_in_batch",
+    "target text, topic text, key text, value text, value_format text",
+    checks=f"""
+        SELECT *, true AS wakes, (
+            SELECT status IN {LIVE} FROM dbos_workflow_status WHERE workflow_uuid = owned.target
+            FOR KEY SHARE SKIP LOCKED
+        ) IS TRUE AS is_plain
+        FROM owned
+    """,
+    writes="""
+    sent AS (
+        INSERT INTO dbos_notifications (
+            message_uuid, destination_uuid, topic, message, serialization
+        )
+        SELECT key, target, topic, value, value_format FROM calls
+    )
+    """,
+)
+
+
+def _in_batch(message: StoredMessage) -> BatchedCall:
+    values = {
+        "target": message["to"],
+        "topic": message["topic"],
+        "key": message["key"],
+        "value": message["text"],
+        "value_format": message["format"],
+    }
+    return BatchedCall(_SEND_IN_BATCH, values, result=True)
 
 
 _FORKS = Statement(

@@ -4,23 +4,25 @@ from typing import Any
 
 from ... import arguments, forks, serialization
 from ...db.django_connection import engine_connection, in_transaction
-from ...db.statements import Database, Statement
+from ...db.statements import Database
 from ...engine import operations
-from ...engine.checkpoints import OWNED, CallCheckpoint, checkpoint_of
+from ...engine.batched_calls import BatchedCall, BatchedForm
 from ...engine.draft_writes import FIND_ROOT
 from ...engine.drafts import Draft, Drafts, closed_error
 from ...engine.durable_call import DurableCall, async_form, sync_form
-from ...engine.outcomes import STREAM_CLOSED, Outcome
+from ...engine.outcomes import STREAM_CLOSED
 from ...engine.scope import RunningStep
 from ...errors import StepTimeout
 from ...serialization import Payload
 from ...status import StepName
-from ..publishing import WAKE_WAITERS, Publisher, publisher_of, statements_for
+from ..publishing import Publisher, publisher_of, statements_for
 
-_LAST = f"""
-    SELECT "offset", value = '{STREAM_CLOSED.text}' AS closed FROM dbos_streams
-    WHERE workflow_uuid = %(id)s::text AND key = %(key)s::text ORDER BY "offset" DESC LIMIT 1
-"""
+
+def _last_value(id: str, key: str) -> str:
+    return f"""
+        SELECT "offset", value = '{STREAM_CLOSED.text}' AS closed FROM dbos_streams
+        WHERE workflow_uuid = {id} AND key = {key} ORDER BY "offset" DESC LIMIT 1
+    """
 
 
 async def _write_stream(
@@ -63,18 +65,17 @@ async def _append(
         if not is_appended and name == StepName.WRITE_STREAM:
             raise closed_error(key)
 
-    # Streams are often written in tight loops, so round trips matter.
-    def shortcut(db: Database, call_checkpoint: CallCheckpoint) -> Outcome | None:
-        return Outcome() if _insert_with_checkpoint(db, call_checkpoint, key, value) else None
-
-    await operations.write(call, name, work, shortcut=None if root else shortcut)
+    values = {"target": by.id, "key": key, "value": value.text, "value_format": value.format}
+    await operations.write(
+        call, name, work, batched=None if root else BatchedCall(_APPEND_IN_BATCH, values)
+    )
     if draft is not None and name == StepName.CLOSE_STREAM:
         draft.is_closed = True  # So that a later write fails at once, and not in the background.
 
 
 def _can_batch(call: DurableCall, step: RunningStep) -> bool:
     """A value that is written inside ``atomic()`` belongs to that transaction instead."""
-    if not step.run.host.batches_streams or forks.is_child_of_executor:
+    if not step.run.host.batches_writes or forks.is_child_of_executor:
         return False
     return call.is_async or not in_transaction(engine_connection())
 
@@ -90,8 +91,10 @@ async def _add_to_batch(call: DurableCall, step: RunningStep, draft: Draft, valu
         raise closed_error(draft.key)
 
 
-_APPENDED = f"""
-    last AS MATERIALIZED ({_LAST}),
+_APPEND = statements_for(
+    "append_to_stream",
+    f"""
+    last AS MATERIALIZED ({_last_value("%(id)s::text", "%(key)s::text")}),
     appended AS (
         INSERT INTO dbos_streams (
             workflow_uuid, key, "offset", function_id, value, serialization, draft
@@ -100,12 +103,7 @@ _APPENDED = f"""
             %(text)s::text, %(format)s::text, %(draft)s::bigint
         FROM writer WHERE (SELECT closed FROM last) IS NOT TRUE
         ON CONFLICT DO NOTHING RETURNING "offset"
-    )
-"""
-
-_APPEND = statements_for(
-    "append_to_stream",
-    f"""{_APPENDED},
+    ),
     drafted AS (
         INSERT INTO dbos_stream_drafts (
             draft, workflow_uuid, function_id, stream_uuid, key, first_offset
@@ -151,34 +149,22 @@ def _insert_value(
     return True
 
 
-_APPEND_WITH_CHECKPOINT = Statement(
-    "append_with_checkpoint",
-    f"""
-    WITH {OWNED}, writer AS (SELECT * FROM owned), {WAKE_WAITERS}, {_APPENDED},
-    {checkpoint_of("appended")}
-    SELECT watched FROM writer, appended
+# If another writer has taken the offset meanwhile, the insert fails and the call is declined.
+_APPEND_IN_BATCH = BatchedForm(
+    "append_in_batch",
+    "target text, key text, value text, value_format text",
+    checks=f"""
+        SELECT owned.*, closed IS NOT TRUE AS is_plain, watched AS wakes,
+            coalesce(last."offset" + 1, 0) AS next_offset
+        FROM owned LEFT JOIN LATERAL ({_last_value("owned.id", "owned.key")}) last ON true
+    """,
+    writes="""
+    appended AS (
+        INSERT INTO dbos_streams (workflow_uuid, key, "offset", function_id, value, serialization)
+        SELECT id, key, next_offset, step, value, value_format FROM calls
+    )
     """,
 )
-
-
-def _insert_with_checkpoint(
-    db: Database, call_checkpoint: CallCheckpoint, key: str, value: Payload
-) -> bool:
-    """Checks ownership, appends the value and saves the checkpoint, all in one statement.
-
-    Returns False if it wrote nothing. The caller then takes the ordinary path, which finds out why.
-    """
-    rows = db.run(
-        _APPEND_WITH_CHECKPOINT,
-        id=call_checkpoint["caller"],
-        key=key,
-        draft=None,
-        **call_checkpoint,
-        **value._asdict(),
-    )
-    db.effects.changed.append(call_checkpoint["caller"])
-    db.effects.new_work |= any(watched for (watched,) in rows)
-    return bool(rows)
 
 
 write_stream, awrite_stream = sync_form(_write_stream), async_form(_write_stream)
