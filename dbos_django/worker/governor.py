@@ -75,7 +75,7 @@ class Governor:
         """A burst of light work is over before a new process would have paid for itself."""
         now = time.monotonic()
         computes = now < self._heavy_at + 1 or now > self.finished_at + 0.05
-        return self._saturated_seconds > (0.08 if computes else 0.2)
+        return self._saturated_seconds > (0.04 if computes else 0.2)
 
     @property
     def _ceiling(self) -> int:
