@@ -129,7 +129,11 @@ def life_cycle(db):
             fingerprint=0,
             now=0,
         )
-        assert writing._insert_with_checkpoint(db, call_checkpoint, "k", dump(2))
+        values = {"target": id, "topic": "t", "key": id, "value": "2", "value_format": ""}
+        forms = writing._APPEND_IN_BATCH, events._SET_IN_BATCH, sending._SEND_IN_BATCH
+        for number, form in enumerate(forms, 20):
+            assert not form(db, [write := first | step | values | {"step": number}])
+            assert "is_declined" not in write
         child = inserts.NewWorkflow(id=f"{id}-7", inputs="{}", format="")
         common = inserts.SharedFields(name="unplanned", queue="other", parent=id)
         assert inserts.insert(db, common, [child], call_checkpoint | {"step": 7})

@@ -64,6 +64,7 @@ NEXT_WRITES = {
     "child": pausing(child.start),
     "stream": pausing(lambda: dbos.write_stream("s", 1)),
     "event": pausing(lambda: dbos.set_event("k", 1)),
+    "message": pausing(lambda: dbos.send(dbos.current().workflow_id, 1)),
     "suspend": pausing(lambda: dbos.recv(timeout=0.2, default=None)),
     "ending": pausing(lambda: None),
     "step's call": starting_from_a_step,

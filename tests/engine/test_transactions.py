@@ -50,7 +50,9 @@ def one_of_each(target):
     receipt = pay()
     note("noted")
     dbos.write_stream("log", "once")
+    dbos.set_event("key", "once")
     dbos.send(target, "once")
+    dbos.send(target, "with a key", idempotency_key="key")
     inbox.start()
     inbox.using(id="named").start()
     return receipt
@@ -64,7 +66,9 @@ def one_of_each(target):
         (b"COMMIT", b"dbos_send"),
         (b"COMMIT", b"dbos_start_one"),
         (b"dbos_start_child", b""),
-        (b"dbos_append_with_checkpoint", b""),
+        (b"dbos_append_in_batch", b""),
+        (b"dbos_set_event_in_batch", b""),
+        (b"dbos_send_in_batch", b""),
         (b"dbos_write_steps", b""),
         (b"dbos_write_endings", b""),
         (b"dbos_claim", b""),
@@ -80,7 +84,7 @@ def test_a_lost_answer_is_replayed_and_not_repeated(
     assert result(handle) == "receipt"
     assert loss.happened == 1
     assert [len(marks(key)) for key in ("paid", "hook", "noted")] == [1, 1, 1]
-    assert (Notification.objects.count(), WorkflowStatus.objects.count()) == (1, 4)
+    assert (Notification.objects.count(), WorkflowStatus.objects.count()) == (2, 4)
     assert (row(handle).recovery_attempts, row(handle).stream_values.count()) == (0, 1)
     wait_until(lambda: f"{handle.id!r} succeeded" in worker.log)
 

@@ -9,6 +9,8 @@ WORKERS_COMMITS = [
     (b"COMMIT", b"dbos_claim"),
     (b"COMMIT", b"dbos_take_wakeups"),
     (b"dbos_claim", b""),
+    (b"dbos_send_in_batch", b""),
+    (b"dbos_append_in_batch", b""),
     (b"dbos_start_child", b""),
     (b"dbos_start_local_child", b""),
     (b"dbos_write_child_results", b""),
