@@ -136,7 +136,7 @@ def seconds(value: object, what: str) -> float:
     return value
 
 
-def is_negative(duration: object) -> bool:
+def _is_negative(duration: object) -> bool:
     """Returns whether a duration is below zero, as a wait's ``deadline - now`` may well be."""
     if isinstance(duration, timedelta):
         return duration < timedelta(0)
@@ -173,9 +173,14 @@ def span_or_moment(value: object, what: str) -> tuple[int | None, int | None]:
     return milliseconds(value, what), None
 
 
+def wait_span_or_moment(value: object, what: str) -> tuple[int | None, int | None]:
+    """Does the same as ``span_or_moment`` for a wait, where a negative duration counts as zero."""
+    return span_or_moment(0 if _is_negative(value) else value, what)
+
+
 def wait_ms(duration: object, what: str) -> int:
     """Converts the duration of a wait to milliseconds. A negative one counts as zero."""
-    return 0 if is_negative(duration) else milliseconds(duration, what)
+    return 0 if _is_negative(duration) else milliseconds(duration, what)
 
 
 def from_epoch_ms(value: int) -> datetime:

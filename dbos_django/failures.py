@@ -138,17 +138,33 @@ def engine_database_errors(error: BaseException) -> Iterator[psycopg.Error]:
     The causes matter because a step may catch a database error and raise its own exception, which
     is then still the result of an outage.
     """
-    pending: list[BaseException | None] = [error]
+    for link in related_errors(error):
+        if (cause := driver_error(link)) is not None and _came_from_engine_alias(link):
+            yield cause
+
+
+def has_bad_session(error: BaseException) -> bool:
+    """Returns whether the error shows that a connection to the engine's database is unusable."""
+    return any(map(is_bad_session, engine_database_errors(error)))
+
+
+def related_errors(error: BaseException | None) -> Iterator[BaseException]:
+    """Yields an exception, all that led to it, and the members of the groups among those."""
+    pending = [error]
     seen = set()
     while pending:
         if (link := pending.pop()) is None or id(link) in seen:
             continue
         seen.add(id(link))
-        if (cause := driver_error(link)) is not None and _came_from_engine_alias(link):
-            yield cause
+        yield link
         pending += (link.__context__, link.__cause__)
         if isinstance(link, BaseExceptionGroup):
             pending += link.exceptions
+
+
+def first_line(error: BaseException) -> str:
+    """Returns the summary of a database's error, without the details and hints that follow."""
+    return str(error).strip().partition("\n")[0]
 
 
 def _came_from_engine_alias(error: BaseException) -> bool:

@@ -5,7 +5,7 @@ from contextlib import AbstractContextManager, contextmanager
 from typing import Any
 
 import psycopg
-from django.db import ProgrammingError, connections, transaction
+from django.db import ProgrammingError, connections, router, transaction
 from django.db.backends.base.base import BaseDatabaseWrapper
 
 from ..conf import config
@@ -22,6 +22,12 @@ def engine_connection() -> BaseDatabaseWrapper:
             f"{connection.display_name}. Change its ENGINE, or set DBOS['DATABASE']."
         )
     return connection
+
+
+def may_hold_tables(connection: BaseDatabaseWrapper) -> bool:
+    """Returns whether ``migrate`` creates the workflow tables in this database."""
+    is_postgres = connection.vendor == "postgresql"
+    return is_postgres and router.allow_migrate(connection.alias, "dbos_django")
 
 
 def migrate_command() -> str:

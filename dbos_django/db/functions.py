@@ -14,11 +14,11 @@ import re
 from collections.abc import Callable, Sequence
 from typing import Any, TypeVar
 
-from django.db import connections, router
+from django.db import connections
 from django.db.backends.base.base import BaseDatabaseWrapper
 from django.db.migrations import Migration
 
-from .django_connection import DjangoConnection
+from .django_connection import DjangoConnection, may_hold_tables
 from .statements import Database, Row, Statement, among
 from .transactions import Transaction
 
@@ -152,9 +152,7 @@ def install(using: str, plan: Sequence[tuple[Migration, bool]] = (), **kwargs: A
     again afterwards, when the tables' schema is certain.
     """
     connection = connections[using]
-    if connection.vendor != "postgresql" or not router.allow_migrate(using, "dbos_django"):
-        return
-    if any(backwards for _, backwards in plan):
+    if not may_hold_tables(connection) or any(backwards for _, backwards in plan):
         return
     with connection.cursor() as cursor:
         cursor.execute(_SCHEMA, [any(each.app_label == "dbos_django" for each, _ in plan)])

@@ -2,6 +2,13 @@
 
 It also holds the SQL fragments that many statements share. In them, ``w`` is a workflow's row in
 ``dbos_workflow_status``.
+
+Statistics are often out of date, since a queue can go from empty to huge in a moment. So throughout
+the package, the SQL has two idioms that change no result, and only keep Postgres on the right plan:
+
+- ``OFFSET 0`` stops it from turning a subquery into a join. The subquery then stays one index
+  lookup for each outer row.
+- ``column || ''`` and ``column + 0`` stop it from using an index on that column.
 """
 
 import re
@@ -34,6 +41,11 @@ MAY_HAVE_WAITERS = "(w.awaited OR w.parent_workflow_id IS NOT NULL)"
 CALL_STATE = "(CASE WHEN reason IN ({}) THEN reason ELSE status END)".format(
     ", ".join(f"'{word}'" for word in status.CALL_REASONS)
 )
+
+
+#: True for a queued step or an item of a map. It cannot use the index on ``call_id``, which would
+#: have Postgres read the children of every workflow to find those of one.
+IS_CALL_CHILD = "call_id || '' IS NOT NULL"
 
 
 def each(parameter: str) -> str:

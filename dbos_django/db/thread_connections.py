@@ -228,7 +228,7 @@ def after_outage(error: BaseException) -> None:
 
     They are all replaced. Otherwise one workflow after another would have to find that out.
     """
-    if any(map(failures.is_bad_session, failures.engine_database_errors(error))):
+    if failures.has_bad_session(error):
         pools[config().database].distrust()
 
 

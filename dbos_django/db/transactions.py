@@ -123,7 +123,7 @@ class Transaction(Generic[T]):
                 elif uncertain:
                     raise self.give_up(error) from error
                 else:
-                    if any(map(failures.is_bad_session, failures.engine_database_errors(error))):
+                    if failures.has_bad_session(error):
                         # Otherwise a long-running script would stay connected to a server that has
                         # become a standby.
                         self.disconnect(connection, error)

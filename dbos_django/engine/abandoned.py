@@ -6,7 +6,7 @@ nothing. Any worker may run the compensations, so the record is in the database.
 """
 
 from ..db.ownership import NotWritten, Write
-from ..db.statements import LIVE, STATUS_NO_INDEX, Database, Statement, among
+from ..db.statements import IS_CALL_CHILD, LIVE, STATUS_NO_INDEX, Database, Statement, among
 
 # The attempt also holds back the compensations of its workflow's ancestors.
 _RECORD = Statement(
@@ -74,7 +74,7 @@ def may_still_act(id: str) -> str:
                     SELECT workflow_uuid,
                         {STATUS_NO_INDEX} IN {LIVE} OR delay_until_epoch_ms > dbos_now()
                     FROM dbos_workflow_status w
-                    WHERE parent_workflow_id = tree.id AND call_id || '' IS NOT NULL
+                    WHERE parent_workflow_id = tree.id AND {IS_CALL_CHILD}
                         AND {STATUS_NO_INDEX} <> 'SUCCESS'
                     OFFSET 0
                 ) child

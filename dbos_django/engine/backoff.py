@@ -38,16 +38,20 @@ class RetryPolicy:
             return error, None
         if attempt > self.retries:
             return error, None
-        rule = self.retry_on
         try:
             if isinstance(error, Retry):
                 if error.after is not None:
                     return error, _seconds_until(error.after, now)
-            elif not (isinstance(error, rule) if isinstance(rule, type | tuple) else rule(error)):
+            elif not self.applies_to(error):
                 return error, None
         except Exception as mistake:
             return mistake, None
         return error, self._usual_delay(attempt)
+
+    def applies_to(self, error: Exception) -> bool:
+        """Returns whether ``retry_on`` allows another attempt after this error."""
+        rule = self.retry_on
+        return isinstance(error, rule) if isinstance(rule, type | tuple) else rule(error)
 
     def _usual_delay(self, attempt: int) -> float:
         try:

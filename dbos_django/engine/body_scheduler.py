@@ -20,7 +20,15 @@ from .body_tasks import BodyFuture
 from .call_runner import CallRunner
 from .pending_calls import AsyncBody, PendingCall, current_body
 from .run import MAX_STEPS, WorkflowRun
-from .run_results import Failed, Interrupt, Released, RunResult, Succeeded, Suspended, WaitCondition
+from .run_results import (
+    Interrupt,
+    Released,
+    RunResult,
+    Succeeded,
+    Suspended,
+    WaitCondition,
+    failure_of,
+)
 from .turns import Turns
 
 #: How often the tasks of a run that has ended are cancelled, before they are forced to end.
@@ -184,12 +192,11 @@ class BodyScheduler(BodyLoop):
     async def save_journal(self, result: RunResult) -> None:
         """Saves the end of the journal, if the workflow has ended and its history will be kept."""
         run, journal = self._run, self._journal
-        failed = getattr(result, "bug", result)
-        if isinstance(failed, Failed):
+        if failed := failure_of(result):
             ending = self._turns.for_retry(run, failed, self._dropped)
             if journal.entries or len(ending) > 1:
                 journal.end_with(ending)
-        has_ended = isinstance(failed, Failed | Succeeded)
+        has_ended = failed is not None or isinstance(result, Succeeded)
         if has_ended and journal.saved < journal.changes and not run.host.dry:
             await self._runner.save()
         for call in self._dropped:

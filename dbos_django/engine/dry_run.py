@@ -5,8 +5,6 @@ from concurrent.futures import Future, ThreadPoolExecutor
 from contextvars import Context
 from typing import Any, TypeVar
 
-from django.db import connections
-
 from ..db.ownership import BatchWriter, Write
 from . import definitions, guards
 from .claim import Claim
@@ -53,9 +51,7 @@ def replay(
 
     ``name`` must be a registered workflow. The replay removes the checkpoints from ``history``.
     """
-    guards.install()
-    for connection in connections.all(initialized_only=True):
-        guards.adopt(connection)
+    guards.install_in_caller()
     claim = Claim(id, name, inputs, format, run_key="replay", number=2)
     run = WorkflowRun(_DryHost(), claim, definitions.workflows[name], history)
     if not run.definition.is_async:

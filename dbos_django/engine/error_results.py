@@ -55,5 +55,5 @@ def for_outage(run: WorkflowRun, error: BaseException) -> Released:
     return Released(
         causes.Outage(type(cause).__name__),
         seconds=min(0.2 * 2 ** min(run.outages_without_progress, 10), _MAX_OUTAGE_PAUSE_SECONDS),
-        message=str(cause).strip().partition("\n")[0],
+        message=failures.first_line(cause),
     )

@@ -5,6 +5,7 @@ from collections.abc import Callable
 from functools import cache
 from typing import Any
 
+from django.db import connections
 from django.db.backends.base.base import BaseDatabaseWrapper
 from django.db.backends.signals import connection_created
 
@@ -59,3 +60,10 @@ def install() -> None:
     """Installs the guards in a process that runs workflows. A web process never calls it."""
     connection_created.connect(adopt)
     thread_origins.install()
+
+
+def install_in_caller() -> None:
+    """Installs the guards for runs on the calling thread, whose connections may be open already."""
+    install()
+    for connection in connections.all(initialized_only=True):
+        adopt(connection)

@@ -1,8 +1,4 @@
-"""Reads a workflow's history: the checkpoints and unfinished calls that a replay goes through.
-
-In the SQL, ``OFFSET 0`` skips no rows. It stops Postgres from turning a subquery into a join, so
-the subquery stays one index lookup for each outer row, whatever the statistics say.
-"""
+"""Reads a workflow's history: the checkpoints and unfinished calls that a replay goes through."""
 
 from collections import defaultdict
 from collections.abc import Sequence

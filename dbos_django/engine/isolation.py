@@ -14,8 +14,6 @@ from multiprocessing import Pipe
 from multiprocessing.connection import Connection
 from typing import NamedTuple, NoReturn
 
-import psutil
-
 from .. import failures, forks, processes
 from ..db.step_sessions import pools
 from ..errors import StepCrashed
@@ -38,7 +36,7 @@ class Reply(NamedTuple):
 def run(step: RunningStep, work: Callable[[], Outcome], max_memory: int | None) -> Reply | None:
     """Returns None if the attempt was aborted. Raises ``StepCrashed`` if its process died."""
     ours, theirs = Pipe()
-    limit = None if max_memory is None else psutil.Process().memory_info().rss + max_memory
+    limit = None if max_memory is None else processes.memory_of(os.getpid()) + max_memory
     if (pid := processes.fork()) == 0:
         ours.close()
         _serve(step, work, theirs)

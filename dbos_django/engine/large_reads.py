@@ -13,7 +13,7 @@ from .durable_call import DurableCall
 from .outcomes import Outcomes
 from .run import WorkflowRun
 from .run_results import Interrupt
-from .run_transactions import BodyTransaction, outside_body
+from .run_transactions import look_up
 
 #: A piece of a history has this many bytes of outcomes, or a single one that is larger.
 _PIECE_BYTES = 2**20
@@ -146,8 +146,6 @@ async def _read(call: DurableCall, statement: Statement, **parameters: object) -
         return db.run(statement, id=run.id, owner=run.claim.owner, **parameters)
 
     try:
-        return await outside_body(
-            call, BodyTransaction(run, query, single=True, repeatable=True).commit
-        )
+        return await look_up(call, query)
     except Exception as error:  # The body would take it for the error of the call that it replays.
         raise run.halt(error_results.for_outage(run, error)) from error

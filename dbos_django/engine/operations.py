@@ -23,11 +23,10 @@ from .batched_calls import BatchedCall, try_batched
 from .durable_call import DurableCall
 from .outcomes import Outcome, Outcomes
 from .run_transactions import (
-    BodyTransaction,
     Shortcut,
     commit_unrecorded,
     commit_with_checkpoints,
-    outside_body,
+    look_up,
     try_shortcut,
 )
 from .waiting import Wait
@@ -51,9 +50,7 @@ async def reread(call: DurableCall, name: str, query: Callable[[Database], T]) -
     if found:
         return found[-1]
     try:
-        return await outside_body(
-            call, BodyTransaction(run, query, single=True, repeatable=True).commit
-        )
+        return await look_up(call, query)
     except Exception as error:  # The first run had no error here, so the body must not see one.
         problem = SerializationError(str(error))
         raise run.halt(error_results.for_unreadable(run, f"step {call.id}", problem)) from error

@@ -125,3 +125,10 @@ class Stopped:
 RunResult: TypeAlias = (
     Succeeded | Failed | Suspended | Blocked | Released | ContinuedAsNew | Stopped
 )
+
+
+def failure_of(result: RunResult) -> Failed | None:
+    """Returns the failure that has ended or blocked a workflow, if an exception did."""
+    if isinstance(result, Blocked):
+        return result.bug
+    return result if isinstance(result, Failed) else None

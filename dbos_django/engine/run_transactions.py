@@ -20,7 +20,7 @@ from ..db.statements import Database
 from ..db.transactions import Transaction, is_lock_timeout
 from ..errors import UsageError
 from . import checkpoints, error_results, suspending
-from .durable_call import DurableCall
+from .durable_call import DurableCall, Work
 from .outcomes import Outcome, Outcomes
 from .run import WorkflowRun
 from .run_results import Released
@@ -31,6 +31,17 @@ T = TypeVar("T")
 #: A body's call as one statement that holds its own ownership check and checkpoint. It returns the
 #: outcome that it has recorded, or None if it has done nothing.
 Shortcut = Callable[[Database, checkpoints.CallCheckpoint], Outcome | None]
+
+
+def lock_own_row(db: Database, run: WorkflowRun, latest: list[int] | None = None) -> None:
+    """Locks the workflow's row until the transaction ends, or ends the run if it has lost that row.
+
+    This is the ownership check for a write that saves no checkpoint. ``latest`` has the checkpoints
+    that must exist, which by default are the run's latest.
+    """
+    latest = run.latest_checkpoints.copy() if latest is None else latest
+    if not ownership.lock_if_owned(db, run.id, run.claim.owner, latest):
+        raise run.lose()
 
 
 class RunTransaction(Transaction[T]):
@@ -87,11 +98,6 @@ class RunTransaction(Transaction[T]):
         if self.run.lost:
             raise self.run.lose()
 
-    def hold(self, db: Database, latest: list[int]) -> None:
-        """Locks the workflow's row until the transaction ends, or ends the run."""
-        if not ownership.lock_if_owned(db, self.run.id, self.run.claim.owner, latest):
-            raise self.run.lose()
-
 
 class StepCallTransaction(RunTransaction[T]):
     """For a call that a step makes, such as ``set_event``. It records no checkpoint."""
@@ -119,7 +125,7 @@ class StepCallTransaction(RunTransaction[T]):
 
     def finish(self, db: DjangoConnection, result: T) -> None:
         if self.checks_ownership:
-            self.hold(db, self._step.latest_checkpoints)
+            lock_own_row(db, self.run, self._step.latest_checkpoints)
 
     def is_engines_error(self, error: Exception) -> bool:
         return not self._step.is_aborted  # An abort cancels whichever query is running.
@@ -187,7 +193,7 @@ class CheckpointTransaction(BodyTransaction[Outcomes]):
     def was_committed(self, db: DjangoConnection) -> bool:
         with db.own_transaction("READ COMMITTED"):
             # The commit may still be under way. It holds the row, so wait for that and then look.
-            self.hold(db, self._latest)
+            lock_own_row(db, self.run, self._latest)
             return self._position is not None and checkpoints.has_step(
                 db, self.run.id, self._position
             )
@@ -338,6 +344,12 @@ async def try_shortcut(call: DurableCall, name: str, shortcut: Shortcut) -> Outc
         return await outside_body(call, commit)
     except Exception:
         return None
+
+
+def look_up(call: DurableCall, query: Callable[[Database], T]) -> Work[T]:
+    """Runs a query for a body's call, and saves no checkpoint. So a replay runs it again."""
+    lookup = BodyTransaction(call.body, query, single=True, repeatable=True)
+    return outside_body(call, lookup.commit)
 
 
 async def outside_body(call: DurableCall, fn: Callable[[], T]) -> T:

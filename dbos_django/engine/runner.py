@@ -27,8 +27,17 @@ from .durable_call import DurableCall
 from .lock_keys import lock_key
 from .pending_calls import AsyncBody, current_body
 from .run import WorkflowRun
-from .run_results import Blocked, Failed, Interrupt, Released, RunResult, Stopped, Succeeded
-from .run_transactions import BodyTransaction, outside_body
+from .run_results import (
+    Blocked,
+    Failed,
+    Interrupt,
+    Released,
+    RunResult,
+    Stopped,
+    Succeeded,
+    failure_of,
+)
+from .run_transactions import look_up
 from .scope import current
 
 
@@ -150,8 +159,7 @@ def let_go_of(run: WorkflowRun, error: BaseException | None, result: RunResult) 
 
     A run that is suspended ends with an exception too.
     """
-    failed = result.bug if isinstance(result, Blocked) else result
-    if error is not None and not (isinstance(failed, Failed) and failed.error is error):
+    if error is not None and not ((failed := failure_of(result)) and failed.error is error):
         # An earlier report about this run may still need them.
         run.host.report(partial(frames.let_go, error))
 
@@ -180,11 +188,9 @@ async def _block_or_fail(run: WorkflowRun, bug: Failed) -> RunResult:
     compensates = run.has_compensations
     # The error of a queued step or an item goes to the call, whose workflow then decides.
     if not compensates and run.claim.has_parent and run.claim.call_id is None:
-        lookup = BodyTransaction(
-            run, partial(histories.ancestor_compensates, id=run.id), single=True, repeatable=True
-        )
+        query = partial(histories.ancestor_compensates, id=run.id)
         try:
-            compensates = await outside_body(DurableCall.for_engine(run), lookup.commit)
+            compensates = await look_up(DurableCall.for_engine(run), query)
         # An outage has interrupted the lookup. The next run will hit the bug again.
         except Interrupt:
             return run.result if isinstance(run.result, Released) else Released()

@@ -106,13 +106,9 @@ def next_try(since: int, now: int) -> int:
     return now + min(max((now - since) // 4, 500), 60_000)
 
 
-def _span_or_moment(timeout: arguments.When | None) -> tuple[int | None, int | None]:
-    return arguments.span_or_moment(0 if arguments.is_negative(timeout) else timeout, "timeout")
-
-
 def seconds_of(timeout: arguments.When | None) -> float:
     """Returns how long a wait outside a body may take, from now."""
-    span, moment = _span_or_moment(timeout)
+    span, moment = arguments.wait_span_or_moment(timeout, "timeout")
     if moment is not None:
         return moment / 1000 - time.time()
     return math.inf if span is None else span / 1000
@@ -124,7 +120,8 @@ async def watch(call: DurableCall, watched: Wait, timeout: arguments.When | None
     # Subscribe before the first probe, so that a change just after the probe is not missed.
     with notifier.watch(watched.ids, wake_event):
         if call.run is not None:
-            return await _in_body(call, watched, wake_event, *_span_or_moment(timeout))
+            span, due = arguments.wait_span_or_moment(timeout, "timeout")
+            return await _in_body(call, watched, wake_event, span, due)
         if call.scope is not None:
             call.scope.on_abort(wake_event.set)
         try:

@@ -4,9 +4,6 @@ A suspended workflow has a row in ``dbos_waiters`` for each thing that it waits 
 changes such a thing does not update the waiting workflow, because that would keep its row locked
 for as long as, say, a view's transaction lasts. It inserts a row into ``dbos_wakeups`` instead.
 Workers call ``deliver`` to take those wake-ups, check the waits concerned and wake the workflows.
-
-In the SQL, ``OFFSET 0`` skips no rows. It stops Postgres from turning a subquery into a join, so
-the subquery stays one index lookup for each outer row, whatever the statistics say.
 """
 
 from collections.abc import Callable

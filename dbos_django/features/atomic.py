@@ -3,12 +3,11 @@
 from collections.abc import Callable, Sequence
 from typing import TypeVar
 
-from ..db.statements import Database, Statement
+from ..db.advisory_locks import LockSpace, lock_name
+from ..db.statements import Database
 from ..db.transactions import Transaction
 
 T = TypeVar("T")
-
-_LOCK = Statement("lock_name", "SELECT pg_advisory_xact_lock(1684172661, hashtext(%(name)s::text))")
 
 
 def run_atomically(fn: Callable[[], T], locks: Sequence[str] = ()) -> T:
@@ -20,7 +19,7 @@ def run_atomically(fn: Callable[[], T], locks: Sequence[str] = ()) -> T:
 
     def work(db: Database) -> T:
         for name in locks:
-            db.run(_LOCK, name=name)
+            lock_name(db, LockSpace.ADMIN_FORM, name)
         return fn()
 
     return Transaction(work).commit()

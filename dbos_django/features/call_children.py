@@ -14,16 +14,15 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from functools import partial
 
-from ..db import ownership
 from ..db.planner import FEW, force_indexes
-from ..db.statements import CALL_STATE, LIVE, STATUS_NO_INDEX, Database, Statement
+from ..db.statements import CALL_STATE, IS_CALL_CHILD, LIVE, STATUS_NO_INDEX, Database, Statement
 from ..db.transactions import Transaction
 from ..engine import definitions
 from ..engine.durable_call import DurableCall
 from ..engine.histories import UnfinishedStep
 from ..engine.outcomes import Outcomes
 from ..engine.run_results import ContinuedAsNew, Interrupt
-from ..engine.run_transactions import commit_with_checkpoints
+from ..engine.run_transactions import commit_with_checkpoints, lock_own_row
 from ..status import Reason
 from .lifecycle import cancelling, deleting, resuming
 from .lifecycle.targets import TARGET_COLUMNS, Target
@@ -97,7 +96,7 @@ _EARLIER_CHILDREN = Statement(
         ))
     )
     SELECT {TARGET_COLUMNS} FROM dbos_workflow_status w
-    WHERE parent_workflow_id = %(id)s::text AND call_id || '' IS NOT NULL
+    WHERE parent_workflow_id = %(id)s::text AND {IS_CALL_CHILD}
         AND {STATUS_NO_INDEX} NOT IN {LIVE} AND coalesce(delay_until_epoch_ms, 0) <= dbos_now()
         AND EXISTS (TABLE first_call)
     FOR UPDATE SKIP LOCKED
@@ -132,8 +131,7 @@ async def begin(
         _delete_earlier_jobs(db, run.id)
         create(db)
         # The parent's row is locked last, so that creating many children holds up no cancel.
-        if not ownership.lock_if_owned(db, run.id, run.claim.owner, run.latest_checkpoints.copy()):
-            raise run.lose()
+        lock_own_row(db, run)
         place = {"id": run.id, "step": call.id}
         db.run_deferred(_FORGET_ATTEMPTS, **place)
         db.run_deferred(_BEGIN, **place, name=name, call_id=call_id, fingerprint=call.fingerprint())

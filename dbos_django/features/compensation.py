@@ -20,7 +20,7 @@ from ..engine.operations import remember, write
 from ..engine.outcomes import Outcome
 from ..engine.run import WorkflowRun
 from ..engine.run_results import Released
-from ..engine.run_transactions import BodyTransaction, outside_body
+from ..engine.run_transactions import look_up
 from ..engine.scope import current
 from ..errors import InvalidArgument
 from ..failures import is_code_error
@@ -129,10 +129,9 @@ def _wait_for_attempts(run: WorkflowRun) -> None:
     def must_wait(db: Database) -> bool:
         return abandoned.holds_back(db, run.id) or _has_lent_lock(db, run)
 
-    lookup = BodyTransaction(run, must_wait, single=True, repeatable=True)
     call = DurableCall("undo", is_async=False)
     call.reserve_ids(0)
-    if not run.host.dry and drive(outside_body(call, lookup.commit)):
+    if not run.host.dry and drive(look_up(call, must_wait)):
         raise run.halt(Released(causes.AttemptStillRunning(), seconds=1))
 
 

@@ -20,14 +20,14 @@ from collections.abc import Sequence
 from typing import Any
 
 from .. import causes
-from ..db import ownership
-from ..db.statements import LIVE, STATUS_NO_INDEX, Database, Statement, among
+from ..db.statements import IS_CALL_CHILD, LIVE, STATUS_NO_INDEX, Database, Statement, among
 from ..engine import abandoned, definitions
 from ..engine.definitions import WorkflowDefinition
 from ..engine.lock_keys import lock_key
 from ..engine.outcomes import Outcomes
 from ..engine.run import WorkflowRun
 from ..engine.run_results import WaitCondition
+from ..engine.run_transactions import lock_own_row
 from ..errors import InvalidArgument
 from ..status import EXCLUSIVE_QUEUE, UNDO_WORKFLOW, UNLOCK_WORKFLOW, Reason
 from .results import Results, read_results
@@ -130,8 +130,7 @@ class Loan(Results):
             self._others = borrowers(db, child.id, key)
             return {} if self._others else {0: child.outcome()}
         # The lender's row is locked, so that concurrent calls of an async body take turns here.
-        if not ownership.lock_if_owned(db, run.id, run.claim.owner, run.latest_checkpoints.copy()):
-            raise run.lose()
+        lock_own_row(db, run)
         holders = borrowers(db, run.id, key)
         self._others = () if child.id in holders else holders
         if not holders:
@@ -221,7 +220,7 @@ ENQUEUE_UNLOCK_FOR_DELETED = _enqueue_unlock(
             SELECT child.* FROM tree, LATERAL (
                 SELECT workflow_uuid, {STATUS_NO_INDEX} = 'PENDING', executor_id
                 FROM dbos_workflow_status w
-                WHERE parent_workflow_id = tree.parent AND call_id || '' IS NOT NULL
+                WHERE parent_workflow_id = tree.parent AND {IS_CALL_CHILD}
                     AND {STATUS_NO_INDEX} IN {LIVE}
                 OFFSET 0
             ) child

@@ -17,7 +17,7 @@ from ..engine.durable_call import DurableCall
 from ..engine.outcomes import Outcome, Outcomes
 from ..engine.run import Caller
 from ..engine.run_results import Stopped, WaitCondition
-from ..engine.run_transactions import BodyTransaction, outside_body
+from ..engine.run_transactions import look_up
 from ..engine.step_runner import run_step
 from ..engine.waiting import Wait
 from ..errors import InvalidArgument
@@ -177,10 +177,7 @@ async def run_for_caller(
     """
     run = call.body
     if not run.host.dry:
-        lookup = BodyTransaction(
-            run, lambda db: db.run(_CALLER, job=run.id), single=True, repeatable=True
-        )
-        if not (rows := await outside_body(call, lookup.commit)):
+        if not (rows := await look_up(call, lambda db: db.run(_CALLER, job=run.id))):
             raise run.halt(Stopped("caller"))
         run.acts_for = Caller(*rows[0])
     return await run_step(call, step, args, kwargs)

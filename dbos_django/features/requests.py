@@ -13,14 +13,13 @@ from typing import Any, Generic, TypeVar
 
 from .. import arguments, causes, errors, serialization
 from ..arguments import Id, Key, When
-from ..db import ownership
 from ..db.django_connection import engine_connection, in_test_case, in_transaction
 from ..db.statements import Database
 from ..engine import operations
 from ..engine.durable_call import DurableCall, async_form, async_method, sync_form, sync_method
 from ..engine.outcomes import Outcome, Outcomes
 from ..engine.run_results import WaitCondition
-from ..engine.run_transactions import commit_with_checkpoints
+from ..engine.run_transactions import commit_with_checkpoints, lock_own_row
 from ..engine.waiting import Wait
 from ..errors import InvalidArgument, OutcomeUnknown, WaitTimeout
 from ..serialization.classes import stored_in
@@ -122,9 +121,7 @@ async def _ask(
             "as in dbos.Request[str, int]('name'), and receive it with dbos.recv()."
         )
     answer = _AnswerWait(call, arguments.workflow_id(id), request.name, idempotency_key)
-    span, moment = arguments.span_or_moment(
-        0 if arguments.is_negative(timeout) else timeout, "timeout"
-    )
+    span, moment = arguments.wait_span_or_moment(timeout, "timeout")
     if call.run is None:
         await call.offload(_refuse_open_transaction)
         send = answer.prepare(message, span, moment)
@@ -202,10 +199,8 @@ class _AnswerWait(Wait):
                     f"which was not a request {self._topic!r}. Use another key."
                 )
             # With no checkpoint to save, nothing else checks that the run still owns its workflow.
-            if (run := call.run) is not None and not ownership.lock_if_owned(
-                db, run.id, run.claim.owner, run.latest_checkpoints.copy()
-            ):
-                raise run.lose()
+            if call.run is not None:
+                lock_own_row(db, call.run)
             self._was_too_late = not is_live
             return {}
 

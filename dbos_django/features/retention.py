@@ -6,9 +6,6 @@ its descendants. A tree can be deleted once its last member has ended before the
 A pass reads ended workflows in the order in which they ended, and follows each up to its root. It
 skips a tree that is still in use, and does not need to remember it: when the last member ends, the
 pass meets that member and so comes back to the tree.
-
-In the SQL, ``OFFSET 0`` skips no rows. It stops Postgres from turning a subquery into a join, so
-the subquery stays one index lookup for each outer row, whatever the statistics say.
 """
 
 from collections.abc import Iterator

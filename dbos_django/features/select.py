@@ -71,9 +71,9 @@ def message(topic: Topic[Any] | str | None = None) -> MessageArrival:
 
 def timer(duration: When) -> Timer:
     """Makes ``select`` wait for a duration from its start, or a datetime. The value is None."""
-    if duration is None or arguments.is_negative(duration):
-        return Timer(arguments.wait_ms(duration, "duration"), None)
-    return Timer(*arguments.span_or_moment(duration, "duration"))
+    if duration is None:
+        raise InvalidArgument("duration must be seconds or a timedelta, not None.")
+    return Timer(*arguments.wait_span_or_moment(duration, "duration"))
 
 
 def _select(call: DurableCall, *waitables: Waitable) -> Work[tuple[int, Any]]:
@@ -240,13 +240,13 @@ class _SelectWait(Wait):
         if ids := list(dict.fromkeys(self._handles.values())):
             parts.append(causes.Results(ids[0], len(ids), needs_all=False))
         parts = parts or [causes.Timer() if self._timers else causes.RunningStep()]
-        need = WaitCondition(
+        condition = WaitCondition(
             cause=parts[0] if len(parts) == 1 else causes.Several(tuple(parts), needs_all=False),
             waits=[inbox.wait for inbox in self.inboxes.values()],
             wake_at=min([*self._due().values(), *self.finished.values()], default=None),
         )
-        need.waits += [self._reader.target(id) for id in ids]
-        return need
+        condition.waits += [self._reader.target(id) for id in ids]
+        return condition
 
 
 select, aselect = sync_form(_select), async_form(_select)

@@ -20,7 +20,6 @@ from django.utils.functional import Promise
 
 from .. import arguments, causes
 from ..arguments import Duration, When
-from ..db import ownership
 from ..db.statements import Database, Statement
 from ..engine import error_results, operations
 from ..engine.durable_call import DurableCall, async_form, sync_form
@@ -28,7 +27,12 @@ from ..engine.histories import UnfinishedStep
 from ..engine.operations import NO_DEFAULT, or_default
 from ..engine.outcomes import Outcome, Outcomes
 from ..engine.run_results import Interrupt, WaitCondition
-from ..engine.run_transactions import BodyTransaction, commit_with_checkpoints, outside_body
+from ..engine.run_transactions import (
+    BodyTransaction,
+    commit_with_checkpoints,
+    lock_own_row,
+    outside_body,
+)
 from ..engine.waiting import Wait
 from ..errors import InvalidArgument, UsageError
 from ..status import StepName
@@ -77,7 +81,7 @@ async def _assign(
             to=people.checked(to),
             title=titles.one_line(_text(title, "title")),
             description=_text(description, "description"),
-            timeout=0 if arguments.is_negative(timeout) else timeout,
+            timeout=timeout,
             remind_every=remind_every,
             mail=arguments.flag(mail, "mail"),
         )
@@ -115,7 +119,7 @@ class _Question:
         self.path = forms.path_of(self.form)
         if not self.title:
             raise InvalidArgument("The title is empty. It is what assignees see in their list.")
-        self.span, self.moment = arguments.span_or_moment(self.timeout, "timeout")
+        self.span, self.moment = arguments.wait_span_or_moment(self.timeout, "timeout")
         self.remind_ms = None
         if self.remind_every is not None:
             self.remind_ms = arguments.milliseconds(self.remind_every, "remind_every")
@@ -128,7 +132,10 @@ class _Question:
 
 
 class _AnswerWait(Wait):
-    """This wait ends when its assignment is answered. Until then, it starts the reminders."""
+    """This wait ends when its assignment is answered. Until then, it starts the reminders.
+
+    Most of its writes have no checkpoint, so they check the ownership themselves.
+    """
 
     name = StepName.ASSIGN
     # An async body must not drop an answer for a timer that it has not yet handled.
@@ -163,12 +170,6 @@ class _AnswerWait(Wait):
                     await outside_body(call, withdraw.commit)
             raise
 
-    def _lock_workflow(self, db: Database) -> None:
-        """Most of this wait's writes have no checkpoint, so they check the ownership themselves."""
-        run = self._run
-        if not ownership.lock_if_owned(db, run.id, run.claim.owner, run.latest_checkpoints.copy()):
-            raise run.lose()
-
     def _create(self, db: Database, begun: UnfinishedStep, columns: dict[str, str]) -> Outcomes:
         run, question, id = self._run, self._question, str(uuid4())
         try:
@@ -176,7 +177,7 @@ class _AnswerWait(Wait):
         except (DatabaseError, InterfaceError) as error:
             # The groups may be in another database, and its outage is no fault of the workflow.
             raise run.halt(error_results.for_outage(run, error)) from error
-        self._lock_workflow(db)
+        lock_own_row(db, self._run)
         times = {"started": begun.started, "due": begun.due}
         # If a commit's answer was lost, this is a second try, and the first may have succeeded.
         if not db.run(_BEGIN, **self._place, **times, fingerprint=self._call.fingerprint()):
@@ -201,7 +202,7 @@ class _AnswerWait(Wait):
         return {}
 
     def probe(self, db: Database) -> Outcomes:
-        self._lock_workflow(db)
+        lock_own_row(db, self._run)
         # The messages go first. One that commits after this wakes the workflow again.
         db.run(_DROP_MESSAGES, workflow=self._run.id, topic=rows.topic(self._call.id))
         if not db.run(_HAS_BEGUN, **self._place):
@@ -239,7 +240,7 @@ class _AnswerWait(Wait):
         )
 
     def _withdraw(self, db: Database) -> None:
-        self._lock_workflow(db)
+        lock_own_row(db, self._run)
         db.run(_WITHDRAW, **self._place)
 
 

@@ -12,9 +12,6 @@ being open is not just a stored state. It is worked out from the engine's own ta
 
 Locks are taken in the engine's order: the workflow's row, and then the assignment's. Answering,
 timing out and reassigning all lock the assignment, so they happen one after the other.
-
-In the SQL, ``OFFSET 0`` skips no rows. It stops Postgres from turning a subquery into a join, so
-the subquery stays one index lookup for each outer row, whatever the statistics say.
 """
 
 from enum import StrEnum

@@ -1,5 +1,6 @@
 """The inbox's chores. What people see and can answer is right without them."""
 
+from ..db.advisory_locks import LockSpace, lock_name
 from ..db.statements import Database, Statement, among
 from ..engine import definitions
 from ..errors import CodeChanged
@@ -55,9 +56,7 @@ _TAKE_ORPHAN = Statement(
         SELECT id FROM dbos_inbox_folders WHERE workflow_uuid IS NULL
         ORDER BY id LIMIT 1 FOR UPDATE SKIP LOCKED
     )
-    -- Of two workers that each take one of a folder's last two holds, the second must see that
-    -- the first has gone. So they take turns.
-    RETURNING name, files::json, pg_advisory_xact_lock(1684172671, hashtext(name))::text
+    RETURNING name, files::json
     """,
 )
 _OTHER_HOLD = Statement(
@@ -71,7 +70,10 @@ def delete_orphan_files(db: Database) -> bool:
         with db.transaction():
             if not (taken := db.run(_TAKE_ORPHAN)):
                 return False
-            [(name, files, _lock)] = taken
+            [(name, files)] = taken
+            # Of two workers that each take one of a folder's last two holds, the second must see
+            # that the first has gone. So they take turns.
+            lock_name(db, LockSpace.INBOX_FOLDER, name)
             if not db.run(_OTHER_HOLD, name=name):
                 uploads.clear(name, files)
     return True

@@ -11,13 +11,14 @@ from collections.abc import Callable
 from importlib.resources import files
 from typing import Any
 
-from django.db import connections, router
+from django.db import connections
 from django.db.backends.base.base import BaseDatabaseWrapper
 from django.db.backends.base.schema import BaseDatabaseSchemaEditor
 from django.db.migrations.executor import MigrationExecutor
 from django.db.migrations.operations.base import Operation
 
 from ..db import functions
+from ..db.django_connection import may_hold_tables
 from ..db.statements import LIVE
 from ..features.fork import forking, rewinding
 from ..features.fork.restart_points import KEEPS_JOURNAL, first_compensated_step, keeps_value
@@ -122,14 +123,14 @@ def drop(editor: BaseDatabaseSchemaEditor) -> None:
 def prepare(using: str, **kwargs: Any) -> None:
     """Before each ``migrate``, makes sure that new tables will not be created among the views."""
     connection = connections[using]
-    if _has_engine(connection) and (schema := placement.installed(connection)):
+    if may_hold_tables(connection) and (schema := placement.installed(connection)):
         placement.move_to_end_of_search_path(connection, schema)
 
 
 def refresh(using: str, **kwargs: Any) -> None:
     """After each ``migrate``, brings the schema's name and functions up to date."""
     connection = connections[using]
-    if not _has_engine(connection) or (old := placement.installed(connection)) is None:
+    if not may_hold_tables(connection) or (old := placement.installed(connection)) is None:
         return
     with connection.cursor() as cursor:
         cursor.execute(_INSTALLED, [old])
@@ -171,11 +172,11 @@ class _SchemaOperation(Operation):
         pass
 
     def database_forwards(self, app_label: str, schema_editor: Any, *a: Any, **kw: Any) -> None:
-        if _has_engine(schema_editor.connection):
+        if may_hold_tables(schema_editor.connection):
             self.forwards(schema_editor)
 
     def database_backwards(self, app_label: str, schema_editor: Any, *a: Any, **kw: Any) -> None:
-        if _has_engine(schema_editor.connection):
+        if may_hold_tables(schema_editor.connection):
             self.backwards(schema_editor)
 
 
@@ -240,10 +241,3 @@ class AddReruns(_SchemaOperation):
     @staticmethod
     def backwards(editor: BaseDatabaseSchemaEditor) -> None:
         _run(editor, "drop_reruns")
-
-
-def _has_engine(connection: BaseDatabaseWrapper) -> bool:
-    """Whether this database holds the engine's tables. The views belong in the same one."""
-    return connection.vendor == "postgresql" and router.allow_migrate(
-        connection.alias, "dbos_django"
-    )

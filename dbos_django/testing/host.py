@@ -12,7 +12,7 @@ from typing import Any, TypeVar
 
 from asgiref.current_thread_executor import CurrentThreadExecutor
 from asgiref.sync import ThreadSensitiveContext
-from django.db import connections, transaction
+from django.db import transaction
 
 from ..background import start_thread
 from ..db.django_connection import DjangoConnection, atomic_like_test_case, in_transaction
@@ -52,9 +52,7 @@ class InlineHost(RunHost):
         self.bugs: list[tuple[str, Failed]] = []
         self._reports: list[Callable[[], None]] = []
         self._test_thread: CurrentThreadExecutor | None = None
-        guards.install()
-        for connection in connections.all(initialized_only=True):
-            guards.adopt(connection)
+        guards.install_in_caller()
 
     def run(self, claim: Claim) -> None:
         """Runs a claimed workflow and saves the run's result."""

@@ -16,6 +16,7 @@ from ..engine.run_results import (
     Stopped,
     Succeeded,
     Suspended,
+    failure_of,
 )
 from ..features import blocking, compensation, continue_as_new
 from ..status import EXCLUSIVE_QUEUE, UNLOCK_WORKFLOW, Reason, Status
@@ -67,15 +68,16 @@ def _cause(cause: causes.Cause) -> dict[str, Any]:
 
 
 def _suspension(result: Suspended) -> Write:
-    needs = result.conditions
-    waits = [wait for need in needs for wait in need.waits]
+    conditions = result.conditions
+    waits = [wait for each in conditions for wait in each.waits]
+    wake_times = [each.wake_at for each in conditions if each.wake_at is not None]
     return _cause(result.cause) | {
         "reason": Reason.WAITING,
-        "wake_at": min((need.wake_at for need in needs if need.wake_at is not None), default=None),
+        "wake_at": min(wake_times, default=None),
         "topic": next((wait["key"] for wait in waits if wait["kind"] == "message"), None),
         "waits": waits,
         "leaves_queue": result.leaves_queue,
-        "unfinished": [need.unfinished for need in needs if need.unfinished],
+        "unfinished": [each.unfinished for each in conditions if each.unfinished],
     }
 
 
@@ -135,6 +137,5 @@ def announce_and_let_go(run: WorkflowRun, result: RunResult, *, was_saved: bool)
         elif was_saved:
             announce(run, result)
     finally:
-        failed = result.bug if isinstance(result, Blocked) else result
-        if isinstance(failed, Failed):
+        if failed := failure_of(result):
             frames.let_go(failed.error)

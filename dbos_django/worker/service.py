@@ -82,10 +82,8 @@ class Service(ABC):
             return
         self._complained_at = time.monotonic()
         if _is_outage(error):
-            first_line = str(error).strip().partition("\n")[0]
-            logger.warning(
-                "The %s has a database error and will try again: %s", self.name, first_line
-            )
+            cause = failures.first_line(error)
+            logger.warning("The %s has a database error and will try again: %s", self.name, cause)
         else:
             logger.error("The %s failed and will try again", self.name, exc_info=error)
 

@@ -20,7 +20,7 @@ from pydantic_ai.durable_exec import (
 from ... import arguments
 from ...arguments import Duration
 from ...engine import error_results
-from ...engine.backoff import RetryOn, retry_policy
+from ...engine.backoff import RetryOn, RetryPolicy, retry_policy
 from ...engine.run import WorkflowRun
 from ...engine.scope import RunningStep, current
 from ...errors import Retry, SerializationError, StepTimeout
@@ -79,8 +79,12 @@ class Options:
         return False if own is False else _checked(self.tool | own)
 
 
+def _retry_policy(options: StepOptions) -> RetryPolicy:
+    return retry_policy(**{name: value for name, value in options.items() if name != "timeout"})
+
+
 def _checked(options: StepOptions) -> StepOptions:
-    retry_policy(**{name: value for name, value in options.items() if name != "timeout"})
+    _retry_policy(options)
     if (timeout := options.get("timeout")) is not None:
         arguments.seconds(timeout, "timeout")
     return options
@@ -137,13 +141,11 @@ class StepBackend(JournalCallableOperationBackend[StepOptions]):
 async def run_as_step(
     name: str, body: Callable[[], Awaitable[Any]], options: StepOptions, *, is_request: bool = False
 ) -> Any:
-    policy = retry_policy(**{key: value for key, value in options.items() if key != "timeout"})
+    policy = _retry_policy(options)
     has_run = False
 
     def is_retried(error: Exception) -> bool:
-        rule = policy.retry_on
-        matches = isinstance(error, rule) if isinstance(rule, type | tuple) else rule(error)
-        return matches and not is_non_retryable(error)
+        return policy.applies_to(error) and not is_non_retryable(error)
 
     async def attempt() -> Any:
         nonlocal has_run

@@ -9,6 +9,7 @@ from django.db import IntegrityError
 
 from ... import arguments
 from ...arguments import Id, Key
+from ...db.advisory_locks import LockSpace, lock_name
 from ...db.functions import Function, inline
 from ...db.planner import FEW, force_indexes
 from ...db.statements import Database, Statement, among
@@ -85,7 +86,7 @@ async def _fork_many(
 
     def work(db: Database) -> list[str]:
         # This lock waits for the commit of an earlier try, which may still be under way.
-        db.run(_LOCK_CALL, creator=creator)
+        lock_name(db, LockSpace.FORK_CALL, creator)
         if made and creator in _creators(db, made[:1]).values():
             return made
         ids = targets.ids()
@@ -124,11 +125,6 @@ def _check_new_ids(db: Database, ids: list[str], count: int) -> None:
         raise InvalidArgument(f"new_ids must hold {count:,} different ids, one for each fork.")
     if taken := _creators(db, ids):
         raise WorkflowExists(f"The id {min(taken)!r} is taken. Choose another for the fork.")
-
-
-_LOCK_CALL = Statement(
-    "lock_call", "SELECT pg_advisory_xact_lock(1684172660, hashtext(%(creator)s::text))"
-)
 
 
 _CREATORS = Statement(

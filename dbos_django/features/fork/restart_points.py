@@ -2,9 +2,6 @@
 
 A *restart point* is the first step that a fork or a rewind runs again. The checkpoints before it
 are reused. Callers give it as ``from_step``: a number, a step, a step's name or a ``Landmark``.
-
-In the SQL, ``OFFSET 0`` skips no rows. It stops Postgres from turning a subquery into a join, so
-the subquery stays one index lookup for each outer row, whatever the statistics say.
 """
 
 from dataclasses import dataclass

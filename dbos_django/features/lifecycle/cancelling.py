@@ -1,8 +1,4 @@
-"""Cancels workflows, either on request or because their deadlines have passed.
-
-In the SQL, ``OFFSET 0`` skips no rows. It stops Postgres from turning a subquery into a join, so
-the subquery stays one index lookup for each outer row, whatever the statistics say.
-"""
+"""Cancels workflows, either on request or because their deadlines have passed."""
 
 from functools import partial
 
@@ -12,6 +8,7 @@ from ...db.functions import Function, inline
 from ...db.planner import FEW, force_indexes
 from ...db.statements import (
     CALL_STATE,
+    IS_CALL_CHILD,
     LIVE,
     MAY_HAVE_WAITERS,
     STATUS_NO_INDEX,
@@ -159,7 +156,7 @@ LIVE_CALL_CHILDREN = Statement(
     "lock_call_children",
     f"""
     SELECT workflow_uuid, status FROM dbos_workflow_status w
-    WHERE parent_workflow_id = {among("ids")} AND call_id || '' IS NOT NULL
+    WHERE parent_workflow_id = {among("ids")} AND {IS_CALL_CHILD}
         AND {STATUS_NO_INDEX} IN {LIVE}
     FOR NO KEY UPDATE
     """,
@@ -217,7 +214,7 @@ CANCEL = Function(
         IF cardinality(running_ids) > 0 THEN
             -- This holds back the parents' compensations: see abandoned.holds_back.
             UPDATE dbos_workflow_status SET delay_until_epoch_ms = dbos_now() + %(lease)s::bigint
-            WHERE workflow_uuid = ANY(running_ids) AND call_id || '' IS NOT NULL;
+            WHERE workflow_uuid = ANY(running_ids) AND {IS_CALL_CHILD};
         END IF;
         IF %(compensate)s::bool AND may_undo THEN
             {inline(ENQUEUE_UNDO, ids="to_json(live_ids)", running="to_json(running_ids)")};

@@ -1,8 +1,4 @@
-"""Deletes workflows, with everything that is recorded for them.
-
-In the SQL, ``OFFSET 0`` skips no rows. It stops Postgres from turning a subquery into a join, so
-the subquery stays one index lookup for each outer row, whatever the statistics say.
-"""
+"""Deletes workflows, with everything that is recorded for them."""
 
 from ...arguments import Id
 from ...conf import config

@@ -4,7 +4,7 @@ Each function walks the trees with the same code as the call itself, only withou
 """
 
 from ...db.django_connection import DjangoConnection
-from ...db.statements import LIVE, STATUS_NO_INDEX, Statement, each
+from ...db.statements import IS_CALL_CHILD, LIVE, STATUS_NO_INDEX, Statement, each
 from . import cancelling, targets
 from .targets import Target
 
@@ -23,7 +23,7 @@ _WITHDRAWN = Statement(
         UNION
         SELECT child.workflow_uuid, true FROM tree, LATERAL (
             SELECT workflow_uuid FROM dbos_workflow_status w
-            WHERE parent_workflow_id = tree.id AND call_id || '' IS NOT NULL
+            WHERE parent_workflow_id = tree.id AND {IS_CALL_CHILD}
                 AND {STATUS_NO_INDEX} IN {LIVE}
             OFFSET 0
         ) child

@@ -1,8 +1,4 @@
-"""Resumes workflows: puts them back on their queues, to continue from their last checkpoints.
-
-In the SQL, ``OFFSET 0`` skips no rows. It stops Postgres from turning a subquery into a join, so
-the subquery stays one index lookup for each outer row, whatever the statistics say.
-"""
+"""Resumes workflows: puts them back on their queues, to continue from their last checkpoints."""
 
 from typing import Any
 
@@ -10,7 +6,16 @@ from ... import arguments
 from ...arguments import Id, Key
 from ...db.functions import Function, inline
 from ...db.planner import FEW, force_indexes
-from ...db.statements import LIVE, STATUS_NO_INDEX, Database, Row, Statement, among, each
+from ...db.statements import (
+    IS_CALL_CHILD,
+    LIVE,
+    STATUS_NO_INDEX,
+    Database,
+    Row,
+    Statement,
+    among,
+    each,
+)
 from ...engine.durable_call import DurableCall, async_form, sync_form
 from ...engine.wakeups import READY
 from ...errors import WrongState
@@ -157,7 +162,7 @@ _AWAIT_TURN = Statement(
     WITH items AS (
         UPDATE dbos_workflow_status w SET status = 'DELAYED', reason = '{Reason.AWAITING_TURN}'
         WHERE workflow_uuid = {among("ids")} AND started_at_epoch_ms IS NULL
-            AND call_id || '' IS NOT NULL
+            AND {IS_CALL_CHILD}
             AND (SELECT concurrency FROM dbos_maps WHERE id = w.call_id) IS NOT NULL
         RETURNING workflow_uuid, call_id
     )

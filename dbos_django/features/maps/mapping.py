@@ -18,7 +18,7 @@ from ...engine import operations
 from ...engine.durable_call import DurableCall, Work, drive
 from ...engine.outcomes import Outcome, Outcomes
 from ...engine.run_results import WaitCondition
-from ...engine.run_transactions import BodyTransaction, outside_body
+from ...engine.run_transactions import look_up
 from ...engine.waiting import Wait
 from ...errors import InvalidArgument, LimitExceeded
 from ...serialization import PORTABLE
@@ -139,12 +139,9 @@ class _Map(Wait):
 
     async def _failed_items(self) -> list[str]:
         """Returns the items that a retry of this workflow must retry. A fork has none."""
-        run = self._call.body
-        if not self._id or run.host.dry:
+        if not self._id or self._call.body.host.dry:
             return []
-        query = partial(pacing.failed_items, id=self._id)
-        lookup = BodyTransaction(run, query, single=True, repeatable=True)
-        return await outside_body(self._call, lookup.commit)
+        return await look_up(self._call, partial(pacing.failed_items, id=self._id))
 
     def probe(self, db: Database) -> Outcomes:
         row = pacing.lock(db, self._id)

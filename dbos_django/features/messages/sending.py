@@ -1,8 +1,4 @@
-"""Sending messages: ``send`` and ``send_many``.
-
-In the SQL, ``OFFSET 0`` skips no rows. It stops Postgres from turning a subquery into a join, so
-the subquery stays one index lookup for each outer row, whatever the statistics say.
-"""
+"""Sending messages: ``send`` and ``send_many``."""
 
 import hashlib
 from collections.abc import Iterable, Mapping

@@ -2,9 +2,6 @@
 
 A row in ``dbos_queues`` has two sets of limits: ``declared`` comes from the code, and ``overrides``
 is set at run time and takes precedence.
-
-In the SQL, ``OFFSET 0`` skips no rows. It stops Postgres from turning a subquery into a join, so
-the subquery stays one index lookup for each outer row, whatever the statistics say.
 """
 
 from typing import Any

@@ -2,6 +2,7 @@
 
 from typing import NamedTuple
 
+from ...db.advisory_locks import LockSpace, lock_name
 from ...db.statements import Database, Statement
 
 
@@ -26,10 +27,6 @@ def rate_use(partition: str) -> str:
     """
 
 
-_LOCK = Statement(
-    "lock_queue", "SELECT pg_advisory_xact_lock(1684172659, hashtext(%(queue)s::text))"
-)
-
 _USAGE = Statement(
     "queue_usage",
     f"""
@@ -43,7 +40,7 @@ _USAGE = Statement(
 
 def lock(db: Database, queue: str) -> None:
     """Keeps other workers from claiming under the queue's limits until the transaction ends."""
-    db.run(_LOCK, queue=queue)
+    lock_name(db, LockSpace.QUEUE, queue)
 
 
 def lock_and_count(db: Database, queue: str, worker: str) -> Usage:

@@ -1,8 +1,4 @@
-"""Finds the *holders* of a workflow: those whose history has started it or has read its result.
-
-In the SQL, ``OFFSET 0`` skips no rows. It stops Postgres from turning a subquery into a join, so
-the subquery stays one index lookup for each outer row, whatever the statistics say.
-"""
+"""Finds the *holders* of a workflow: those whose history has started it or has read its result."""
 
 from typing import TypedDict
 

@@ -66,7 +66,6 @@ async def _redact(call: DurableCall, ids: Ids) -> Redaction:
 
 redact, aredact = sync_form(_redact), async_form(_redact)
 
-# OFFSET 0 keeps each subquery an index lookup for each id, whatever the statistics say.
 _OFFSPRING = Statement(
     "offspring",
     f"""

@@ -20,7 +20,7 @@ from ...engine.durable_call import DurableCall
 from ...engine.outcomes import Outcome, Outcomes
 from ...engine.releases import WaitTarget
 from ...engine.run_results import Blocked, WaitCondition
-from ...engine.run_transactions import BodyTransaction, commit_unrecorded, outside_body
+from ...engine.run_transactions import commit_unrecorded, look_up, outside_body
 from ...engine.waiting import Wait, next_try
 from ...errors import OutcomeUnknown, SetupError, UsageError
 from ...serialization.plain import portable_json
@@ -81,8 +81,7 @@ async def read(call: DurableCall, system: System, query: Callable[[Application],
     if call.run is None:
         return await commit_unrecorded(call, local, writes=False, single=True, repeatable=True)
     await suspending.until_allowed(call)
-    transaction = BodyTransaction(call.run, local, single=True, repeatable=True)
-    return await outside_body(call, transaction.commit)
+    return await look_up(call, local)
 
 
 def waits_out_outages(call: DurableCall) -> bool:

@@ -41,8 +41,7 @@ class Unreachable(OperationalError):
 
     def __init__(self, database: str, error: BaseException) -> None:
         cause = failures.driver_error(error) or error
-        first_line = str(cause).strip().partition("\n")[0]
-        super().__init__(f"The database {database!r} cannot be used: {first_line}")
+        super().__init__(f"The database {database!r} cannot be used: {failures.first_line(cause)}")
         self.error_type = type(cause).__name__
 
 

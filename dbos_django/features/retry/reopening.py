@@ -2,9 +2,6 @@
 
 The workflow's ``FailureTrace`` lists the positions of the failed ``steps``, and of the
 ``reactions``: the calls that the body made after the failure, such as in an ``except`` block.
-
-In the SQL, ``OFFSET 0`` skips no rows. It stops Postgres from turning a subquery into a join, so
-the subquery stays one index lookup for each outer row, whatever the statistics say.
 """
 
 from ...db.statements import Database, Statement, each

@@ -1,8 +1,4 @@
-"""The SQL that ``retry`` uses to read failed workflows and their trees, and to requeue them.
-
-In the SQL, ``OFFSET 0`` skips no rows. It stops Postgres from turning a subquery into a join, so
-the subquery stays one index lookup for each outer row, whatever the statistics say.
-"""
+"""The SQL that ``retry`` uses to read failed workflows and their trees, and to requeue them."""
 
 from collections import defaultdict
 from typing import NamedTuple

@@ -14,6 +14,7 @@ from django.core.serializers.json import DjangoJSONEncoder
 from django.db import Error as DatabaseError
 
 from ...errors import InvalidArgument, WorkflowError
+from ...failures import first_line
 from ...inspection import clock
 from ..workflows import SUBCOMMANDS
 from ..workflows.base import Output
@@ -99,5 +100,5 @@ class Command(BaseCommand):
             code = 2 if isinstance(error, InvalidArgument) else 1
             raise CommandError(printable(str(error)), returncode=code) from error
         except (DatabaseError, psycopg.Error) as error:
-            cause = printable(str(error).strip().partition("\n")[0])
+            cause = printable(first_line(error))
             raise CommandError(f"The database cannot be used: {cause}") from error
