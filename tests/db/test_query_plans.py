@@ -129,10 +129,14 @@ def life_cycle(db):
             fingerprint=0,
             now=0,
         )
-        values = {"target": id, "topic": "t", "key": id, "value": "2", "value_format": ""}
-        forms = writing._APPEND_IN_BATCH, events._SET_IN_BATCH, sending._SEND_IN_BATCH
-        for number, form in enumerate(forms, 20):
-            assert not form(db, [write := first | step | values | {"step": number}])
+        values = {"target": id, "topic": "other", "value": "2", "value_format": ""}
+        keys = {
+            writing._APPEND_IN_BATCH: "k",
+            events._SET_IN_BATCH: "k",
+            sending._SEND_IN_BATCH: id,
+        }
+        for number, (form, key) in enumerate(keys.items(), 20):
+            assert not form(db, [write := first | step | values | {"step": number, "key": key}])
             assert "is_declined" not in write
         child = inserts.NewWorkflow(id=f"{id}-7", inputs="{}", format="")
         common = inserts.SharedFields(name="unplanned", queue="other", parent=id)

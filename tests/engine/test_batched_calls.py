@@ -3,11 +3,11 @@
 import asyncio
 
 import pytest
-from django.db import connection
 
 import dbos_django as dbos
 from dbos_django.models import Notification
 from tests.support.common import gate, open_gate, result, wait_at_gate
+from tests.support.connections import sql
 from tests.support.lifecycle import held_open, wait_for_lock
 
 
@@ -67,13 +67,10 @@ def contested():
 
 def test_an_open_transaction_on_the_same_event_holds_up_no_other_workflow(worker):
     def write_uncommitted():
-        with connection.cursor() as cursor:
-            cursor.execute(
-                "INSERT INTO dbos_workflow_events (workflow_uuid, key, value) VALUES (%s, 'key', '1')",
-                [handle.id],
-            )
+        sql("INSERT INTO dbos_workflow_events (workflow_uuid, key, value) SELECT %s, 'key', 1", ids)
 
     handle = contested.start()
+    ids = [handle.id]
     wait_at_gate("contested")
     with held_open(write_uncommitted):
         open_gate("contested")
