@@ -151,6 +151,8 @@ def test_a_bookmark_skips_what_an_old_snapshot_keeps(transactional_db, monkeypat
         monkeypatch.setattr(bookmarks, "_MIN_SECONDS", 60)
         monkeypatch.setattr(bookmarks, "_MAX_SECONDS", 60)
         assert take(own, names, {})[0] == "known-30005"
+        # A claim that finds nothing, as one for async workflows may, does not lose the bookmark.
+        assert take(own, ["async"], {}) == []
         for db in (own, DjangoConnection()):
             with db.transaction():
                 pages = pages_read(db, names, {}, take)
@@ -161,7 +163,7 @@ def test_a_bookmark_skips_what_an_old_snapshot_keeps(transactional_db, monkeypat
         sql("UPDATE dbos_workflow_status SET status = 'ENQUEUED' WHERE workflow_uuid = 'known-1'")
         assert take(own, names, {}) == ["woken-1", "urgent-1", "known-30017", "known-30018"]
         # What has entered the skipped stretch is found when the rest has run out.
-        rest = [id for _ in range(4 + unknown) for id in take(own, names, {})]
+        rest = [id for _ in range(4) for id in take(own, names, {})]
         assert rest == [f"known-{number}" for number in (*range(30_019, 30_031), 1)]
 
 

@@ -50,16 +50,19 @@ class BookmarkKeeper:
     """It keeps one worker's bookmark for one queue, for as long as claims fill their room."""
 
     def __init__(self) -> None:
+        #: The claimer sets this when a claim fills its room. Each search clears it.
+        self.has_backlog = False
         self._bookmark: Bookmark | None = None
-        self._search_at: float | None = None
+        self._search_at = time.monotonic() + _MIN_SECONDS
         self._advance_at = 0.0
 
     def get(self, db: Database, queue: str) -> Bookmark | None:
         """Returns where a claim may begin, or None if it should begin at the very front."""
         now = time.monotonic()
-        if self._search_at is None:
-            self._search_at = now + _MIN_SECONDS
+        if now >= self._search_at and not self.has_backlog:
+            self._bookmark = None
         elif now >= self._search_at:
+            self.has_backlog = False
             first, seconds = _find_first(db, queue, _FRONT)
             if seconds > _SLOW_SECONDS and self._bookmark is None:
                 # That search may have marked the entries as dead, or the server may have stalled.
@@ -70,9 +73,6 @@ class BookmarkKeeper:
             self._bookmark, _ = _find_first(db, queue, self._bookmark)
             self._advance_at = now + _ADVANCE_SECONDS
         return self._bookmark
-
-    def forget(self) -> None:
-        self._bookmark = self._search_at = None
 
 
 def _find_first(db: Database, queue: str, start: Bookmark) -> tuple[Bookmark | None, float]:

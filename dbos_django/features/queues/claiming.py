@@ -14,7 +14,7 @@ from typing import Any, NamedTuple
 from ...db.statements import Database
 from ...engine.claim import Claim, Claimant
 from . import claims, queue_rows
-from .bookmarks import BookmarkKeeper
+from .bookmarks import Bookmark, BookmarkKeeper
 from .claims import Partition, Quota
 from .usage import Usage, lock_and_count, record_rate_uses
 from .waiting_work import Backlog, Search
@@ -99,11 +99,8 @@ class Claimer:
     def _take(self, db: Database, search: Search, room: int, starts: int) -> ClaimResult:
         """Claims up to ``room`` workflows, of which at most ``starts`` are fresh."""
         if not search.backlog.has_partitions and starts == room:
-            bookmark = self._bookmarks.get(db, search.backlog.queue) if self._bookmarks else None
-            taken = claims.claim(db, search, [{"key": "", "take": room, "starts": room}], bookmark)
-            if self._bookmarks and len(taken) < room:
-                self._bookmarks.forget()
-            return ClaimResult(taken, more=len(taken) == room or bookmark is not None)
+            taken = self._take_from_front(db, search, room)
+            return ClaimResult(taken, more=len(taken) == room)
 
         limits, page_size = search.backlog.limits, max(self._page_size, 2 * room)
         page = self._read_page(db, search, self._cursors[starts > 0], page_size, room)
@@ -126,6 +123,21 @@ class Claimer:
         if not more:
             self._idle_rounds = 0
         return ClaimResult(taken, more, retry_at)
+
+    def _take_from_front(self, db: Database, search: Search, room: int) -> list[Claim]:
+        """Claims from the bookmark, if there is one, and from the very front if that is too few."""
+
+        def take(count: int, bookmark: Bookmark | None = None) -> list[Claim]:
+            return claims.claim(db, search, [{"key": "", "take": count, "starts": count}], bookmark)
+
+        if (keeper := self._bookmarks) is None:
+            return take(room)
+        bookmark = keeper.get(db, search.backlog.queue)
+        taken = take(room, bookmark)
+        if bookmark is not None and len(taken) < room:
+            taken += take(room - len(taken))
+        keeper.has_backlog |= len(taken) == room
+        return taken
 
     def _read_page(
         self, db: Database, search: Search, cursor: str, size: int, room: int
