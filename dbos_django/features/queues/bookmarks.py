@@ -19,7 +19,7 @@ from .waiting_work import FRESH, PARTITION, front_of
 _SLOW_SECONDS = 0.002
 _MIN_SECONDS, _MAX_SECONDS = 0.25, 5
 #: Within those bounds, the time between searches is this many times what one takes.
-_SPACING = 40
+_SPACING = 80
 #: Between searches, the bookmark is moved this often past what has been claimed.
 _ADVANCE_SECONDS = 0.1
 
