@@ -20,6 +20,8 @@ class CheckpointWriter(BatchingWriter):
 
     def __init__(self) -> None:
         super().__init__("checkpoint writer")
+        #: Even its quickest small batch has lately taken long, as with a far database.
+        self.is_slow = False
         self._quickest = math.inf
         #: The threads whose writes have committed, and which have not had the GIL since.
         self._resuming: set[_Ticket] = set()
@@ -51,7 +53,8 @@ class CheckpointWriter(BatchingWriter):
         self._written_at = ended = time.monotonic()
         if 1 < size <= _SMALL_BATCH:
             self._quickest = min(ended - began, self._quickest * 1.01)
-            if self._quickest > _SLOW_SECONDS:
+            self.is_slow = self._quickest > _SLOW_SECONDS
+            if self.is_slow:
                 # With a far or a slow database, two groups would halve the rate. So the group that
                 # has just been released is given a moment to rejoin the other.
                 everybody, until = len(self._queue) + size, ended + self._quickest / 3

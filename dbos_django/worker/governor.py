@@ -22,6 +22,8 @@ _FEW = 32
 _TO_OVERLAP = 6
 #: Threads that mostly wait for their checkpoints share the commits, so this many are worth having.
 _TO_SHARE_COMMITS = 128
+#: With a far or a slow database each of them waits longer, so it takes more to keep a core busy.
+_TO_SHARE_SLOW_COMMITS = 384
 #: Threads that only wait for other workflows are added on top, up to this many.
 _MAX_WAITING = 3000
 _SAMPLE_SECONDS = 0.015
@@ -88,8 +90,9 @@ class Governor:
     @property
     def _worth_having(self) -> int:
         """How many threads pay off even on a busy core."""
-        shares_commits = self._mostly_commit and not self._competes_with_database
-        return _TO_SHARE_COMMITS if shares_commits else _TO_OVERLAP
+        if not self._mostly_commit or self._competes_with_database:
+            return _TO_OVERLAP
+        return _TO_SHARE_SLOW_COMMITS if self._checkpoints.is_slow else _TO_SHARE_COMMITS
 
     @property
     def _competes_with_database(self) -> bool:
@@ -115,7 +118,7 @@ class Governor:
                 self.apply()
         elif self._pool.load + 1 >= self._wanted and self._wanted < self._worth_having:
             # Starting a thread costs as much as several light jobs, so a burst gets only a few.
-            self._wanted += 1 if self._wanted < _FEW else 0.06
+            self._wanted += 1 if self._wanted < _FEW else 0.5 if self._checkpoints.is_slow else 0.06
             self.apply()
 
     def sample(self) -> None:
