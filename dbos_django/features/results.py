@@ -221,8 +221,10 @@ class Results(Wait):
         for index in self._pending.keys() - live.keys():
             del self._pending[index]
         self._awaits_start = any(result.status is None for result in live.values())
-        # Once it exists, a workflow that goes missing has been deleted.
-        self._wait_for_start &= self._awaits_start
+        # Once it exists, a workflow that goes missing has been deleted. During an outage of a DBOS
+        # application's database, nobody knows whether it does.
+        if self.outside is None or not self.outside.is_down:
+            self._wait_for_start &= self._awaits_start
         check_awaitable(db, self._call, live.values(), is_watched=self._call.run is not None)
         return {} if live else self._found
 

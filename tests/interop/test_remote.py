@@ -19,7 +19,7 @@ from dbos_django.db.django_connection import DjangoConnection
 from dbos_django.db.statements import Statement
 from dbos_django.engine.run_results import Released
 from dbos_django.engine.run_transactions import CheckpointTransaction
-from dbos_django.features.remote import links, polling
+from dbos_django.features.remote import calls, links, polling
 from dbos_django.interop import remote
 from dbos_django.models import Waiter
 from tests.support.common import book, mark, marks, result, row, step_names, wait_until
@@ -368,6 +368,27 @@ def peek(handle):
 @dbos.transaction
 def peek_in_transaction(handle):
     return handle.result(timeout=0)
+
+
+@dbos.step
+def await_start(handle):
+    return handle.result(wait_for_start=True)
+
+
+def test_a_wait_for_a_start_outlasts_an_outage(other, monkeypatch):
+    add, run, reads = other.workflow("add"), links.run, []
+
+    def down_then_absent_then_started(system, work, *, writes):
+        reads.append(system)
+        if len(reads) == 1:
+            raise links.Unreachable("billing", ConnectionError())
+        if len(reads) == 3:
+            other.sql("SELECT dbos.enqueue_workflow('add', 'billing', '{7}', workflow_id => 'a')")
+        return run(system, work, writes=writes)
+
+    monkeypatch.setattr(links, "run", down_then_absent_then_started)
+    monkeypatch.setattr(calls, "waits_out_outages", lambda call: True)  # As on a worker.
+    assert testing.run(await_start, add.handle("a")) == 7
 
 
 def test_an_outage_of_the_other_database_harms_no_workflow(other, proxy, start_worker):
