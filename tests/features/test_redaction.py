@@ -2,7 +2,7 @@
 
 import os
 import subprocess
-from contextlib import nullcontext
+from contextlib import nullcontext, suppress
 from importlib.metadata import distribution
 from pathlib import Path
 
@@ -21,7 +21,7 @@ from dbos_django.inbox.testing import answer
 from dbos_django.inspection import export
 from dbos_django.models import OperationOutput, WorkflowStatus
 from tests.app.models import Account
-from tests.support.common import row
+from tests.support.common import mark, marks, row
 from tests.support.interop import database_url
 from tests.support.lifecycle import elsewhere, held_open, wait_for_lock
 from tests.support.redaction import QUESTION, SECRET, child, echo, redact, run_chatty
@@ -219,6 +219,58 @@ def test_the_copies_of_a_result_go_too_all_the_way_up(how):
     dbos.rewind("batch", 2)
     testing.drain()
     assert row("batch").status == ("ERROR" if how == "fail" else "SUCCESS")
+
+
+@dbos.workflow
+def notify(account):
+    reveal(account, not is_mended())
+
+
+@dbos.step
+def is_mended():
+    return bool(marks("mended"))
+
+
+@dbos.workflow
+def tolerant(pk, how):
+    """Its child returns None, unless it fails."""
+    account = load(pk)
+    with suppress(LookupError, dbos.WorkflowCancelled):
+        if how == "map":
+            dbos.map(notify, [account, account], on_error="return")
+        elif how == "select":
+            dbos.select(notify.start(account))
+        elif how == "cancel":
+            dbos.cancel(handle := notify.using(delay=60).start(account))
+            handle.result()
+        else:
+            notify(account)
+    return "Unrelated"
+
+
+@pytest.mark.parametrize("how", ["result", "select", "map"])
+def test_a_copy_from_before_a_rerun_goes_too(how):
+    customer = Account.objects.create()
+    tolerant.start(customer.pk, how)
+    testing.drain()
+    mark("mended")
+    for found in (about := WorkflowStatus.objects.about(customer)):
+        dbos.rewind(found.pk)
+    testing.drain()
+    assert set(about.values_list("status", flat=True)) == {"SUCCESS"}
+    about.redact()
+    assert not tables_with(SECRET)
+
+
+@pytest.mark.parametrize("how", ["result", "select", "map", "cancel"])
+def test_a_blank_copy_costs_its_holder_nothing(how):
+    customer = Account.objects.create()
+    mark("mended")
+    handle = tolerant.start(customer.pk, how)
+    testing.drain()
+    for _ in range(2):
+        assert WorkflowStatus.objects.about(customer).redact().redacted
+        assert handle.result() == "Unrelated"
 
 
 @pytest.mark.parametrize("holder", [batch, top])

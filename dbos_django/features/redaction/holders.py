@@ -3,6 +3,7 @@
 from typing import TypedDict
 
 from ...db.statements import LIVE, Database, Statement, among, each
+from ...serialization.formats import REDACTED
 from ...status import StepName
 from ..lifecycle import targets
 
@@ -92,19 +93,38 @@ def needed_by_live_workflows(db: Database, ids: list[str]) -> set[str]:
     return {id for (id,) in db.run(_NEEDED, ids=ids)}
 
 
+#: The errors that ``result()`` makes up itself, which name only a workflow's id.
+_BLANK_ERRORS = "WorkflowCancelled|DeadlineExceeded|TooManyRecoveries|WorkflowRedacted"
+#: None, as ``result()``, ``select()`` and ``map()`` save it.
+_BLANK_OUTPUTS = r"""null|\[\d+,null\]|\[(?:"null",?)*\]"""
+
 _COPIES = Statement(
     "copies_of_results",
     f"""
-    SELECT DISTINCT holder, step FROM {each("ids")} id, LATERAL ({_holds("id")}) hold WHERE is_copy
+    SELECT holder, step FROM (
+        SELECT holder, step, bool_or(id = {among("filled")}) AS is_filled
+        FROM {each("ids")} id, LATERAL ({_holds("id")}) hold WHERE is_copy GROUP BY holder, step
+        OFFSET 0
+    ) found
+    WHERE is_filled OR EXISTS (
+        SELECT FROM dbos_operation_outputs
+        WHERE workflow_uuid = holder AND function_id = step
+            AND serialization IS DISTINCT FROM '{REDACTED}'
+            AND (output !~ '^(?:{_BLANK_OUTPUTS})$' OR error !~ '^."name":"(?:{_BLANK_ERRORS})"')
+        OFFSET 0
+    )
     """,
 )
 
 
-def copies(db: Database, ids: list[str]) -> list[Copy]:
+def copies(db: Database, ids: list[str], filled: list[str]) -> list[Copy]:
     """Returns the copies of these workflows' results, and locks the workflows that have them.
+
+    Those in ``filled`` had more than None as their outcome. A copy of another's counts only if it
+    is not blank itself, as when it was made before that workflow was retried or rewound.
 
     A holder that has just been resumed is left out, since it is about to replay its copy.
     """
-    rows = db.run(_COPIES, ids=ids)
+    rows = db.run(_COPIES, ids=ids, filled=filled)
     ended = {each.id for each in targets.lock(db, list({id for id, _ in rows})) if not each.live}
     return [{"id": id, "step": step} for id, step in rows if id in ended]

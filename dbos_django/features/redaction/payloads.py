@@ -47,7 +47,7 @@ _CLEAR_RESULTS = Statement(
 
 def clear_results(db: Database, ids: list[str]) -> list[str]:
     """Overwrites results and errors. Returns the ids of those that held more than None."""
-    return [id for (id,) in db.run(_CLEAR_RESULTS, ids=ids)] if ids else []
+    return [id for (id,) in db.run(_CLEAR_RESULTS, ids=ids)]
 
 
 _CLEAR_COPIES = Statement(

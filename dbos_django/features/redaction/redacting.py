@@ -90,9 +90,10 @@ def _redact_batch(db: Database, ids: list[str]) -> _Batch:
         ready = [target.id for target in locked if target.id not in kept]
 
         # A workflow that has read a result may have put it into its own, and so on upwards.
-        level = payloads.clear_results(db, ready)
+        level = ready
         while level:
-            level = payloads.clear_results(db, payloads.clear_copies(db, holders.copies(db, level)))
+            filled = payloads.clear_results(db, level)
+            level = payloads.clear_copies(db, holders.copies(db, level, filled))
         payloads.clear_everything_else(db, ready)
         offspring = [id for (id,) in db.run(_OFFSPRING, ids=ids)]
     return _Batch(len(ready), sorted({*live, *kept}), offspring)
