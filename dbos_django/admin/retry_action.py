@@ -62,7 +62,7 @@ class Retry(RerunAction):
         )
 
     def preview(self, plan: Plan) -> Data:
-        retry: retrying.Plan = plan.details["retry"]
+        retry: retrying.RetryPlan = plan.details["retry"]
         failed = [(id, step) for id, trace in retry.traces.items() for step in trace["steps"]]
         steps = OperationOutput.objects.filter(pk__in=failed[:SAMPLE_SIZE])
         relatives = [

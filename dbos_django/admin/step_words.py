@@ -24,7 +24,7 @@ class Kind(Enum):
 
 
 class Words(NamedTuple):
-    """These are the words for one built-in call. A ``named`` form includes a topic or a key."""
+    """The words for one built-in call. A ``named`` form includes a topic or a key."""
 
     kind: Kind
     done: "StrOrPromise"

@@ -15,7 +15,7 @@ _RESPONSE = TypeAdapter(ModelResponse)
 
 
 class StepModel(Model):
-    """It wraps a model, and takes the options of ``@dbos.step``. Outside a body it adds nothing."""
+    """A wrapper for a model, with the options of ``@dbos.step``. Outside a body it adds nothing."""
 
     def __init__(self, model: Model, **options: Unpack[StepOptions]) -> None:
         self._model = model

@@ -35,7 +35,7 @@ from .step_sessions import StepSession, pools
 
 
 class ThreadState(threading.local):
-    """It holds what the engine knows about one thread's connections."""
+    """What the engine knows about one thread's connections."""
 
     def __init__(self) -> None:
         #: Only those that have connected, so that steps which use no database pay nothing.
@@ -52,7 +52,7 @@ this_thread = ThreadState()
 
 
 class _Modules(dict[str | None, bool]):
-    """It says whether a module's name has one of some prefixes. Each query asks dozens of times."""
+    """A cache of whether a module's name has one of some prefixes. Each query asks many times."""
 
     def __init__(self, *prefixes: str) -> None:
         self._prefixes = prefixes

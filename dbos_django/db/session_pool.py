@@ -33,6 +33,8 @@ S = TypeVar("S", bound=Session)
 
 
 class _Waiter(Generic[S]):
+    """A thread that is waiting for a place in the pool."""
+
     def __init__(self, holder: object) -> None:
         self.holder = holder
         self.session: S | None = None
@@ -41,7 +43,7 @@ class _Waiter(Generic[S]):
 
 
 class SessionPool(Generic[S]):
-    """The pool counts places. Whoever takes an empty place opens the session for it.
+    """A pool that counts places. Whoever takes an empty place opens the session for it.
 
     A *holder* is a taker whose step already has a session, such as a thread that a step waits for
     inside ``atomic()``. If such steps had every place, none could ever finish. So there is one

@@ -31,7 +31,7 @@ _JUST_USED_SECONDS = 0.001
 
 
 class Settings(NamedTuple):
-    """These are the settings of a session that could keep the engine's SQL from working."""
+    """The settings of a session that could keep the engine's SQL from working."""
 
     search_path: str = ""
     role: str = ""
@@ -139,7 +139,7 @@ class StepSession(Session):
 
 
 class StepPools:
-    """It holds one pool for each alias.
+    """An executor's pools of sessions for steps, one for each alias.
 
     Aliases do not share a limit, or steps that hold one alias and need another could deadlock. The
     worker's budget shrinks by whatever the other aliases use on the engine's server.

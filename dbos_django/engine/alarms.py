@@ -30,7 +30,7 @@ class TimedAttempt(Protocol):
 
 
 class Alarms:
-    """It aborts each attempt at its timeout, and abandons it if that does not stop it.
+    """The running timeouts. An attempt is aborted at its timeout, and abandoned if it runs on.
 
     An attempt's clock stands still while the worker keeps it from running. Otherwise one step that
     blocks the event loop or keeps the GIL would make the steps around it time out.

@@ -14,7 +14,7 @@ from .run import WorkflowRun
 
 
 class CallRunner:
-    """It starts calls when the journal allows that, and collects their results.
+    """Starts an async body's calls when the journal allows that, and collects their results.
 
     ``on_change`` is called whenever the scheduler may have something new to do.
     """

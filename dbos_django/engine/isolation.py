@@ -53,6 +53,8 @@ def run(step: RunningStep, work: Callable[[], Outcome], max_memory: int | None) 
 
 
 class _Child:
+    """The process that runs an attempt, as the executor sees it."""
+
     def __init__(self, step: RunningStep, pid: int, pipe: Connection, limit: int | None) -> None:
         self._step, self._pid, self._pipe, self._limit = step, pid, pipe, limit
         #: The places in the worker's connection pools that the process is using.

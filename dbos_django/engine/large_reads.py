@@ -92,7 +92,7 @@ async def _list_checkpoints(call: DurableCall) -> None:
 
 
 class _OutcomeReader:
-    """It keeps one piece of a history's outcomes in memory at a time."""
+    """A reader of a history's outcomes, which keeps one piece of them in memory at a time."""
 
     def __init__(self, run: WorkflowRun, sizes: dict[int, int]) -> None:
         #: The size of each outcome that was left out, by step id.

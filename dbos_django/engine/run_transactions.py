@@ -100,7 +100,7 @@ class RunTransaction(Transaction[T]):
 
 
 class StepCallTransaction(RunTransaction[T]):
-    """For a call that a step makes, such as ``set_event``. It records no checkpoint."""
+    """The transaction of a step's own call, such as ``set_event``. It records no checkpoint."""
 
     def __init__(
         self,
@@ -136,7 +136,7 @@ class StepCallTransaction(RunTransaction[T]):
 
 
 class BodyTransaction(RunTransaction[T]):
-    """For a call that a body makes. On a worker it uses prepared statements."""
+    """The transaction of a call that a body makes. On a worker it uses prepared statements."""
 
     in_step = False
 
@@ -209,7 +209,7 @@ class CheckpointTransaction(BodyTransaction[Outcomes]):
 
 
 class StepTransaction(CheckpointTransaction):
-    """For one attempt of a ``@transaction`` step, whose work is the user's function."""
+    """The transaction of one attempt of a ``@transaction`` step. It runs the user's function."""
 
     in_step = True
     is_brief = False

@@ -16,7 +16,7 @@ from .scope import RunningStep
 
 
 class StepThreads:
-    """It knows the connections that one attempt has on threads other than its own.
+    """The connections that one attempt has on threads other than its own.
 
     One ``iterator()`` or ``atomic()`` may span several jobs of a pool, as it does under
     ``sync_to_async``. But the pool's thread may serve another step in between, which must not end

@@ -15,6 +15,8 @@ from .run_results import Failed
 
 
 class _Turn(NamedTuple):
+    """One stretch of an async body's code, from an arrival until every task waits again."""
+
     #: The journal's key for the arrival that began the turn.
     arrival: str
     #: The turn in which that call was awaited, or that timer was set.
@@ -24,6 +26,8 @@ class _Turn(NamedTuple):
 
 
 class _SeenFailure(NamedTuple):
+    """A call's failure, with the turn and the task in which the body received it."""
+
     error: BaseException | None
     turn: int
     task: asyncio.Task[Any]

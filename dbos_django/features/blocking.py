@@ -1,5 +1,4 @@
-"""Blocked workflows: setting aside those that the code cannot run, and retrying them after a
-deploy.
+"""Blocks the workflows that the code cannot run, and retries them after a deploy.
 
 A workflow is blocked when its run hits a bug, or when the code does not match its history. It is
 suspended, not failed, so nothing is compensated. Its ``blocked_by`` column records the digest of

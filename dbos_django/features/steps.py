@@ -43,7 +43,7 @@ _ISOLATION_LEVELS = ("READ COMMITTED", "REPEATABLE READ", "SERIALIZABLE")
 
 
 class StepOptions(TypedDict, total=False):
-    """These are the keyword arguments that ``@step`` and ``@transaction`` accept."""
+    """The keyword arguments that ``@step`` and ``@transaction`` accept."""
 
     #: Defaults to the function's ``__qualname__``.
     name: str | None
@@ -66,7 +66,7 @@ class StepOptions(TypedDict, total=False):
 
 
 class PlainStepOptions(StepOptions, total=False):
-    """These are the keyword arguments that only ``@step`` accepts."""
+    """The keyword arguments that only ``@step`` accepts."""
 
     #: Runs each attempt in a process of its own, which is killed at a timeout or a cancel.
     isolate: bool

@@ -53,7 +53,7 @@ ExceptionTypes: TypeAlias = type[BaseException] | Iterable[type[BaseException]]
 
 
 class StartOptions(TypedDict, total=False):
-    """These are the keyword arguments of ``Workflow.using()``."""
+    """The keyword arguments of ``Workflow.using()``."""
 
     id: Key | None
     #: What a start does if a workflow of the same function already has the id.
@@ -245,7 +245,7 @@ class AsyncWorkflow(Workflow[P, R]):
 
 
 class WorkflowOptions(TypedDict, total=False):
-    """These are the keyword arguments of ``@workflow``."""
+    """The keyword arguments of ``@workflow``."""
 
     #: Defaults to ``module.qualname``.
     name: str | None

@@ -56,7 +56,7 @@ class ReassignForm(forms.Form):
 
 
 class AssignmentAdmin(ModelAdmin):
-    """Every staff member has an inbox, so these pages need no permission, except to reassign."""
+    """The inbox's pages. Every staff member has an inbox, so only reassigning needs permission."""
 
     def has_module_permission(self, request: HttpRequest) -> bool:
         return bool(self.admin_site.has_permission(request))

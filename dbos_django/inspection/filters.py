@@ -30,7 +30,7 @@ OneOrMore: TypeAlias = str | Iterable[str] | None
 
 
 class Filters(TypedDict, total=False):
-    """These are the keywords that ``list_workflows`` can filter by."""
+    """The keywords that ``list_workflows`` can filter by."""
 
     ids: Id | Iterable[Id] | None
     id_prefix: str | None

@@ -60,7 +60,7 @@ def bar_number(edges: list[int]) -> Func:
 
 
 class Percentiles(NamedTuple):
-    """These are the median and the 95th percentile of some durations, in milliseconds."""
+    """The median and the 95th percentile of some durations, in milliseconds."""
 
     median: int
     p95: int

@@ -33,7 +33,7 @@ def why(db: Database, id: str) -> str:
 
 
 class HeldBy(Enum):
-    """These are the kinds of thing that can keep a queued workflow from being claimed."""
+    """The kinds of thing that can keep a queued workflow from being claimed."""
 
     PAUSE = auto()
     LACK_OF_WORKERS = auto()

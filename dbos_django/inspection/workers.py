@@ -12,7 +12,7 @@ if TYPE_CHECKING:
 
 
 class Requirements(NamedTuple):
-    """These are the columns of a workflow that decide which workers may claim it."""
+    """The columns of a workflow that decide which workers may claim it."""
 
     name: str | None
     queue_name: str | None

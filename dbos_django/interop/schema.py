@@ -96,11 +96,6 @@ def _current_name(editor: BaseDatabaseSchemaEditor) -> str:
     return placement.installed(editor.connection) or placement.wanted()
 
 
-def _extend(editor: BaseDatabaseSchemaEditor, script: str) -> None:
-    schema = _current_name(editor)
-    _install(editor, schema, _script("lock", schema), _script(script, schema))
-
-
 def _run(editor: BaseDatabaseSchemaEditor, script: str) -> None:
     editor.execute(_script(script, _current_name(editor)), None)
 
@@ -198,46 +193,43 @@ class CreateSchema(_SchemaOperation):
         _run(editor, "drop")
 
 
-class AddGuards(_SchemaOperation):
+class _Extension(_SchemaOperation):
+    """An operation that runs one of the later scripts. ``drop_<script>.sql`` reverses it."""
+
+    script: str
+
+    @classmethod
+    def forwards(cls, editor: BaseDatabaseSchemaEditor) -> None:
+        schema = _current_name(editor)
+        _install(editor, schema, _script("lock", schema), _script(cls.script, schema))
+
+    @classmethod
+    def backwards(cls, editor: BaseDatabaseSchemaEditor) -> None:
+        _run(editor, f"drop_{cls.script}")
+
+
+class AddGuards(_Extension):
     """Adds the triggers that refuse the writes which clients may not make."""
+
+    script = "guards"
 
     def describe(self) -> str:
         return "Keep clients from writing inputs, steps and outcomes"
 
-    @staticmethod
-    def forwards(editor: BaseDatabaseSchemaEditor) -> None:
-        _extend(editor, "guards")
 
-    @staticmethod
-    def backwards(editor: BaseDatabaseSchemaEditor) -> None:
-        _run(editor, "drop_guards")
-
-
-class CopyJournals(_SchemaOperation):
+class CopyJournals(_Extension):
     """Adds the trigger that gives a client's fork the journal of its source."""
+
+    script = "fork_journals"
 
     def describe(self) -> str:
         return "Copy an async workflow's journal into a client's fork"
 
-    @staticmethod
-    def forwards(editor: BaseDatabaseSchemaEditor) -> None:
-        _extend(editor, "fork_journals")
 
-    @staticmethod
-    def backwards(editor: BaseDatabaseSchemaEditor) -> None:
-        _run(editor, "drop_fork_journals")
-
-
-class AddReruns(_SchemaOperation):
+class AddReruns(_Extension):
     """Adds the triggers for a client's rewind, and for the messages of a client's fork."""
+
+    script = "reruns"
 
     def describe(self) -> str:
         return "Let clients rewind, and copy messages into their forks"
-
-    @staticmethod
-    def forwards(editor: BaseDatabaseSchemaEditor) -> None:
-        _extend(editor, "reruns")
-
-    @staticmethod
-    def backwards(editor: BaseDatabaseSchemaEditor) -> None:
-        _run(editor, "drop_reruns")

@@ -60,7 +60,7 @@ class MockedWorkflow:
 
 
 class _StandIn(Application):
-    """It keeps one application's workflows in memory, and calls a mock for each start."""
+    """A fake application, which keeps its workflows in memory and calls a mock for each start."""
 
     def __init__(self) -> None:
         #: For each workflow name, the function that begins a workflow from its id and arguments.

@@ -62,7 +62,7 @@ def stop_when_orphaned(stop: Callable[[], None]) -> None:
 
 
 class Watcher:
-    """It runs in each executor, because that is where steps import modules and cache templates."""
+    """Watches files in each executor, since that is where steps import modules and templates."""
 
     def __init__(self, stop: Callable[[], None]) -> None:
         self._stop = stop
@@ -85,7 +85,7 @@ class Watcher:
 
 
 class Launcher:
-    """It starts the worker again after each change, also if the last start failed.
+    """The process that starts the worker again after each change, even after a failed start.
 
     The worker stops if this process dies or, with ``ends_with_parent``, if its parent does.
     """

@@ -46,7 +46,7 @@ forks.on_fork(_close_private_sockets)
 
 
 class Endpoint:
-    """The supervisor makes it, and its executors inherit it."""
+    """A worker's metrics endpoint. The supervisor makes it, and its executors inherit it."""
 
     def __init__(self, host: str, port: int, no_fork: AbstractContextManager[object]) -> None:
         count_events()
@@ -112,7 +112,7 @@ class Endpoint:
 
 
 class _SupervisorsQueueCollector(QueueCollector):
-    """It keeps the supervisor from forking while it is inside libpq, which has locks of its own."""
+    """A collector that holds off the supervisor's forks while it is inside libpq and its locks."""
 
     def __init__(self, no_fork: AbstractContextManager[object]) -> None:
         self._no_fork = no_fork
@@ -128,7 +128,7 @@ class _SupervisorsQueueCollector(QueueCollector):
 
 
 class _WorkerRegistry(CollectorRegistry):
-    """It is what the server reads at each scrape."""
+    """The registry that the server reads at each scrape."""
 
     def __init__(
         self, totals: Totals, queues: QueueCollector, names: set[str] | None = None

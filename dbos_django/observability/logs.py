@@ -41,8 +41,7 @@ class WorkflowFilter(logging.Filter):
 
 
 class _MailAdmins(logging.Handler):
-    """This handler passes the engine's records to Django's ``AdminEmailHandler``, up to a rate
-    limit.
+    """A handler that passes the engine's records to ``AdminEmailHandler``, up to a rate limit.
 
     By default that handler only receives the records of the ``django`` loggers.
     """

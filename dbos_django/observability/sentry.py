@@ -33,7 +33,7 @@ _TAGS = {
 
 
 class Sentry(ErrorTracker):
-    """It keeps each run's scope, which has the run's breadcrumbs, tags and user.
+    """The tracker for Sentry. It keeps each run's scope: its breadcrumbs, tags and user.
 
     A run's code is spread over threads and tasks that start with no context, and its failure is
     logged on yet another thread. All of them enter the one scope.

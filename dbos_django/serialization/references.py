@@ -179,14 +179,10 @@ def _field_names(model: type[Model]) -> frozenset[str | None]:
     return frozenset(names)
 
 
-def _key_fields(model: type[Model]) -> "list[Field[Any, Any]]":
-    return model._meta.pk_fields
-
-
 def _parts(model: type[Model], pk: Any) -> list[tuple["Field[Any, Any]", Any]]:
     """Pairs each field of a primary key with its value. Only a composite key has several."""
     values = pk if model._meta.is_composite_pk else [pk]
-    return list(zip(_key_fields(model), values, strict=True))
+    return list(zip(model._meta.pk_fields, values, strict=True))
 
 
 def key_values(row: Row) -> dict[str, Any]:

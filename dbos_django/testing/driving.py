@@ -22,7 +22,7 @@ from ..features.queues import queue_rows
 from ..features.queues.claiming import Claimer
 from ..features.remote import polling
 from ..features.remote.addresses import System
-from ..features.remote.links import is_in_transaction
+from ..features.remote.sessions import is_in_transaction
 from ..features.remote.tables import stand_ins
 from ..features.schedules import declaring, schedule_rows
 from ..features.workflows import Workflow

@@ -14,7 +14,7 @@ _MAX_WAITING = 1000
 
 
 class BackgroundLogger(logging.Logger):
-    """It makes each record at once, and passes it to the real logger from another thread."""
+    """A logger that makes each record at once, and hands it to the real one on another thread."""
 
     def __init__(self, name: str) -> None:
         super().__init__(name)

@@ -22,7 +22,7 @@ _MIN_RETRY_SECONDS, _MAX_RETRY_SECONDS = 0.002, 0.1
 
 
 class BatchingWriter(Service):
-    """It gathers the next batch while one commits, so batches grow with the load."""
+    """A service that gathers the next batch while one commits, so batches grow with the load."""
 
     def __init__(self, name: str) -> None:
         super().__init__(name)

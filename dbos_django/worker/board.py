@@ -25,7 +25,7 @@ def _shared(cls: type[S]) -> type[S]:
 
 @_shared
 class WorkerState(ctypes.Structure):
-    """The supervisor writes these, for all its executors."""
+    """The numbers that the supervisor writes for all its executors."""
 
     #: After this, other workers may have taken over, so nothing new may start.
     lease_until: float
@@ -46,7 +46,7 @@ class WorkerState(ctypes.Structure):
 
 @_shared
 class ExecutorState(ctypes.Structure):
-    """These describe one executor. The supervisor writes the first three, and it the rest."""
+    """One executor's numbers. The supervisor writes the first three, and the executor the rest."""
 
     #: It runs one workflow at a time, and only those that have crashed.
     is_solo: bool
@@ -81,7 +81,7 @@ class ExecutorState(ctypes.Structure):
 
 
 class Board:
-    """It holds one ``WorkerState``, and a slot with an ``ExecutorState`` for each executor."""
+    """The shared memory: a ``WorkerState``, and a slot with an ``ExecutorState`` per executor."""
 
     def __init__(self, slots: int) -> None:
         header, each = ctypes.sizeof(WorkerState), ctypes.sizeof(ExecutorState)

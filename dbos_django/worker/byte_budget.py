@@ -19,7 +19,7 @@ _MAX_WAITING = 32
 
 
 class ByteBudget:
-    """It starts such runs in the order of their claims. Only the poller's thread uses it.
+    """A waiting line for large runs, in the order they were claimed. Only the poller uses it.
 
     Arguments count until their run ends, and a history until it has been replayed. A run that waits
     has no thread, and has read nothing.

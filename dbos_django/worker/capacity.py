@@ -27,7 +27,7 @@ class Capacity(NamedTuple):
 
 
 class Places:
-    """It counts the places on the threads and on the event loop, which fill separately."""
+    """A count of the places on the threads and on the event loop, which fill separately."""
 
     def __init__(self, threads: ThreadPool) -> None:
         self.async_runs: set[WorkflowRun] = set()

@@ -16,7 +16,7 @@ _SLOW_SECONDS = 0.0015
 
 
 class CheckpointWriter(BatchingWriter):
-    """It blocks each caller until the caller's write has committed."""
+    """A writer that blocks each caller until the caller's write has committed."""
 
     def __init__(self) -> None:
         super().__init__("checkpoint writer")

@@ -28,7 +28,7 @@ class Pool(Protocol):
 
 
 class ChildPlaces:
-    """It passes the result of a child to the parent that is waiting for it."""
+    """An executor's local children. It passes each one's result to the waiting parent."""
 
     def __init__(self, pool: Pool) -> None:
         self.pool = pool

@@ -41,7 +41,7 @@ _PYTHONS_GC_THRESHOLD = 2000 if sys.version_info >= (3, 13) else 700
 
 
 class Executor:
-    """Its main thread follows the board, governs the threads and watches the services."""
+    """One executor. Its main thread follows the board, governs threads and watches services."""
 
     def __init__(
         self, claimant: Claimant, options: WorkerOptions, board: Board, state: ExecutorState

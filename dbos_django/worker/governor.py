@@ -35,7 +35,7 @@ _MIN_FREE_MEMORY = 128 * 2**20
 
 
 class Governor:
-    """It sets the size of a thread pool, from samples and from the jobs that finish."""
+    """Sets the size of a thread pool, from samples and from the jobs that finish."""
 
     def __init__(
         self, pool: ThreadPool, checkpoints: CheckpointWriter, max_memory: int | None

@@ -35,7 +35,7 @@ class Usage(NamedTuple):
 
 
 class Heartbeat(Service):
-    """It is the supervisor's one service, and has a connection to itself."""
+    """The supervisor's only service. It renews the lease on a connection of its own."""
 
     def __init__(
         self, id: str, state: WorkerState, about: dict[str, object], usage: Callable[[], Usage]
@@ -52,7 +52,7 @@ class Heartbeat(Service):
         self._beat_at: float | None = None
         self._has_failed = self._has_lost_process = False
         #: No other worker is declared dead before this.
-        self._judges_from = 0.0
+        self._takes_over_from = 0.0
         #: For each other worker, its latest beat and when this one first saw that beat.
         self._seen: dict[str, tuple[int, float]] = {}
         state.busy_at = math.inf
@@ -86,7 +86,9 @@ class Heartbeat(Service):
         self._look_after_executors(usage)
         interval = min(1, config().lease_seconds / 4)
         next_death = self._take_over(beat.others, usage, sent)
-        self._announce(is_calm=sent >= self._judges_from and not any(o.dying for o in beat.others))
+        self._announce(
+            is_calm=sent >= self._takes_over_from and not any(o.dying for o in beat.others)
+        )
         return sent + min(interval, max(next_death, 0.02)) - time.monotonic()
 
     def _beat(self, usage: Usage) -> leases.HeartbeatResult:
@@ -118,7 +120,7 @@ class Heartbeat(Service):
         patience = safe * (0.4 if self._has_failed else 0.75)
         if self._beat_at is not None and time.monotonic() > self._beat_at + patience:
             # Whatever kept this worker away may have kept the others away too.
-            self._judges_from = time.monotonic() + min(lease, leases.GRACE_MS / 1000)
+            self._takes_over_from = time.monotonic() + min(lease, leases.GRACE_MS / 1000)
         self._beat_at, self._has_failed = sent, False
         self._state.lease_until = sent + safe * 0.9
 
@@ -145,7 +147,7 @@ class Heartbeat(Service):
             else (other.beat_at, now)
             for other in others
         }
-        if sent < self._judges_from:
+        if sent < self._takes_over_from:
             return math.inf
         left = {
             other.id: max(

@@ -23,7 +23,7 @@ _TICK_SECONDS = 0.1
 
 
 class LoopThread:
-    """It owns the one event loop of an executor, which starts with the first async work."""
+    """The thread of an executor's one event loop, which starts with the first async work."""
 
     name = "event loop"
     vital = True

@@ -26,7 +26,7 @@ _ENGINE_THREADS = 8
 
 
 class StepThread:
-    """It runs one async step's ORM calls, in order, until the step ends."""
+    """A thread that runs one async step's ORM calls, in order, until the step ends."""
 
     def __init__(self, step: RunningStep, pool: ThreadPool) -> None:
         self.is_finished = False

@@ -17,7 +17,7 @@ _FLOOD_ROWS, _FLOOD_SECONDS = 16, 0.03
 
 
 class OutcomeWriter(BatchingWriter):
-    """No thread waits for its writes, so under load it pauses to let batches fill."""
+    """A writer that no thread waits for, so under load it pauses to let batches fill."""
 
     def __init__(self, is_busy: Callable[[], bool]) -> None:
         super().__init__("outcome writer")

@@ -22,7 +22,7 @@ _FIRST_CHORES_SECONDS = 3
 
 
 class Pruner(Service):
-    """It prunes a little at each turn, if the project has set a retention.
+    """A service that prunes a little at each turn, if the project has set a retention.
 
     It also does the chores of optional apps.
     """

@@ -54,7 +54,7 @@ class _Queue:
 
 
 class QueuePoller(Service):
-    """It is the only thread of an executor that claims from the queues."""
+    """The only thread of an executor that claims from the queues."""
 
     def __init__(
         self, pool: RunPool, served: list[str] | None, on_backlog: Callable[[], None]

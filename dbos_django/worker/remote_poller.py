@@ -5,7 +5,7 @@ import time
 
 from ..db.notifications import notifier
 from ..db.worker_connection import WorkerConnection
-from ..features.remote import links, polling
+from ..features.remote import polling, sessions
 from ..features.remote.watching import POLL_SECONDS, RemoteWatch
 from .service import Service, logger
 
@@ -16,7 +16,7 @@ _REST_PER_WORK = 4
 
 
 class RemotePoller(Service):
-    """It has a thread of its own, so that an application that hangs delays nothing else."""
+    """A service with a thread of its own, so that an application that hangs delays nothing else."""
 
     vital = False
 
@@ -35,7 +35,7 @@ class RemotePoller(Service):
             RemoteWatch.has_new_waits, self._eager_until = False, began + _IDLE_SECONDS
             self._due = self._due if self._has_waits else began
         if began >= self._due:
-            links.close_idle()
+            sessions.close_idle()
             self._has_waits = bool(polling.poll(self._db, self._warn).systems)
             notifier.publish(self._db.take_effects())
             now = time.monotonic()

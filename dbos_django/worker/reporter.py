@@ -17,7 +17,7 @@ _MAX_THREADS = 256
 
 
 class Reporter(Service):
-    """It makes reports in order on one thread, and adds threads only if a receiver hangs."""
+    """A service that reports in order on one thread, and adds threads only if a receiver hangs."""
 
     vital = False
 

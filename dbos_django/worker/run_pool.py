@@ -53,7 +53,7 @@ _SOLO_HEAD_START_SECONDS = 2
 
 
 class RunPool(RunHost):
-    """It is the host of an executor's runs."""
+    """The host of an executor's runs."""
 
     abandons_attempts = batches_writes = True
     _was_signalled = False

@@ -26,7 +26,7 @@ _RETRY_MS = 10_000
 
 
 class Ticker:
-    """It does the work on schedules, for the ``Scheduler`` service and for the test helpers."""
+    """Does the work on schedules, for the ``Scheduler`` service and for the test helpers."""
 
     def __init__(self, host: RunHost) -> None:
         self._host = host
@@ -108,7 +108,7 @@ def _fire(row: "Schedule", now: int, missed_before: int) -> None:
 
 
 class Scheduler(Service):
-    """It fires the ticks that are due, and sleeps until the next."""
+    """A service that fires the ticks that are due, and sleeps until the next."""
 
     def __init__(self, host: RunHost) -> None:
         super().__init__("scheduler")

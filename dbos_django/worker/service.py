@@ -23,7 +23,7 @@ def _is_outage(error: BaseException) -> bool:
 
 
 class Throttle:
-    """It lets a short burst through at once, for latency, and spaces out the rest, to batch."""
+    """A limiter that lets a short burst through, for latency, and spaces out the rest, to batch."""
 
     _SECONDS, _BURST = 0.008, 8
 

@@ -11,7 +11,7 @@ _SECONDS = 0.02
 
 
 class StreamWriter(BatchingWriter):
-    """It commits at a steady pace, however many steps are writing and however fast."""
+    """A writer that commits at a steady pace, however many steps are writing and however fast."""
 
     def __init__(self) -> None:
         super().__init__("stream writer")

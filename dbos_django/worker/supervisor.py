@@ -38,7 +38,7 @@ _EXIT_SECONDS = 6
 
 
 class Supervisor:
-    """It runs none of the project's code, so nothing that a step does can cost it its lease."""
+    """A worker's first process. It runs no project code, so no step can cost it its lease."""
 
     def __init__(self, options: WorkerOptions) -> None:
         self.options = options

@@ -24,7 +24,7 @@ _IDLE_SECONDS = 10
 
 
 class ThreadPool:
-    """Its threads start when there is a job for them, and end when there has long been none."""
+    """A pool whose threads start when there is a job, and end when there has long been none."""
 
     def __init__(self, name: str, size: int) -> None:
         self.size = size

@@ -11,7 +11,7 @@ from .service import Service, logger
 
 
 class Stopwatch:
-    """It measures the time in which this process was running, and leaves out a freeze."""
+    """A clock that counts the time in which this process was running, and leaves out a freeze."""
 
     def __init__(self) -> None:
         self._read_at = time.monotonic()
@@ -23,7 +23,7 @@ class Stopwatch:
 
 
 class Watchdog:
-    """It watches each loop's count of turns."""
+    """Checks that each loop's count of turns keeps rising."""
 
     def __init__(self, loops: Sequence[Service | LoopThread]) -> None:
         self._seen = dict.fromkeys(loops, (-1, 0.0))

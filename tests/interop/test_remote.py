@@ -19,7 +19,7 @@ from dbos_django.db.django_connection import DjangoConnection
 from dbos_django.db.statements import Statement
 from dbos_django.engine.run_results import Released
 from dbos_django.engine.run_transactions import CheckpointTransaction
-from dbos_django.features.remote import calls, links, polling
+from dbos_django.features.remote import calls, polling, sessions
 from dbos_django.interop import remote
 from dbos_django.models import Waiter
 from tests.support.common import book, mark, marks, result, row, step_names, wait_until
@@ -376,17 +376,17 @@ def await_start(handle):
 
 
 def test_a_wait_for_a_start_outlasts_an_outage(other, monkeypatch):
-    add, run, reads = other.workflow("add"), links.run, []
+    add, run, reads = other.workflow("add"), sessions.run, []
 
     def down_then_absent_then_started(system, work, *, writes):
         reads.append(system)
         if len(reads) == 1:
-            raise links.Unreachable("billing", ConnectionError())
+            raise sessions.Unreachable("billing", ConnectionError())
         if len(reads) == 3:
             other.sql("SELECT dbos.enqueue_workflow('add', 'billing', '{7}', workflow_id => 'a')")
         return run(system, work, writes=writes)
 
-    monkeypatch.setattr(links, "run", down_then_absent_then_started)
+    monkeypatch.setattr(sessions, "run", down_then_absent_then_started)
     monkeypatch.setattr(calls, "waits_out_outages", lambda call: True)  # As on a worker.
     assert testing.run(await_start, add.handle("a")) == 7
 
@@ -428,14 +428,14 @@ def test_an_outage_of_the_other_database_harms_no_workflow(other, proxy, start_w
 
 
 def test_a_silent_server_is_cut_off_and_then_left_alone(other, monkeypatch):
-    monkeypatch.setattr(links, "_SILENCE_SECONDS", 0.1)
-    monkeypatch.setattr(links, "_LEAST_REST_SECONDS", 60)
-    link = links.Link("billing")
-    with pytest.raises(links.Unreachable):
-        link.run(lambda db: db.run(Statement("hang", "SELECT pg_sleep(60)")))
-    with pytest.raises(links.Unreachable):
-        link.run(lambda db: pytest.fail("The database was tried again at once."))
-    assert link.pool.size == 0
+    monkeypatch.setattr(sessions, "_SILENCE_SECONDS", 0.1)
+    monkeypatch.setattr(sessions, "_LEAST_REST_SECONDS", 60)
+    billing = sessions.RemotePool("billing")
+    with pytest.raises(sessions.Unreachable):
+        billing.run(lambda db: db.run(Statement("hang", "SELECT pg_sleep(60)")))
+    with pytest.raises(sessions.Unreachable):
+        billing.run(lambda db: pytest.fail("The database was tried again at once."))
+    assert billing.pool.size == 0
 
 
 @dbos.step

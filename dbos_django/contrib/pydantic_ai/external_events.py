@@ -32,7 +32,7 @@ _DECISION = TypeAdapter(DeferredToolResults)
 
 
 class MessageWaiter(ExternalEventWaiter):
-    """It asks in a step, and then waits for a message, so the workflow is suspended meanwhile."""
+    """A waiter that asks in a step, and then suspends the workflow until a message arrives."""
 
     def __init__(self, agent_name: str, options: StepOptions) -> None:
         self._agent_name, self._options = agent_name, options

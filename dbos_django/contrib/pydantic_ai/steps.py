@@ -91,7 +91,7 @@ def _checked(options: StepOptions) -> StepOptions:
 
 
 class Codec:
-    """It stores results as the JSON that Pydantic AI defines, which its later versions can read."""
+    """Converts results to and from Pydantic AI's own JSON, which its later versions can read."""
 
     def dump(self, tp: Any, value: Any) -> Any:
         return JSON_CODEC.dump(tp, value)

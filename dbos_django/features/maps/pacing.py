@@ -42,7 +42,7 @@ def _any(states: tuple[str, ...], map_id: str = "%(id)s::text") -> str:
 
 
 class MapRow(NamedTuple):
-    """These are the columns of a map that has been locked."""
+    """The columns of a map that has been locked."""
 
     id: str
     parent: str
@@ -91,6 +91,8 @@ def advance_all(db: Database, ids: list[str]) -> int:
 
 
 class _Counts(NamedTuple):
+    """The states that a map's items are in."""
+
     #: In each state, counting stops at the map's concurrency, or at 1 if it has none.
     in_progress: int
     any_waiting: bool

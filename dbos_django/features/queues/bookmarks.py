@@ -47,7 +47,7 @@ _FRONT = Bookmark(-(2**31), -(2**62))
 
 
 class BookmarkKeeper:
-    """It keeps one worker's bookmark for one queue, for as long as claims fill their room."""
+    """Keeps one worker's bookmark for one queue, for as long as claims fill their room."""
 
     def __init__(self) -> None:
         #: The claimer sets this when a claim fills its room. Each search clears it.

@@ -17,7 +17,7 @@ from . import queue_rows
 
 
 class Limits(TypedDict, total=False):
-    """These are the limits that a queue can have. None means no limit."""
+    """The limits that a queue can have. None means no limit."""
 
     #: How many workflows may run at once, on all workers together. Suspended ones do not count.
     concurrency: int | None

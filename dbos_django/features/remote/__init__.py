@@ -4,6 +4,6 @@ The names that users import are in ``dbos_django.interop``. This package is the 
 ``gather``, the worker and the others build on.
 
 - ``addresses`` says where a workflow is. ``tables`` has the SQL, and ``payloads`` reads its values.
-- ``links`` connects to another database, and ``calls`` starts, sends and cancels exactly once.
+- ``sessions`` connects to another database, and ``calls`` starts, sends and cancels exactly once.
 - ``watching`` reads on behalf of a wait, and ``polling`` wakes the workflows that are suspended.
 """

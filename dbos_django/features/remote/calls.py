@@ -25,9 +25,9 @@ from ...engine.waiting import Wait, next_try
 from ...errors import OutcomeUnknown, SetupError, UsageError
 from ...serialization.plain import portable_json
 from ...status import StepName
-from . import links
+from . import sessions
 from .addresses import RemoteId, System
-from .links import Unreachable
+from .sessions import Unreachable
 from .tables import Application, application
 
 logger = logging.getLogger("dbos_django")
@@ -105,7 +105,7 @@ async def _in_other_database(
     def run() -> T:
         try:
             with _blocking_if_refused(call):
-                return links.run(system, work, writes=writes)
+                return sessions.run(system, work, writes=writes)
         except Unreachable as error:
             step = call.scope
             if step and waits_out_outages(call) and in_transaction(engine_connection()):

@@ -16,9 +16,9 @@ from ...engine.releases import WaitTarget
 from ...engine.shared_poller import SharedPoller
 from ...errors import SetupError, UsageError
 from ...status import Status
-from . import calls, links
+from . import calls, sessions
 from .addresses import RemoteId, System
-from .links import Unreachable
+from .sessions import Unreachable
 from .tables import Answer, Question, application
 
 #: How often the applications' tables are read while anything waits. They send no notifications
@@ -60,7 +60,7 @@ class RemoteWatch:
 
     async def pause(self, wake_event: WakeEvent, waits: list[WaitTarget], until: float) -> None:
         for system in by_system(self.answers):
-            if await self._call.offload(partial(links.is_in_transaction, system)):
+            if await self._call.offload(partial(sessions.is_in_transaction, system)):
                 raise UsageError(
                     f"Waiting inside an open transaction on the database {system.database!r} would "
                     "hold its locks, and the DBOS application cannot see what it has not "
@@ -89,12 +89,12 @@ def find_ended(db: Database, system: System, questions: list[Question]) -> dict[
     """Returns the questions whose waits are over, from one query that reads no payloads."""
     ask = methodcaller("ask", questions, with_text=False)
     local = system.is_local
-    answers = ask(application(db, system)) if local else links.run(system, ask, writes=False)
+    answers = ask(application(db, system)) if local else sessions.run(system, ask, writes=False)
     return {q: answer for q, answer in zip(questions, answers, strict=True) if answer.ends(q)}
 
 
 class _RemotePoller(SharedPoller):
-    """It checks all of a process's waits outside a body that involve a DBOS application."""
+    """The poller for all of a process's waits outside a body that involve a DBOS application."""
 
     def interval(self) -> float:
         return POLL_SECONDS

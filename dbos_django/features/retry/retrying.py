@@ -60,7 +60,7 @@ retry_and_list = sync_form(_retry_and_list)
 
 
 @dataclass
-class Plan:
+class RetryPlan:
     """What a retry would do if it were made now."""
 
     #: The workflows to retry, each with the checkpoints to remove from its history.
@@ -78,10 +78,10 @@ class Plan:
         return list(self.traces)
 
 
-def preview(ids: list[str]) -> Plan:
+def preview(ids: list[str]) -> RetryPlan:
     """Returns the plan for retrying these workflows, or raises what the retry would raise."""
 
-    def work(db: Database) -> Plan:
+    def work(db: Database) -> RetryPlan:
         with force_indexes(db):
             return plan(db, ids)
 
@@ -95,7 +95,7 @@ def retry_awaited(db: Database, ids: list[str]) -> list[str]:
     a descendant that was compensated, redacted, cancelled or stopped after crashes stays so.
     """
 
-    def make_plan() -> Plan:
+    def make_plan() -> RetryPlan:
         planner = _Planner(db)
         planner.add_descendants(
             [member.id for member in planner.read(ids)],
@@ -113,7 +113,7 @@ def _retry_trees(db: Database, targets: Targets, new_keys: bool) -> tuple[list[s
     return ids, _carry_out(db, lambda: plan(db, ids), new_keys=bool(new_keys))
 
 
-def _carry_out(db: Database, make_plan: Callable[[], Plan], *, new_keys: bool) -> list[str]:
+def _carry_out(db: Database, make_plan: Callable[[], RetryPlan], *, new_keys: bool) -> list[str]:
     """Locks the workflows in the plan and requeues them. Returns their ids.
 
     The tree may change before it is locked, so the plan is made again until all of its rows were
@@ -134,7 +134,7 @@ def _carry_out(db: Database, make_plan: Callable[[], Plan], *, new_keys: bool) -
     return found.ids
 
 
-def plan(db: Database, ids: list[str]) -> Plan:
+def plan(db: Database, ids: list[str]) -> RetryPlan:
     """Works out a retry without changing anything. Raises if the retry is not allowed."""
     planner = _Planner(db)
     planner.read(ids)
@@ -150,7 +150,7 @@ def plan(db: Database, ids: list[str]) -> Plan:
     return planner.plan
 
 
-def _check_allowed(plan: Plan) -> None:
+def _check_allowed(plan: RetryPlan) -> None:
     """Refuses a plan that includes a redacted, compensated or cancelled workflow."""
     # Compensated workflows are reported first, because the advice to resume would not help them.
     for id in sorted(plan.traces, key=lambda id: plan.members[id].undo_id is None):
@@ -176,10 +176,10 @@ def _check_allowed(plan: Plan) -> None:
 
 
 class _Planner:
-    """Builds a ``Plan``. It reads the tree one level at a time, and each workflow only once."""
+    """Builds a ``RetryPlan``. It reads the tree level by level, and each workflow only once."""
 
     def __init__(self, db: Database) -> None:
-        self.db, self.plan = db, Plan()
+        self.db, self.plan = db, RetryPlan()
         self._traces: dict[str, FailureTrace] = {}
         self._outside: set[tuple[str, str]] = set()
 

@@ -41,7 +41,7 @@ _MAX_DEPLOY_GAP_MS = 10 * 60 * 1000
 
 
 class Policies(TypedDict, total=False):
-    """These are the options that ``@schedule`` and the calls in ``dbos.schedules`` share."""
+    """The options that ``@schedule`` and the calls in ``dbos.schedules`` share."""
 
     #: A fixed interval between ticks, in place of a cron expression.
     every: Duration

@@ -49,7 +49,7 @@ class _Waiter:
         if not self._wake_thread.is_set():
             self._wake_thread.set()
 
-    def judge(self, page: Page) -> Page | Exception | None:
+    def answer_from(self, page: Page) -> Page | Exception | None:
         """Returns the reader's answer, or None if it must go on waiting."""
         if self.cursor.has_news(page):
             return page
@@ -60,7 +60,7 @@ class _Waiter:
 
 
 class SharedReader:
-    """It reads the streams that have changed with one query, and each distinct page only once."""
+    """A process's reader. One query reads every changed stream, and each page only once."""
 
     def __init__(self) -> None:
         self._lock = threading.Lock()
@@ -128,7 +128,7 @@ class SharedReader:
             pages = dict(
                 zip(requests, Transaction(work, single=True, repeatable=True).commit(), strict=True)
             )
-            answers = [(waiter, waiter.judge(pages[waiter.request])) for waiter in waiters]
+            answers = [(waiter, waiter.answer_from(pages[waiter.request])) for waiter in waiters]
         except Exception as error:
             answers = [(waiter, error) for waiter in waiters]
         by_loop = defaultdict(list)

@@ -77,6 +77,8 @@ def _error_tracker() -> ErrorTracker | None:
 
 
 class Command(BaseCommand):
+    """The ``runworkflows`` command."""
+
     help = "Runs workflows. Any number of these can run, on any number of hosts."
     _owns_process = False
 

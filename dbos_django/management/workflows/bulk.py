@@ -31,9 +31,7 @@ def ids_of(targets: Targets) -> list[str]:
 
 
 class BulkSubcommand(Subcommand):
-    """This subcommand selects its targets, handles ``--dry-run`` and ``--yes``, and calls
-    ``apply``.
-    """
+    """A subcommand that selects targets, handles ``--dry-run`` and ``--yes``, and applies."""
 
     def add_arguments(self, parser: ArgumentParser) -> None:
         parser.add_argument("ids", nargs="*", metavar="ID")

@@ -61,7 +61,8 @@ def run(system: System, work: Callable[[Application], T], *, writes: bool) -> T:
     if is_in_transaction(system):
         return transaction.join(connections[alias])
     if thread_origins.in_worker:
-        return (_links.get(alias) or _links.setdefault(alias, Link(alias))).run(transaction.work)
+        remote = _pools.get(alias) or _pools.setdefault(alias, RemotePool(alias))
+        return remote.run(transaction.work)
     try:
         return transaction.run_own(connections[alias])
     except OperationalError as error:
@@ -120,7 +121,7 @@ class RemoteSession(Session, Database):
             done.set()
 
 
-class Link:
+class RemotePool:
     """A worker process's connections to one database, with a circuit breaker.
 
     After a failure, callers are refused at once for a while. Then one of them tries again.
@@ -175,11 +176,11 @@ class Link:
                 self._rests_until = now + max(_LEAST_REST_SECONDS, now - began)
 
 
-_links: dict[str, Link] = {}
-forks.on_fork(_links.clear)
+_pools: dict[str, RemotePool] = {}
+forks.on_fork(_pools.clear)
 
 
 def close_idle() -> None:
     """Closes the connections that have not been used for a while."""
-    for link in list(_links.values()):
-        link.pool.resize(_CONNECTIONS)
+    for remote in list(_pools.values()):
+        remote.pool.resize(_CONNECTIONS)
