@@ -84,6 +84,9 @@ class WorkflowRun:
     exact_steps: Sequence[range] = ()
     #: A function to call once the result has been saved.
     after_saving: Callable[[], None] | None = None
+    #: What the error tracker knows of this run. It is kept here, and not in a weak dictionary,
+    #: because it may hold an exception whose frames hold the run.
+    tracker_scope: Any = None
     #: A ``UsageError`` that could not be raised in the body itself. It fails the workflow when the
     #: body returns.
     deferred_error: Exception | None = None

@@ -9,7 +9,6 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from functools import cache
 from typing import TYPE_CHECKING
-from weakref import WeakKeyDictionary
 
 import sentry_sdk
 from sentry_sdk.integrations.logging import EventHandler
@@ -43,12 +42,11 @@ class Sentry(ErrorTracker):
         # Keep the tags that the project has set as it started, but not the queries that it made.
         self._template = sentry_sdk.get_isolation_scope().fork()
         self._template.clear_breadcrumbs()
-        self._scopes: WeakKeyDictionary[WorkflowRun, sentry_sdk.Scope] = WeakKeyDictionary()
 
     @contextmanager
     def watching(self, run: WorkflowRun, step: str | None = None) -> Iterator[None]:
-        if (scope := self._scopes.get(run)) is None:
-            scope = self._scopes[run] = self._new_scope(run)
+        if (scope := run.tracker_scope) is None:
+            scope = run.tracker_scope = self._new_scope(run)
         with use_isolation_scope(scope):
             # That has forked the current scope, so steps that overlap each have their own tag.
             if step is not None:

@@ -1,10 +1,12 @@
 """Sentry's SDK with its default integrations, in a real worker. Its events go to a file."""
 
 import asyncio
+import gc
 import json
 import logging
 import multiprocessing
 import os
+import weakref
 from collections import Counter
 from concurrent.futures import ThreadPoolExecutor
 from importlib import import_module
@@ -188,6 +190,34 @@ def assert_has_only_traces_of(key, event):
     assert {crumb["message"] for crumb in crumbs if crumb.get("category") == "test"} == {key}
     assert [tag for tag in event["tags"] if tag.startswith("seen")] == [f"seen {key}"]
     assert (event["user"], event["tags"]["shop"]) == ({"id": key}, "main")
+
+
+class Payload:
+    """It is alive for as long as the frames of the step that made it."""
+
+    alive = weakref.WeakSet()
+
+
+@dbos.step
+def note_an_error():
+    Payload.alive.add(_payload := Payload())
+    try:
+        raise ConnectionError
+    except ConnectionError as error:
+        logger.warning("The bank is down", extra={"error": error})
+        sentry_sdk.set_extra("error", error)
+
+
+@dbos.step
+def count_payloads():
+    gc.collect()
+    return len(Payload.alive)
+
+
+def test_a_scope_that_holds_an_exception_ends_with_its_run(start_worker, tmp_path):
+    start_worker("--processes=1", prepare=lambda: init(tmp_path / "events"))
+    dbos.gather(note_an_error.start_many([()] * 50), timeout=30)
+    assert count_payloads.start().result(30) < 25  # An idle thread may still hold its last run.
 
 
 def order(request):
