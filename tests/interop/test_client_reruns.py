@@ -186,3 +186,18 @@ def test_a_client_sees_a_mark_for_what_is_redacted_and_cannot_run_it_again(clien
     ):
         with refused("has been redacted"):
             rerun("cancelled")
+
+
+@dbos.workflow
+def relay():
+    return add.using(id="inner").start(1).result()
+
+
+def test_a_client_cannot_reuse_a_redacted_copy_of_a_result(client):
+    handle = relay.start()
+    testing.drain()
+    redact("inner")
+    for rerun in (client.fork_workflow, client.rewind_workflow):
+        with refused("reuse step 2 .* has been redacted"):
+            rerun(handle.id, start_step=3)
+        rerun(handle.id, start_step=2)

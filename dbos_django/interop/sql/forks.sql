@@ -21,6 +21,20 @@ BEGIN
     END IF;
 END $$;
 
+-- A workflow that is not redacted itself may have lost its copy of another's result.
+CREATE FUNCTION dbos._check_intact(source text, first int, last int, verb text) RETURNS void
+LANGUAGE plpgsql AS $$
+BEGIN
+    PERFORM dbos._refuse(format(
+        'The %s would reuse step %s of %L, which has been redacted. '
+        '%s from that step or an earlier one.', lower(verb), min(function_id), source, verb
+    ))
+    FROM dbos_operation_outputs
+    WHERE workflow_uuid = source AND function_id BETWEEN first AND last
+        AND serialization = 'redacted'
+    HAVING count(*) > 0;
+END $$;
+
 CREATE FUNCTION dbos._copy_step() RETURNS trigger LANGUAGE plpgsql AS $$
 DECLARE
     source text := dbos._source_of(NEW.workflow_uuid);
@@ -29,6 +43,7 @@ BEGIN
         PERFORM dbos._refuse('A client cannot record a step. It can only copy one into a fork.');
     END IF;
     PERFORM dbos._check_not_undone(source, NEW.function_id, 'Fork');
+    PERFORM dbos._check_intact(source, NEW.function_id, NEW.function_id, 'Fork');
     -- See fork_journals.sql. No stream value has a negative offset.
     INSERT INTO dbos._copied VALUES (NEW.workflow_uuid, '', -NEW.function_id) ON CONFLICT DO NOTHING;
     INSERT INTO dbos_operation_outputs (

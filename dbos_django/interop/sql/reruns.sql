@@ -65,6 +65,7 @@ BEGIN
     PERFORM dbos._check_not_redacted(rewound);
     PERFORM dbos._refuse(refusal) FROM ({{rewind_refusal}}) refusals;
     PERFORM dbos._check_not_undone(rewound.workflow_uuid, restart - 1, 'Rewind');
+    PERFORM dbos._check_intact(rewound.workflow_uuid, 0, restart - 1, 'Rewind');
     PERFORM dbos._check_destination(new_queue, coalesce(new_partition, rewound.queue_partition_key));
     PERFORM dbos._cancel_tree(child) FROM ({{children_started_from}}) children;
     PERFORM {{rewind}}(
