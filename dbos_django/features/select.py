@@ -24,7 +24,7 @@ from ..errors import InvalidArgument
 from ..serialization.classes import stored_in
 from ..status import StepName
 from .handles import Handle
-from .messages.receiving import Inbox
+from .messages.receiving import Mailbox
 from .messages.topics import Topic, topic_name
 from .remote.addresses import id_of
 from .requests import Request
@@ -131,8 +131,8 @@ async def _race(
             for index in steps:
                 start(index)
         with ExitStack() as stack:
-            for inbox in race.inboxes.values():
-                stack.enter_context(inbox.in_line())
+            for mailbox in race.mailboxes.values():
+                stack.enter_context(mailbox.in_line())
             outcome = (await operations.wait(call, race, None))[0]
         ids = [id_of(each) if isinstance(each, Handle) else None for each in waitables]
         failed = ids.index(outcome.child) if outcome.child and outcome.child in ids else None
@@ -189,8 +189,8 @@ class _SelectWait(Wait):
         self.outside = self._reader.watch
         self._timers = {i: w for i, w in indexed if isinstance(w, Timer)}
         topics = {w.topic: i for i, w in reversed(indexed) if isinstance(w, MessageArrival)}
-        self.inboxes = {i: Inbox(call, topic) for topic, i in topics.items()}
-        self.takes_message = bool(self.inboxes)
+        self.mailboxes = {i: Mailbox(call, topic) for topic, i in topics.items()}
+        self.takes_message = bool(self.mailboxes)
         #: The time at which each finished step ended, by its index.
         self.finished: dict[int, int] = {}
         self.ids = [self._run.id, *self._handles.values()]
@@ -208,14 +208,14 @@ class _SelectWait(Wait):
         If several are, the one that became ready first wins. The result therefore does not depend
         on how long the workflow waited for a worker.
         """
-        if any(inbox.is_contested(db) for inbox in self.inboxes.values()):
+        if any(mailbox.is_contested(db) for mailbox in self.mailboxes.values()):
             return {}
         now = self._run.now()
         ready = {
             index: due for index, due in self._due().items() if due <= now
         } | self.finished.copy()
-        for index, inbox in self.inboxes.items():
-            if (arrival := inbox.arrival(db)) is not None:
+        for index, mailbox in self.mailboxes.items():
+            if (arrival := mailbox.arrival(db)) is not None:
                 ready[index] = arrival
         found = self._reader.read(db, list(self._handles.values())) if self._handles else []
         workflows = dict(zip(self._handles, found, strict=True))
@@ -227,8 +227,8 @@ class _SelectWait(Wait):
         outcome: Outcome | None = Outcome()
         if winner in workflows:
             outcome = workflows[winner].outcome()
-        elif winner in self.inboxes:
-            outcome = self.inboxes[winner].take(db)
+        elif winner in self.mailboxes:
+            outcome = self.mailboxes[winner].take(db)
         if outcome is None:
             return {}
         if outcome.error is not None:
@@ -236,13 +236,13 @@ class _SelectWait(Wait):
         return {0: Outcome.of([winner, self._call.decode(outcome)], outcome.child)}
 
     def condition(self) -> WaitCondition:
-        parts: list[causes.Cause] = [inbox.cause for inbox in reversed(self.inboxes.values())]
+        parts: list[causes.Cause] = [mailbox.cause for mailbox in reversed(self.mailboxes.values())]
         if ids := list(dict.fromkeys(self._handles.values())):
             parts.append(causes.Results(ids[0], len(ids), needs_all=False))
         parts = parts or [causes.Timer() if self._timers else causes.RunningStep()]
         condition = WaitCondition(
             cause=parts[0] if len(parts) == 1 else causes.Several(tuple(parts), needs_all=False),
-            waits=[inbox.wait for inbox in self.inboxes.values()],
+            waits=[mailbox.wait for mailbox in self.mailboxes.values()],
             wake_at=min([*self._due().values(), *self.finished.values()], default=None),
         )
         condition.waits += [self._reader.target(id) for id in ids]

@@ -1,4 +1,4 @@
-"""Receiving messages: ``recv``, and the ``Inbox`` that it shares with ``select``.
+"""Receiving messages: ``recv``, and the ``Mailbox`` that it shares with ``select``.
 
 ``recv`` marks the oldest unread message as consumed, in the transaction that saves the call's
 checkpoint.
@@ -42,9 +42,9 @@ async def _recv(
 
     If the timeout passes, this returns ``default`` or, without one, raises ``WaitTimeout``.
     """
-    inbox = Inbox(call, topic_name(topic))
-    with inbox.in_line():
-        outcome = (await operations.wait(call, _MessageWait(call, inbox), timeout))[0]
+    mailbox = Mailbox(call, topic_name(topic))
+    with mailbox.in_line():
+        outcome = (await operations.wait(call, _MessageWait(call, mailbox), timeout))[0]
     message: M | D = or_default(call, StepName.RECV, outcome, default)
     if outcome.error is None:
         call.took_message()
@@ -53,28 +53,28 @@ async def _recv(
 
 
 class _MessageWait(Wait):
-    """This wait ends when the call has taken a message from its inbox."""
+    """This wait ends when the call has taken a message from its mailbox."""
 
     name = StepName.RECV
     takes_message = True
 
-    def __init__(self, call: DurableCall, inbox: "Inbox") -> None:
-        self.ids, self._inbox = [call.body.id], inbox
+    def __init__(self, call: DurableCall, mailbox: "Mailbox") -> None:
+        self.ids, self._mailbox = [call.body.id], mailbox
 
     def probe(self, db: Database) -> Outcomes:
-        self._contested = self._inbox.is_contested(db)
-        message = self._inbox.take(db)
+        self._contested = self._mailbox.is_contested(db)
+        message = self._mailbox.take(db)
         return {} if message is None else {0: message}
 
     def condition(self) -> WaitCondition:
-        return WaitCondition(cause=self._inbox.cause, waits=[self._inbox.wait])
+        return WaitCondition(cause=self._mailbox.cause, waits=[self._mailbox.wait])
 
     def timed_out(self) -> Outcomes:
         return {} if self._contested else super().timed_out()
 
 
-class Inbox:
-    """An inbox gives one ``recv`` or ``select`` call access to the messages on a topic.
+class Mailbox:
+    """A mailbox gives one ``recv`` or ``select`` call access to the messages on a topic.
 
     An async body can have several calls waiting on one topic. They form a line and get messages in
     the order in which the body made the calls.
