@@ -69,7 +69,11 @@ class Sentry(ErrorTracker):
 def install() -> Sentry:
     """Sets up the worker's first process, from which the others inherit it all."""
     logger.addHandler(EventHandler(logging.ERROR))
-    sentry_sdk.get_global_scope().add_event_processor(_once_for_each_record)
+    everywhere = sentry_sdk.get_global_scope()
+    everywhere.add_event_processor(_once_for_each_record)
+    # The engine's threads start with empty scopes. Only an event shows which tags a scope has.
+    blank = sentry_sdk.get_isolation_scope().apply_to_event({}, {}) or {}
+    everywhere.set_tags(blank.get("tags", {}))
     forks.on_fork(_renew_transport)
     return Sentry()
 

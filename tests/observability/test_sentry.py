@@ -24,6 +24,7 @@ from sentry_sdk.integrations.logging import LoggingIntegration
 from sentry_sdk.transport import Transport
 
 import dbos_django as dbos
+from dbos_django.background import start_thread
 from tests.support.common import wait_for_status, wait_until
 
 tasks = import_module("django.tasks" if django.VERSION >= (6, 0) else "django_tasks")
@@ -218,6 +219,19 @@ def test_a_scope_that_holds_an_exception_ends_with_its_run(start_worker, tmp_pat
     start_worker("--processes=1", prepare=lambda: init(tmp_path / "events"))
     dbos.gather(note_an_error.start_many([()] * 50), timeout=30)
     assert count_payloads.start().result(30) < 25  # An idle thread may still hold its last run.
+
+
+@dbos.step
+def fail_beside_the_run():
+    leave_traces("step")
+    start_thread("service", lambda: logging.getLogger("dbos_django").error("It failed")).join()
+
+
+def test_an_error_outside_any_run_has_only_the_projects_tags(start_worker, tmp_path):
+    worker = start_worker("--processes=1", prepare=lambda: init(tmp_path / "events"))
+    fail_beside_the_run.start().result(30)
+    assert worker.stop() == 0
+    assert [event.get("tags") for event in sent(tmp_path / "events", "event")] == [{"shop": "main"}]
 
 
 def order(request):
