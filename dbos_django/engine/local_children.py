@@ -75,10 +75,16 @@ def write_results(db: Database, rows: list[Write]) -> dict[int, NotWritten]:
     """Ends a batch of children, each together with its parent's checkpoint or not at all.
 
     A pair is refused if either fails its ownership check or is locked, and so also if an earlier
-    try has committed and its answer was lost. Only a replay of the parent can tell which it was.
+    try has committed and its answer was lost. A row for which that is possible gets the key
+    ``may_be_written``.
     """
     checked = [row["after"].copy() for row in rows]
-    awaited: dict[str, bool] = dict(db.run(_WRITE_RESULTS, rows=rows))
+    try:
+        awaited: dict[str, bool] = dict(db.run(_WRITE_RESULTS, rows=rows))
+    except Exception:
+        for row in rows:
+            row["may_be_written"] = True
+        raise
     db.effects.changed += awaited
     db.effects.new_work |= any(awaited.values())
     missed = {}

@@ -218,6 +218,37 @@ def open_from_elsewhere(key):
     asyncio.run(asyncio.to_thread(commit))
 
 
+@dbos.step
+def wait_for_the_children():
+    gate("children")
+
+
+@dbos.step
+def report_the_children():
+    open_gate("children")
+
+
+@dbos.workflow
+async def children_beside_a_step():
+    async def in_turn(first):
+        for key in range(first, first + 10):
+            await async_child(key)
+
+    async def children():
+        await asyncio.gather(*map(in_turn, range(0, 50, 10)))
+        await report_the_children.acall()
+
+    await asyncio.gather(wait_for_the_children.acall(), children())
+
+
+def test_a_parent_that_locks_its_own_row_is_not_replayed(start_worker):
+    """Each start locks the parent's row for a moment, as another child's result is being saved."""
+    start_worker(prepare=patient)
+    result(handle := children_beside_a_step.start())
+    assert (row(handle).claims, len(marks("reached children"))) == (1, 1)
+    assert sorted(marks("child")) == list(range(50))
+
+
 @dbos.workflow
 def descend(depth):
     return descend(depth - 1) + 1 if depth else dbos.recv(timeout=0.1, default=0)

@@ -139,6 +139,11 @@ class LocalResult(Results):
         write = local_children.write_results, run.with_owner(row)
         host = run.host
         local.has_saved_ending = await host.asave(*write) if call.is_async else host.save(*write)
-        if not local.has_saved_ending:
+        if local.has_saved_ending:
+            return {0: outcome}
+        if "may_be_written" in row:  # Only a replay can tell whether the checkpoint exists.
             raise run.halt(Released())
-        return {0: outcome}
+        # Often the body's own other calls have the row locked. Ending the run for that would stop
+        # all its tasks until their steps have returned.
+        local.close()
+        return None
