@@ -46,13 +46,16 @@ class WorkerState(ctypes.Structure):
 
 @_shared
 class ExecutorState(ctypes.Structure):
-    """One executor's numbers. The supervisor writes the first three, and the executor the rest."""
+    """One executor's numbers. The supervisor writes the first five, and the executor the rest."""
 
     #: It runs one workflow at a time, and only those that have crashed.
     is_solo: bool
     #: It is to claim no more, finish its running steps and exit. It may set this itself too.
     must_retire: bool
     connection_limit: int
+    #: Whether it is kept on one core, and on which. See ``pinning``.
+    is_pinned: bool
+    core: int
 
     #: Grows while its main thread can run.
     ticks: int
@@ -65,6 +68,8 @@ class ExecutorState(ctypes.Structure):
     next_timeout: float
     #: It keeps a core busy, and there is more work waiting.
     is_saturated: bool
+    #: When it last used a good part of a core, with more work waiting.
+    loaded_at: float
     #: Something has been blocking its event loop.
     is_blocked: bool
     #: How many of its attempts have been abandoned, and still run.

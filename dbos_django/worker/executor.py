@@ -21,7 +21,7 @@ from ..db.step_sessions import pools
 from ..engine import guards, thread_origins
 from ..engine.alarms import alarms
 from ..engine.claim import Claimant
-from . import connection_budget, machine
+from . import connection_budget, machine, pinning
 from .board import Board, ExecutorState
 from .options import WorkerOptions
 from .pruner import Pruner
@@ -93,6 +93,7 @@ class Executor:
             signal.signal(number, lambda number, frame: setattr(self._pool, "stopping", True))
         forks.handles_signals = forks.is_executor = thread_origins.in_worker = True
         machine.schedule_for_throughput()  # Before any thread starts, so that each inherits it.
+        pinning.exempt_imports_and_forks(self._state)
         borrowing.install()
         guards.install()
         alarms.publish = lambda moment: setattr(self._state, "next_timeout", moment)
@@ -170,6 +171,7 @@ class Executor:
         state.connections = sessions + notifier.listening
         state.stalled_ms = max(self._watchdog.stalled_ms, round(self._stuck_seconds() * 1000))
         state.is_saturated = pool.governor.needs_another_process
+        state.loaded_at = pool.governor.loaded_at
         state.is_blocked = pool.loop.blocked_seconds > 1
         state.abandoned = len(pool.abandoned)
         state.wants_replacing = pool.reporter.is_exhausted or any(

@@ -46,6 +46,8 @@ class Governor:
         self.waiting: set[object] = set()
         #: When a job last finished, and when one last finished or saved a checkpoint.
         self.finished_at = self.progressed_at = time.monotonic()
+        #: When the process last used a good part of a core while there was more to do.
+        self.loaded_at = time.monotonic()
         #: For how long the processor has been busy while there was more to do.
         self._saturated_seconds = 0.0
         self._pool, self._checkpoints, self._max_memory = pool, checkpoints, max_memory
@@ -138,6 +140,8 @@ class Governor:
         self._querying += (querying - self._querying) / 6
         is_busy = lag > 0.004 or self._use > (_BUSY / 2 if self._competes_with_database else _BUSY)
         self._saturated_seconds = self._saturated_seconds + now - began if is_busy else 0
+        if is_busy or self._use > _BUSY / 2:
+            self.loaded_at = now
         is_full = self._pool.load >= 0.75 * self._pool.size
         if is_full and not is_busy:
             self._grow(now)

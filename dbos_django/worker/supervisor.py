@@ -15,6 +15,7 @@ from ..engine.claim import Claimant
 from ..engine.code_digest import code_digest
 from ..features import blocking
 from ..features.queues import queue_rows
+from . import pinning
 from .board import Board
 from .child import Child
 from .connection_budget import MINIMUM, PER_EXECUTOR
@@ -78,6 +79,7 @@ class Supervisor:
                 has_announced_stop = True
                 self._announce_stop()
             self._publish()
+            pinning.update(self._children)
             self._report_standstill()
             time.sleep(_TICK_SECONDS)
         self._heartbeat.finish()
