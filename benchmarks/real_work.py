@@ -2,8 +2,8 @@
 
 We run with every setting at its default: our worker's options only set limits. A peer runs twice,
 at its defaults and with the best tuning that we found for the work, and the faster run counts.
-Tuned, it has a process for each core, DBOS polls every 10 ms, Celery waits on gevent, and PgQueuer
-fetches large batches.
+Tuned, it has a process pinned to each core, DBOS polls every 10 ms, Celery waits on gevent, and
+PgQueuer fetches large batches.
 
 The sizes give trials of a few seconds each. To save time, only our trials and the tuned trials of
 the peer that a goal names are repeated.

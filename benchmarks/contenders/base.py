@@ -9,6 +9,7 @@ from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager, suppress
+from itertools import cycle
 from typing import Any, NamedTuple
 
 import psutil
@@ -65,6 +66,10 @@ class Contender(ABC):
             try:
                 for _ in range(count * (self.tuning.processes if self.tuning else 1)):
                     self._workers.append(subprocess.Popen(command, env=env, stdout=log, stderr=log))
+                if self.tuning and self.tuning.processes > 1 and sys.platform == "linux":
+                    # Our worker pins its own processes under load, and that helps the peers too.
+                    for worker, core in zip(self._workers, cycle(os.sched_getaffinity(0))):
+                        os.sched_setaffinity(worker.pid, {core})
                 yield
             except Exception as error:
                 tail = os.pread(log.fileno(), 3000, max(log.tell() - 3000, 0))
