@@ -1,7 +1,7 @@
 """Work as users have it, beside each peer that can do it.
 
 We run with every setting at its default: our worker's options only set limits. A peer runs twice,
-at its defaults and with the best tuning that we found for the work, and the faster run counts.
+at its defaults and with the best tuning that we found for the work, and the goal is for the faster.
 Tuned, it has a process pinned to each core, DBOS polls every 10 ms, Celery waits on gevent, and
 PgQueuer fetches large batches.
 
@@ -101,16 +101,16 @@ def _rows() -> Iterator[Row]:
     yield from _work(
         "drain",
         "3 empty steps",
-        Trial(OURS, backlogs.drain, 20_000),
-        _peer(DEFAULT_DBOS.tuned(32), backlogs.drain, (600, 1_200), goal=22),
+        Trial(OURS, backlogs.drain, 40_000),
+        _peer(DEFAULT_DBOS.tuned(32), backlogs.drain, (1_000, 2_000), goal=22),
         _peer(CELERY.tuned(1), _chains("increment"), (1_000, 1_500)),
     )
     distant = partial(conditions.distant, measure=backlogs.drain)
     yield from _work(
         "distant",
         "The same, with 2 ms more for each round trip",
-        Trial(OURS, distant, 12_000),
-        _peer(DEFAULT_DBOS.tuned(64), distant, (450, 700), goal=20),
+        Trial(OURS, distant, 30_000),
+        _peer(DEFAULT_DBOS.tuned(64), distant, (700, 1_600), goal=20),
     )
     yield from _work(
         "tasks",
@@ -131,5 +131,5 @@ def _rows() -> Iterator[Row]:
     )
 
 
-_HEADINGS = ("Work", "dbos_django", "Peer", "At its defaults", "Tuned")
+_HEADINGS = ("Work", "dbos_django", "Peer", "At its defaults", "Ratio", "Tuned")
 GROUP = Group("real", _HEADINGS, tuple(_rows()), layout="peers")

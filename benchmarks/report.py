@@ -42,14 +42,19 @@ def _peers(results: list[Result]) -> list[list[str]]:
     """A line for each peer. Only the first has the title and our figure."""
     first = results[0]
     ours = [first.row.title, _figure(first, first.row.subject)]
+    return [[*(ours if result is first else ["", ""]), *_peer(result)] for result in results]
+
+
+def _peer(result: Result) -> list[str]:
+    """The first ratio is to the peer's defaults, and the second is to the faster of its runs."""
+    default, tuned = result.row.baselines
+    score = result.score_against(default)
     return [
-        [
-            *(ours if result is first else ["", ""]),
-            result.row.peer,
-            *(_figure(result, reading) for reading in result.row.baselines),
-            *_verdict(result),
-        ]
-        for result in results
+        result.row.peer,
+        _figure(result, default),
+        "-" if score is None else result.row.goal.pattern.format(score),
+        _figure(result, tuned),
+        *_verdict(result),
     ]
 
 

@@ -120,9 +120,13 @@ class Result:
 
     @property
     def score(self) -> float | None:
-        if not all(self.samples.values()):
+        return self.score_against(*self.row.baselines)
+
+    def score_against(self, *baselines: Reading) -> float | None:
+        samples = [self.samples[reading] for reading in (self.row.subject, *baselines)]
+        if not all(samples):
             return None
         goal = self.row.goal
-        subject, *baselines = (median(self.samples[reading]) for reading in self.row.readings)
+        subject, *others = map(median, samples)
         worst = max if goal.is_ceiling else min
-        return worst(goal.compare(subject, baseline) for baseline in baselines)
+        return worst(goal.compare(subject, other) for other in others)
