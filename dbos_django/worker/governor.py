@@ -48,7 +48,7 @@ class Governor:
         self.finished_at = self.progressed_at = time.monotonic()
         #: When the process last used a good part of a core while there was more to do.
         self.loaded_at = time.monotonic()
-        #: For how long the processor has been busy while there was more to do.
+        #: For how long the process has been unable to go faster while there was more to do.
         self._saturated_seconds = 0.0
         self._pool, self._checkpoints, self._max_memory = pool, checkpoints, max_memory
         self._wanted = 1.0
@@ -88,6 +88,11 @@ class Governor:
         most = MAX_THREADS + self._extra + min(len(self.waiting), _MAX_WAITING)
         # Stay short of the system's limit, since the engine and the steps start threads too.
         return min(most, max((self._pool.system_limit or most * 2) * 3 // 4, 1))
+
+    @property
+    def _is_short_of_threads(self) -> bool:
+        """Whether the process has nearly all that one may have, so that it will get no busier."""
+        return self.cap is None and self._wanted > 0.75 * MAX_THREADS
 
     @property
     def _worth_having(self) -> int:
@@ -139,8 +144,10 @@ class Governor:
         querying = pools[config().database].demand / max(min(self._pool.load, self._pool.size), 1)
         self._querying += (querying - self._querying) / 6
         is_busy = lag > 0.004 or self._use > (_BUSY / 2 if self._competes_with_database else _BUSY)
-        self._saturated_seconds = self._saturated_seconds + now - began if is_busy else 0
-        if is_busy or self._use > _BUSY / 2:
+        is_loaded = is_busy or self._use > _BUSY / 2
+        is_saturated = is_busy or (is_loaded and self._is_short_of_threads)
+        self._saturated_seconds = self._saturated_seconds + now - began if is_saturated else 0
+        if is_loaded:
             self.loaded_at = now
         is_full = self._pool.load >= 0.75 * self._pool.size
         if is_full and not is_busy:
