@@ -152,9 +152,9 @@ def test_gunicorn_with_gevent(site, preloads):
             assert re.findall("data: (.*)", stream.read().decode()) == ["3", "7", "7", "done"]
 
 
-def test_djangos_pool_bounds_a_workers_connections(site):
+def test_djangos_pool_bounds_an_executors_connections(site):
     site.configure(DATABASES={"default": database(OPTIONS={"pool": {"max_size": 4}})})
-    site.workers()
+    site.workers(1, "--processes=1")  # On a busy machine, the worker would add an executor.
     site.call("tour")
     handles = [*workflows.heavy.start_many([()] * 40), *workflows.heavy_async.start_many([()] * 20)]
     dbos.gather(handles, timeout=60)
