@@ -1,4 +1,4 @@
-"""Sentry's SDK with its default integrations, in a real worker. Its events go to a file."""
+"""Sentry's SDK with its default and Django integrations, in a real worker. Events go to a file."""
 
 import asyncio
 import gc
@@ -20,6 +20,7 @@ from django.core.handlers.wsgi import WSGIHandler
 from django.db import connections
 from django.http import HttpResponse
 from django.urls import path
+from sentry_sdk.integrations.django import DjangoIntegration
 from sentry_sdk.integrations.logging import LoggingIntegration
 from sentry_sdk.transport import Transport
 
@@ -31,7 +32,7 @@ tasks = import_module("django.tasks" if django.VERSION >= (6, 0) else "django_ta
 logger = logging.getLogger("shop")
 
 
-def init(file, **options):
+def init(file, integrations=(), **options):
     class FileTransport(Transport):
         """It holds events back until it is flushed, as the real one does on a slow network."""
 
@@ -48,7 +49,14 @@ def init(file, **options):
                     output.write(json.dumps(self.unsent.pop()).encode() + b"\n")
 
     os.environ["SENTRY_AGENT_HINTS"] = "0"
-    sentry_sdk.init(dsn="http://key@sentry.invalid/1", transport=FileTransport, **options)
+    sentry_sdk.init(
+        dsn="http://key@sentry.invalid/1",
+        transport=FileTransport,
+        integrations=[DjangoIntegration(), *integrations],
+        # Otherwise it imports the AI libraries that other tests use, which can take half a minute.
+        auto_enabling_integrations=False,
+        **options,
+    )
     sentry_sdk.set_tag("shop", "main")
 
 
