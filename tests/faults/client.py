@@ -99,6 +99,10 @@ class Client(Actor):
     def has_requests(self):
         return bool(self._asked_for)
 
+    @property
+    def has_started_every_kind(self):
+        return not self._owed
+
     def doubt_from_now(self):
         self._doubting = True
 

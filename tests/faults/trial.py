@@ -84,6 +84,8 @@ class Trial:
                 self.client.started >= self.client.total
                 and struck.total() == faults
                 and self.mischief.healed
+                # The faults' own bursts may have used up the total. Only a pass needs every kind.
+                and (self.client.has_started_every_kind or self.options.without)
             ):
                 return
             due = min(self.client.started * (faults + 1) // self.client.total, faults)
