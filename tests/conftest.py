@@ -1,3 +1,4 @@
+import gc
 import os
 
 import psycopg
@@ -39,6 +40,17 @@ def pytest_sessionstart():
         with psycopg.connect(settings.DATABASE_URL, autocommit=True) as db:
             db.execute("ALTER SYSTEM SET fsync = off")
             db.execute("SELECT pg_reload_conf()")
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_collection():
+    """What the tests import lives until the end, so the garbage collector need not search it."""
+    gc.disable()
+    try:
+        return (yield)
+    finally:
+        gc.freeze()
+        gc.enable()
 
 
 @pytest.hookimpl(tryfirst=True)  # Before pytest applies -m.

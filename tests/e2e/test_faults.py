@@ -75,7 +75,9 @@ def test_every_statement_whose_answer_is_lost_exists():
     import_module("dbos_django.worker.supervisor")
     inserts._start_child(())  # These are made on demand.
     local_start._start_claimed(())
+    gc.unfreeze()  # Frozen objects are not listed.
     names = {found.name for found in gc.get_objects() if type(found) is Statement}
+    gc.freeze()
     names |= {function.name for function in FUNCTIONS}
     assert AIMED_AT
     assert [aim for aim in AIMED_AT if not any(name.startswith(aim) for name in names)] == []
