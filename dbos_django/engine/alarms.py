@@ -4,6 +4,8 @@ import math
 import threading
 import time
 from collections.abc import Callable
+from dataclasses import dataclass
+from functools import partial
 from typing import Protocol
 
 from .. import forks
@@ -29,6 +31,20 @@ class TimedAttempt(Protocol):
     def abandon(self) -> None: ...
 
 
+@dataclass(slots=True)
+class _Timeout:
+    began: float
+    due: float
+    #: How much time has been given back to the attempt because the process was frozen.
+    frozen: float = 0
+
+    def give_back(self, now: float, *, held_up: float, frozen: float) -> None:
+        """Postpones the timeout, but never by time that passed before the attempt began."""
+        age = now - self.began
+        self.due += min(max(held_up, frozen), age)
+        self.frozen += min(frozen, age)
+
+
 class Alarms:
     """The running timeouts. An attempt is aborted at its timeout, and abandoned if it runs on.
 
@@ -38,10 +54,8 @@ class Alarms:
 
     def __init__(self) -> None:
         self._changed = threading.Condition()
-        self._timeouts: dict[TimedAttempt, float] = {}
+        self._timeouts: dict[TimedAttempt, _Timeout] = {}
         self._graces: dict[TimedAttempt, float] = {}
-        #: How much of an attempt's time has been given back to it because the process was frozen.
-        self._frozen: dict[TimedAttempt, float] = {}
         self._wakes_at: float | None = None
         self._earliest = math.inf
         #: Called with the earliest timeout. The supervisor watches it, in case the GIL is held.
@@ -49,11 +63,13 @@ class Alarms:
 
     def set(self, attempt: TimedAttempt, seconds: float) -> None:
         with self._changed:
-            due = self._timeouts[attempt] = time.monotonic() + seconds
+            now = time.monotonic()
+            due = now + seconds
+            self._timeouts[attempt] = _Timeout(now, due)
             self._set_earliest(min(due, self._earliest))
             if self._wakes_at is None:
-                self._wakes_at = time.monotonic()
-                start_thread("alarms", self._watch)
+                self._wakes_at = now
+                start_thread("alarms", partial(self._watch, now))
             elif due < self._wakes_at:
                 self._changed.notify()
 
@@ -61,27 +77,25 @@ class Alarms:
         with self._changed:
             self._timeouts.pop(attempt, None)
             self._graces.pop(attempt, None)
-            self._frozen.pop(attempt, None)
             if not (self._timeouts or self._graces):
                 self._set_earliest(math.inf)
 
     def has_passed(self, attempt: TimedAttempt) -> bool:
         """Whether the attempt's time is up, if a freeze of the process counts against it."""
         with self._changed:
-            due = self._timeouts.get(attempt, math.inf) - self._frozen.get(attempt, 0)
-        return time.monotonic() > due
+            timeout = self._timeouts.get(attempt)
+            return timeout is not None and time.monotonic() > timeout.due - timeout.frozen
 
     def _set_earliest(self, moment: float) -> None:
         self._earliest = moment
         self.publish(moment)
 
-    def _watch(self) -> None:
+    def _watch(self, checked_at: float) -> None:
         while True:
             with self._changed:
                 began = time.monotonic()
-                self._set_earliest(
-                    min([math.inf, *self._timeouts.values(), *self._graces.values()])
-                )
+                dues = [timeout.due for timeout in self._timeouts.values()]
+                self._set_earliest(min([math.inf, *dues, *self._graces.values()]))
                 pause = min(max(self._earliest - began, 0.002), _TICK_SECONDS)
                 self._wakes_at = began + pause
                 self._changed.wait(pause)
@@ -89,11 +103,13 @@ class Alarms:
                     self._wakes_at = None
                     return
                 now = time.monotonic()
-                lost = max(now - self._wakes_at - _FREEZE_SECONDS, 0)
-                for attempt in self._timeouts:
-                    self._timeouts[attempt] += now - began if attempt.is_held_up else lost
-                    self._frozen[attempt] = self._frozen.get(attempt, 0) + lost
-                overdue = [attempt for attempt, due in self._timeouts.items() if due <= now]
+                # A freeze can begin at any point in this loop, and not only during its wait.
+                elapsed, checked_at = now - checked_at, now
+                frozen = max(elapsed - pause - _FREEZE_SECONDS, 0)
+                for attempt, timeout in self._timeouts.items():
+                    held_up = elapsed if attempt.is_held_up else 0
+                    timeout.give_back(now, held_up=held_up, frozen=frozen)
+                overdue = [attempt for attempt, each in self._timeouts.items() if each.due <= now]
                 stuck = [attempt for attempt, due in self._graces.items() if due <= now]
                 for attempt in stuck:
                     del self._graces[attempt]
