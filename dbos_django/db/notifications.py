@@ -10,6 +10,7 @@ import time
 import zlib
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager, suppress
+from functools import partial
 from typing import NamedTuple
 
 import psycopg
@@ -103,6 +104,16 @@ def _hears_engine(listener: psycopg.Connection[object]) -> bool:
     return any(notification.channel == channel for notification in heard)
 
 
+def _halt_if_inherited(pid: int) -> None:
+    """Stops a listener for good if it was started in another process, ``pid``.
+
+    Under gevent a thread is a greenlet, which survives a fork. The child starts a listener of its
+    own. This one must not even return, because ``threading`` has forgotten it and would raise.
+    """
+    while os.getpid() != pid:
+        time.sleep(3600)
+
+
 class Notifier:
     """The object that publishes this process's changes and wakes its waiters.
 
@@ -190,26 +201,28 @@ class Notifier:
         with self._lock:
             if not self._has_listener:
                 self._has_listener = True
-                start_thread("listener", self._listen)
+                start_thread("listener", partial(self._listen, os.getpid()))
 
-    def _is_needed(self) -> bool:
+    def _is_needed(self, pid: int) -> bool:
+        _halt_if_inherited(pid)
         with self._lock:
             recent = time.monotonic() < self._watched_at + _IDLE_SECONDS
             needed = self._has_listener = bool(self.on_notice or self._watchers or recent)
             self.listening &= needed
             return needed
 
-    def _listen(self) -> None:
+    def _listen(self, pid: int) -> None:
         can_listen = True
-        while self._is_needed():
+        while self._is_needed(pid):
             try:
                 if can_listen:
                     alias = config().listen_database or config().database
                     with worker_connection.connect(alias, "listener") as connection:
                         if can_listen := self._can_listen(connection):
-                            self._receive_while_needed(connection)
+                            self._receive_while_needed(connection, pid)
                             return
             except Exception as error:
+                _halt_if_inherited(pid)  # A fork takes the connection away.
                 self.listening = False
                 self._report_failure(str(error).strip())
             time.sleep(0.5)
@@ -239,12 +252,12 @@ class Notifier:
                 "This process cannot listen on LISTEN_DATABASE (%r), so it polls. %s", alias, cause
             )
 
-    def _receive_while_needed(self, connection: psycopg.Connection[object]) -> None:
+    def _receive_while_needed(self, connection: psycopg.Connection[object], pid: int) -> None:
         connection.execute(f"LISTEN {CHANNEL}")
         self.listening, self._has_warned = True, False
         # Notifications were missed while we were not listening, so have everybody check.
         self._receive(Notice("", new_work=True, aborted=True, keys=None))
-        while self._is_needed():
+        while self._is_needed(pid):
             for notification in connection.notifies(timeout=0.5):
                 self._receive(Notice.parse(notification.payload))
 

@@ -4,6 +4,7 @@ import http.client
 import json
 import re
 import socket
+import sys
 from concurrent.futures import ThreadPoolExecutor
 
 import psutil
@@ -150,6 +151,12 @@ def test_gunicorn_with_gevent(site, preloads):
     for stream in streams:
         with stream:
             assert re.findall("data: (.*)", stream.read().decode()) == ["3", "7", "7", "done"]
+
+
+def test_a_listener_that_survives_a_fork_under_gevent_does_nothing(site):
+    program = site.spawn(sys.executable, "-m", "tests.e2e.deployments.gevent_fork")
+    assert program.wait(PATIENCE) == 0
+    assert not site.alarms()
 
 
 def test_djangos_pool_bounds_an_executors_connections(site):
