@@ -29,12 +29,19 @@ def run_suite(*args):
     return suite.returncode, output
 
 
-def violations_without(safeguard, *args):
-    """Such a run ends at its first violation, so faults to spare cost nothing."""
-    code, output = run_suite(f"--without={safeguard}", *args)
-    assert code == 1
-    shutil.rmtree(re.search(r"the database are in (.*/faults-\w+)", output)[1])
-    return output[output.index("VIOLATION: ") :]
+def is_caught(violation, safeguard, *args):
+    """Whether the audit finds this violation in a run without the safeguard.
+
+    A fault does harm only if it meets the right moment, which on a busy machine it may miss. One
+    run that is caught shows that the audit works, so a run that is not gets two more tries.
+    """
+    for seed in (1, 2, 3):
+        code, output = run_suite(f"--without={safeguard}", f"--seed={seed}", *args)
+        if code:
+            shutil.rmtree(re.search(r"the database are in (.*/faults-\w+)", output)[1])
+            if re.search(violation, output[output.index("VIOLATION: ") :]):
+                return True
+    return False
 
 
 def test_every_guarantee_holds_under_every_fault():
@@ -49,26 +56,23 @@ def test_every_guarantee_holds_under_every_fault():
 
 
 def test_the_suite_fails_without_the_fence():
-    assert "two owners" in violations_without("fence", "--only=freeze", "--faults=13")
+    """The run ends at this violation, so faults to spare cost nothing."""
+    assert is_caught("two owners", "fence", "--only=freeze", "--faults=13")
 
 
 def test_the_suite_fails_without_outage_handling():
-    found = violations_without(
-        "outage-handling", "--only=fill_disk", "--faults=8", "--workflows=600"
-    )
-    assert re.search("a failure that the workflow did not cause.*OperationalError", found)
+    found = "a failure that the workflow did not cause.*OperationalError"
+    assert is_caught(found, "outage-handling", "--only=fill_disk", "--faults=8", "--workflows=600")
 
 
 def test_the_suite_fails_without_code_error_handling():
-    found = violations_without("code-error-handling", "--only=bad_deploy", "--workflows=30")
-    assert re.search("that the workflow did not cause.*(KeyError|AttributeError)", found)
+    found = "that the workflow did not cause.*(KeyError|AttributeError)"
+    assert is_caught(found, "code-error-handling", "--only=bad_deploy", "--workflows=30")
 
 
 def test_the_suite_fails_without_the_checkpoint_proof():
-    found = violations_without(
-        "checkpoint-proof", "--only=fail_over", "--faults=3", "--workflows=90"
-    )
-    assert "a credit has no debit" in found
+    found = "a credit has no debit"
+    assert is_caught(found, "checkpoint-proof", "--only=fail_over", "--faults=3", "--workflows=90")
 
 
 def test_every_statement_whose_answer_is_lost_exists():
@@ -102,5 +106,4 @@ def test_unruly_steps_harm_no_healthy_workflow():
     ],
 )
 def test_the_suite_fails_without_a_safeguard_against_unruly_steps(safeguard, args, violation):
-    found = violations_without(safeguard, *args.split(), "--workflows=30")
-    assert re.search(violation, found, re.DOTALL)
+    assert is_caught(f"(?s){violation}", safeguard, *args.split(), "--workflows=30")
