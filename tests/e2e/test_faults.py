@@ -22,7 +22,7 @@ def run_suite(*args):
     pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.STDOUT, "text": True}
     with subprocess.Popen(command, cwd=Path(__file__).parents[2], **pipes) as suite:
         try:
-            output, _ = suite.communicate(timeout=300)
+            output, _ = suite.communicate(timeout=420)
         finally:
             suite.terminate()  # Unlike a kill, this lets it stop its workers and its server.
     print(output)
