@@ -38,6 +38,7 @@ def is_caught(violation, safeguard, *args):
     for seed in (1, 2, 3):
         code, output = run_suite(f"--without={safeguard}", f"--seed={seed}", *args)
         if code:
+            assert code == 1
             shutil.rmtree(re.search(r"the database are in (.*/faults-\w+)", output)[1])
             if re.search(violation, output[output.index("VIOLATION: ") :]):
                 return True
